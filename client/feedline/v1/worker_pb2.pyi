@@ -1,0 +1,176 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Transport(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TRANSPORT_UNSPECIFIED: _ClassVar[Transport]
+    TRANSPORT_CUDA: _ClassVar[Transport]
+    TRANSPORT_SHM: _ClassVar[Transport]
+    TRANSPORT_GRPC: _ClassVar[Transport]
+TRANSPORT_UNSPECIFIED: Transport
+TRANSPORT_CUDA: Transport
+TRANSPORT_SHM: Transport
+TRANSPORT_GRPC: Transport
+
+class FeedRequest(_message.Message):
+    __slots__ = ("open", "start", "fetch", "cancel", "release")
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    open: Open
+    start: Start
+    fetch: Fetch
+    cancel: Cancel
+    release: Release
+    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ...) -> None: ...
+
+class FeedResponse(_message.Message):
+    __slots__ = ("opened", "batch", "failure")
+    OPENED_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    opened: Opened
+    batch: Batch
+    failure: Failure
+    def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class Open(_message.Message):
+    __slots__ = ("pipeline", "version", "transports")
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
+    pipeline: str
+    version: str
+    transports: _containers.RepeatedScalarFieldContainer[Transport]
+    def __init__(self, pipeline: _Optional[str] = ..., version: _Optional[str] = ..., transports: _Optional[_Iterable[_Union[Transport, str]]] = ...) -> None: ...
+
+class Opened(_message.Message):
+    __slots__ = ("offers", "socket_path", "gpu_uuid", "credits", "spare_slots")
+    OFFERS_FIELD_NUMBER: _ClassVar[int]
+    SOCKET_PATH_FIELD_NUMBER: _ClassVar[int]
+    GPU_UUID_FIELD_NUMBER: _ClassVar[int]
+    CREDITS_FIELD_NUMBER: _ClassVar[int]
+    SPARE_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    offers: _containers.RepeatedCompositeFieldContainer[Offer]
+    socket_path: str
+    gpu_uuid: str
+    credits: int
+    spare_slots: int
+    def __init__(self, offers: _Optional[_Iterable[_Union[Offer, _Mapping]]] = ..., socket_path: _Optional[str] = ..., gpu_uuid: _Optional[str] = ..., credits: _Optional[int] = ..., spare_slots: _Optional[int] = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("transport", "probe", "refusal")
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    transport: Transport
+    probe: Segment
+    refusal: str
+    def __init__(self, transport: _Optional[_Union[Transport, str]] = ..., probe: _Optional[_Union[Segment, _Mapping]] = ..., refusal: _Optional[str] = ...) -> None: ...
+
+class Start(_message.Message):
+    __slots__ = ("transport",)
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    transport: Transport
+    def __init__(self, transport: _Optional[_Union[Transport, str]] = ...) -> None: ...
+
+class Fetch(_message.Message):
+    __slots__ = ("ticket", "seed", "epoch", "start", "count", "padding", "pad_position")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    PAD_POSITION_FIELD_NUMBER: _ClassVar[int]
+    ticket: int
+    seed: int
+    epoch: int
+    start: int
+    count: int
+    padding: int
+    pad_position: int
+    def __init__(self, ticket: _Optional[int] = ..., seed: _Optional[int] = ..., epoch: _Optional[int] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., padding: _Optional[int] = ..., pad_position: _Optional[int] = ...) -> None: ...
+
+class Cancel(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Release(_message.Message):
+    __slots__ = ("slot",)
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    def __init__(self, slot: _Optional[int] = ...) -> None: ...
+
+class Segment(_message.Message):
+    __slots__ = ("id", "size", "secret")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    size: int
+    secret: bytes
+    def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
+
+class Batch(_message.Message):
+    __slots__ = ("ticket", "slot", "segment", "size", "outputs", "indices", "mask")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    ticket: int
+    slot: int
+    segment: Segment
+    size: int
+    outputs: _containers.RepeatedCompositeFieldContainer[Output]
+    indices: bytes
+    mask: bytes
+    def __init__(self, ticket: _Optional[int] = ..., slot: _Optional[int] = ..., segment: _Optional[_Union[Segment, _Mapping]] = ..., size: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., indices: _Optional[bytes] = ..., mask: _Optional[bytes] = ...) -> None: ...
+
+class Output(_message.Message):
+    __slots__ = ("dtype", "offset", "ndim", "shapes")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    NDIM_FIELD_NUMBER: _ClassVar[int]
+    SHAPES_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    offset: int
+    ndim: int
+    shapes: bytes
+    def __init__(self, dtype: _Optional[str] = ..., offset: _Optional[int] = ..., ndim: _Optional[int] = ..., shapes: _Optional[bytes] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("ticket", "type", "message")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    ticket: int
+    type: str
+    message: str
+    def __init__(self, ticket: _Optional[int] = ..., type: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+
+class ReadRequest(_message.Message):
+    __slots__ = ("secret", "offset", "size")
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    secret: bytes
+    offset: int
+    size: int
+    def __init__(self, secret: _Optional[bytes] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
+class ReadResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
