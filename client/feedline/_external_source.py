@@ -1,0 +1,192 @@
+"""`fn.external_source`: data that the program running an in-process pipeline supplies."""
+
+import functools
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from feedline._graph import add_node, caller_location
+from feedline._schema import brief, check_value
+from feedline._tensor_list import TensorList
+from feedline.errors import ArgumentError, DataError
+from feedline.types import BatchInfo, SampleInfo
+
+
+class Source:
+    """A user's callable or iterable. Every pipeline that uses it reads it through its own SourceReader."""
+
+    def __init__(self, data: Any, num_outputs: int | None, cycle: Any, batch: bool, batch_info: bool) -> None:
+        self.label = f"fn.external_source ({caller_location()})"
+        self.data = data
+        self.num_outputs = num_outputs
+        self.batch = batch
+        self.batch_info = batch_info
+        cycles = {None: "no", False: "no", True: "quiet", "no": "no", "quiet": "quiet", "raise": "raise"}
+        if not isinstance(cycle, str | bool | None) or cycle not in cycles:
+            raise ArgumentError(f"{self.label}: 'cycle' must be 'no', 'quiet' or 'raise', not {brief(cycle)}.")
+        self.cycle = cycles[cycle]
+        self.restartable = inspect.isgeneratorfunction(data)
+        self.iterated = self.restartable or isinstance(data, Iterable) or not callable(data)
+        if self.iterated and not (self.restartable or isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+            raise ArgumentError(f"{self.label}: 'source' must be callable or iterable, not {brief(data)}.")
+        if self.cycle != "no" and (not self.iterated or inspect.isgenerator(data)):
+            raise ArgumentError(
+                f"{self.label}: 'cycle' needs a source that can start again: a collection or a generator function."
+            )
+
+
+class SourceReader:
+    """Calls a Source in order. StopIteration ends an epoch, and `restart` begins the next."""
+
+    def __init__(self, source: Source, batch_size: int) -> None:
+        self._source = source
+        self._batch_size = batch_size
+        self._iteration = 0
+        self._epoch = 0
+        self._items: Iterator[Any] | None = None
+
+    def restart(self) -> None:
+        self._iteration = 0
+        self._epoch += 1
+
+    def read(self) -> list[list[np.ndarray]]:
+        """The next batch of each output."""
+        source, step, size = self._source, self._iteration, self._batch_size
+        if source.batch:
+            parts = self._split(self._next(BatchInfo(step, self._epoch) if source.batch_info else step))
+        else:
+            infos = (SampleInfo(step * size + row, row, step, self._epoch) for row in range(size))
+            # Copied at once, since a source may reuse its buffer for the next sample.
+            rows = [[_as_array(part, source.label) for part in self._split(self._next(info))] for info in infos]
+            parts = list(zip(*rows, strict=True))
+        self._iteration += 1
+        return [as_samples(part, source.label) for part in parts]
+
+    def _split(self, item: Any) -> list[Any]:
+        wanted = self._source.num_outputs
+        if wanted is None:
+            return [item]
+        if not isinstance(item, list | tuple) or len(item) != wanted:
+            raise DataError(f"{self._source.label}: num_outputs is {wanted}, but the source gave {brief(item)}.")
+        return list(item)
+
+    def _next(self, info: Any) -> Any:
+        source = self._source
+        if not source.iterated:
+            return source.data(info) if self._takes_argument else source.data()
+        for _ in range(2 if source.cycle == "quiet" else 1):
+            if self._items is None:
+                self._items = iter(source.data() if source.restartable else source.data)
+            try:
+                return next(self._items)
+            except StopIteration:
+                if source.cycle != "no":
+                    self._items = None
+        raise StopIteration
+
+    @functools.cached_property
+    def _takes_argument(self) -> bool:
+        try:
+            parameters = inspect.signature(self._source.data).parameters.values()
+        except ValueError:  # built-in functions may have no signature
+            return False
+        return any(p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
+
+
+class Inbox:
+    """Batches from `feed_input` that wait for their turn, each with its layout."""
+
+    def __init__(self, repeat_last: bool) -> None:
+        self.waiting: deque[tuple[list[np.ndarray], str | None]] = deque()
+        self._repeat_last = repeat_last
+        self._last: tuple[list[np.ndarray], str | None] | None = None
+
+    @property
+    def can_repeat(self) -> bool:
+        return self._repeat_last and self._last is not None
+
+    def take(self) -> tuple[list[np.ndarray], str | None]:
+        if self.waiting:
+            self._last = self.waiting.popleft()
+        assert self._last is not None
+        return self._last
+
+
+def as_samples(batch: Any, label: str) -> list[np.ndarray]:
+    """Copy a batch, given as a sequence of samples or as one array whose first axis counts them."""
+    if isinstance(batch, list | tuple | TensorList):
+        return [_as_array(sample, label) for sample in batch]
+    array = _as_array(batch, label)
+    if array.ndim == 0:
+        raise DataError(f"{label}: got the single value {array} for a batch. Give a list, or pass batch=False.")
+    return [array[row, ...] for row in range(len(array))]
+
+
+def _as_array(value: Any, label: str) -> np.ndarray:
+    if isinstance(value, bytes | bytearray):
+        return np.frombuffer(bytes(value), np.uint8)
+    if hasattr(value, "detach"):  # PyTorch
+        value = value.detach().cpu().numpy()
+    elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
+        value = value.get()
+    try:
+        array = np.array(value)
+    except ValueError:
+        array = np.array(None)
+    if array.dtype.kind not in "biuf":
+        raise DataError(f"{label}: samples must be arrays of numbers, not {brief(value)}.")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def external_source(
+    source: Callable[..., Any] | Iterable[Any] | None = None,
+    num_outputs: int | None = None,
+    *,
+    cycle: str | bool | None = None,
+    batch: bool = True,
+    batch_info: bool | None = None,
+    layout: Any = None,
+    dtype: Any = None,
+    ndim: Any = None,
+    cuda_stream: Any = None,
+    name: str | None = None,
+    **options: Any,
+) -> Any:
+    """Bring data from this process into the pipeline, from `source` or through `Pipeline.feed_input`.
+
+    Args:
+        source: A callable, an iterable or a generator function. A callable may take one argument: the
+            iteration number, a `BatchInfo` with `batch_info=True`, or a `SampleInfo` with `batch=False`.
+        num_outputs: The source gives this many outputs at once, and a list of nodes is returned.
+            `layout`, `dtype` and `ndim` may then be lists.
+        cycle: At the end of an iterable, "no" stops, "quiet" starts again, and "raise" raises
+            StopIteration and starts again after `Pipeline.reset`.
+        batch: Whether the source gives whole batches or single samples.
+        batch_info: Pass a `BatchInfo` to the callable.
+        layout: The names of the samples' axes, such as "HWC".
+        dtype: The type that the data must have.
+        ndim: The number of axes that the samples must have.
+        cuda_stream: Ignored: data on a GPU is copied on the current stream.
+        name: The name for `feed_input`.
+        options: `repeat_last`, `blocking`, `device`, and DALI's tuning arguments.
+    """
+    if source is None and (num_outputs is not None or cycle is not None):
+        raise ArgumentError(f"fn.external_source ({caller_location()}): 'num_outputs' and 'cycle' need a 'source'.")
+    shared = None if source is None else Source(source, num_outputs, cycle, batch, bool(batch_info))
+    declared = {"layout": layout, "dtype": dtype, "ndim": ndim}
+    if num_outputs is None:
+        return add_node("external_source", [], {**declared, **options, "name": name}, shared and (shared, 0))
+    assert shared is not None
+    check_value("num_outputs", num_outputs, "int", minimum=1)
+    for key, value in declared.items():
+        if not isinstance(value, list | tuple):
+            declared[key] = [value] * num_outputs
+        elif len(value) != num_outputs:
+            raise ArgumentError(f"{shared.label}: '{key}' has {len(value)} items for {num_outputs} outputs.")
+    return [
+        add_node("external_source", [], {key: value[i] for key, value in declared.items()} | options, (shared, i))
+        for i in range(num_outputs)
+    ]

@@ -1,0 +1,131 @@
+"""Runs a pipeline in the caller's process. The only client module that touches the engine, and only when used."""
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from feedline._external_source import Inbox, Source, SourceReader, as_samples
+from feedline._schema import refuse_unknown
+from feedline._tensor_list import TensorList
+from feedline.errors import ArgumentError, StateError
+
+_Fed = dict[str, tuple[list[np.ndarray], str | None]]
+
+
+class _Sources:
+    """All of a pipeline's callbacks. They are called on the engine's host thread, a batch at a time."""
+
+    def __init__(self, feeds: Mapping[str, tuple[Source, int]], batch_size: int) -> None:
+        self._feeds = feeds
+        self._readers = {source: SourceReader(source, batch_size) for source, _ in feeds.values()}
+        self._ended = False
+
+    def read(self) -> _Fed:
+        # Batches that were already asked for must not run on into the next epoch.
+        if self._ended:
+            raise StopIteration
+        try:
+            batches = {source: reader.read() for source, reader in self._readers.items()}
+        except StopIteration:
+            self._ended = True
+            raise
+        return {value: (batches[source][index], None) for value, (source, index) in self._feeds.items()}
+
+    def restart(self) -> None:
+        for reader in self._readers.values():
+            reader.restart()
+        self._ended = False
+
+
+class InProcessRun:
+    """Decides when the engine may start a batch: at once, or as soon as everything for it has been fed."""
+
+    def __init__(
+        self,
+        document: Mapping[str, Any],
+        feeds: Mapping[str, tuple[Source, int]],
+        num_threads: int | None,
+        device_id: int | None,
+        gpu_output: bool,
+    ) -> None:
+        from feedline_server.engine.local import LocalRun
+
+        self._engine = LocalRun(document, num_threads, device_id, gpu_output)
+        weakref.finalize(self, self._engine.stop)
+        self.reader_meta = self._engine.reader_meta
+        self._sources = _Sources(feeds, document["batch_size"])
+        self._fed_nodes = {value: op for value, op in self._engine.external_sources.items() if value not in feeds}
+        self._inboxes = {value: Inbox(op.repeat_last) for value, op in self._fed_nodes.items()}
+        self._changed = threading.Condition()
+        self._started = 0
+        self._ended = False
+        self._pid = os.getpid()
+
+    def feed(self, name: str, data: Any, layout: str | None) -> None:
+        values = {op.node.name or value: value for value, op in self._fed_nodes.items()}
+        if name not in self._inboxes:
+            if not values:
+                raise ArgumentError("nothing can be fed: the pipeline has no external source without a 'source'.")
+            refuse_unknown("external source", [name], values)
+        value = values.get(name, name)
+        samples = as_samples(data, self._fed_nodes[value].node.label)
+        with self._changed:
+            self._inboxes[value].waiting.append((samples, layout))
+            self._prefetch()
+            self._changed.notify_all()
+
+    def run(self) -> tuple[TensorList, ...]:
+        if os.getpid() != self._pid:
+            raise StateError("this pipeline was built before a fork, and its threads stayed in the parent.")
+        if self._ended:
+            raise StopIteration
+        with self._changed:
+            self._prefetch()
+            while not self._started:
+                self._start_or_wait()
+            self._started -= 1
+        try:
+            outputs = self._engine.take()
+        except StopIteration:
+            self._ended = True
+            raise
+        except KeyboardInterrupt:
+            self._started += 1  # the batch is still on its way
+            raise
+        with self._changed:
+            self._prefetch()
+        return tuple(TensorList(*output) for output in outputs)
+
+    def reset(self) -> None:
+        if not self._ended:
+            return
+        with self._changed:
+            self._engine.discard(self._started)
+            self._started = 0
+            self._sources.restart()
+            self._ended = False
+
+    def _prefetch(self) -> None:
+        while not self._ended and self._started < self._engine.window:
+            if not all(inbox.waiting for inbox in self._inboxes.values()):
+                break
+            self._start()
+
+    def _start_or_wait(self) -> None:
+        empty = [self._fed_nodes[v] for v, inbox in self._inboxes.items() if not (inbox.waiting or inbox.can_repeat)]
+        if not empty:
+            self._start()
+        elif all(op.blocking for op in empty):
+            self._changed.wait()
+        else:
+            label = next(op.node.label for op in empty if not op.blocking)
+            raise StateError(f"{label}: nothing was fed for this run. Call feed_input first, or give it a 'source'.")
+
+    def _start(self) -> None:
+        fed, sources = {value: inbox.take() for value, inbox in self._inboxes.items()}, self._sources
+        self._engine.start(lambda: fed | sources.read())
+        self._started += 1

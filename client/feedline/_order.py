@@ -1,0 +1,67 @@
+"""Which positions of an epoch a rank takes at each step. Pure arithmetic, and part of the checkpoint format."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+LAST_BATCH_POLICIES = ["partial", "pad", "drop"]
+
+
+class Sharding(NamedTuple):
+    """A reader's own division of the data set into contiguous parts."""
+
+    shard_id: int = 0
+    num_shards: int = 1
+    stick_to_shard: bool = False
+
+    def bounds(self, samples: int, epoch: int) -> tuple[int, int]:
+        """The positions that this shard covers in `epoch`, the end excluded."""
+        part = self.shard_id if self.stick_to_shard else (self.shard_id + epoch) % self.num_shards
+        return samples * part // self.num_shards, samples * (part + 1) // self.num_shards
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One batch: `count` positions from `start`, then `padding` masked copies of `pad_position`."""
+
+    seed: int
+    epoch: int
+    start: int
+    count: int
+    padding: int = 0
+    pad_position: int = 0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One rank's share of every epoch. An offset counts the positions that all ranks have taken."""
+
+    samples: int | None  # None for a pipeline without a reader, whose one epoch never ends
+    sharding: Sharding
+    batch_size: int
+    rank: int = 0
+    world_size: int = 1
+    last_batch: str = "partial"
+
+    @property
+    def stride(self) -> int:
+        return self.batch_size * self.world_size
+
+    def steps(self, offset: int = 0) -> int | None:
+        """How many steps remain after `offset`. Every rank and every shard gets the same answer."""
+        if self.samples is None:
+            return None
+        shards = self.sharding.num_shards
+        if self.last_batch == "drop":
+            return max(0, (self.samples // shards - offset) // self.stride)
+        longest = -(-self.samples // shards)
+        return max(0, -(-(longest - offset) // self.stride))
+
+    def rows(self, seed: int, epoch: int, offset: int) -> Rows:
+        if self.samples is None:
+            return Rows(seed, epoch, offset + self.rank * self.batch_size, self.batch_size)
+        begin, end = self.sharding.bounds(self.samples, epoch)
+        each, extra = divmod(min(self.stride, end - begin - offset), self.world_size)
+        count = each + (self.rank < extra)
+        start = begin + offset + self.rank * each + min(self.rank, extra)
+        rows = self.batch_size if self.last_batch == "pad" else max(count, 1)
+        return Rows(seed, epoch, start, count, rows - count, end - 1)

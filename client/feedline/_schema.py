@@ -1,0 +1,207 @@
+"""What an operator accepts, as plain data, and the checks that follow from it.
+
+The server builds these from its declarations; the client loads a generated copy. Both run the same
+checks, which also bring every value into its one JSON spelling so that equal graphs compare equal.
+"""
+
+import difflib
+import enum
+import math
+import numbers
+import os
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline import types
+from feedline.errors import ArgumentError
+
+DEVICES = ("cpu", "gpu", "mixed")
+
+ENUMS: dict[str, dict[str, enum.IntEnum]] = {
+    "dtype": {np.dtype(types.to_numpy_type(t)).name: t for t in types.DALIDataType if t != types.NO_TYPE},
+    "interp": {t.name.lower().removeprefix("interp_"): t for t in types.DALIInterpType},
+    "image_type": {t.name.lower(): t for t in types.DALIImageType},
+}
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+_repr = reprlib.Repr()
+_repr.maxstring = _repr.maxother = 80
+brief = _repr.repr
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A per-sample argument: the name of the value that supplies it."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class ArgSchema:
+    name: str
+    kind: str  # bool, int, float, str or a key of ENUMS
+    doc: str
+    default: Any = None
+    required: bool = False
+    many: bool = False  # a list, for which a single value may stand
+    per_sample: bool = False
+    ignored: bool = False  # tunes DALI and cannot change a result
+    choices: list[str] | None = None
+    minimum: float | None = None
+    maximum: float | None = None
+
+    def check(self, value: Any) -> Any:
+        """Return `value` in its JSON spelling, or None if it stands for 'not given'."""
+        if value is None or value is types.NO_TYPE:
+            return None
+        if isinstance(value, Ref):
+            if not self.per_sample:
+                raise ArgumentError(f"'{self.name}' cannot differ between samples. Pass a constant.")
+            return value
+        if isinstance(value, np.ndarray):
+            value = value.ravel().tolist() if self.many or value.size != 1 else value.item()
+        if not self.many:
+            return self._check_one(value)
+        return [self._check_one(item) for item in (value if isinstance(value, list | tuple | range) else [value])]
+
+    def _check_one(self, value: Any) -> Any:
+        convert = {"bool": _as_bool, "int": _as_int, "float": _as_float, "str": _as_str}.get(self.kind)
+        result: Any = convert(value) if convert else _as_enum(ENUMS[self.kind], value)
+        if (
+            result is None
+            or (self.choices is not None and result not in self.choices)
+            or (self.minimum is not None and result < self.minimum)
+            or (self.maximum is not None and result > self.maximum)
+        ):
+            subject = f"each item of '{self.name}'" if self.many else f"'{self.name}'"
+            raise ArgumentError(f"{subject} must be {self.rule()}, not {brief(value)}.")
+        return result
+
+    def rule(self) -> str:
+        """What one valid value is, in words."""
+        if self.choices or self.kind in ENUMS:
+            return "one of " + ", ".join(map(repr, self.choices or ENUMS[self.kind]))
+        noun = {"bool": "true or false", "int": "an integer", "float": "a finite number", "str": "a string"}[self.kind]
+        if self.minimum is None:
+            return noun
+        if self.maximum is None:
+            return f"{noun}, {self.minimum} or more"
+        return f"{noun} from {self.minimum} to {self.maximum}"
+
+
+@dataclass(frozen=True)
+class InputSchema:
+    name: str
+    doc: str
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class OutputSchema:
+    name: str
+    doc: str
+    only_if: str | None = None  # the flag that switches this output on
+
+
+@dataclass(frozen=True)
+class OperatorSchema:
+    name: str
+    doc: str
+    inputs: list[InputSchema]
+    outputs: list[OutputSchema]
+    args: list[ArgSchema]
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "OperatorSchema":
+        return cls(
+            data["name"],
+            data["doc"],
+            [InputSchema(**item) for item in data["inputs"]],
+            [OutputSchema(**item) for item in data["outputs"]],
+            [ArgSchema(**item) for item in data["args"]],
+        )
+
+    def check_args(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the arguments that differ from their defaults, in their JSON spelling."""
+        refuse_unknown("argument", given, [arg.name for arg in self.args])
+        checked = {}
+        for arg in self.args:
+            value = arg.check(given.get(arg.name))
+            if value is None and arg.required:
+                raise ArgumentError(f"the argument '{arg.name}' is required. {arg.doc}")
+            if value is not None and value != arg.default:
+                checked[arg.name] = value
+        return checked
+
+    def check_input_count(self, count: int) -> None:
+        least, most = sum(not item.optional for item in self.inputs), len(self.inputs)
+        if not least <= count <= most:
+            wanted = str(most) if least == most else f"{least} to {most}"
+            names = f" ({', '.join(item.name for item in self.inputs)})" if self.inputs else ""
+            raise ArgumentError(f"takes {wanted} input{'' if wanted == '1' else 's'}{names}, but got {count}.")
+
+    def outputs_for(self, args: Mapping[str, Any]) -> list[OutputSchema]:
+        return [item for item in self.outputs if item.only_if is None or args.get(item.only_if)]
+
+
+def check_value(name: str, value: Any, kind: str, **rules: Any) -> Any:
+    """Check a required value that belongs to no operator; `rules` are fields of ArgSchema."""
+    schema = ArgSchema(name, kind, "", **rules)
+    if value is None:
+        raise ArgumentError(f"'{name}' is required, and must be {schema.rule()}.")
+    return schema.check(value)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that leads from a mistyped name to the right one."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(word[:200], names, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Known: {', '.join(names[:40])}{', ...' if len(names) > 40 else ''}." if names else "There are none."
+
+
+def refuse_unknown(noun: str, given: Iterable[str], known: Iterable[str]) -> None:
+    names = set(known)
+    for word in given:
+        if word not in names:
+            raise ArgumentError(f"unknown {noun} {brief(word)}. {suggestion(str(word), names)}")
+
+
+def _as_bool(value: Any) -> bool | None:
+    return bool(value) if isinstance(value, numbers.Integral | np.bool_) and value in (0, 1) else None
+
+
+def _as_int(value: Any) -> int | None:
+    whole = isinstance(value, numbers.Integral | np.bool_) or (isinstance(value, float) and value.is_integer())
+    return int(value) if whole and -(2**63) <= int(value) < 2**64 else None
+
+
+def _as_float(value: Any) -> float | None:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        return None
+    try:
+        number = float(value)
+    except OverflowError:
+        return None
+    return number if math.isfinite(number) and abs(number) <= _FLOAT32_MAX else None
+
+
+def _as_str(value: Any) -> str | None:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return str(text) if isinstance(text, str) and "\0" not in text else None
+
+
+def _as_enum(members: Mapping[str, enum.IntEnum], value: Any) -> str | None:
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        value = np.dtype(value).name
+    for name, member in members.items():
+        if isinstance(value, str) and value.lower() in (name, member.name.lower()):
+            return name
+        # A member of another enumeration has a matching number only by accident.
+        if value is member or (type(value) is int and value == member):
+            return name
+    return None

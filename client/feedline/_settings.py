@@ -1,0 +1,74 @@
+"""Pipeline-wide settings and the JSON form, checked alike by the client and the server."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from feedline._schema import brief, check_value, refuse_unknown
+from feedline.errors import ArgumentError
+
+PIPELINE_FORMAT = 1
+MAX_BATCH_SIZE = 1 << 20
+MAX_QUEUE_DEPTH = 64
+
+
+class QueueDepth(NamedTuple):
+    """How many batches may wait for the kernels (`cpu_size`) and for the consumer (`gpu_size`)."""
+
+    cpu_size: int
+    gpu_size: int
+
+
+def check_batch_size(value: Any) -> int:
+    return check_value("batch_size", value, "int", minimum=1, maximum=MAX_BATCH_SIZE)
+
+
+def check_seed(value: Any) -> int:
+    return 0 if value is None else max(0, check_value("seed", value, "int", minimum=-1))
+
+
+def check_queue_depth(value: Any) -> QueueDepth:
+    def size(name: str, item: Any) -> int:
+        return check_value(name, item, "int", minimum=1, maximum=MAX_QUEUE_DEPTH)
+
+    if not isinstance(value, Mapping):
+        both = size("prefetch_queue_depth", value)
+        return QueueDepth(both, both)
+    refuse_unknown("key of prefetch_queue_depth", value, QueueDepth._fields)
+    return QueueDepth(*(size(f"prefetch_queue_depth.{key}", value.get(key)) for key in QueueDepth._fields))
+
+
+def check_pipeline_name(name: Any) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}", name):
+        raise ArgumentError(
+            f"{brief(name)} cannot name a pipeline. Use up to 128 letters, digits, '_', '.' and '-', "
+            "and start with a letter or a digit."
+        )
+    return name
+
+
+def load_pipeline_json(data: bytes | str) -> dict[str, Any]:
+    try:
+        document = json.loads(data, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise ArgumentError(f"the pipeline is not valid JSON: {error.msg} at {where}.") from None
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"the pipeline is not JSON text: byte {error.start} is not UTF-8. Save as UTF-8.") from None
+    except RecursionError:
+        raise ArgumentError("the pipeline's JSON is nested too deeply.") from None
+    except ValueError as error:
+        raise ArgumentError(f"the pipeline is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise ArgumentError(f"a pipeline is a JSON object with batch_size, nodes and outputs, not {brief(document)}.")
+    return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"the key {brief(key)} appears twice in one object. Remove one.")
+        result[key] = value
+    return result

@@ -1,0 +1,42 @@
+"""How errors cross HTTP and gRPC: as a type name and a message, under a matching status."""
+
+from feedline import errors
+
+GRPC_ERROR_KEY = "feedline-error"
+
+# The HTTP status and the name of the gRPC status code.
+_STATUS: dict[type[errors.FeedlineError], tuple[int, str]] = {
+    errors.ArgumentError: (422, "INVALID_ARGUMENT"),
+    errors.DataError: (422, "FAILED_PRECONDITION"),
+    errors.DeviceError: (500, "INTERNAL"),
+    errors.LimitError: (413, "RESOURCE_EXHAUSTED"),
+    errors.NotFoundError: (404, "NOT_FOUND"),
+    errors.StateError: (409, "FAILED_PRECONDITION"),
+    errors.TransportError: (409, "FAILED_PRECONDITION"),
+    errors.UnavailableError: (503, "UNAVAILABLE"),
+    errors.FeedlineError: (500, "INTERNAL"),
+}
+_BY_NAME = {kind.__name__: kind for kind in _STATUS}
+
+
+def _public_type(error: BaseException) -> type[errors.FeedlineError]:
+    return next((kind for kind in _STATUS if isinstance(error, kind)), errors.FeedlineError)
+
+
+def http_status(error: BaseException) -> int:
+    return _STATUS[_public_type(error)][0]
+
+
+def grpc_status(error: BaseException) -> str:
+    return _STATUS[_public_type(error)][1]
+
+
+def encode_error(error: BaseException) -> tuple[str, str]:
+    """Return the type name and the message, as valid UTF-8 even if it quotes a file name that is not."""
+    known = isinstance(error, errors.FeedlineError)
+    message = str(error) if known else f"internal error ({type(error).__name__}: {error}). The server's log has more."
+    return _public_type(error).__name__, message.encode(errors="backslashreplace").decode()
+
+
+def decode_error(name: str, message: str) -> errors.FeedlineError:
+    return _BY_NAME.get(name, errors.FeedlineError)(message)

@@ -1,0 +1,203 @@
+"""Pipelines: define one with `pipeline_def`, then register it with a service or run it in this process."""
+
+import functools
+import inspect
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, overload
+
+from feedline._graph import DataNode, Graph
+from feedline._in_process import InProcessRun
+from feedline._schema import brief, check_value, refuse_unknown
+from feedline._settings import PIPELINE_FORMAT, check_batch_size, check_queue_depth, check_seed, load_pipeline_json
+from feedline._tensor_list import TensorList
+from feedline.errors import ArgumentError, StateError
+from feedline.types import CPU_ONLY_DEVICE_ID
+
+__all__ = ["DataNode", "Pipeline", "pipeline_def"]
+
+_SETTINGS = ("batch_size", "num_threads", "device_id", "seed", "prefetch_queue_depth", "output_names")
+# These tune DALI's executor and cannot change a result.
+_IGNORED_SETTINGS = (
+    "bytes_per_sample",
+    "concurrency",
+    "default_cuda_stream_priority",
+    "enable_memory_stats",
+    "exec_async",
+    "exec_dynamic",
+    "exec_pipelined",
+    "experimental_exec_dynamic",
+    "max_streams",
+    "py_callback_pickler",
+    "py_num_workers",
+    "py_start_method",
+    "set_affinity",
+    "stream_policy",
+)
+
+
+class Pipeline:
+    """A graph of operators with its batch size and seed.
+
+    Args:
+        batch_size: Samples in a batch.
+        num_threads: CPU threads for an in-process run. The default is one for each usable core.
+        device_id: The GPU for an in-process run of a graph with `device=` or `.gpu()` hints.
+        seed: Fixes the order and every random draw. None and -1 mean 0.
+        prefetch_queue_depth: Batches to prepare ahead: one number, or `{"cpu_size": n, "gpu_size": m}`.
+        output_names: Names by which a Batch gives its outputs.
+        tuning: DALI's executor settings, which are accepted and have no effect.
+    """
+
+    def __init__(
+        self,
+        batch_size: int | None = None,
+        num_threads: int | None = None,
+        device_id: int | None = None,
+        seed: int | None = None,
+        *,
+        prefetch_queue_depth: int | Mapping[str, int] = 2,
+        output_names: Sequence[str] | None = None,
+        **tuning: Any,
+    ) -> None:
+        refuse_unknown("pipeline setting", tuning, _SETTINGS + _IGNORED_SETTINGS)
+        self.batch_size = self.max_batch_size = check_batch_size(batch_size)
+        self.num_threads = None if num_threads is None else check_value("num_threads", num_threads, "int", minimum=1)
+        cpu_only = device_id in (None, CPU_ONLY_DEVICE_ID)
+        self.device_id = None if cpu_only else check_value("device_id", device_id, "int", minimum=0)
+        self.seed = check_seed(seed)
+        self._depth = check_queue_depth(prefetch_queue_depth)
+        self._names = None if output_names is None else check_value("output_names", output_names, "str", many=True)
+        self._graph: Graph | None = None
+        self._structure: dict[str, Any] | None = None
+        self._run: InProcessRun | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """`with pipe:` is DALI's way to scope a graph. Nodes here belong to whichever pipeline outputs them."""
+
+    def set_outputs(self, *outputs: DataNode) -> None:
+        """Make these nodes the pipeline's outputs."""
+        if self._run is not None:
+            raise StateError("the pipeline is already built, so its outputs cannot change.")
+        if not outputs:
+            raise ArgumentError("the pipeline has no outputs. Return at least one operator's result.")
+        for position, output in enumerate(outputs):
+            if not isinstance(output, DataNode):
+                raise ArgumentError(f"output {position} must be the result of an operator, not {brief(output)}.")
+        if self._names is not None and len(self._names) != len(outputs):
+            raise ArgumentError(f"output_names has {len(self._names)} names for {len(outputs)} outputs.")
+        self._graph = Graph(outputs)
+        self._structure = self._graph.to_json()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form, as `PUT /v1/pipelines/{name}` takes it."""
+        if self._structure is None:
+            raise StateError("the pipeline has no outputs yet. Call set_outputs, or use @pipeline_def.")
+        return {
+            "format": PIPELINE_FORMAT,
+            "batch_size": self.batch_size,
+            "seed": self.seed,
+            "prefetch_queue_depth": self._depth._asdict(),
+            **({} if self._names is None else {"output_names": self._names}),
+            **self._structure,
+        }
+
+    def serialize(self, *, filename: str | os.PathLike[str] | None = None) -> bytes:
+        """Return the JSON form as bytes, and write it to `filename` if one is given."""
+        data = json.dumps(self.to_dict(), indent=1).encode()
+        if filename is not None:
+            Path(filename).write_bytes(data)
+        return data
+
+    @classmethod
+    def deserialize(
+        cls,
+        serialized_pipeline: bytes | str | None = None,
+        filename: str | os.PathLike[str] | None = None,
+        **settings: Any,
+    ) -> Self:
+        """Load the JSON form. `settings` replace the stored ones; the graph is checked by `build`."""
+        if serialized_pipeline is None and filename is not None:
+            serialized_pipeline = Path(filename).read_bytes()
+        elif serialized_pipeline is None or filename is not None:
+            raise ArgumentError("deserialize needs either serialized_pipeline or filename.")
+        document = load_pipeline_json(serialized_pipeline)
+        stored = {key: document.pop(key) for key in _SETTINGS if key in document}
+        pipeline = cls(**(stored | settings))
+        pipeline._structure = document
+        return pipeline
+
+    def build(self) -> None:
+        """Check the graph and list its data set, for a run in this process. `run` does this if needed."""
+        self._built()
+
+    def run(self, **inputs: Any) -> tuple[TensorList, ...]:
+        """Return the next batch of each output. `inputs` are fed to the external sources of those names."""
+        for name, data in inputs.items():
+            self.feed_input(name, data)
+        return self._built().run()
+
+    def feed_input(self, data_node: DataNode | str, data: Any, layout: str | None = None) -> None:
+        """Queue one batch for an external source, given as its node or its name. The data is copied."""
+        if isinstance(data_node, DataNode):
+            if self._graph is None or data_node._call not in self._graph.calls:
+                raise ArgumentError(f"{data_node!r} is not part of this pipeline.")
+            data_node = self._graph.value_name(data_node._call)
+        self._built().feed(data_node, data, layout)
+
+    def reset(self) -> None:
+        """Start the next epoch after an external source has raised StopIteration. Otherwise do nothing."""
+        self._built().reset()
+
+    def reader_meta(self, name: str | None = None) -> dict[str, Any]:
+        """The size and sharding of the named reader, or a dictionary of them for all readers."""
+        readers = self._built().reader_meta()
+        if name is None:
+            return dict(readers)
+        refuse_unknown("reader", [name], readers)
+        return readers[name]
+
+    def epoch_size(self, name: str | None = None) -> Any:
+        """The samples in the named reader's epoch, with padding, or a dictionary of them for all readers."""
+        if name is None:
+            return {reader: meta["epoch_size_padded"] for reader, meta in self.reader_meta().items()}
+        return self.reader_meta(name)["epoch_size_padded"]
+
+    def _built(self) -> InProcessRun:
+        if self._run is None:
+            graph = self._graph
+            feeds = {graph.value_name(call): call.feed for call in graph.calls if call.feed} if graph else {}
+            gpu_output = graph is not None and any(node.device == "gpu" for node in graph.outputs)
+            self._run = InProcessRun(self.to_dict(), feeds, self.num_threads, self.device_id, gpu_output)
+        return self._run
+
+
+@overload
+def pipeline_def(function: Callable[..., Any], /, **settings: Any) -> Callable[..., Pipeline]: ...
+@overload
+def pipeline_def(**settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Pipeline]]: ...
+def pipeline_def(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
+    """Turn a function that returns operators' results into one that returns a Pipeline.
+
+    Pipeline's settings may be given here or in the call, which wins. A keyword that the function
+    itself names goes to the function too.
+    """
+    if function is None:
+        return functools.partial(pipeline_def, **settings)
+    parameters = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def create(*args: Any, **keywords: Any) -> Pipeline:
+        overrides = {key: value for key, value in keywords.items() if key in _SETTINGS + _IGNORED_SETTINGS}
+        own = {key: value for key, value in keywords.items() if key in parameters or key not in overrides}
+        pipeline = Pipeline(**(settings | overrides))
+        outputs = function(*args, **own)
+        pipeline.set_outputs(*(outputs if isinstance(outputs, list | tuple) else [] if outputs is None else [outputs]))
+        return pipeline
+
+    return create
