@@ -1,0 +1,121 @@
+"""What an operator may know about the batch in hand."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from feedline._schema import ENUMS, ArgSchema, Ref
+from feedline.errors import ArgumentError
+from feedline_server.graph.ragged import Extents, Ragged, Spec
+
+
+class SampleError(Exception):
+    """One sample cannot be processed. The engine adds the names of the node and the sample."""
+
+    def __init__(self, row: int, message: str) -> None:
+        super().__init__(message)
+        self.row = row
+        self.label: str | None = None  # of the node
+
+
+def refuse_rows(bad: np.ndarray, explain: Callable[[int], str]) -> None:
+    """Raise SampleError for the first row of `bad` that holds a True."""
+    if bad.any():
+        row = int(np.argwhere(bad)[0][0])
+        raise SampleError(row, explain(row))
+
+
+@dataclass(frozen=True)
+class Task:
+    """The rows of one batch. With the pipeline's version, this fixes every byte of the result."""
+
+    seed: int
+    epochs: np.ndarray  # int64
+    positions: np.ndarray  # int64
+    mask: np.ndarray  # False for padding
+    fed: Mapping[str, Ragged] = field(default_factory=dict)  # the data of external sources, by value
+
+
+@dataclass
+class Batch:
+    """A Task on its way through the host stage."""
+
+    task: Task
+    # Calls a function on slices that together cover the rows, on several threads. For work that waits.
+    in_parallel: Callable[[Callable[[slice], None]], None]
+    values: dict[str, Extents] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.task.positions)
+
+
+class PerSample:
+    """A numeric argument that is either one constant or another node's result."""
+
+    def __init__(self, schema: ArgSchema, value: Any) -> None:
+        self.name = schema.name
+        self.ref = value.name if isinstance(value, Ref) else None
+        self.constant: Any = None if self.ref else value
+        self.length: int | None = None  # of the other node's samples, where the graph shows it
+        self._many = schema.many
+        # DALI holds float arguments in single precision, which decides where some results round to.
+        self._precision = np.float32 if schema.kind == "float" else np.float64
+        self._low = -np.inf if schema.minimum is None else schema.minimum
+        self._high = np.inf if schema.maximum is None else schema.maximum
+        if members := ENUMS.get(schema.kind):
+            self._low, self._high = 0, len(members) - 1
+            self.constant = self.constant and int(members[self.constant])
+
+    @property
+    def given(self) -> bool:
+        """Whether there is a value, counting a default other than None or 0."""
+        return self.ref is not None or self.constant not in (None, 0)
+
+    def supplied_by(self, spec: Spec) -> None:
+        """Check what the graph shows of the node behind `ref`."""
+        known = [extent for extent in spec.shape if extent is not None]
+        self.length = math.prod(known) if len(known) == spec.ndim else None
+        if not self._many and math.prod(known) != 1:
+            raise ArgumentError(f"'{self.name}' takes one number for each sample, not the shape {list(spec.shape)}.")
+
+    def values(self, batch: Batch | None) -> np.ndarray:
+        """float64, with a row for each sample and, for a list, a column for each item.
+
+        Without a batch this is what the graph shows: one row, which is NaN if it depends on the data.
+        """
+        if self.ref is None:
+            one = np.array(self.constant, self._precision).astype(np.float64)
+            return np.broadcast_to(one, (1 if batch is None else len(batch), *one.shape))
+        if batch is None:
+            return np.full((1, self.length or 1) if self._many else 1, np.nan)
+        source = self.ragged(batch)
+        counts = np.diff(source.offsets)
+        wanted = counts[0] if self._many else 1
+        refuse_rows(counts != wanted, lambda row: f"'{self.name}' has {counts[row]} values, but needs {wanted}.")
+        return source.data.astype(np.float64).reshape((len(batch), wanted) if self._many else len(batch))
+
+    def columns(self, batch: Batch | None, count: int, of_what: str) -> np.ndarray:
+        """`values` with `count` columns, for which a single one may stand."""
+        values = self.values(batch)
+        if values.shape[1] not in (1, count):
+            raise ArgumentError(
+                f"'{self.name}' has {values.shape[1]} values. Give one, or one for each of the {count} {of_what}."
+            )
+        return np.broadcast_to(values, (len(values), count))
+
+    def ragged(self, batch: Batch) -> Ragged:
+        """The values as they are, for a list whose length may differ between samples."""
+        if self.ref is None:
+            return Ragged.from_dense(self.values(batch))
+        source = batch.values[self.ref]
+        assert isinstance(source, Ragged)
+        bad = ~np.isfinite(source.data) | (source.data < self._low) | (source.data > self._high)
+        if bad.any():
+            first = int(bad.argmax())
+            row = int(np.searchsorted(source.offsets, first, side="right")) - 1
+            rule = f"a finite number from {self._low} to {self._high}"
+            raise SampleError(row, f"'{self.name}' must be {rule}, not {source.data[first]}.")
+        return source

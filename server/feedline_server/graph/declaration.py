@@ -1,0 +1,162 @@
+"""How an operator is declared. Its Python function, checks, REST listing and reference all come from this.
+
+Operators hold no state that a result depends on, and one instance serves many threads. The engine owns
+buffers, threads and streams. docs/development.md walks through adding one.
+"""
+
+import enum
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from feedline._schema import ArgSchema, InputSchema, OperatorSchema, OutputSchema
+from feedline.errors import ArgumentError
+from feedline_server.graph.context import Batch, PerSample
+from feedline_server.graph.document import Node
+from feedline_server.graph.kernel import Stream
+from feedline_server.graph.ragged import DeviceRagged, Ragged, Spec
+
+REGISTRY: dict[str, type["Operator"]] = {}
+
+
+class Needs(enum.Enum):
+    """What the host stage must have of an input."""
+
+    SHAPES = enum.auto()
+    DATA = enum.auto()  # the input is then computed on the CPU, even on a GPU worker
+
+
+@dataclass(frozen=True)
+class Input:
+    doc: str
+    optional: bool = False
+    host_needs: Needs = Needs.SHAPES
+
+
+@dataclass(frozen=True)
+class Output:
+    doc: str
+    only_if: str | None = None
+
+
+def Arg(kind: str, doc: str, default: Any = None, **rules: Any) -> Any:
+    """Declare an argument; `rules` are fields of ArgSchema.
+
+    On an instance the attribute holds the value: a PerSample if `per_sample`, and a NumPy dtype for the
+    kind "dtype".
+    """
+    return ArgSchema("", kind, doc, default, **rules)
+
+
+def Ignored(kind: str, default: Any = None, many: bool = False) -> Any:
+    """Declare an argument that only tunes DALI. Never use it for one that can change a result."""
+    return ArgSchema("", kind, "Accepted for DALI's sake; has no effect.", default, many=many, ignored=True)
+
+
+class Operator:
+    schema: ClassVar[OperatorSchema]
+    declared_inputs: ClassVar[Sequence[Input]] = ()
+
+    bytes_per_sample_hint = Ignored("int", [0], many=True)
+    preserve = Ignored("bool", False)
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        for arg in self.schema.args:
+            setattr(self, arg.name, _bind(arg, node.args.get(arg.name, arg.default)))
+
+    def check(self) -> None:
+        """Raise ArgumentError if the arguments contradict each other."""
+
+    def infer(self, *inputs: Spec) -> Spec | tuple[Spec, ...]:
+        """Describe the outputs, or raise ArgumentError if these inputs can never work."""
+        raise NotImplementedError
+
+    def lower(self) -> Sequence["Operator"]:
+        """The operators that do this one's work, if it takes more than one."""
+        return [self]
+
+    def host_reads(self) -> list[str]:
+        """The values whose data this operator reads in the host stage."""
+        pairs = zip(self.node.inputs, self.declared_inputs, strict=False)
+        return [*(name for name, item in pairs if item.host_needs is Needs.DATA), *self.node.refs.values()]
+
+    def refuse_together(self, *groups: str) -> None:
+        """Raise if arguments of more than one group were given. A group is names separated by spaces."""
+        given = [found[0] for group in groups if (found := [n for n in group.split() if n in self.node.args])]
+        if len(given) > 1:
+            raise ArgumentError(f"'{given[0]}' and '{given[1]}' exclude each other. Give one of them.")
+
+
+class HostOperator(Operator):
+    """Computes a whole batch in the host stage, on every kind of worker: readers and random numbers."""
+
+    def compute(self, batch: Batch, *inputs: Any) -> Ragged | tuple[Ragged, ...]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Plan:
+    shapes: np.ndarray  # of the output, a row for each sample
+    params: Any = None  # whatever the kernels need; if not None, it can be sliced by rows
+
+
+class KernelOperator(Operator):
+    """Has one output, planned in the host stage and filled in by a kernel."""
+
+    # Without a GPU form, a GPU worker runs `cpu` in the host stage and uploads the result.
+    has_gpu_form: ClassVar[bool] = True
+
+    def plan(self, batch: Batch, *inputs: Any) -> Plan:
+        """Work out the batch's shapes and parameters with whole-batch NumPy."""
+        raise NotImplementedError
+
+    def cpu(self, params: Any, inputs: Sequence[Ragged], out: Ragged) -> None:
+        """Compute a run of samples, on a pool thread, in code that releases the GIL."""
+        raise NotImplementedError
+
+    def gpu(self, stream: Stream, params: Any, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
+        """Queue the whole batch. Sizes belong in the arguments, never in the kernel's constants."""
+        raise NotImplementedError
+
+
+_Declared = TypeVar("_Declared", bound=type[Operator])
+
+
+def operator(name: str) -> Callable[[_Declared], _Declared]:
+    """Register a class as `fn.<name>`."""
+
+    def register(cls: _Declared) -> _Declared:
+        members: dict[str, Any] = {}
+        for base in cls.__mro__:
+            members |= {key: value for key, value in vars(base).items() if key not in members}
+        inputs, outputs, args = (_of_type(members, kind) for kind in (Input, Output, ArgSchema))
+        cls.declared_inputs = list(inputs.values())
+        cls.schema = OperatorSchema(
+            name,
+            inspect.getdoc(cls) or "",
+            [InputSchema(key, item.doc, item.optional) for key, item in inputs.items()],
+            [OutputSchema(key, item.doc, item.only_if) for key, item in outputs.items()],
+            sorted((replace(item, name=key) for key, item in args.items()), key=lambda arg: arg.ignored),
+        )
+        REGISTRY[name] = cls
+        return cls
+
+    return register
+
+
+def _of_type(members: Mapping[str, Any], kind: type) -> dict[str, Any]:
+    return {key: value for key, value in members.items() if isinstance(value, kind)}
+
+
+def _bind(arg: ArgSchema, value: Any) -> Any:
+    if arg.per_sample:
+        return PerSample(arg, value)
+    return np.dtype(value) if arg.kind == "dtype" and value is not None else value
+
+
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)

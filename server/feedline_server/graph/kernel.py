@@ -1,0 +1,76 @@
+"""How an operator names a CUDA kernel and launches it, without importing anything for the GPU."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+_C_TYPES = {
+    "bool": "bool",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned int",
+    "uint64": "unsigned long long",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "float16": "Half",
+    "float32": "float",
+    "float64": "double",
+}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One variant of an `extern "C"` kernel in a .cu file.
+
+    Each of `constants` is declared ahead of the source: an integer as a constant, a dtype as a type,
+    and a structured dtype as a struct with the same fields. No text from a user can get in.
+    """
+
+    file: Path
+    name: str
+    constants: tuple[tuple[str, int | np.dtype], ...]
+
+    @classmethod
+    def of(cls, file: Path, name: str, **constants: int | np.dtype) -> "Kernel":
+        return cls(file, name, tuple(constants.items()))
+
+    def source(self) -> str:
+        """The whole program as one text, so that a cache keyed by it notices a changed header."""
+        declarations = [_declare(name, value) for name, value in self.constants]
+        return "\n".join(["struct Half;", *declarations, _with_includes(self.file, set())])
+
+
+class Stream(Protocol):
+    """An ordered queue of GPU work. Memory that it hands out lasts until that work has finished."""
+
+    def upload(self, array: np.ndarray) -> int:
+        """Queue a copy of `array` to the device and return its address."""
+
+    def launch(self, kernel: Kernel, grid: tuple[int, ...], threads: int, args: Sequence[int | np.generic]) -> None:
+        """Queue a kernel. A Python int is passed as 64 bits, which suits addresses and sizes."""
+
+
+def _declare(name: str, value: int | np.dtype) -> str:
+    if not isinstance(value, np.dtype):
+        return f"constexpr int {name} = {int(value)};"
+    if value.names is None:
+        return f"using {name} = {_C_TYPES[value.name]};"
+    fields = " ".join(
+        f"{_C_TYPES[value[field].base.name]} {field}{''.join(f'[{n}]' for n in value[field].shape)};"
+        for field in value.names
+    )
+    return f'struct {name} {{ {fields} }};\nstatic_assert(sizeof({name}) == {value.itemsize}, "{name} is padded");'
+
+
+def _with_includes(file: Path, seen: set[Path]) -> str:
+    if (file := file.resolve()) in seen:
+        return ""
+    seen.add(file)
+    text = file.read_text(encoding="utf-8")
+    return re.sub(r'^#include "(.+)"$', lambda match: _with_includes(file.parent / match[1], seen), text, flags=re.M)

@@ -1,0 +1,118 @@
+"""Batches of samples that differ in shape: one flat buffer, and a table of shapes and offsets.
+
+Samples lie back to back in row-major order, so a batch of equal shapes is also a dense array, and any
+run of samples is a batch. Offsets count elements.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from feedline.errors import LimitError
+
+MAX_BATCH_BYTES = 1 << 35
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What the graph shows about each sample of a value. An extent is None if only the data can tell."""
+
+    dtype: np.dtype
+    shape: tuple[int | None, ...]
+    layout: str = ""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def extents(self) -> np.ndarray:
+        """The shape as a batch of one, with NaN for None, so that a batch's arithmetic can run on it."""
+        return np.array([[np.nan if extent is None else extent for extent in self.shape]], np.float64)
+
+    @classmethod
+    def from_extents(cls, dtype: np.dtype, extents: np.ndarray, layout: str = "") -> Self:
+        return cls(dtype, tuple(None if np.isnan(extent) else int(extent) for extent in extents[0]), layout)
+
+
+@dataclass(frozen=True)
+class Extents:
+    """A batch without its data, which is all that the host stage knows of a value that kernels compute."""
+
+    dtype: np.dtype
+    layout: str
+    shapes: np.ndarray  # int64, a row for each sample
+    offsets: np.ndarray  # int64, one more than there are samples
+
+    @staticmethod
+    def of(spec: Spec, shapes: np.ndarray) -> "Extents":
+        # In floats, which cannot wrap round.
+        nbytes = np.maximum(shapes, 1).prod(axis=1, dtype=np.float64).sum() * spec.dtype.itemsize
+        if nbytes > MAX_BATCH_BYTES:
+            raise LimitError(
+                f"one batch would take {nbytes / 2**30:,.0f} GiB, and the limit is {MAX_BATCH_BYTES >> 30} GiB. "
+                "Use smaller samples or a smaller batch."
+            )
+        shapes = np.ascontiguousarray(shapes, np.int64)
+        offsets = np.zeros(len(shapes) + 1, np.int64)
+        np.cumsum(shapes.prod(axis=1), out=offsets[1:])
+        return Extents(spec.dtype, spec.layout, shapes, offsets)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    @property
+    def size(self) -> int:
+        return int(self.offsets[-1])
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def part(self, rows: slice) -> "Extents":
+        offsets = self.offsets[rows.start : rows.stop + 1]
+        return Extents(self.dtype, self.layout, self.shapes[rows], offsets - offsets[0])
+
+    def on_host(self, memory: np.ndarray | None = None) -> "Ragged":
+        """This batch in the given bytes, or in new memory."""
+        data = np.empty(self.size, self.dtype) if memory is None else memory[: self.nbytes].view(self.dtype)
+        return Ragged(self.dtype, self.layout, self.shapes, self.offsets, data)
+
+    def on_device(self, pointer: int) -> "DeviceRagged":
+        return DeviceRagged(self.dtype, self.layout, self.shapes, self.offsets, pointer)
+
+
+@dataclass(frozen=True)
+class Ragged(Extents):
+    """A batch in host memory."""
+
+    data: np.ndarray
+
+    @staticmethod
+    def from_dense(array: np.ndarray) -> "Ragged":
+        shapes = np.tile(np.array(array.shape[1:], np.int64), (len(array), 1))
+        return Ragged.from_flat(array.reshape(-1), shapes)
+
+    @staticmethod
+    def from_samples(samples: Sequence[np.ndarray], layout: str) -> "Ragged":
+        shapes = np.array([sample.shape for sample in samples], np.int64)
+        return Ragged.from_flat(np.concatenate([sample.reshape(-1) for sample in samples]), shapes, layout)
+
+    @staticmethod
+    def from_flat(data: np.ndarray, shapes: np.ndarray, layout: str = "") -> "Ragged":
+        return Extents.of(Spec(data.dtype, (), layout), shapes).on_host(np.ascontiguousarray(data).view(np.uint8))
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        return self.data[self.offsets[row] : self.offsets[row + 1]].reshape(self.shapes[row])
+
+    def part(self, rows: slice) -> "Ragged":
+        data = self.data[self.offsets[rows.start] : self.offsets[rows.stop]]
+        return super().part(rows).on_host(data.view(np.uint8))
+
+
+@dataclass(frozen=True)
+class DeviceRagged(Extents):
+    """A batch in GPU memory, which the engine keeps alive until the batch's kernels have finished."""
+
+    pointer: int

@@ -1,0 +1,26 @@
+"""Conversion between element types. convert.cuh holds the same rules for the GPU."""
+
+import numpy as np
+
+
+def convert(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Integers round to nearest, halves away from zero, and saturate. NaN becomes 0."""
+    if values.dtype == dtype:
+        return values
+    with np.errstate(over="ignore", invalid="ignore"):
+        if dtype.kind == "f" or values.dtype.kind == "b":
+            return values.astype(dtype)
+        if dtype.kind == "b":
+            return np.abs(values) >= 0.5 if values.dtype.kind == "f" else values != 0
+        limits = np.iinfo(dtype)
+        if values.dtype.kind != "f":
+            own = np.iinfo(values.dtype)
+            return np.clip(values, max(limits.min, own.min), min(limits.max, own.max)).astype(dtype)
+        values = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
+        whole = np.trunc(values)
+        whole += np.trunc((values - whole) * 2, where=np.isfinite(values), out=np.zeros_like(whole))
+        # The largest integer may not be exact as a float, so compare with the power of two above it.
+        too_high = whole >= float(limits.max + 1)
+        result = np.where(too_high | np.isnan(whole), 0, np.maximum(whole, float(limits.min))).astype(dtype)
+        result[too_high] = limits.max
+        return result

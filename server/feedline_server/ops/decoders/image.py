@@ -1,0 +1,115 @@
+"""decoders.image and decoders.image_random_crop"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import ArgumentError, DataError
+from feedline_server.graph.context import Batch, SampleError
+from feedline_server.graph.declaration import Arg, Ignored, Input, KernelOperator, Needs, Output, Plan, operator
+from feedline_server.graph.ragged import Ragged, Spec
+from feedline_server.ops.convert import convert
+from feedline_server.ops.decoders import codecs
+from feedline_server.ops.random.crop_window import RandomWindow
+
+# ITU-R BT.601. The gray weights are in 16-bit fixed point, as Pillow has them.
+_GRAY = np.array([19595, 38470, 7471], np.int64)
+_YCBCR = np.array([[65.481, 128.553, 24.966], [-37.797, -74.203, 112], [112, -93.786, -18.214]]) / 255
+_YCBCR_ZERO = np.array([16, 128, 128]) / 255
+
+
+class ImageDecoder(KernelOperator):
+    encoded = Input("The bytes of image files.", host_needs=Needs.DATA)
+    images = Output("The pixels, in the layout HWC.")
+
+    output_type: str = Arg("image_type", "The colour space. `ANY_DATA` keeps the file's channels, alpha too.", "rgb")
+    dtype: np.dtype = Arg(
+        "dtype",
+        "The pixels' type. They are scaled to its range, which is 0 to 1 for float32. "
+        "Only gray files are read at more than 8 bits.",
+        "uint8",
+        choices=["uint8", "uint16", "float32"],
+    )
+    adjust_orientation: bool = Arg("bool", "Turn the image upright, as its EXIF data says.", True)
+    jpeg_fancy_upsampling: bool = Arg("bool", "Either way chroma is upsampled smoothly, as Pillow does.", False)
+    use_fast_idct: bool = Arg("bool", "Either way the accurate transform is used, as Pillow does.", False)
+
+    affine = Ignored("bool", True)
+    device_memory_padding = Ignored("int", 16777216)
+    device_memory_padding_jpeg2k = Ignored("int", 0)
+    host_memory_padding = Ignored("int", 8388608)
+    host_memory_padding_jpeg2k = Ignored("int", 0)
+    hw_decoder_load = Ignored("float", 0.65)
+    hybrid_huffman_threshold = Ignored("int", 1000000)
+    preallocate_height_hint = Ignored("int", 0)
+    preallocate_width_hint = Ignored("int", 0)
+
+    has_gpu_form = False
+
+    def infer(self, *inputs: Spec) -> Spec:
+        if inputs[0].dtype != np.uint8 or inputs[0].ndim != 1:
+            raise ArgumentError(
+                f"needs the bytes of files (uint8, one axis), but got {inputs[0].dtype} of shape "
+                f"{list(inputs[0].shape)}. Pass a reader's first output."
+            )
+        return Spec(self.dtype, (None, None, self._channels), "HWC")
+
+    def windows(self, batch: Batch, extents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The top left corner and the size of the part to keep."""
+        return np.zeros_like(extents), extents
+
+    def plan(self, batch: Batch, *inputs: Ragged) -> Plan:
+        headers = []
+        for row in range(len(batch)):
+            try:
+                headers.append(codecs.read_header(inputs[0][row], self.adjust_orientation))
+            except DataError as error:
+                raise SampleError(row, str(error)) from None
+        shapes = np.array([(h.height, h.width, self._channels or h.channels) for h in headers], np.int64)
+        corners, shapes[:, :2] = self.windows(batch, shapes[:, :2].copy())
+        return Plan(shapes, list(zip(headers, corners.tolist(), strict=True)))
+
+    def cpu(self, params: Any, inputs: Sequence[Ragged], out: Ragged) -> None:
+        for row, (header, (top, left)) in enumerate(params):
+            try:
+                pixels = codecs.decode(inputs[0][row], header, self._channels is None)
+            except DataError as error:
+                raise SampleError(row, str(error)) from None
+            target = out[row]
+            target[...] = self._recolour(pixels[top : top + target.shape[0], left : left + target.shape[1]])
+
+    @property
+    def _channels(self) -> int | None:
+        return {"any_data": None, "gray": 1}.get(self.output_type, 3)
+
+    def _recolour(self, pixels: np.ndarray) -> np.ndarray:
+        white = np.iinfo(pixels.dtype).max
+        if self.output_type == "bgr":
+            pixels = pixels[..., ::-1]
+        elif self.output_type == "gray":
+            pixels = ((pixels @ _GRAY + 0x8000) >> 16).astype(pixels.dtype)[..., None]
+        elif self.output_type == "ycbcr":
+            pixels = np.einsum("yxc,kc->yxk", pixels, _YCBCR) + _YCBCR_ZERO * white
+        if pixels.dtype == self.dtype:
+            return pixels
+        return convert(pixels * ((1 if self.dtype.kind == "f" else np.iinfo(self.dtype).max) / white), self.dtype)
+
+
+@operator("decoders.image")
+class DecodeImage(ImageDecoder):
+    """Decode JPEG, PNG, BMP, TIFF, WebP, PNM, JPEG 2000 and GIF files to the pixels that Pillow gives.
+
+    The format is told by the content, not the name. A GPU worker decodes on CPU threads.
+    """
+
+    cache_batch_copy = Ignored("bool", True)
+    cache_debug = Ignored("bool", False)
+    cache_size = Ignored("int", 0)
+    cache_threshold = Ignored("int", 0)
+    cache_type = Ignored("str", "")
+
+
+@operator("decoders.image_random_crop")
+class DecodeImageRandomCrop(RandomWindow, ImageDecoder):
+    """Decode images as `decoders.image` does, and keep a window of random area, ratio and place."""

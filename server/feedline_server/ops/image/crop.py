@@ -1,0 +1,158 @@
+"""crop and crop_mirror_normalize"""
+
+from typing import ClassVar
+
+import numpy as np
+
+from feedline.errors import ArgumentError
+from feedline_server.graph.context import Batch, PerSample, refuse_rows
+from feedline_server.graph.declaration import Arg, operator
+from feedline_server.ops.image.base import ImageOperator, Stage, refuse_huge, round_half_away
+from feedline_server.ops.image.mapping import CHANNEL, SPATIAL, Mapping
+
+
+def _position(axis: str) -> PerSample:
+    doc = f"Where the window lies along {axis}: 0 at the start, 1 at the end."
+    return Arg("float", doc, 0.5, per_sample=True, minimum=0, maximum=1)
+
+
+@operator("crop")
+class Crop(ImageOperator):
+    """Cut a window out of each sample."""
+
+    crop: PerSample = Arg(
+        "float", "The window's height and width, or depth, height and width.", many=True, per_sample=True, minimum=0
+    )
+    crop_d: PerSample = Arg("float", "The window's depth; 0 keeps all.", 0.0, per_sample=True, minimum=0)
+    crop_h: PerSample = Arg("float", "The window's height; 0 keeps all.", 0.0, per_sample=True, minimum=0)
+    crop_w: PerSample = Arg("float", "The window's width; 0 keeps all.", 0.0, per_sample=True, minimum=0)
+    crop_pos_x = _position("W")
+    crop_pos_y = _position("H")
+    crop_pos_z = _position("D")
+    rounding: str = Arg("str", "How the window's start becomes a whole number.", "round", choices=["round", "truncate"])
+    out_of_bounds_policy: str = Arg(
+        "str", "What a window larger than the sample leads to.", "error", choices=["error", "pad", "trim_to_shape"]
+    )
+    fill_values: list[float] = Arg("float", "The padding: one value, or one for each channel.", [0.0], many=True)
+    dtype: np.dtype | None = Arg("dtype", "The type of the result. The default is the input's.")
+
+    assumed_layouts: ClassVar[dict[int, str]] = ImageOperator.assumed_layouts | {4: "DHWC"}
+
+    @property
+    def stage(self) -> Stage:
+        return Stage.FINISH if self.dtype is not None or self.out_of_bounds_policy == "pad" else Stage.ANYWHERE
+
+    def check(self) -> None:
+        self.refuse_together("crop", "crop_d crop_h crop_w")
+
+    def describe(self, dtype: np.dtype, extents: np.ndarray, layout: str) -> tuple[np.dtype, str]:
+        extents[:, SPATIAL] = self._size(None, extents, layout)
+        return dtype if self.dtype is None else self.dtype, layout
+
+    def edit(self, batch: Batch, mapping: Mapping) -> None:
+        size = self._size(batch, mapping.extents, mapping.layout)
+        positions = np.stack([p.values(batch) for p in (self.crop_pos_z, self.crop_pos_y, self.crop_pos_x)], axis=1)
+        corner = positions * (mapping.extents[:, SPATIAL] - size)
+        corner = round_half_away(corner) if self.rounding == "round" else np.trunc(corner)
+        mapping.crop(corner.astype(np.int64), size.astype(np.int64))
+        if self.out_of_bounds_policy == "pad":
+            mapping.tone.fill = np.array(self.fill_values, np.float32)
+        if self.dtype is not None:
+            mapping.tone.finished = mapping.tone.cast = self.dtype
+
+    def _size(self, batch: Batch | None, extents: np.ndarray, layout: str) -> np.ndarray:
+        if self.out_of_bounds_policy == "pad":
+            _require_one_for_each_channel("fill_values", len(self.fill_values), extents)
+        whole = extents[:, SPATIAL]
+        size = np.trunc(self._wanted(batch))
+        size = np.where(size == 0, whole, size)
+        if "D" not in layout:
+            size[:, 0] = 1
+        refuse_huge(size)
+        if self.out_of_bounds_policy == "trim_to_shape":
+            return np.minimum(size, whole)
+        if self.out_of_bounds_policy == "error":
+
+            def shown(extents: np.ndarray) -> str:
+                return "x".join(f"{extent:.0f}" for extent in extents[0 if "D" in layout else 1 :])
+
+            refuse_rows(
+                size > whole,
+                lambda row: (
+                    f"a {shown(size[row])} window does not fit a {shown(whole[row])} image. "
+                    "Resize first, pass a smaller window, or set out_of_bounds_policy='pad'."
+                ),
+            )
+        return size
+
+    def _wanted(self, batch: Batch | None) -> np.ndarray:
+        if not self.crop.given:
+            return np.stack([size.values(batch) for size in (self.crop_d, self.crop_h, self.crop_w)], axis=1)
+        if batch is None and self.crop.ref and self.crop.length is None:
+            return np.full((1, 3), np.nan)
+        values = self.crop.values(batch)
+        if values.shape[1] not in (2, 3):
+            raise ArgumentError(f"'crop' has {values.shape[1]} values. Give height and width, with depth first if any.")
+        return np.pad(values, ((0, 0), (3 - values.shape[1], 0)))
+
+
+@operator("crop_mirror_normalize")
+class CropMirrorNormalize(Crop):
+    """Crop, mirror, compute `scale * (x - mean) / std + shift` in float32, and change the layout and type.
+
+    `fill_values` are written as given, not normalised.
+    """
+
+    mirror: PerSample = Arg("int", "Unless 0, reverse W.", 0, per_sample=True)
+    mean: PerSample = Arg("float", "One value, or one for each channel.", [0.0], many=True, per_sample=True)
+    std: PerSample = Arg("float", "One value, or one for each channel.", [1.0], many=True, per_sample=True)
+    scale: float = Arg("float", "Multiplies the normalised values.", 1.0)
+    shift: float = Arg("float", "Is added last.", 0.0)
+    output_layout: str = Arg("str", 'The input\'s axes in the order wanted; "" keeps the order.', "CHW")
+    pad_output: bool = Arg("bool", "Add channels, up to a power of two. They hold 0, or a single fill value.", False)
+    dtype: np.dtype = Arg("dtype", "The type of the result.", "float32")
+
+    @property
+    def stage(self) -> Stage:
+        return Stage.FINISH
+
+    def describe(self, dtype: np.dtype, extents: np.ndarray, layout: str) -> tuple[np.dtype, str]:
+        super().describe(dtype, extents, layout)
+        if self.output_layout and sorted(self.output_layout) != sorted(layout):
+            raise ArgumentError(
+                f"'output_layout' is {self.output_layout!r}, which is not an order of the input's axes {layout!r}. "
+                "Pass one that is, or '' to keep them."
+            )
+        self._statistics(None, extents)
+        self._pad_channels(extents)
+        return self.dtype, self.output_layout or layout
+
+    def edit(self, batch: Batch, mapping: Mapping) -> None:
+        super().edit(batch, mapping)
+        mapping.flip(np.outer(self.mirror.values(batch) != 0, [False, False, True]))
+        mean, std = self._statistics(batch, mapping.extents)
+        with np.errstate(over="ignore"):
+            mapping.tone.mean, mapping.tone.gain = mean.astype(np.float32), (self.scale / std).astype(np.float32)
+        mapping.tone.shift = np.float32(self.shift)
+        self._pad_channels(mapping.extents)
+        mapping.layout = self.output_layout or mapping.layout
+
+    def _statistics(self, batch: Batch | None, extents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        # A constant stays one row, so that the whole batch shares one lookup table.
+        mean, std = (arg.values(batch if arg.ref else None) for arg in (self.mean, self.std))
+        _require_one_for_each_channel("mean", mean.shape[1], extents)
+        _require_one_for_each_channel("std", std.shape[1], extents)
+        refuse_rows(std == 0, lambda row: "'std' holds a 0, and nothing can be divided by it.")
+        return mean, std
+
+    def _pad_channels(self, extents: np.ndarray) -> None:
+        if self.pad_output:
+            extents[:, CHANNEL] = 2 ** np.ceil(np.log2(np.maximum(extents[:, CHANNEL], 1)))
+
+
+def _require_one_for_each_channel(name: str, count: int, extents: np.ndarray) -> None:
+    channels = extents[:, CHANNEL]
+    refuse_rows(
+        (count == 0) | ((count != 1) & (np.abs(channels - count) > 0)),
+        lambda row: f"'{name}' has {count} values for {channels[row]:.0f} channels. Give one, or one for each.",
+    )

@@ -1,0 +1,52 @@
+"""Carries out a Mapping on a GPU, in one launch for the batch."""
+
+from pathlib import Path
+
+import numpy as np
+
+from feedline_server.graph.kernel import Kernel, Stream
+from feedline_server.graph.ragged import DeviceRagged
+from feedline_server.ops.image import mapping
+from feedline_server.ops.image.mapping import CHANNEL, SAMPLE, TRIANGLE, Program
+
+_THREADS = 256
+_MAX_GRID_Y = 65535
+_MAX_GROUP = 4
+_NAMES = {name: getattr(mapping, name) for name in ["FRAME", "CHANNEL", "NEAREST", "CUBIC", "LANCZOS", "GAUSSIAN"]}
+
+
+def map_kernel(
+    types: tuple[np.dtype, np.dtype, np.dtype, np.dtype], resample: bool, triangles: bool, normalize: bool, group: int
+) -> Kernel:
+    """The variant for these types and options; map.cu says what each means."""
+    return Kernel.of(
+        Path(__file__).with_name("map.cu"),
+        "map_images",
+        Sample=SAMPLE,
+        **dict(zip(("In", "Sampled", "Finished", "Out"), types, strict=True)),
+        **_NAMES,
+        RESAMPLE=resample,
+        ONLY_TRIANGLES=triangles,
+        NORMALIZE=normalize,
+        GROUP=group,
+    )
+
+
+def map_on_gpu(stream: Stream, program: Program, source: DeviceRagged, target: DeviceRagged) -> None:
+    samples, tone = program.placed(source, target), program.tone
+    channels = max(1, int(samples["source_extents"][:, CHANNEL].max()))
+    tones = np.zeros((len(samples), channels, 3), np.float32)
+    tones[..., 2] = tone.fill
+    if tone.mean is not None:
+        tones[..., 0], tones[..., 1] = tone.mean, tone.gain
+    kernel = map_kernel(
+        (source.dtype, tone.sampled, tone.finished, tone.cast),
+        program.resamples,
+        bool((samples["filter"] == TRIANGLE).all()),
+        tone.mean is not None,
+        min(channels, _MAX_GROUP),
+    )
+    pixels = int(samples["extents"][:, :CHANNEL].prod(axis=1).max())
+    grid = len(samples), min(-(-pixels // _THREADS), _MAX_GRID_Y)
+    arguments = [source.pointer, target.pointer, stream.upload(samples), stream.upload(tones), channels]
+    stream.launch(kernel, grid, _THREADS, [*arguments, tone.shift, tone.added_channel[0]])

@@ -1,0 +1,60 @@
+"""What the resizing operators share: the choice of filter, and the map from a region to the output."""
+
+import numpy as np
+
+from feedline.errors import ArgumentError
+from feedline_server.graph.context import Batch, PerSample, refuse_rows
+from feedline_server.graph.declaration import Arg, Ignored
+from feedline_server.ops.image.base import ImageOperator, Stage
+from feedline_server.ops.image.mapping import CUBIC, GAUSSIAN, LANCZOS, NEAREST, SPATIAL, TRIANGLE, Mapping
+
+_INPUT_TYPES = ("uint8", "int16", "uint16", "float32")
+# Indexed by DALIInterpType. With antialiasing, LINEAR and TRIANGULAR are one filter.
+_FILTERS = np.array([NEAREST, TRIANGLE, CUBIC, LANCZOS, TRIANGLE, GAUSSIAN])
+# The work for a pixel grows with the region, even where that lies outside the image.
+_MAX_OVERHANG = 16
+
+
+class Resampler(ImageOperator):
+    interp_type: PerSample = Arg("interp", "The filter.", "linear", per_sample=True)
+    min_filter: PerSample = Arg("interp", "The filter along axes that shrink, if not `interp_type`.", per_sample=True)
+    mag_filter: PerSample = Arg("interp", "The filter along axes that grow, if not `interp_type`.", per_sample=True)
+    antialias: bool = Arg("bool", "Widen the filter when shrinking. Nearest-neighbour is never widened.", True)
+    dtype: np.dtype | None = Arg("dtype", "The type of the result: the input's, which is the default, or float32.")
+
+    minibatch_size = Ignored("int", 32)
+    temp_buffer_hint = Ignored("int", 0)
+
+    @property
+    def stage(self) -> Stage:
+        return Stage.RESAMPLE
+
+    def result_type(self, dtype: np.dtype) -> np.dtype:
+        if dtype.name not in _INPUT_TYPES:
+            raise ArgumentError(f"cannot resample {dtype}. Cast to one of {', '.join(_INPUT_TYPES)} first.")
+        if self.dtype is not None and self.dtype not in (dtype, np.float32):
+            raise ArgumentError(f"'dtype' must be the input's ({dtype}) or float32, not {self.dtype}. Cast afterwards.")
+        return dtype if self.dtype is None else self.dtype
+
+    def resample(self, batch: Batch, mapping: Mapping, low: np.ndarray, high: np.ndarray, size: np.ndarray) -> None:
+        """Spread the region from `low` to `high` over `size` pixels. All have columns for D, H and W."""
+        extents = mapping.extents[:, SPATIAL]
+        refuse_rows(
+            np.maximum(np.abs(low), np.abs(high)) > _MAX_OVERHANG * np.maximum(extents, 64),
+            lambda row: "the region lies far outside the image. Check 'roi_start', 'roi_end' and 'roi_relative'.",
+        )
+        step = (high - low) / np.maximum(size, 1)
+        shrinking, growing = (self._filter(batch, own)[:, None] for own in (self.min_filter, self.mag_filter))
+        filters = np.where(np.abs(step) > 1 + 1e-6, shrinking, growing)
+        if "D" not in mapping.layout:
+            filters[:, 0] = TRIANGLE  # at a pixel's centre this has one tap, of weight 1
+        spread = np.maximum(np.abs(step) * self.antialias, 1)
+        # A centre that falls on a pixel's edge belongs to that pixel, whichever way the arithmetic rounds.
+        origin = low + step / 2 + 1e-8 * (filters == NEAREST)
+        mapping.resample(size, origin, step, spread, filters)
+        tone = mapping.tone
+        tone.sampled = tone.finished = tone.cast = self.result_type(tone.sampled)
+
+    def _filter(self, batch: Batch, own: PerSample) -> np.ndarray:
+        chosen = own if own.ref or own.constant is not None else self.interp_type
+        return _FILTERS[chosen.values(batch).astype(np.int64)]

@@ -1,0 +1,166 @@
+"""resize and random_resized_crop"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from feedline.errors import ArgumentError
+from feedline_server.graph.context import Batch, PerSample, refuse_rows
+from feedline_server.graph.declaration import Arg, HostOperator, Operator, Output, operator
+from feedline_server.graph.ragged import Extents, Ragged, Spec
+from feedline_server.ops.image.base import refuse_huge, round_half_away
+from feedline_server.ops.image.mapping import CHANNEL, HEIGHT, SPATIAL, Mapping, to_five_axes
+from feedline_server.ops.image.resample import Resampler
+from feedline_server.ops.random.crop_window import RandomWindow
+
+_AXES = "spatial axes"
+
+
+@operator("resize")
+class Resize(Resampler):
+    """Resample to a new size.
+
+    Lists are in the order depth, height, width. A size of 0 is one that is not given, and a negative
+    size also flips. The result is rounded once, after all axes are done.
+    """
+
+    result = Output("The resized samples.")
+    original_size = Output("The input's spatial extents, as int32.", only_if="save_attrs")
+
+    size: PerSample = Arg("float", "The size along each spatial axis, or one for all.", many=True, per_sample=True)
+    resize_x: PerSample = Arg("float", "The width.", 0.0, per_sample=True)
+    resize_y: PerSample = Arg("float", "The height.", 0.0, per_sample=True)
+    resize_z: PerSample = Arg("float", "The depth.", 0.0, per_sample=True)
+    resize_shorter: PerSample = Arg("float", "The shortest side; the aspect ratio is kept.", 0.0, per_sample=True)
+    resize_longer: PerSample = Arg("float", "The longest side; the aspect ratio is kept.", 0.0, per_sample=True)
+    mode: str = Arg(
+        "str",
+        'For an axis without a size, "default" takes the others\' mean scale and "stretch" keeps the extent. '
+        '"not_larger" and "not_smaller" keep the aspect ratio and treat the sizes as bounds.',
+        "default",
+        choices=["default", "stretch", "not_larger", "not_smaller"],
+    )
+    max_size: list[float] | None = Arg("float", "An upper bound for each axis, or one for all.", many=True, minimum=0)
+    roi_start: PerSample = Arg("float", "Where the region to resize starts.", many=True, per_sample=True)
+    roi_end: PerSample = Arg("float", "Where it ends. An end before the start flips.", many=True, per_sample=True)
+    roi_relative: bool = Arg("bool", "The region is given in fractions of the extents, not in pixels.", False)
+    subpixel_scale: bool = Arg("bool", "When a size is rounded, adjust the region so that the scale stays.", True)
+    save_attrs: bool = Arg("bool", "Also return the original size.", False)
+
+    def check(self) -> None:
+        ways = ("size", "resize_x resize_y resize_z", "resize_shorter", "resize_longer")
+        self.refuse_together(*ways)
+        self.refuse_together("mode", "resize_shorter resize_longer")
+        if not any(name in self.node.args for way in ways for name in way.split()):
+            raise ArgumentError("no size is given. Pass size, resize_x, resize_y, resize_shorter or resize_longer.")
+        if self.roi_start.given != self.roi_end.given:
+            raise ArgumentError("'roi_start' and 'roi_end' go together. Give both or neither.")
+
+    def infer(self, *inputs: Spec) -> Spec | tuple[Spec, Spec]:  # type: ignore[override]
+        resized = super().infer(*inputs)
+        return (resized, Spec(np.dtype(np.int32), (_spatial_rank(resized.layout),))) if self.save_attrs else resized
+
+    def lower(self) -> Sequence[Operator]:
+        if not self.save_attrs:
+            return [self]
+        args = {key: value for key, value in self.node.args.items() if key != "save_attrs"}
+        return [Resize(replace(self.node, args=args, outputs=self.node.outputs[:1])), _OriginalSize(self)]
+
+    def describe(self, dtype: np.dtype, extents: np.ndarray, layout: str) -> tuple[np.dtype, str]:
+        extents[:, SPATIAL] = self._geometry(None, extents, layout)[2]
+        return self.result_type(dtype), layout
+
+    def edit(self, batch: Batch, mapping: Mapping) -> None:
+        self.resample(batch, mapping, *self._geometry(batch, mapping.extents, mapping.layout))
+
+    def _geometry(self, batch: Batch | None, extents: np.ndarray, layout: str) -> list[np.ndarray]:
+        """The region's two ends and the output's extents."""
+        rank = _spatial_rank(layout)
+        whole = extents[:, CHANNEL - rank : CHANNEL].astype(np.float64)
+        refuse_rows(whole == 0, lambda row: "the image has no pixels to resize.")
+        low, high = np.zeros_like(whole), whole
+        if self.roi_start.given:
+            unit = whole if self.roi_relative else 1
+            low, high = (end.columns(batch, rank, _AXES) * unit for end in (self.roi_start, self.roi_end))
+        # A region without extent still has a colour: that of its one point.
+        wanted = self._wanted(batch, np.maximum(np.abs(high - low), 1e-3))
+        size = np.maximum(1, round_half_away(np.abs(wanted)))
+        refuse_huge(size)
+        centre, reach = (low + high) / 2, (high - low) / 2 * np.where(wanted < 0, -1, 1)
+        if self.subpixel_scale:
+            reach = reach * size / np.maximum(np.abs(wanted), 1 / 16)
+        flat = ((0, 0), (3 - rank, 0))
+        return [np.pad(v, flat, constant_values=c) for v, c in ((centre - reach, 0), (centre + reach, 1), (size, 1))]
+
+    def _wanted(self, batch: Batch | None, region: np.ndarray) -> np.ndarray:
+        """The size before rounding. NaN, for what the graph does not show, passes through."""
+        rank = region.shape[1]
+        asked, mode = self._asked(batch, rank)
+        limit = np.full(rank, np.inf) if self.max_size is None else np.array(self.max_size)
+        if len(limit) not in (1, rank):
+            raise ArgumentError(f"'max_size' has {len(limit)} values. Give one, or one for each of the {rank} {_AXES}.")
+        limit = np.where(limit > 0, limit, np.inf)
+        given, scales = asked != 0, np.abs(asked) / region
+        count = given.sum(axis=1, keepdims=True)
+        if mode in ("default", "stretch"):
+            mean = np.where(given, scales, 1).prod(axis=1, keepdims=True) ** (1 / np.maximum(count, 1))
+            length = np.minimum(np.where(given, np.abs(asked), region * (mean if mode == "default" else 1)), limit)
+        else:
+            bounds = np.where(given, scales, np.inf if mode == "not_larger" else 0)
+            scale = (np.min if mode == "not_larger" else np.max)(bounds, axis=1, keepdims=True)
+            length = region * np.minimum(np.where(count > 0, scale, 1), (limit / region).min(axis=1, keepdims=True))
+        # Single precision, as DALI has it, so that a size of exactly k + 1/2 rounds the same way.
+        with np.errstate(over="ignore"):
+            return np.where(asked < 0, -length, length).astype(np.float32).astype(np.float64)
+
+    def _asked(self, batch: Batch | None, rank: int) -> tuple[np.ndarray, str]:
+        if self.size.given:
+            return self.size.columns(batch, rank, _AXES), self.mode
+        for side, mode in ((self.resize_shorter, "not_smaller"), (self.resize_longer, "not_larger")):
+            if side.given:
+                return np.repeat(side.values(batch)[:, None], rank, axis=1), mode
+        sides = (self.resize_z, self.resize_y, self.resize_x)[-rank:]
+        return np.stack([side.values(batch) for side in sides], axis=1), self.mode
+
+
+class _OriginalSize(HostOperator):
+    def __init__(self, resize: Resize) -> None:
+        self.node = replace(resize.node, args={}, outputs=resize.node.outputs[1:])
+        self._layout_of = resize.layout_of
+
+    def compute(self, batch: Batch, *inputs: Extents) -> Ragged:
+        layout = self._layout_of(inputs[0].layout, inputs[0].shapes.shape[1])
+        extents = to_five_axes(inputs[0].shapes, layout)
+        return Ragged.from_dense(extents[:, CHANNEL - _spatial_rank(layout) : CHANNEL].astype(np.int32))
+
+
+@operator("random_resized_crop")
+class RandomResizedCrop(RandomWindow, Resampler):
+    """Resize a window of random area, ratio and place to a fixed size."""
+
+    size: list[int] = Arg("int", "The height and width, or one number for both.", required=True, many=True, minimum=1)
+
+    def check(self) -> None:
+        super().check()
+        if len(self.size) not in (1, 2):
+            raise ArgumentError(f"'size' has {len(self.size)} values. Give the height and width, or one for both.")
+        refuse_huge(np.array([self.size], np.float64))
+
+    def describe(self, dtype: np.dtype, extents: np.ndarray, layout: str) -> tuple[np.dtype, str]:
+        if "D" in layout:
+            raise ArgumentError(f"takes images and videos, not volumes ({layout}). Use resize with a region.")
+        extents[:, HEIGHT:CHANNEL] = self.size
+        return self.result_type(dtype), layout
+
+    def edit(self, batch: Batch, mapping: Mapping) -> None:
+        extents = mapping.extents[:, HEIGHT:CHANNEL]
+        refuse_rows(extents == 0, lambda row: "the image has no pixels to resize.")
+        corner, window = self.windows(batch, extents)
+        low, high, size = np.zeros((len(batch), 3)), np.ones((len(batch), 3)), np.ones((len(batch), 3))
+        low[:, 1:], high[:, 1:], size[:, 1:] = corner, corner + window, self.size
+        self.resample(batch, mapping, low, high, size)
+
+
+def _spatial_rank(layout: str) -> int:
+    return 3 if "D" in layout else 2

@@ -1,0 +1,19 @@
+"""Where every random operator gets its draws."""
+
+import numpy as np
+
+from feedline_server.data import keys
+from feedline_server.graph.context import Batch
+from feedline_server.graph.declaration import Arg, Operator
+
+
+class RandomOperator(Operator):
+    seed: int = Arg("int", "Replaces the pipeline's seed. Operators with the same `seed` draw alike.", -1, minimum=-1)
+
+    # Its place among the graph's random nodes as they were written, so no rewrite can change a draw.
+    ordinal: int
+
+    def sample_keys(self, batch: Batch) -> np.ndarray:
+        task = batch.task
+        seed, stream = (task.seed, self.ordinal) if self.seed < 0 else (self.seed, keys.OWN_SEED_STREAM)
+        return keys.derive(keys.epoch_keys(seed, stream, task.epochs), task.positions)

@@ -1,0 +1,127 @@
+"""random.coin_flip, random.uniform and random.normal"""
+
+from typing import ClassVar
+
+import numpy as np
+
+from feedline.errors import ArgumentError
+from feedline_server.data import keys
+from feedline_server.graph.context import Batch, PerSample, refuse_rows
+from feedline_server.graph.declaration import Arg, HostOperator, Input, Output, operator
+from feedline_server.graph.ragged import Extents, Ragged, Spec
+from feedline_server.ops.convert import convert
+from feedline_server.ops.random.base import RandomOperator
+
+_MAX_AXES = 16
+
+
+class Distribution(RandomOperator, HostOperator):
+    shape_like = Input("Gives each sample's shape, in place of `shape`.", optional=True)
+    draws = Output("The numbers drawn.")
+
+    shape: PerSample = Arg(
+        "int", "The shape of each sample; a scalar by default.", many=True, per_sample=True, minimum=0
+    )
+    dtype: np.dtype | None = Arg("dtype", "The type of the result. The default is float32.")
+
+    default_dtype: ClassVar[np.dtype] = np.dtype(np.float32)
+
+    def check(self) -> None:
+        if self.shape.given and self.node.inputs:
+            raise ArgumentError("'shape' and an input to take the shape from exclude each other. Give one of them.")
+        if len(self.shape.constant or ()) > _MAX_AXES:
+            raise ArgumentError(f"'shape' has {len(self.shape.constant)} axes, and the limit is {_MAX_AXES}.")
+
+    def infer(self, *inputs: Spec) -> Spec:
+        if inputs:
+            return Spec(self._result_type, inputs[0].shape)
+        return Spec(self._result_type, tuple(self.shape.constant or ()) if self.shape.ref is None else self._unknown())
+
+    def compute(self, batch: Batch, *inputs: Extents) -> Ragged:
+        if inputs:
+            shapes = inputs[0].shapes
+        else:
+            shapes = self.shape.values(batch) if self.shape.given else np.empty((len(batch), 0))
+        out = Extents.of(Spec(self._result_type, ()), shapes).on_host()
+        out.data[:] = convert(self.draw(batch, self.sample_keys(batch), np.diff(out.offsets)), out.dtype)
+        return out
+
+    def draw(self, batch: Batch, sample_keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """`counts` numbers for each sample, one sample's after another's."""
+        raise NotImplementedError
+
+    @property
+    def _result_type(self) -> np.dtype:
+        return self.default_dtype if self.dtype is None else self.dtype
+
+    def _unknown(self) -> tuple[None, ...]:
+        if self.shape.length is None:
+            raise ArgumentError("the node given for 'shape' must have a length that the graph shows.")
+        return (None,) * self.shape.length
+
+
+@operator("random.coin_flip")
+class CoinFlip(Distribution):
+    """Draw 1 with the given probability, and otherwise 0."""
+
+    probability: PerSample = Arg("float", "The chance of a 1.", 0.5, per_sample=True, minimum=0, maximum=1)
+    dtype: np.dtype | None = Arg("dtype", "The type of the result. The default is int32.")
+
+    default_dtype = np.dtype(np.int32)
+
+    def draw(self, batch: Batch, sample_keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        return keys.uniform(sample_keys, counts) < np.repeat(self.probability.values(batch), counts)
+
+
+@operator("random.uniform")
+class Uniform(Distribution):
+    """Draw evenly from a range, or from a list of values.
+
+    For an integer type, a draw from a range is rounded, so either end comes up half as often as the rest.
+    """
+
+    range: PerSample = Arg(
+        "float", "The lower end and the excluded upper end.", [-1.0, 1.0], many=True, per_sample=True
+    )
+    values: PerSample = Arg("float", "The values to choose among, in place of `range`.", many=True, per_sample=True)
+
+    def check(self) -> None:
+        super().check()
+        self.refuse_together("range", "values")
+        if self.values.constant == []:
+            raise ArgumentError("'values' is empty. Give at least one.")
+        self._range(None)
+
+    def draw(self, batch: Batch, sample_keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        fractions = keys.uniform(sample_keys, counts)
+        if self.values.given:
+            choices = self.values.ragged(batch)
+            lengths = np.diff(choices.offsets)
+            refuse_rows(lengths == 0, lambda row: "'values' is empty.")
+            picks = (fractions * np.repeat(lengths, counts)).astype(np.int64)
+            return choices.data[np.repeat(choices.offsets[:-1], counts) + picks]
+        low, high = np.repeat(self._range(batch), counts, axis=0).T
+        drawn = low + fractions * (high - low)
+        if self._result_type.kind != "f":
+            return drawn
+        # Rounding to the result's type must not reach the excluded end.
+        low, high, drawn = (convert(array, self._result_type) for array in (low, high, drawn))
+        return np.minimum(drawn, np.nextafter(high, low))
+
+    def _range(self, batch: Batch | None) -> np.ndarray:
+        ends = self.range.columns(batch, 2, "ends")
+        refuse_rows(ends[:, 0] >= ends[:, 1], lambda row: f"'range' needs a lower, then a higher end, not {ends[row]}.")
+        return ends
+
+
+@operator("random.normal")
+class Normal(Distribution):
+    """Draw from a normal distribution."""
+
+    mean: PerSample = Arg("float", "Its mean.", 0.0, per_sample=True)
+    stddev: PerSample = Arg("float", "Its standard deviation.", 1.0, per_sample=True, minimum=0)
+
+    def draw(self, batch: Batch, sample_keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        radius, angle = keys.uniform(sample_keys, 2 * counts).reshape(-1, 2).T
+        standard = np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * angle)  # Box-Muller
+        return np.repeat(self.mean.values(batch), counts) + np.repeat(self.stddev.values(batch), counts) * standard

@@ -1,0 +1,1 @@
+"""Operators that bring samples in from storage."""

@@ -1,0 +1,71 @@
+"""What all readers share: a listing, and the map from an epoch's positions to its entries."""
+
+import numpy as np
+
+from feedline._order import Sharding
+from feedline.errors import ArgumentError, DataError
+from feedline_server.data import keys
+from feedline_server.data.roots import Roots
+from feedline_server.data.snapshot import Listing, Progress
+from feedline_server.graph.context import Task
+from feedline_server.graph.declaration import Arg, HostOperator, Ignored
+
+
+class Reader(HostOperator):
+    random_shuffle: bool = Arg("bool", "Visit the whole shard in a new random order each epoch.", False)
+    shuffle_after_epoch: bool = Arg("bool", "Permute the data set each epoch, before it is cut into shards.", False)
+    shuffle_after_epoch_seed: int | None = Arg(
+        "int",
+        "The seed of `shuffle_after_epoch`. Shards must agree on it, so with several the default is 0 "
+        "and not the pipeline's seed.",
+    )
+    shard_id: int = Arg("int", "Which contiguous part of the data set to start with.", 0, minimum=0)
+    num_shards: int = Arg("int", "How many parts to cut the data set into.", 1, minimum=1)
+    stick_to_shard: bool = Arg("bool", "Keep the same part, instead of moving to the next each epoch.", False)
+    pad_last_batch: bool = Arg(
+        "bool", "In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.", False
+    )
+    seed: int = Arg("int", "Replaces the pipeline's seed for shuffling.", -1, minimum=-1)
+
+    dont_use_mmap = Ignored("bool", False)
+    initial_fill = Ignored("int", 1024)
+    lazy_init = Ignored("bool", False)
+    prefetch_queue_depth = Ignored("int", 1)
+    read_ahead = Ignored("bool", False)
+    skip_cached_images = Ignored("bool", False)
+    tensor_init_bytes = Ignored("int", 1048576)
+
+    listing: Listing
+
+    def check(self) -> None:
+        if self.shard_id >= self.num_shards:
+            raise ArgumentError(f"'shard_id' is {self.shard_id}, and must be below 'num_shards' ({self.num_shards}).")
+
+    @property
+    def sharding(self) -> Sharding:
+        return Sharding(self.shard_id, self.num_shards, self.stick_to_shard)
+
+    def list_samples(self, roots: Roots, progress: Progress) -> Listing:
+        """Look at the storage. This happens once for each version, on one worker."""
+        raise NotImplementedError
+
+    def attach(self, listing: Listing, roots: Roots) -> None:
+        """Get ready to read what `list_samples` found."""
+        if len(listing) < self.num_shards:
+            raise DataError(f"the data set has {len(listing)} samples, too few for {self.num_shards} shards.")
+        self.listing = listing
+
+    def indices(self, task: Task) -> np.ndarray:
+        """The entry of the listing for each row."""
+        seed = task.seed if self.seed < 0 else self.seed
+        samples, shards, indices = len(self.listing), self.num_shards, task.positions
+        if self.random_shuffle:
+            part = ((indices + 1) * shards - 1) // samples
+            begin, end = samples * part // shards, samples * (part + 1) // shards
+            part_keys = keys.derive(keys.epoch_keys(seed, keys.SHARD_SHUFFLE_STREAM, task.epochs), part)
+            indices = begin + keys.permute(part_keys, indices - begin, end - begin)
+        if self.shuffle_after_epoch:
+            if self.shuffle_after_epoch_seed is not None or shards > 1:
+                seed = (self.shuffle_after_epoch_seed or 0) % 2**64
+            indices = keys.permute(keys.epoch_keys(seed, keys.SHUFFLE_STREAM, task.epochs), indices, samples)
+        return indices
