@@ -1,0 +1,76 @@
+"""Checks a pipeline as far as its graph allows. This needs no data, so the control plane can do it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from feedline._order import Sharding
+from feedline.errors import ArgumentError
+from feedline_server.graph.context import SampleError
+from feedline_server.graph.declaration import Operator, as_tuple
+from feedline_server.graph.document import blaming, parse_document
+from feedline_server.graph.ragged import Spec
+from feedline_server.ops import operators
+from feedline_server.ops.external_source import ExternalSource
+from feedline_server.ops.random.base import RandomOperator
+from feedline_server.ops.readers.base import Reader
+
+
+class CheckedGraph:
+    def __init__(self, data: Mapping[str, Any]) -> None:
+        classes = operators()
+        self.document = parse_document(data, {name: cls.schema for name, cls in classes.items()})
+        bound = {node: classes[node.op](node) for node in self.document.nodes}
+        for ordinal, drawing in enumerate(op for op in bound.values() if isinstance(op, RandomOperator)):
+            drawing.ordinal = ordinal
+        for op in bound.values():
+            with _refusing(op):
+                op.check()
+        self.operators = [bound[node] for node in self.document.running_order]
+        used = set(self.operators)
+        # In written order, which a stored snapshot relies on.
+        self.readers = [op for op in bound.values() if op in used and isinstance(op, Reader)]
+        self.external_sources = {op.node.outputs[0]: op for op in self.operators if isinstance(op, ExternalSource)}
+        self.sharding = self.readers[0].sharding if self.readers else Sharding()
+        for reader in self.readers:
+            if reader.sharding != self.sharding:
+                raise ArgumentError(f"{reader.node.label}: its shard differs from {self.readers[0].node.label}'s.")
+        self.specs = self.infer({})
+
+    def infer(self, fed: Mapping[str, Spec]) -> dict[str, Spec]:
+        """Describe every value but those that depend on an external source missing from `fed`."""
+        specs = dict(fed)
+        for op in self.operators:
+            node = op.node
+            if isinstance(op, ExternalSource) or not all(value in specs for value in node.reads):
+                continue
+            with _refusing(op):
+                for argument, value in node.refs.items():
+                    getattr(op, argument).supplied_by(specs[value])
+                results = as_tuple(op.infer(*(specs[value] for value in node.inputs)))
+            specs.update(zip(node.outputs, results, strict=True))
+        return specs
+
+    def require_self_contained(self) -> None:
+        for source in self.external_sources.values():
+            raise ArgumentError(
+                f"{source.node.label}: a worker cannot call into your program. "
+                "Run this pipeline in-process with pipe.run(), or use a reader."
+            )
+
+    def describe_outputs(self) -> list[dict[str, Any]]:
+        specs = (self.specs[value] for value in self.document.outputs)
+        return [
+            {"name": name, "dtype": spec.dtype.name, "layout": spec.layout, "shape": list(spec.shape)}
+            for name, spec in zip(self.document.output_names, specs, strict=True)
+        ]
+
+
+@contextmanager
+def _refusing(op: Operator) -> Iterator[None]:
+    """What would fail for every sample is a fault of the graph."""
+    with blaming(op.node.label):
+        try:
+            yield
+        except SampleError as error:
+            raise ArgumentError(str(error)) from None

@@ -1,0 +1,95 @@
+"""The kernel stage on the CPU: a batch is cut into runs of rows, and one thread takes a run through all steps."""
+
+import concurrent.futures
+import itertools
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline_server.engine.program import Step
+from feedline_server.graph.context import SampleError
+from feedline_server.graph.document import blaming
+from feedline_server.graph.ragged import Extents, Ragged
+
+# A run's results: enough to hide the Python around its kernels, and little enough to stay in the cache.
+_RUN_BYTES = 1 << 21
+_LEAST_RUN_BYTES = 1 << 18
+
+
+def usable_cores() -> int:
+    """The cores this process may run on, or fewer if its container has a CPU limit."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return cores
+
+
+class Runs:
+    """Work on slices of a batch, in progress on a pool."""
+
+    def __init__(self, pool: concurrent.futures.Executor, work: Callable[[slice], None], rows: int, count: int) -> None:
+        edges = np.linspace(0, rows, max(1, min(count, rows)) + 1).astype(int).tolist()
+        self._futures = [pool.submit(work, slice(*ends)) for ends in itertools.pairwise(edges)]
+
+    def cancel(self) -> None:
+        for future in self._futures:
+            future.cancel()
+
+    def wait(self) -> None:
+        """Return when no thread is writing any more, raising the error of the first row that failed."""
+        # From the end, so that this thread wakes about once and not for every run.
+        errors = [_error_of(future) for future in reversed(self._futures)]
+        for error in reversed(errors):
+            if error is not None:
+                raise error
+
+
+def _error_of(future: concurrent.futures.Future[None]) -> BaseException | None:
+    try:
+        return future.exception()
+    except concurrent.futures.CancelledError:
+        return None
+
+
+class CpuKernels:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._pool = concurrent.futures.ThreadPoolExecutor(threads, "feedline-cpu")
+
+    def start(
+        self, steps: Sequence[Step], values: Mapping[str, Extents], targets: Sequence[tuple[str, Ragged]]
+    ) -> Runs:
+        """Run `steps` on `values`, and leave each value named in `targets` in the batch given with it."""
+        direct = dict(targets)
+
+        def work(rows: slice) -> None:
+            made: dict[str, Any] = {}
+
+            def part(name: str) -> Any:
+                return made[name] if name in made else values[name].part(rows)
+
+            for step in steps:
+                node = step.op.node
+                name = node.outputs[0]
+                out = direct[name].part(rows) if name in direct else step.result.part(rows).on_host()
+                params = None if step.params is None else step.params[rows]
+                try:
+                    with blaming(node.label):
+                        step.op.cpu(params, [part(value) for value in node.inputs], out)
+                except SampleError as error:
+                    error.row += rows.start
+                    raise
+                made[name] = out
+            for name, target in targets:
+                if name not in made or target is not direct[name]:
+                    target.part(rows).data[:] = part(name).data
+
+        nbytes = sum(step.result.nbytes for step in steps) or sum(target.nbytes for _, target in targets)
+        count = max(nbytes // _RUN_BYTES, min(self.threads, nbytes // _LEAST_RUN_BYTES))
+        return Runs(self._pool, work, len(targets[0][1]), count)
