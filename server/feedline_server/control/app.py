@@ -1,0 +1,93 @@
+"""The REST application. Every refusal is JSON: {"error": the Python type's name, "detail": the message}."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator
+
+import prometheus_client
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+from starlette.exceptions import HTTPException
+
+import feedline
+from feedline._status import encode_error, http_status
+from feedline.errors import ArgumentError, FeedlineError, NotFoundError
+from feedline_server.control.database import Database
+from feedline_server.control.fleet import Fleet
+from feedline_server.control.pipeline_routes import pipeline_routes
+from feedline_server.control.registry import Registry
+from feedline_server.control.web import Changes, Json
+from feedline_server.control.worker_routes import worker_routes
+from feedline_server.ops import operators
+
+
+def create_app(database: Database) -> FastAPI:
+    registry, fleet, changes = Registry(database), Fleet(database), Changes()
+    catalogue = [dataclasses.asdict(cls.schema) for cls in operators().values()]
+    metrics = prometheus_client.CollectorRegistry()
+    metrics.register(_Gauges(registry, fleet))
+
+    app = FastAPI(title="Feedline", version=feedline.__version__, redoc_url=None)
+    app.include_router(pipeline_routes(registry, fleet, changes))
+    app.include_router(worker_routes(registry, fleet, changes))
+    for kind in (FeedlineError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _refuse)
+
+    @app.get("/v1/workers", tags=["service"])
+    def list_workers() -> Response:
+        """The workers that have sent a heartbeat in the last few seconds."""
+        return Json(fleet.live_workers())
+
+    @app.get("/v1/operators", tags=["service"])
+    def list_operators() -> Response:
+        """Every operator with its inputs, outputs and arguments."""
+        return Json(catalogue)
+
+    @app.get("/healthz", tags=["service"])
+    async def health() -> Response:
+        """The process is up."""
+        return Json({"status": "ok"})
+
+    @app.get("/readyz", tags=["service"])
+    def readiness() -> Response:
+        """The registry can be used. This does not wait for workers, since they join through this service."""
+        return Json({"status": "ok", "workers": len(fleet.live_workers())})
+
+    @app.get("/metrics", tags=["service"])
+    def export_metrics() -> Response:
+        """Counts of pipelines, workers and loaders, for Prometheus."""
+        return Response(prometheus_client.generate_latest(metrics), media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    status, headers = None, None
+    if isinstance(error, RequestValidationError):
+        error = ArgumentError("; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()))
+    elif isinstance(error, HTTPException):
+        status, headers = error.status_code, error.headers
+        message = f"{request.method} {request.url.path}: {error.detail}. /docs lists the routes."
+        error = NotFoundError(message) if status == 404 else ArgumentError(message)
+    kind, detail = encode_error(error)
+    return Json({"error": kind, "detail": detail}, status or http_status(error), headers)
+
+
+class _Gauges(Collector):
+    def __init__(self, registry: Registry, fleet: Fleet) -> None:
+        self._registry = registry
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        workers = self._fleet.live_workers()
+        statuses = Counter(pipeline["status"] for pipeline in self._registry.newest_versions())
+        pipelines = GaugeMetricFamily("feedline_pipelines", "Pipelines, by their newest version.", labels=["status"])
+        for status in ("ready", "pending", "failed"):
+            pipelines.add_metric([status], statuses[status])
+        live = GaugeMetricFamily("feedline_workers", "Workers that are up.", labels=["device"])
+        for device in ("cpu", "gpu"):
+            live.add_metric([device], sum(worker["device"] == device for worker in workers))
+        yield from (pipelines, live)
+        yield GaugeMetricFamily("feedline_loaders", "Open loaders.", sum(worker["loaders"] for worker in workers))

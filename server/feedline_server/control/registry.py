@@ -1,0 +1,156 @@
+"""Pipelines and their immutable versions. A version is pending until a worker has listed its data set."""
+
+import hashlib
+import secrets
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from feedline._schema import brief, suggestion
+from feedline.errors import NotFoundError
+from feedline_server.control.database import Database
+from feedline_server.data.snapshot import load_snapshot
+from feedline_server.engine.analysis import CheckedGraph
+
+# Long enough for everyone who waits on a withdrawn version to learn what became of it.
+_KEEP_WITHDRAWN_SECONDS = 24 * 3600
+
+
+class Registry:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._versions, self._contents = database.versions, database.contents
+
+    def register(self, name: str, graph: CheckedGraph, refresh: bool) -> tuple[str, bool]:
+        """Return the version, and whether it is new. Whoever brings the same graph meanwhile gets the same one."""
+        versions, document, fingerprint = self._versions, graph.document, graph.document.fingerprint()
+        with self._database.transaction() as db:
+            db.execute(versions.delete().where(versions.c.withdrawn < time.time() - _KEEP_WITHDRAWN_SECONDS))
+            newest = db.execute(self._visible(name)).first()
+            reusable = ("pending",) if refresh else ("pending", "ready")
+            if newest and newest.fingerprint == fingerprint and newest.status in reusable:
+                return newest.id, False
+            # Random, so that a checkpoint cannot match another version even after the state is wiped.
+            version = secrets.token_hex(8)
+            summary = {
+                "batch_size": document.batch_size,
+                "seed": document.seed,
+                "sharding": graph.sharding._asdict(),
+                "outputs": graph.describe_outputs(),
+            }
+            row = {"id": version, "pipeline": name, "created": time.time(), "fingerprint": fingerprint}
+            pending = {"status": "pending", "outcome": {}, "lease_ends": 0, "listed": 0}
+            db.execute(versions.insert().values(**row, **pending, summary=summary))
+            db.execute(self._contents.insert().values(version=version, graph=document.to_json()))
+            return version, True
+
+    def describe(self, name: str, version: str | None, with_graph: bool) -> dict[str, Any]:
+        with self._database.transaction() as db:
+            row = self._find(db, name, version)
+            if not with_graph:
+                return _description(row)
+            graph = db.scalar(sa.select(self._contents.c.graph).where(self._contents.c.version == row.id))
+        return _description(row) | {"graph": graph}
+
+    def newest_versions(self) -> list[dict[str, Any]]:
+        versions = self._versions
+        newest = sa.select(sa.func.max(versions.c.number)).where(versions.c.withdrawn.is_(None))
+        query = versions.select().where(versions.c.number.in_(newest.group_by(versions.c.pipeline)))
+        with self._database.transaction() as db:
+            return [_brief_description(row) for row in db.execute(query.order_by(versions.c.pipeline))]
+
+    def versions_of(self, name: str) -> list[dict[str, Any]]:
+        with self._database.transaction() as db:
+            self._find(db, name, None)
+            return [_brief_description(row) for row in db.execute(self._visible(name))]
+
+    def delete(self, name: str, version: str | None) -> None:
+        versions = self._versions
+        with self._database.transaction() as db:
+            row = self._find(db, name, version)
+            one = (versions.c.id == row.id) | (versions.c.same_as == row.id)
+            db.execute(versions.delete().where(versions.c.pipeline == name if version is None else one))
+
+    def withdraw(self, version: str) -> None:
+        """Take back a registration that was refused, so that the name keeps what it had."""
+        with self._database.transaction() as db:
+            db.execute(self._versions.update().where(self._versions.c.id == version).values(withdrawn=time.time()))
+
+    def complete(self, version: str, snapshot: bytes) -> None:
+        """Store a worker's listing. The first to arrive stands."""
+        listings, digest = load_snapshot(snapshot), hashlib.sha256(snapshot).hexdigest()
+        outcome = {
+            "samples": len(listings[0]) if listings else None,
+            "classes": listings[0].classes if listings else [],
+            "warnings": [warning for listing in listings for warning in listing.warnings],
+        }
+        with self._database.transaction() as db:
+            if not (row := db.execute(self._versions.select().where(self._is_pending(version))).first()):
+                return
+            finish = self._versions.update().where(self._is_pending(version)).values(status="ready", outcome=outcome)
+            before = db.execute(self._visible(row.pipeline).where(self._versions.c.number < row.number)).first()
+            if before and (before.fingerprint, before.snapshot_digest) == (row.fingerprint, digest):
+                # A refresh that finds nothing new makes no version, so ranks that each refresh agree.
+                db.execute(finish.values(same_as=before.id, withdrawn=time.time()))
+            else:
+                db.execute(finish.values(snapshot_digest=digest))
+                db.execute(self._contents.update().where(self._contents.c.version == version).values(snapshot=snapshot))
+
+    def fail(self, version: str, error: str, reason: str) -> None:
+        outcome = {"error": error, "reason": reason}
+        with self._database.transaction() as db:
+            db.execute(
+                self._versions.update().where(self._is_pending(version)).values(status="failed", outcome=outcome)
+            )
+
+    def snapshot(self, version: str) -> bytes:
+        with self._database.transaction() as db:
+            data = db.scalar(sa.select(self._contents.c.snapshot).where(self._contents.c.version == version))
+        if data is None:
+            raise NotFoundError(f"version {brief(version)} has no snapshot: it is gone, or not ready.")
+        return data
+
+    def _is_pending(self, version: str) -> Any:
+        return (self._versions.c.id == version) & (self._versions.c.status == "pending")
+
+    def _visible(self, name: str) -> Any:
+        """A pipeline's versions, newest first."""
+        columns = self._versions.c
+        query = self._versions.select().where(columns.pipeline == name, columns.withdrawn.is_(None))
+        return query.order_by(columns.number.desc())
+
+    def _find(self, db: sa.Connection, name: str, version: str | None) -> Any:
+        columns = self._versions.c
+        by_id = self._versions.select().where(columns.pipeline == name, columns.id == version)
+        if row := db.execute((self._visible(name) if version is None else by_id).limit(1)).first():
+            return self._find(db, name, row.same_as) if row.same_as else row
+        if version is not None:
+            raise NotFoundError(f"pipeline '{name}' has no version {brief(version)}. It may have been deleted.")
+        names = db.scalars(sa.select(columns.pipeline).where(columns.withdrawn.is_(None)).distinct())
+        raise NotFoundError(f"no pipeline is named '{name}'. Register it first. {suggestion(name, names)}")
+
+
+def _description(row: Any) -> dict[str, Any]:
+    description = {
+        "name": row.pipeline,
+        "version": row.id,
+        "created": datetime.fromtimestamp(row.created, UTC).isoformat(timespec="seconds"),
+        "status": row.status,
+        "reason": None,
+        "samples": None,
+        "classes": [],
+        "warnings": [],
+        **row.summary,
+        **row.outcome,
+    }
+    if row.status == "pending":
+        waiting = "no worker is up to list its data set. Start `feedline worker`."
+        reason = "a worker is listing its data set." if row.lease_ends > time.time() else waiting
+        description |= {"reason": reason, "listed": row.listed}
+    return description
+
+
+def _brief_description(row: Any) -> dict[str, Any]:
+    return {key: value for key, value in _description(row).items() if key != "classes"}

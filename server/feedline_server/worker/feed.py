@@ -1,0 +1,164 @@
+"""One loader's stream. A thread follows the loader's requests, and the call's own thread sends the answers."""
+
+import contextlib
+import logging
+import mmap
+import threading
+from collections.abc import Iterator
+
+import grpc
+
+from feedline._order import Rows
+from feedline._settings import MAX_BATCH_SIZE, check_pipeline_name
+from feedline._status import encode_error
+from feedline.errors import ArgumentError, FeedlineError, LimitError
+from feedline.v1 import worker_pb2 as wire
+from feedline_server.engine.core import Engine
+from feedline_server.engine.dataset import sample_count
+from feedline_server.engine.prefetch import Job, Prefetcher
+from feedline_server.engine.program import Program, task_for
+from feedline_server.worker.segments import allocator_for
+from feedline_server.worker.slots import Slot, SlotPool
+from feedline_server.worker.vault import Vault
+from feedline_server.worker.versions import Versions
+
+log = logging.getLogger("feedline.worker")
+
+# A `for` loop still holds one batch while it asks for the next.
+_SPARE_SLOTS = 2
+_MAX_COUNTER = 1 << 62
+
+
+def serve_feed(
+    requests: Iterator[wire.FeedRequest], engine: Engine, versions: Versions, vault: Vault
+) -> Iterator[wire.FeedResponse]:
+    if (first := _expect("open", requests)) is None:
+        return
+    program = versions.program(check_pipeline_name(first.open.pipeline), first.open.version)
+    with contextlib.ExitStack() as probes:
+        yield wire.FeedResponse(
+            opened=wire.Opened(
+                offers=[_offer(kind, engine, vault, probes) for kind in dict.fromkeys(first.open.transports)],
+                socket_path=vault.socket_path,
+                gpu_uuid=engine.gpu.driver.uuid if engine.gpu else "",
+                credits=sum(program.graph.document.depth),
+                spare_slots=_SPARE_SLOTS,
+            )
+        )
+        if (second := _expect("start", requests)) is None:
+            return
+    count = program.graph.document.depth.gpu_size + _SPARE_SLOTS
+    slots = SlotPool(count, allocator_for(second.start.transport, engine.gpu), vault)
+    yield from _Delivery(engine, program, slots).answers(requests)
+
+
+def _expect(kind: str, requests: Iterator[wire.FeedRequest]) -> wire.FeedRequest | None:
+    """None if the loader has gone."""
+    try:
+        request = next(requests, None)
+    except grpc.RpcError:
+        return None
+    if request is not None and not request.HasField(kind):
+        raise ArgumentError(f"expected '{kind}' on the stream, not '{request.WhichOneof('kind')}'.")
+    return request
+
+
+def _offer(transport: wire.Transport, engine: Engine, vault: Vault, probes: contextlib.ExitStack) -> wire.Offer:
+    try:
+        allocate = allocator_for(transport, engine.gpu)
+        if transport == wire.TRANSPORT_GRPC:
+            return wire.Offer(transport=transport)
+        probe = allocate(mmap.PAGESIZE)
+    except FeedlineError as error:
+        return wire.Offer(transport=transport, refusal=str(error))
+    probes.callback(probe.close)
+    return wire.Offer(transport=transport, probe=wire.Segment(size=probe.size, secret=vault.deposit(probe)))
+
+
+class _Delivery:
+    def __init__(self, engine: Engine, program: Program, slots: SlotPool) -> None:
+        self._engine = engine
+        self._program = program
+        self._slots = slots
+        self._prefetcher = Prefetcher(engine, program.graph.document.depth, slots.acquire)
+        self._fault: Exception | None = None
+
+    def answers(self, requests: Iterator[wire.FeedRequest]) -> Iterator[wire.FeedResponse]:
+        try:
+            threading.Thread(target=self._follow, args=[requests], name="feedline-requests", daemon=True).start()
+            while answer := self._next_answer():
+                yield answer
+        finally:
+            self._stop()
+            while self._prefetcher.take():
+                pass
+            self._slots.close()
+        if self._fault:
+            raise self._fault
+
+    def _stop(self) -> None:
+        self._prefetcher.cancel()
+        self._prefetcher.stop()
+        self._slots.stop()
+
+    def _follow(self, requests: Iterator[wire.FeedRequest]) -> None:
+        try:
+            for request in requests:
+                match request.WhichOneof("kind"):
+                    case "fetch":
+                        self._fetch(request.fetch)
+                    case "release":
+                        self._slots.release(request.release.slot)
+                    case "cancel":
+                        self._prefetcher.cancel()
+                    case other:
+                        raise ArgumentError(f"'{other}' cannot follow 'start' on the stream.")
+        except grpc.RpcError:
+            pass  # the loader has gone
+        except Exception as error:
+            self._fault = error
+        self._stop()
+
+    def _fetch(self, fetch: wire.Fetch) -> None:
+        graph = self._program.graph
+        if self._prefetcher.wanted >= sum(graph.document.depth):
+            raise LimitError(f"a fetch came without a credit: only {sum(graph.document.depth)} may be unanswered.")
+        end = sample_count(graph) or _MAX_COUNTER
+        if fetch.start + fetch.count > end or fetch.pad_position >= end or fetch.epoch > _MAX_COUNTER:
+            raise ArgumentError(f"a fetch names a position or an epoch that does not exist; positions end at {end}.")
+        if not 1 <= fetch.count + fetch.padding <= MAX_BATCH_SIZE:
+            raise ArgumentError(f"a fetch needs 1 to {MAX_BATCH_SIZE:,} rows, not {fetch.count + fetch.padding:,}.")
+        rows = Rows(fetch.seed, fetch.epoch, fetch.start, fetch.count, fetch.padding, fetch.pad_position)
+        engine, program = self._engine, self._program
+        self._prefetcher.submit(fetch.ticket, lambda: engine.prepare(program, task_for([rows])))
+
+    def _next_answer(self) -> wire.FeedResponse | None:
+        while job := self._prefetcher.take():
+            if not (job.cancelled or job.error):
+                return wire.FeedResponse(batch=self._deliver(job))
+            if job.destination:
+                self._slots.put_back(job.destination)
+            error, job.error = job.error, None  # its traceback leads back to the job, and would keep the batch
+            if error and not job.cancelled:
+                log.warning("a batch failed: %s", error, exc_info=None if isinstance(error, FeedlineError) else error)
+                kind, message = encode_error(error)
+                return wire.FeedResponse(failure=wire.Failure(ticket=job.ticket, type=kind, message=message))
+        return None
+
+    def _deliver(self, job: Job[Slot]) -> wire.Batch:
+        batch, slot = job.batch, job.destination
+        assert batch and slot
+        self._slots.deliver(slot)
+        offsets, size = batch.packing()
+        return wire.Batch(
+            ticket=job.ticket,
+            slot=slot.number,
+            segment=slot.handle,
+            size=size,
+            outputs=[
+                wire.Output(dtype=o.dtype.name, offset=offset, ndim=o.shapes.shape[1], shapes=o.shapes.tobytes())
+                for o, offset in zip(batch.outputs, offsets, strict=True)
+            ],
+            indices=self._program.indices(batch.task).tobytes(),
+            mask=batch.task.mask.tobytes(),
+        )

@@ -1,0 +1,82 @@
+"""Tells the control plane that this worker is up, and lists the data sets that it answers with.
+
+The control plane holds each heartbeat until it has work or a second has passed, so a registration
+starts at once and the control plane never has to call a worker.
+"""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from feedline._rest import ControlPlane
+from feedline._status import encode_error
+from feedline.errors import FeedlineError, UnavailableError
+from feedline_server.data.roots import Roots
+from feedline_server.data.snapshot import dump_snapshot
+from feedline_server.engine.dataset import list_dataset
+from feedline_server.worker.versions import fetch_graph
+
+log = logging.getLogger("feedline.worker")
+
+_RETRY_SECONDS = 0.5
+_ANSWER_SECONDS = 5
+
+
+class Heartbeat:
+    def __init__(self, control: ControlPlane, roots: Roots, worker_id: str, status: Callable[[], dict[str, Any]]):
+        self._control = control
+        self._roots = roots
+        self._path = f"/internal/v1/workers/{worker_id}"
+        self._status = status
+        self._listed: dict[str, int] = {}  # samples found so far, for each version being listed
+        self._stopped = threading.Event()
+        threading.Thread(target=self._beat, name="feedline-heartbeat", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        with contextlib.suppress(FeedlineError):
+            self._control.request("DELETE", self._path, 0.3)
+
+    def _beat(self) -> None:
+        connected: bool | None = None
+        while not self._stopped.is_set():
+            try:
+                body = self._status() | {"listing": dict(self._listed)}
+                jobs = self._control.json("PUT", self._path, _ANSWER_SECONDS, json=body)["list"]
+            except FeedlineError as error:
+                if connected is not False and not self._stopped.is_set():
+                    log.warning("will keep trying the control plane: %s", error)
+                connected = False
+                self._stopped.wait(_RETRY_SECONDS)
+                continue
+            if not connected:
+                log.info("joined the control plane at %s", self._control.url)
+                connected = True
+            for job in jobs:
+                if job["version"] not in self._listed:
+                    self._listed[job["version"]] = 0
+                    threading.Thread(target=self._list, kwargs=job, name="feedline-listing", daemon=True).start()
+
+    def _list(self, pipeline: str, version: str) -> None:
+        def progress(count: int) -> None:
+            self._listed[version] += count
+
+        path = f"/internal/v1/versions/{version}"
+        try:
+            try:
+                listings = list_dataset(fetch_graph(self._control, pipeline, version), self._roots, progress)
+                self._control.request("PUT", f"{path}/snapshot", content=dump_snapshot(listings))
+            except UnavailableError:
+                raise
+            except Exception as error:
+                if not isinstance(error, FeedlineError):
+                    log.exception("listing '%s' failed", pipeline)
+                kind, message = encode_error(error)
+                self._control.request("PUT", f"{path}/failure", json={"error": kind, "reason": message})
+        except FeedlineError as error:
+            # The control plane hands the job out again once this worker stops reporting it.
+            log.warning("could not report the listing of '%s': %s", pipeline, error)
+        finally:
+            del self._listed[version]

@@ -1,0 +1,71 @@
+"""The worker's gRPC methods."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+
+import grpc
+
+from feedline._status import GRPC_ERROR_KEY, encode_error, grpc_status
+from feedline.errors import ArgumentError, FeedlineError, LimitError
+from feedline.v1 import worker_pb2 as wire
+from feedline.v1.worker_pb2_grpc import WorkerServiceServicer
+from feedline_server.engine.core import Engine
+from feedline_server.worker.feed import serve_feed
+from feedline_server.worker.vault import Vault
+from feedline_server.worker.versions import Versions
+
+log = logging.getLogger("feedline.worker")
+
+MAX_LOADERS = 256
+# Under gRPC's default limit of 4 MiB a message. One message for a whole batch is several times slower.
+_CHUNK_BYTES = 1 << 21
+# The details of a status travel in a header, and gRPC drops a call whose headers pass 8 KiB.
+_MAX_DETAILS = 800
+
+
+class WorkerService(WorkerServiceServicer):
+    def __init__(self, engine: Engine, versions: Versions, vault: Vault) -> None:
+        self._engine = engine
+        self._versions = versions
+        self._vault = vault
+        self._counting = threading.Lock()
+        self.loaders = 0
+
+    def Feed(self, requests: Iterator[wire.FeedRequest], context: grpc.ServicerContext) -> Iterator[wire.FeedResponse]:
+        with _reporting_errors(context), self._counted():
+            yield from serve_feed(requests, self._engine, self._versions, self._vault)
+
+    def Read(self, request: wire.ReadRequest, context: grpc.ServicerContext) -> Iterator[wire.ReadResponse]:
+        with _reporting_errors(context):
+            memory, end = self._vault.readable(request.secret), request.offset + request.size
+            if end > len(memory):
+                raise ArgumentError(f"the range ends at byte {end:,}, and the segment at {len(memory):,}.")
+            for start in range(request.offset, end, _CHUNK_BYTES):
+                yield wire.ReadResponse(data=memory[start : min(start + _CHUNK_BYTES, end)].tobytes())
+
+    @contextlib.contextmanager
+    def _counted(self) -> Iterator[None]:
+        with self._counting:
+            if self.loaders >= MAX_LOADERS:
+                raise LimitError(f"the worker already serves {MAX_LOADERS} loaders. Close some, or add a worker.")
+            self.loaders += 1
+        try:
+            yield
+        finally:
+            with self._counting:
+                self.loaders -= 1
+
+
+@contextlib.contextmanager
+def _reporting_errors(context: grpc.ServicerContext) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, FeedlineError):
+            log.exception("a call failed")
+        kind, message = encode_error(error)
+        context.set_trailing_metadata([(GRPC_ERROR_KEY, kind)])
+        context.set_code(grpc.StatusCode[grpc_status(error)])
+        context.set_details(message[:_MAX_DETAILS])

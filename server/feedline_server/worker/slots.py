@@ -1,0 +1,94 @@
+"""The slots that carry one stream's finished batches.
+
+A slot belongs to the loader from delivery until it releases the slot. With none free the producer
+waits, so a batch in use is never overwritten. Segments are never reused after their stream ends.
+"""
+
+import itertools
+import mmap
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.errors import ArgumentError, UnavailableError
+from feedline.v1 import worker_pb2 as wire
+from feedline_server.worker.segments import Allocator, Segment
+from feedline_server.worker.vault import Vault
+
+
+@dataclass(eq=False)
+class Slot:
+    number: int
+    segment: Segment | None = None
+    handle: wire.Segment | None = None
+
+    @property
+    def target(self) -> np.ndarray | int:
+        assert self.segment is not None
+        return self.segment.target
+
+
+class SlotPool:
+    def __init__(self, count: int, allocate: Allocator, vault: Vault) -> None:
+        self._allocate = allocate
+        self._vault = vault
+        self._slots = [Slot(number) for number in range(count)]
+        self._free = self._slots[::-1]
+        self._delivered: set[int] = set()
+        self._segment_ids = itertools.count(1)
+        self._changed = threading.Condition()
+        self._stopped = False
+
+    def acquire(self, nbytes: int) -> Slot:
+        """A free slot of at least this size. Only one thread may call this."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._free or self._stopped)
+            if self._stopped:
+                raise UnavailableError("the stream has ended.")
+            slot = self._free.pop()
+        if slot.segment is None or slot.segment.size < nbytes:
+            try:
+                self._renew(slot, nbytes)
+            except BaseException:
+                self.put_back(slot)
+                raise
+        return slot
+
+    def put_back(self, slot: Slot) -> None:
+        with self._changed:
+            self._free.append(slot)
+            self._changed.notify()
+
+    def deliver(self, slot: Slot) -> None:
+        self._delivered.add(slot.number)
+
+    def release(self, number: int) -> None:
+        if number not in self._delivered:
+            raise ArgumentError(f"slot {number} was released, but the loader does not hold it.")
+        self._delivered.remove(number)
+        self.put_back(self._slots[number])
+
+    def stop(self) -> None:
+        """Make `acquire` raise from now on."""
+        with self._changed:
+            self._stopped = True
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Free the segments. Nothing may be writing to them."""
+        for slot in self._slots:
+            self._empty(slot)
+
+    def _renew(self, slot: Slot, nbytes: int) -> None:
+        if slot.segment is not None:
+            nbytes += nbytes // 4  # batches of this stream differ in size, so leave room for the next
+        self._empty(slot)
+        slot.segment = segment = self._allocate(max(nbytes, mmap.PAGESIZE))
+        slot.handle = wire.Segment(id=next(self._segment_ids), size=segment.size, secret=self._vault.deposit(segment))
+
+    @staticmethod
+    def _empty(slot: Slot) -> None:
+        segment, slot.segment = slot.segment, None
+        if segment is not None:
+            segment.close()
