@@ -1,0 +1,49 @@
+"""Feedline: DALI-style data preprocessing as a network service.
+
+Define a pipeline with `pipeline_def` and `fn`, register it through `connect`, and train from a `Loader`.
+Modules whose names start with an underscore are private.
+"""
+
+from feedline import errors, fn, math, types
+from feedline._batch import Batch
+from feedline._client import Client, connect
+from feedline._loader import Loader
+from feedline._tensor_list import TensorList
+from feedline.errors import (
+    ArgumentError,
+    DataError,
+    DeviceError,
+    FeedlineError,
+    LimitError,
+    NotFoundError,
+    StateError,
+    TransportError,
+    UnavailableError,
+)
+from feedline.pipeline import DataNode, Pipeline, pipeline_def
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "Batch",
+    "Client",
+    "DataError",
+    "DataNode",
+    "DeviceError",
+    "FeedlineError",
+    "LimitError",
+    "Loader",
+    "NotFoundError",
+    "Pipeline",
+    "StateError",
+    "TensorList",
+    "TransportError",
+    "UnavailableError",
+    "connect",
+    "errors",
+    "fn",
+    "math",
+    "pipeline_def",
+    "types",
+]

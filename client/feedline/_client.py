@@ -1,0 +1,188 @@
+"""The client of a Feedline service."""
+
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from feedline._discovery import wait_until_ready
+from feedline._loader import Loader
+from feedline._rest import DEFAULT_URL, ControlPlane
+from feedline._schema import brief, check_value
+from feedline._settings import check_pipeline_name
+from feedline.errors import ArgumentError
+from feedline.pipeline import Pipeline
+
+
+class Client:
+    """Registers pipelines and opens loaders. Get one from `connect`."""
+
+    def __init__(self, url: str | None = None, *, timeout: float = 60.0) -> None:
+        url = os.environ.get("FEEDLINE_CONTROL", DEFAULT_URL) if url is None else url
+        self._control = ControlPlane(url, _check_timeout(timeout))
+        self._own_shards: dict[str, str] = {}
+
+    @property
+    def url(self) -> str:
+        return self._control.url
+
+    def register(
+        self,
+        name: str,
+        pipeline: Pipeline | Mapping[str, Any] | bytes | str,
+        *,
+        refresh: bool = False,
+        progress: Callable[[int], None] | None = None,
+    ) -> dict[str, Any]:
+        """Register a pipeline, wait until it is ready, and return its description.
+
+        Args:
+            name: What loaders will ask for. The same graph again keeps its version.
+            pipeline: A Pipeline, or its JSON form as a dictionary or as text.
+            refresh: List the data set again. If it has changed, that makes a new version.
+            progress: Called with the number of samples found so far, while a long listing runs.
+                By default a terminal shows the number.
+        """
+        check_pipeline_name(name)
+        accepted = self._control.json(
+            "PUT",
+            f"/v1/pipelines/{name}",
+            content=_as_json(pipeline),
+            headers={"content-type": "application/json"},
+            params={"refresh": refresh, "wait": min(1.0, self._control.timeout / 2)},
+        )
+        line = _ProgressLine(name)
+        try:
+            ready = wait_until_ready(self._control, name, accepted["version"], self._control.timeout, progress or line)
+        finally:
+            line.clear()
+        for warning in ready["warnings"]:
+            warnings.warn(f"pipeline '{name}': {warning}", stacklevel=2)
+        # Each rank registers its own shard under the one name, so the newest version may be another rank's.
+        self._own_shards.pop(name, None)
+        if ready["sharding"]["num_shards"] > 1:
+            self._own_shards[name] = ready["version"]
+        return ready | {"graph": accepted["graph"]}
+
+    def loader(
+        self,
+        name: str,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        version: str | None = None,
+        batch_size: int | None = None,
+        seed: int | None = None,
+        last_batch: str = "partial",
+        on_error: str = "raise",
+        ragged: Iterable[str | int] | str | int = (),
+        transport: str = "auto",
+        framework: str = "numpy",
+        device: Any = None,
+        zero_copy: bool | None = None,
+        timeout: float | None = None,
+    ) -> Loader:
+        """Open a loader on a registered pipeline. docs/loader.md has the details.
+
+        Args:
+            name: The pipeline's name.
+            rank: This trainer's number. The default comes from `torch.distributed`, else `RANK`, else is 0.
+            world_size: How many trainers share each epoch; likewise, with `WORLD_SIZE` and 1.
+            version: The default is the newest.
+            batch_size: For this rank. The default is the pipeline's.
+            seed: The default is the pipeline's.
+            last_batch: A short last step is "partial", or gets masked rows with "pad", or is left out with "drop".
+            on_error: "raise": a bad sample raises DataError.
+            ragged: The outputs, by name or position, to give as lists of samples; True for all.
+            transport: "auto" takes the best of "cuda", "shm" and "grpc" that works. A named one never falls back.
+            framework: "numpy", "cupy" or "torch".
+            device: Where the arrays should be, such as "cpu" or "cuda:1". By default they stay where they arrive.
+            zero_copy: True gives views of the worker's memory even on a GPU, and False never gives views.
+            timeout: The seconds to wait for the service or for one batch. The default is the client's.
+        """
+        check_value("on_error", on_error, "str", choices=["raise"])
+        return Loader(
+            self._control,
+            check_pipeline_name(name),
+            rank=rank,
+            world_size=world_size,
+            version=self._own_shards.get(name) if version is None else check_value("version", version, "str"),
+            batch_size=batch_size,
+            seed=seed,
+            last_batch=last_batch,
+            ragged=ragged,
+            transport=transport,
+            framework=framework,
+            device=device,
+            zero_copy=zero_copy,
+            timeout=self._control.timeout if timeout is None else _check_timeout(timeout),
+        )
+
+    def describe(self, name: str, version: str | None = None) -> dict[str, Any]:
+        """The description of a pipeline's newest version, or of the one given."""
+        return self._control.json("GET", f"/v1/pipelines/{check_pipeline_name(name)}", params={"version": version})
+
+    def pipelines(self) -> list[dict[str, Any]]:
+        """The description of each pipeline's newest version, without graphs and classes."""
+        return self._control.json("GET", "/v1/pipelines")
+
+    def workers(self) -> list[dict[str, Any]]:
+        """The workers that are up."""
+        return self._control.json("GET", "/v1/workers")
+
+    def delete(self, name: str, version: str | None = None) -> None:
+        """Delete a pipeline with all its versions, or one version. Running loaders go on."""
+        self._control.request("DELETE", f"/v1/pipelines/{check_pipeline_name(name)}", params={"version": version})
+        if version in (None, self._own_shards.get(name)):
+            self._own_shards.pop(name, None)
+
+
+def connect(url: str | None = None, *, timeout: float = 60.0) -> Client:
+    """Return a client of the control plane at `url`. The first call on it makes contact.
+
+    Args:
+        url: The default is `FEEDLINE_CONTROL`, or else http://127.0.0.1:8400.
+        timeout: The seconds to wait for any one answer.
+    """
+    return Client(url, timeout=timeout)
+
+
+class _ProgressLine:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._shown = False
+
+    def __call__(self, listed: int) -> None:
+        if sys.stderr.isatty():
+            print(f"\rListing '{self._name}': {listed:,} samples", end="", file=sys.stderr, flush=True)
+            self._shown = True
+
+    def clear(self) -> None:
+        if self._shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _check_timeout(timeout: Any) -> float:
+    return check_value("timeout", timeout, "float", minimum=0.001, maximum=1_000_000)
+
+
+def _as_json(pipeline: Any) -> bytes:
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            return value.tolist()
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        raise ArgumentError(f"the pipeline holds {brief(value)}, which has no JSON form.")
+
+    if isinstance(pipeline, Pipeline):
+        pipeline = pipeline.to_dict()
+    if isinstance(pipeline, Mapping):
+        pipeline = json.dumps(dict(pipeline), default=plain)
+    if not isinstance(pipeline, bytes | str):
+        hint = " Call the function to get its Pipeline." if callable(pipeline) else ""
+        raise ArgumentError(f"expected a Pipeline or its JSON form, not {brief(pipeline)}.{hint}")
+    return pipeline.encode() if isinstance(pipeline, str) else pipeline

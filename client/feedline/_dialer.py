@@ -1,0 +1,71 @@
+"""Finds a worker for a loader, and the best transport to it."""
+
+import contextlib
+import logging
+import time
+
+from feedline._cuda import cuda_device
+from feedline._discovery import POLL_SECONDS, rank_workers
+from feedline._frameworks import Framework
+from feedline._rest import ControlPlane
+from feedline._schema import check_value
+from feedline._stream import WorkerStream
+from feedline._transports import TRANSPORTS
+from feedline.errors import DeviceError, FeedlineError, LimitError, TransportError, UnavailableError
+
+log = logging.getLogger("feedline")
+
+
+class Dialer:
+    def __init__(self, control: ControlPlane, transport: str, framework: Framework, timeout: float) -> None:
+        self._control = control
+        self._asked = check_value("transport", transport, "str", choices=["auto", *TRANSPORTS])
+        self._framework = framework
+        self._timeout = timeout
+        self._kind: str | None = None
+        self.reason = ""
+
+    def dial(self, name: str, version: str, rank: int) -> WorkerStream:
+        """Try each worker in turn, again and again until the timeout while none can be reached."""
+        transports, skipped, ordinal = self._candidates()
+        gpu_uuid = None
+        if ordinal is not None:
+            with contextlib.suppress(DeviceError):
+                gpu_uuid = cuda_device(ordinal).uuid
+        deadline = time.monotonic() + self._timeout
+        while True:
+            failures: list[FeedlineError] = []
+            workers = self._control.json("GET", "/v1/workers", max(deadline - time.monotonic(), POLL_SECONDS))
+            for worker in rank_workers(workers, self._kind, gpu_uuid, rank):
+                try:
+                    stream = WorkerStream(worker["address"], name, version, transports, ordinal, self._timeout)
+                except (UnavailableError, TransportError, LimitError) as error:
+                    failures.append(error)
+                    if time.monotonic() > deadline:
+                        break
+                    continue
+                self._kind = worker["device"]
+                refusals = " ".join(f"Not {other}: {why}" for other, why in (skipped | stream.refusals).items())
+                self.reason = "It was asked for." if self._asked != "auto" else refusals or "It is the best."
+                log.info("'%s' comes from %s over %s. %s", name, stream.address, stream.transport, self.reason)
+                return stream
+            if failures and not any(isinstance(failure, UnavailableError) for failure in failures):
+                raise failures[0]
+            if time.monotonic() + POLL_SECONDS > deadline:
+                why = failures[0] if failures else f"no {self._kind or 'live'} worker is up. Start `feedline worker`."
+                raise UnavailableError(f"no worker of {self._control.url} answered within {self._timeout:g} s: {why}")
+            time.sleep(POLL_SECONDS)
+
+    def _candidates(self) -> tuple[list[str], dict[str, str], int | None]:
+        """The transports to try, why others are not, and the GPU that a cuda transport must be on."""
+        if self._asked in ("shm", "grpc"):
+            return [self._asked], {}, None
+        try:
+            if self._asked == "auto" and not self._framework.holds_gpu_arrays:
+                raise DeviceError("the batches are wanted in host memory.")
+            ordinal = self._framework.gpu_ordinal()
+        except DeviceError as error:
+            if self._asked == "cuda":
+                raise TransportError(f"transport 'cuda' does not work here: {error}") from None
+            return ["shm", "grpc"], {"cuda": str(error)}, None
+        return list(TRANSPORTS) if self._asked == "auto" else ["cuda"], {}, ordinal

@@ -1,0 +1,269 @@
+"""The Loader: one rank's batches, an epoch for each `for`."""
+
+import itertools
+import os
+import time
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from feedline._batch import Batch
+from feedline._checkpoint import Checkpoint, check_counter
+from feedline._dialer import Dialer
+from feedline._discovery import wait_until_ready
+from feedline._frameworks import framework_for
+from feedline._order import LAST_BATCH_POLICIES, Rows, Schedule, Sharding
+from feedline._ownership import Ownership
+from feedline._ranks import resolve_ranks
+from feedline._rest import ControlPlane
+from feedline._schema import check_value
+from feedline._settings import check_batch_size, check_seed
+from feedline._unpack import ragged_positions, unpack
+from feedline.errors import NotFoundError, StateError
+
+
+class Loader:
+    """Get one from `Client.loader`. It serves one thread at a time.
+
+    Attributes:
+        name, version, seed, batch_size, rank, world_size: What it was opened with, after defaults.
+        classes: The class names in label order, for a data set of class folders.
+    """
+
+    def __init__(
+        self,
+        control: ControlPlane,
+        name: str,
+        *,
+        rank: int | None,
+        world_size: int | None,
+        version: str | None,
+        batch_size: int | None,
+        seed: int | None,
+        last_batch: str,
+        ragged: Any,
+        transport: str,
+        framework: str,
+        device: Any,
+        zero_copy: bool | None,
+        timeout: float,
+    ) -> None:
+        self.name = name
+        self._control = control
+        self._timeout = timeout
+        self._wanted_ranks = rank, world_size
+        self._wanted_batch_size = None if batch_size is None else check_batch_size(batch_size)
+        self._wanted_ragged = list(ragged) if isinstance(ragged, Iterator) else ragged
+        self._last_batch = check_value("last_batch", last_batch, "str", choices=LAST_BATCH_POLICIES)
+        self._zero_copy = None if zero_copy is None else check_value("zero_copy", zero_copy, "bool")
+        self._framework = framework_for(framework, device)
+        self._dialer = Dialer(control, transport, self._framework, timeout)
+        self._pid = os.getpid()
+        self._closed = False
+        self._meter = _Meter()
+        # Each of these is an epoch and an offset in it.
+        self._place = (0, 0)  # what a checkpoint records
+        self._upcoming = (0, 0)  # where the next `for` starts
+        self._resumed: tuple[int, int] | None = None  # a loaded checkpoint that no batch has followed yet
+        self._upcoming_is_set = False  # by set_epoch, since the current `for` began
+        self._iterations = 0
+        self._hang_up: weakref.finalize | None = None
+        wanted_seed = None if seed is None else check_seed(seed)
+        description = wait_until_ready(control, name, version, timeout)
+        self.seed: int = description["seed"] if wanted_seed is None else wanted_seed
+        self._switch_to(description)
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch."""
+        if (steps := self._schedule.steps()) is None:
+            raise TypeError(f"pipeline '{self.name}' has no reader, so its stream is endless and has no length.")
+        return steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._require_usable()
+        self._iterations += 1
+        self._place, self._upcoming_is_set = self._upcoming, False
+        return _Epoch(self, self._iterations, *self._upcoming)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next `for`. A loaded checkpoint of that epoch keeps its place."""
+        epoch = check_counter("epoch", epoch)
+        self._place = self._upcoming = self._resumed if self._resumed and self._resumed[0] == epoch else (epoch, 0)
+        self._upcoming_is_set = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON values that mark the place after the last batch handed out. All ranks give the same."""
+        epoch, offset = self._place
+        if offset and self._schedule.steps(offset) == 0:
+            epoch, offset = epoch + 1, 0
+        return Checkpoint(self.name, self.version, self.seed, epoch, offset).to_json()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Switch to the state's version and seed. The next `for` starts at its place."""
+        self._require_usable()
+        saved = Checkpoint.from_json(state)
+        if saved.pipeline != self.name:
+            raise StateError(f"the state is from pipeline '{saved.pipeline}', and this loader reads '{self.name}'.")
+        if saved.version != self.version:
+            try:
+                description = wait_until_ready(self._control, self.name, saved.version, self._timeout)
+            except NotFoundError as error:
+                raise NotFoundError(f"the state cannot be resumed: {error}") from None
+            if description["sharding"] != self._schedule.sharding._asdict():
+                raise StateError(
+                    f"the state is from a reader with {description['sharding']}, and this loader's has "
+                    f"{self._schedule.sharding._asdict()}. With a reader's own shards, each rank loads its own state."
+                )
+            self._switch_to(description)
+        self.seed = saved.seed
+        self._iterations += 1
+        self._place = self._upcoming = self._resumed = saved.epoch, saved.offset
+
+    def stats(self) -> dict[str, Any]:
+        """Totals from the first request to the latest batch. A `wait_share` near 0 means that input keeps up."""
+        source = {"worker": self._stream.address, "transport": self.transport, "transport_reason": self._dialer.reason}
+        return self._meter.totals() | source
+
+    @property
+    def transport(self) -> str:
+        """The transport in use: "cuda", "shm" or "grpc"."""
+        return self._stream.transport
+
+    def close(self) -> None:
+        """Give everything back to the worker. Batches that are still held stay valid."""
+        if not self._closed and os.getpid() == self._pid:
+            self._closed = True
+            self._disconnect()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise StateError("a loader cannot be pickled. Open one in each process, and save its state_dict().")
+
+    def _switch_to(self, description: Mapping[str, Any]) -> None:
+        sharding = Sharding(**description["sharding"])
+        rank, world_size = resolve_ranks(*self._wanted_ranks, sharding.num_shards)
+        names = [output["name"] for output in description["outputs"]]
+        ragged = ragged_positions(self._wanted_ragged, names)
+        self._connect(description["version"], rank)
+        self.version: str = description["version"]
+        self.classes: list[str] = description["classes"]
+        self.batch_size: int = self._wanted_batch_size or description["batch_size"]
+        self.rank, self.world_size, self._names, self._ragged = rank, world_size, names, ragged
+        self._schedule = Schedule(description["samples"], sharding, self.batch_size, rank, world_size, self._last_batch)
+        if self._schedule.steps() == 0:
+            message = f"'{self.name}' has too few samples for one full step, so last_batch='drop' leaves no batches"
+            warnings.warn(message, stacklevel=4)
+
+    def _connect(self, version: str, rank: int) -> None:
+        stream = self._dialer.dial(self.name, version, rank)
+        if self._hang_up:
+            self._disconnect()
+        self._stream, self._ownership = stream, Ownership(stream, self._framework, self._zero_copy)
+        self._hang_up = weakref.finalize(self, stream.hang_up)
+
+    def _disconnect(self) -> None:
+        assert self._hang_up is not None
+        self._hang_up.detach()
+        try:
+            self._ownership.settle(everything=True)
+        finally:
+            self._stream.close()
+
+    def _require_usable(self) -> None:
+        if os.getpid() != self._pid:
+            raise StateError(
+                "this loader was opened before a fork and belongs to the parent. Open one in this process."
+            )
+        if self._closed:
+            raise StateError("the loader is closed.")
+
+    def _rows_from(self, epoch: int, offset: int) -> Iterator[Rows]:
+        """This epoch's batches, then those of the epoch that will most likely follow."""
+        schedule = self._schedule
+        following = self._upcoming if self._upcoming_is_set else (epoch + 1, 0)
+        for number, start in ((epoch, offset), following):
+            for step in itertools.islice(itertools.count(), schedule.steps(start)):
+                yield schedule.rows(self.seed, number, start + step * schedule.stride)
+
+    def _batch_at(self, epoch: int, offset: int) -> Batch:
+        asked_at = time.perf_counter()
+        if self._stream.broken:
+            self._connect(self.version, self.rank)
+        stride = self._schedule.stride
+        self._stream.prefetch(self._rows_from(epoch, offset))
+        self._ownership.settle()
+        arrival = self._stream.receive()
+        outputs = unpack(arrival, self._ownership, self._names, self._ragged)
+        self._stream.prefetch(self._rows_from(epoch, offset + stride))
+        indices = np.frombuffer(arrival.batch.indices, "<i8").copy()
+        mask = np.frombuffer(arrival.batch.mask, np.bool_).copy()
+        self._meter.add(asked_at, int(mask.sum()))
+        self._advance(epoch, offset + stride)
+        return Batch(outputs, self._names, indices, mask, epoch, offset // stride, self._framework.name)
+
+    def _advance(self, epoch: int, offset: int) -> None:
+        self._place, self._resumed = (epoch, offset), None
+        if not self._upcoming_is_set:
+            self._upcoming = epoch + 1, 0
+
+
+class _Epoch:
+    """After an error, `next` asks for the same batch again: nothing is skipped in silence."""
+
+    def __init__(self, loader: Loader, iteration: int, epoch: int, offset: int) -> None:
+        self._loader = loader
+        self._iteration = iteration
+        self._epoch = epoch
+        self._offset = offset
+        self._ended = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        loader = self._loader
+        if self._ended or loader._iterations != self._iteration:
+            raise StopIteration
+        loader._require_usable()
+        if loader._schedule.steps(self._offset) == 0:
+            self._ended = True
+            if loader._resumed == (self._epoch, self._offset):  # too little was left of it for one step
+                loader._advance(self._epoch, self._offset)
+            raise StopIteration
+        batch = loader._batch_at(self._epoch, self._offset)
+        self._offset += loader._schedule.stride
+        return batch
+
+
+class _Meter:
+    def __init__(self) -> None:
+        self._batches = self._samples = 0
+        self._first = self._last = self._waited = 0.0
+
+    def add(self, asked_at: float, samples: int) -> None:
+        self._first, self._last = self._first or asked_at, time.perf_counter()
+        self._waited += self._last - asked_at
+        self._batches += 1
+        self._samples += samples
+
+    def totals(self) -> dict[str, Any]:
+        seconds = self._last - self._first
+        return {
+            "batches": self._batches,
+            "samples": self._samples,
+            "seconds": seconds,
+            "samples_per_second": self._samples / seconds if seconds else 0.0,
+            "wait_seconds": self._waited,
+            "wait_share": self._waited / seconds if seconds else 0.0,
+        }
