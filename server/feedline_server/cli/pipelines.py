@@ -1,0 +1,129 @@
+"""`register` and `list`."""
+
+import json
+import runpy
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+import feedline
+from feedline._rest import DEFAULT_URL
+from feedline._schema import suggestion
+from feedline._settings import load_pipeline_json
+from feedline.errors import ArgumentError, FeedlineError
+from feedline_server.cli import options
+from feedline_server.cli.options import flag
+
+
+def register(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="What loaders will ask for.")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE.json|FILE.py:FUNCTION",
+            help="The pipeline's JSON form, or a function that returns a Pipeline when called without arguments.",
+        ),
+    ],
+    control: options.Control = DEFAULT_URL,
+    refresh: Annotated[bool, flag("refresh", "List the data set again, even if the graph is the same.")] = False,
+) -> None:
+    """Register a pipeline, and wait until it is ready."""
+    found = register_with_progress(feedline.connect(control), name, _load(source), refresh)
+    print(f"{name} is ready as version {found['version']}: {count_samples(found)}")
+    for output in found["outputs"]:
+        shape = ", ".join("?" if extent is None else str(extent) for extent in output["shape"])
+        print(f"  {output['name']}: {output['dtype']} [{shape}] {output['layout']}".rstrip())
+
+
+def list_pipelines(
+    control: options.Control = DEFAULT_URL,
+    as_json: Annotated[bool, flag("json", "Print the descriptions as JSON.")] = False,
+) -> None:
+    """Show the registered pipelines and the workers."""
+    client = feedline.connect(control)
+    pipelines, workers = client.pipelines(), client.workers()
+    if as_json:
+        print(json.dumps({"pipelines": pipelines, "workers": workers}, indent=1))
+        return
+    columns = {"PIPELINE": "name", "VERSION": "version", "STATUS": "status", "SAMPLES": "samples", "NOTE": "reason"}
+    _print_table(columns, pipelines, "No pipelines. Add one with `feedline register`.")
+    print()
+    columns = {"WORKER": "address", "DEVICE": "device", "THREADS": "threads", "LOADERS": "loaders"}
+    _print_table(columns, workers, "No workers. Start one with `feedline worker`.")
+
+
+def register_with_progress(client: feedline.Client, name: str, pipeline: Any, refresh: bool = False) -> dict[str, Any]:
+    console = Console(stderr=True)
+    with (
+        console.status("Waiting for a worker to list the data set") as status,
+        warnings.catch_warnings(action="ignore"),
+    ):
+
+        def show(listed: int) -> None:
+            line = f"Listing the data set: {listed:,} samples so far"
+            if console.is_terminal:
+                status.update(line)
+            else:
+                console.print(line)
+
+        found = client.register(name, pipeline, refresh=refresh, progress=show)
+    for warning in found["warnings"]:
+        print(f"warning: {warning}", file=sys.stderr)
+    return found
+
+
+def count_samples(description: dict[str, Any]) -> str:
+    if description["samples"] is None:
+        return "an endless stream"
+    classes = len(description["classes"])
+    return f"{description['samples']:,} samples" + (f" in {classes:,} classes" if classes > 1 else "")
+
+
+def _print_table(columns: dict[str, str], rows: list[dict[str, Any]], if_empty: str) -> None:
+    table = Table(*columns, box=None, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*("" if row[key] is None else str(row[key]) for key in columns.values()))
+    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 10_000)
+    console.print(table if rows else if_empty)
+
+
+def _load(source: str) -> Any:
+    script, colon, function = source.rpartition(":")
+    is_python = bool(colon) and script.endswith(".py")
+    path = Path(script if is_python else source)
+    if not is_python and path.suffix == ".py":
+        raise ArgumentError(f"say which function of {path} builds the pipeline, as in {path}:train.")
+    try:
+        text = path.read_bytes()
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror}.") from None
+    if is_python:
+        return _call(path, function)
+    try:
+        return load_pipeline_json(text)
+    except ArgumentError as error:
+        raise ArgumentError(f"{path}: {error}") from None
+
+
+def _call(path: Path, function: str) -> Any:
+    sys.path.insert(0, str(path.resolve().parent))  # as when it is run, so that it finds its neighbours
+    try:
+        names = runpy.run_path(str(path), run_name=path.stem)
+        if function not in names:
+            known = [name for name, value in names.items() if callable(value) and not name.startswith("_")]
+            raise ArgumentError(f"{path} defines no '{function}'. {suggestion(function, known)}")
+        return names[function]() if callable(names[function]) else names[function]
+    except FeedlineError:
+        raise
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f"{path}, line {lines[-1]}" if lines else path
+        raise ArgumentError(f"{where}: {type(error).__name__}: {error}") from None
