@@ -9,6 +9,7 @@ import enum
 import math
 import numbers
 import os
+import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ ENUMS: dict[str, dict[str, enum.IntEnum]] = {
     "interp": {t.name.lower().removeprefix("interp_"): t for t in types.DALIInterpType},
     "image_type": {t.name.lower(): t for t in types.DALIImageType},
 }
+# Zero, and the surrogates that do not stand for a byte of a file name.
+_NOT_IN_A_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 _repr = reprlib.Repr()
@@ -192,7 +195,7 @@ def _as_float(value: Any) -> float | None:
 
 def _as_str(value: Any) -> str | None:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    return str(text) if isinstance(text, str) and "\0" not in text else None
+    return str(text) if isinstance(text, str) and not _NOT_IN_A_PATH.search(text) else None
 
 
 def _as_enum(members: Mapping[str, enum.IntEnum], value: Any) -> str | None:

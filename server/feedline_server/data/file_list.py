@@ -37,7 +37,7 @@ def list_named(roots: Roots, folder: str, entries: Iterable[tuple[str, str, int]
                 raise DataError(f"{path} is not a file.")
         except OSError as error:
             raise DataError(f"{where}: cannot read {path}: {error.strerror}. Check the name and 'file_root'.") from None
-        except (DataError, UnicodeError) as error:
+        except DataError as error:
             raise DataError(f"{where}: {error}") from None
         builder.add(name, label, status.st_size)
     return builder.finish()

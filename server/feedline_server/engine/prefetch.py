@@ -6,6 +6,7 @@ Every hand-over is a SimpleQueue, tokens for room included, because `stop` must 
 """
 
 import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -14,7 +15,7 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 
 from feedline._settings import QueueDepth
-from feedline.errors import LimitError
+from feedline.errors import FeedlineError, LimitError
 from feedline_server.engine.core import Engine, Work
 from feedline_server.engine.program import Prepared
 
@@ -135,6 +136,15 @@ def _tokens(count: int) -> SimpleQueue[None]:
 
 
 def _explained(error: BaseException) -> BaseException:
+    """Feedline's own errors lose their tracebacks, whose cycles would hold batches until a garbage collection."""
     if isinstance(error, MemoryError):
-        return LimitError(f"there is not enough memory for the batch ({error}). Use a smaller batch or queue depth.")
-    return error
+        bare: FeedlineError = LimitError(f"there is not enough memory ({error}). Use a smaller batch or queue depth.")
+    elif isinstance(error, FeedlineError):
+        bare = type(error)(*error.args)
+    else:
+        return error
+    link: BaseException | None = error
+    while link:
+        traceback.clear_frames(link.__traceback__)
+        link = link.__context__
+    return bare

@@ -138,8 +138,7 @@ class _Delivery:
                 return wire.FeedResponse(batch=self._deliver(job))
             if job.destination:
                 self._slots.put_back(job.destination)
-            error, job.error = job.error, None  # its traceback leads back to the job, and would keep the batch
-            if error and not job.cancelled:
+            if (error := job.error) and not job.cancelled:
                 log.warning("a batch failed: %s", error, exc_info=None if isinstance(error, FeedlineError) else error)
                 kind, message = encode_error(error)
                 return wire.FeedResponse(failure=wire.Failure(ticket=job.ticket, type=kind, message=message))

@@ -1,7 +1,6 @@
 """Reads image files with libjpeg-turbo and Pillow. Either way the pixels are Pillow's."""
 
 import io
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,10 +19,6 @@ _APP1, _START_OF_SCAN = 0xE1, 0xDA
 _JPEG_DAMAGE = ("premature end of data segment", "bad Huffman code", "bad arithmetic code", "instead of RST")
 _GRAY_MODES = ("1", "L", "LA", "La", "I", "F")
 _UNDO_ORIENTATION = {6: 8, 8: 6}
-
-# MAX_PIXELS is enforced here, and damaged metadata is no reason to warn once an epoch.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-warnings.filterwarnings("ignore", message="Corrupt EXIF data|Truncated File Read", module="PIL")
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ struct Taps {
     const double centre = sample.origin[axis] + index * sample.step[axis], spread = sample.spread[axis];
     kind = sample.filter[axis];
     last_index = sample.source_extents[axis + 1] - 1;
-    const double support = spread * (kind == CUBIC ? 2 : kind == LANCZOS ? 3 : 1);
+    const double support = spread * (kind == CUBIC ? 2 : kind == LANCZOS ? 3 : 1) - 1e-7;  // as in map_loops.py
     first = kind == NEAREST ? int(floor(centre)) : int(floor(centre - 0.5 - support)) + 1;
     count = kind == NEAREST ? 1 : int(ceil(centre - 0.5 + support)) - first;
     dt = 1 / float(spread);

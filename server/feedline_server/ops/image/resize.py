@@ -101,7 +101,7 @@ class Resize(Resampler):
         if len(limit) not in (1, rank):
             raise ArgumentError(f"'max_size' has {len(limit)} values. Give one, or one for each of the {rank} {_AXES}.")
         limit = np.where(limit > 0, limit, np.inf)
-        given, scales = asked != 0, np.abs(asked) / region
+        given, scales = asked != 0, _single(np.abs(asked) / region)
         count = given.sum(axis=1, keepdims=True)
         if mode in ("default", "stretch"):
             mean = np.where(given, scales, 1).prod(axis=1, keepdims=True) ** (1 / np.maximum(count, 1))
@@ -110,9 +110,7 @@ class Resize(Resampler):
             bounds = np.where(given, scales, np.inf if mode == "not_larger" else 0)
             scale = (np.min if mode == "not_larger" else np.max)(bounds, axis=1, keepdims=True)
             length = region * np.minimum(np.where(count > 0, scale, 1), (limit / region).min(axis=1, keepdims=True))
-        # Single precision, as DALI has it, so that a size of exactly k + 1/2 rounds the same way.
-        with np.errstate(over="ignore"):
-            return np.where(asked < 0, -length, length).astype(np.float32).astype(np.float64)
+        return _single(np.where(asked < 0, -length, length))
 
     def _asked(self, batch: Batch | None, rank: int) -> tuple[np.ndarray, str]:
         if self.size.given:
@@ -160,6 +158,12 @@ class RandomResizedCrop(RandomWindow, Resampler):
         low, high, size = np.zeros((len(batch), 3)), np.ones((len(batch), 3)), np.ones((len(batch), 3))
         low[:, 1:], high[:, 1:], size[:, 1:] = corner, corner + window, self.size
         self.resample(batch, mapping, low, high, size)
+
+
+def _single(values: np.ndarray) -> np.ndarray:
+    """DALI works sizes out in single precision, which decides how one of exactly k + 1/2 is rounded."""
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32).astype(np.float64)
 
 
 def _spatial_rank(layout: str) -> int:

@@ -1,0 +1,30 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.support", "tests.service.harness")
+
+from tests.emulation import emulated_gpu  # noqa: E402
+from tests.support import make_dataset  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_outside(monkeypatch):
+    for name in ("RANK", "WORLD_SIZE", "FEEDLINE_CONTROL"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on the CPU, on the emulated GPU and, under `-m gpu`, on a real one."""
+    if request.param == "emulated":
+        with emulated_gpu():
+            yield request.param
+    else:
+        yield request.param
+
+
+@pytest.fixture(scope="session")
+def data_root(tmp_path_factory):
+    """Holds `train`: 53 JPEGs of different sizes in four classes."""
+    root = tmp_path_factory.mktemp("data")
+    make_dataset(root / "train", 53)
+    return root

@@ -1,0 +1,56 @@
+"""Compiles a kernel for a real GPU with NVRTC, and for the host with g++."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from cuda.bindings import nvrtc
+
+HEADER = Path(__file__).with_name("host_cuda.hpp")
+CACHE = Path(__file__).parents[2] / "build" / "emulation"
+ENTRY = """
+extern "C" bool launch(unsigned x, unsigned y, unsigned threads, void** values, const size_t* sizes, size_t count) {{
+  return emulation::launch<{name}>({{x, y, 1}}, threads, values, sizes, count, {barriers});
+}}
+"""
+GXX = "g++ -std=c++17 -O1 -shared -fPIC -ffp-contract=off -fno-gnu-unique -fno-strict-aliasing -x c++ -".split()
+
+
+def compile_for_gpu(source, options, architecture="sm_90"):
+    """Return the machine code. This needs no GPU."""
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    try:
+        flags = [flag.encode() for flag in (*options, f"--gpu-architecture={architecture}")]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(f"NVRTC: {log.decode()}")
+        code = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, code)
+        return code
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@functools.cache
+def compile_for_host(source, name, options):
+    text = HEADER.read_text() + source + ENTRY.format(name=name, barriers=int("__syncthreads" in source))
+    library = CACHE / f"{hashlib.sha256(repr((text, options, GXX)).encode()).hexdigest()[:24]}.so"
+    if not library.exists():
+        compile_for_gpu(source, options)
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            built = Path(scratch) / "kernel.so"
+            result = subprocess.run([*GXX, "-o", built], input=text, capture_output=True, text=True)
+            if result.returncode:
+                raise RuntimeError(f"g++: {result.stderr}")
+            os.replace(built, library)
+    launch = ctypes.CDLL(str(library)).launch
+    launch.argtypes = [ctypes.c_uint] * 3 + [ctypes.c_void_p] * 2 + [ctypes.c_size_t]
+    launch.restype = ctypes.c_bool
+    return launch

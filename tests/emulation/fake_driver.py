@@ -1,0 +1,176 @@
+"""The driver calls that Feedline makes. Shared GPU memory is a memfd; types and constants are the real ones."""
+
+import ctypes
+import functools
+import mmap
+import os
+from types import SimpleNamespace
+
+from cuda.bindings import driver as real
+
+from tests.emulation import streams
+from tests.emulation.fake_cupy import copy_later
+
+GRANULARITY = 1 << 21
+MAP_FIXED = 0x10
+DESCRIPTOR = real.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+ON_DEVICE = real.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_void_p
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def __getattr__(name):
+    if name.startswith("CU"):
+        return getattr(real, name)
+    raise AttributeError(name)
+
+
+def call(function, needs_context=True):
+    assert hasattr(real, function.__name__)
+
+    @functools.wraps(function)
+    def answer(*args):
+        if needs_context and not getattr(streams.local, "contexts", 0):
+            return (real.CUresult.CUDA_ERROR_INVALID_CONTEXT,)
+        result = function(*args)
+        return (result,) if isinstance(result, real.CUresult) else (real.CUresult.CUDA_SUCCESS, result)
+
+    return answer
+
+
+call_without_context = functools.partial(call, needs_context=False)
+
+
+@call_without_context
+def cuInit(flags):
+    pass
+
+
+@call_without_context
+def cuDeviceGetCount():
+    return 1
+
+
+@call_without_context
+def cuDeviceGet(ordinal):
+    return real.CUresult.CUDA_ERROR_INVALID_DEVICE if ordinal else 0
+
+
+@call_without_context
+def cuDeviceGetUuid(device):
+    return SimpleNamespace(bytes=os.environ.get("EMULATED_GPU", "first").encode().ljust(16))
+
+
+@call_without_context
+def cuDevicePrimaryCtxRetain(device):
+    return "primary"
+
+
+@call_without_context
+def cuCtxPushCurrent(context):
+    streams.local.contexts = getattr(streams.local, "contexts", 0) + 1
+
+
+@call
+def cuCtxPopCurrent():
+    streams.local.contexts -= 1
+
+
+@call
+def cuCtxSynchronize():
+    streams.default.synchronize()
+
+
+@call
+def cuMemGetAllocationGranularity(properties, option):
+    return GRANULARITY
+
+
+@call
+def cuMemCreate(size, properties, flags):
+    assert size % GRANULARITY == 0
+    assert (properties.requestedHandleTypes, properties.location.type) == (DESCRIPTOR, ON_DEVICE)
+    handle = os.memfd_create("emulated-gpu")
+    os.ftruncate(handle, size)
+    return handle
+
+
+@call
+def cuMemExportToShareableHandle(handle, kind, flags):
+    return os.dup(handle)
+
+
+@call
+def cuMemImportFromShareableHandle(descriptor, kind):
+    return os.dup(descriptor)
+
+
+@call
+def cuMemRelease(handle):
+    os.close(handle)
+
+
+@call
+def cuMemAddressReserve(size, alignment, address, flags):
+    return libc.mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+
+
+@call
+def cuMemMap(pointer, size, offset, handle, flags):
+    assert size == os.fstat(handle).st_size
+    assert libc.mmap(pointer, size, 0, mmap.MAP_SHARED | MAP_FIXED, handle, offset) == pointer
+
+
+@call
+def cuMemSetAccess(pointer, size, descriptions, count):
+    assert descriptions[0].location.type == ON_DEVICE and count == 1
+    libc.mprotect(pointer, size, mmap.PROT_READ | mmap.PROT_WRITE)
+
+
+@call
+def cuMemUnmap(pointer, size):
+    libc.mprotect(pointer, size, 0)
+
+
+@call
+def cuMemAddressFree(pointer, size):
+    libc.munmap(pointer, size)
+
+
+@call
+def cuMemcpyDtoDAsync(target, source, nbytes, stream):
+    copy_later(target, source, nbytes, stream)
+
+
+@call
+def cuMemcpyDtoH(target, source, nbytes):
+    ctypes.memmove(target, source, nbytes)
+
+
+@call
+def cuEventCreate(flags):
+    return streams.Event()
+
+
+@call
+def cuEventRecord(event, stream):
+    event.record(streams.by_handle[stream])
+
+
+@call
+def cuEventQuery(event):
+    return None if event.done else real.CUresult.CUDA_ERROR_NOT_READY
+
+
+@call
+def cuEventSynchronize(event):
+    event.synchronize()
+
+
+@call
+def cuEventDestroy(event):
+    pass

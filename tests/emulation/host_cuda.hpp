@@ -1,0 +1,84 @@
+// Just enough of CUDA C++ for g++ to run a kernel: blocks one after another, and a fiber for each thread.
+#include <math.h>
+#include <stddef.h>
+#include <ucontext.h>
+
+#define __global__
+#define __device__
+#define __shared__ static
+
+struct Index { unsigned x, y, z; };
+static Index threadIdx, blockIdx, blockDim, gridDim;
+
+template <class T> T min(T a, T b) { return a < b ? a : b; }
+template <class T> T max(T a, T b) { return a < b ? b : a; }
+inline float sinpif(float x) { return sin(M_PI * x); }
+
+namespace emulation {
+
+constexpr size_t STACK_BYTES = 1 << 16, MAX_THREADS = 1024;
+struct Fiber { ucontext_t context; bool finished; alignas(16) char stack[STACK_BYTES]; };
+static Fiber fibers[MAX_THREADS];
+static ucontext_t turnstile;
+static void (*thread_body)();
+
+inline void fiber_main() {
+  thread_body();
+  fibers[threadIdx.x].finished = true;
+}
+
+// Gives each thread a turn up to its next barrier, until all have returned.
+inline void run_block_on_fibers() {
+  for (unsigned t = 0; t < blockDim.x; t++) {
+    Fiber& fiber = fibers[t];
+    getcontext(&fiber.context);
+    fiber.context.uc_stack.ss_sp = fiber.stack;
+    fiber.context.uc_stack.ss_size = STACK_BYTES;
+    fiber.context.uc_link = &turnstile;
+    fiber.finished = false;
+    makecontext(&fiber.context, fiber_main, 0);
+  }
+  for (unsigned running = blockDim.x; running;) {
+    for (unsigned t = 0; t < blockDim.x; t++) {
+      if (fibers[t].finished) continue;
+      threadIdx.x = t;
+      swapcontext(&turnstile, &fibers[t].context);
+      running -= fibers[t].finished;
+    }
+  }
+}
+
+template <auto kernel> struct Arguments {
+  static inline void** values;
+  template <class... Params, class... Bound> static void call(void (*)(Params...), Bound... bound) {
+    if constexpr (sizeof...(Bound) == sizeof...(Params)) kernel(*static_cast<Params*>(bound)...);
+    else call(kernel, bound..., values[sizeof...(Bound)]);
+  }
+  static void thread() { call(kernel); }
+
+  // As on a GPU, arguments are raw bytes; unlike there, a wrong count or size is reported.
+  template <class... Params> static bool fit(void (*)(Params...), const size_t* sizes, size_t count) {
+    size_t i = 0;
+    return count == sizeof...(Params) && ((sizes[i++] == sizeof(Params)) && ...);
+  }
+};
+
+template <auto kernel>
+bool launch(Index grid, unsigned threads, void** values, const size_t* sizes, size_t count, bool has_barriers) {
+  if (!Arguments<kernel>::fit(kernel, sizes, count)) return false;
+  Arguments<kernel>::values = values;
+  thread_body = Arguments<kernel>::thread;
+  gridDim = grid;
+  blockDim = {threads, 1, 1};
+  for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++) {
+    for (blockIdx.x = 0; blockIdx.x < grid.x; blockIdx.x++) {
+      if (has_barriers) run_block_on_fibers();
+      else for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) thread_body();
+    }
+  }
+  return true;
+}
+
+}  // namespace emulation
+
+inline void __syncthreads() { swapcontext(&emulation::fibers[threadIdx.x].context, &emulation::turnstile); }

@@ -1,0 +1,47 @@
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from feedline import fn
+from feedline._schema import ENUMS
+from tests.support import apply, assert_same
+
+TYPES = [np.dtype(name) for name in ENUMS["dtype"]]
+EDGES = [sign * 2**bits + step for bits in (0, 7, 8, 15, 16, 31, 32, 63, 64) for sign in (1, -1) for step in (-1, 0, 1)]
+FRACTIONS = [0.2, 0.49999997, 0.5, -0.5, 1.5, 2.5, -2.5, 254.5, 255.5, 1e30, -1e30, math.inf, -math.inf, math.nan]
+
+
+def values_of(dtype):
+    if dtype.kind == "b":
+        return np.array([False, True])
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return np.array(EDGES + FRACTIONS, np.float64).astype(dtype)
+    return np.array([value for value in EDGES if np.iinfo(dtype).min <= value <= np.iinfo(dtype).max], dtype)
+
+
+def exactly(value, dtype):
+    """The rule in Python's unbounded numbers."""
+    if value != value:
+        return 0
+    if math.isfinite(value):
+        value = int(abs(Fraction(value)) + Fraction(1, 2)) * (1 if value > 0 else -1)
+    return value != 0 if dtype.kind == "b" else min(max(value, np.iinfo(dtype).min), np.iinfo(dtype).max)
+
+
+@pytest.mark.parametrize("source", TYPES, ids=str)
+def test_every_conversion_rounds_and_saturates(device, source):
+    values = values_of(source)
+    for target in TYPES:
+        with np.errstate(over="ignore"):
+            want = values.astype(target) if target.kind == "f" else [exactly(v, target) for v in values.tolist()]
+        got = apply(device, lambda x, target=target: fn.cast(x, dtype=target), [values, values[:0]], layout=None)
+        assert_same(got, [np.array(want, target), np.empty(0, target)])
+
+
+def test_a_batch_larger_than_one_run_or_block(device):
+    values = np.linspace(-300, 300, 200_001, dtype=np.float32) + np.float32(0.0001)
+    got = apply(device, lambda x: fn.cast(x, dtype="int8"), [values], layout=None)
+    assert_same(got, [np.trunc(values.astype(float) + np.copysign(0.5, values)).clip(-128, 127).astype(np.int8)])

@@ -1,0 +1,53 @@
+import json
+import re
+
+import numpy as np
+import pytest
+
+import feedline
+from feedline import fn, types
+from feedline._graph import catalogue
+from tests.support import DATA, run_on
+
+FOLDER = DATA / "conformance"
+
+
+def is_supported(case):
+    used = re.findall(r"fn\.([\w.]+)\(", case["expr"])
+    return bool(used) and set(used) <= set(catalogue()) and "Constant" not in case["expr"]
+
+
+CASES = [case for file in sorted(FOLDER.glob("*.json")) for case in json.loads(file.read_text()) if is_supported(case)]
+
+
+def evaluate(case, arrays, device):
+    scope = {"fn": fn, "types": types, "np": np}
+    for number, spec in enumerate(case["inputs"]):
+        samples = [arrays[key] for key in spec["samples"]]
+        node = fn.external_source(lambda samples=samples: samples, layout=spec["layout"])
+        scope[f"x{number}"] = node if device == "cpu" or spec.get("cpu") else node.gpu()
+    pipeline = feedline.Pipeline(case["batch_size"], num_threads=1)
+    pipeline.set_outputs(eval(case["expr"], scope))
+    return run_on(device, pipeline)
+
+
+def test_no_case_of_the_present_operators_is_left_out():
+    assert len(CASES) >= 59
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_recorded_case(case, device):
+    with np.load(FOLDER / f"{case['id'].partition('-')[0]}.npz") as file:
+        arrays = {key: file[key] for part in case["inputs"] + case.get("outputs", []) for key in part["samples"]}
+    if case.get("error"):
+        with pytest.raises(feedline.FeedlineError):
+            evaluate(case, arrays, device)
+        return
+    for got, want in zip(evaluate(case, arrays, device), case["outputs"], strict=True):
+        assert got.layout() == want["layout"]
+        for sample, key in zip(got, want["samples"], strict=True):
+            assert (sample.dtype.name, sample.shape) == (want["dtype"], arrays[key].shape)
+            if case["atol"] or case["rtol"]:
+                np.testing.assert_allclose(sample.astype(float), arrays[key].astype(float), case["rtol"], case["atol"])
+            else:
+                np.testing.assert_array_equal(sample, arrays[key])

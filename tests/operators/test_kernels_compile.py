@@ -1,0 +1,74 @@
+"""NVRTC needs no GPU. The emulation also passes it every variant that a test runs."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from feedline._schema import ENUMS
+from feedline_server.engine.device import COMPILE_OPTIONS, Gpu
+from feedline_server.graph.kernel import Kernel
+from feedline_server.ops.cast import cast_kernel
+from feedline_server.ops.image.map_gpu import map_kernel
+from tests.emulation import emulated_gpu
+from tests.emulation.compilers import compile_for_gpu
+from tests.support import ROOT
+
+TYPES = [np.dtype(name) for name in ENUMS["dtype"]]
+U8, F16, F32 = map(np.dtype, ("uint8", "float16", "float32"))
+FLAGS = [False, True]
+
+
+def assert_compiles(kernel, architecture="sm_90"):
+    assert kernel.name.encode() in compile_for_gpu(kernel.source(), COMPILE_OPTIONS, architecture)
+
+
+def test_these_are_all_the_kernels():
+    assert sorted(path.name for path in (ROOT / "server").rglob("*.cu")) == ["cast.cu", "map.cu"]
+
+
+@pytest.mark.parametrize("source", TYPES, ids=str)
+def test_every_cast(source):
+    for target in TYPES:
+        assert_compiles(cast_kernel(source, target))
+
+
+@pytest.mark.parametrize("group", [1, 2, 3, 4])
+def test_every_set_of_map_options(group):
+    for resample, triangles, normalize in itertools.product(FLAGS, repeat=3):
+        assert_compiles(map_kernel((U8, U8, F16, F16), resample, triangles, normalize, group))
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_map_with_every_type_in_every_role(dtype):
+    assert_compiles(map_kernel((dtype, dtype, dtype, dtype), False, False, True, 3))
+    assert_compiles(map_kernel((dtype, F32, dtype, F16), True, False, False, 3))
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_89", "sm_100", "sm_120"])
+def test_the_recipe_on_other_architectures(architecture):
+    assert_compiles(map_kernel((U8, U8, F16, F16), True, True, True, 3), architecture)
+
+
+def test_a_broken_kernel_is_reported():
+    with pytest.raises(RuntimeError, match="undefined"):
+        compile_for_gpu('extern "C" __global__ void k() { nothing(); }', COMPILE_OPTIONS)
+
+
+def test_the_emulation_honours_barriers_and_runs_work_late(tmp_path):
+    (tmp_path / "reverse.cu").write_text("""
+        extern "C" __global__ void reverse(T* data) {
+          __shared__ T tile[64];
+          tile[threadIdx.x] = data[blockIdx.x * 64 + threadIdx.x];
+          __syncthreads();
+          data[blockIdx.x * 64 + threadIdx.x] = tile[63 - threadIdx.x];
+        }""")
+    values, result = np.arange(128, dtype=np.float32), np.zeros(128, np.float32)
+    with emulated_gpu():
+        stream = Gpu(0).stream()
+        data = stream.upload(values)
+        stream.launch(Kernel.of(tmp_path / "reverse.cu", "reverse", T=F32), (2,), 64, [data])
+        stream.copy(result, data, result.nbytes)
+        assert not result.any()
+        stream.wait()
+    np.testing.assert_array_equal(result, values.reshape(2, 64)[:, ::-1].ravel())

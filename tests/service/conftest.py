@@ -1,0 +1,31 @@
+import pytest
+
+from tests.service.harness import Service, contents
+from tests.support import recipe
+
+
+@pytest.fixture(scope="session")
+def service(data_root):
+    """A control plane and a CPU worker that tests share, with the recipe registered as "train"."""
+    with Service(data_root) as running:
+        running.add_worker()
+        running.client.register("train", recipe(size=96))
+        yield running
+
+
+@pytest.fixture
+def client(service):
+    return service.client
+
+
+@pytest.fixture(scope="session")
+def two_epochs(service):
+    with service.client.loader("train", zero_copy=False) as loader:
+        return [contents(loader), contents(loader)]
+
+
+@pytest.fixture
+def own_service(data_root):
+    """A control plane without a worker, which the test may break."""
+    with Service(data_root) as running:
+        yield running

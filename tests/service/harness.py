@@ -1,0 +1,112 @@
+"""Runs the service as real, separate processes."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+import psutil
+
+import feedline
+from tests.support import ROOT
+
+FEEDLINE = [sys.executable, "-m", "feedline_server"]
+EMULATED = [sys.executable, "-m", "tests.emulation"]
+
+
+def eventually(condition, seconds=60):
+    """Wait for a state. The limit only stops a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+class Daemon:
+    def __init__(self, *arguments, program=FEEDLINE, env=None):
+        self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        environment = os.environ | (env or {})
+        command = [*program, *map(str, arguments)]
+        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, cwd=ROOT, env=environment)
+
+    @property
+    def log(self):
+        with open(self._log.name) as file:
+            return file.read()
+
+    def wait_for(self, pattern):
+        def look():
+            ended, match = self.process.poll() is not None, re.search(pattern, self.log)
+            assert match or not ended, self.log
+            return match
+
+        return eventually(look)
+
+    def usage(self):
+        process = psutil.Process(self.process.pid)
+        with open(f"/proc/{process.pid}/maps") as maps:
+            segments = sum("memfd:" in line for line in maps)
+        counts = {"threads": process.num_threads(), "descriptors": process.num_fds(), "segments": segments}
+        return counts | {"megabytes": process.memory_info().rss >> 20}
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.kill()
+            print(self.log)  # shown if the test failed
+            self._log.close()
+
+
+class Service(contextlib.ExitStack):
+    """A control plane, and workers as they are added."""
+
+    def __init__(self, data_root):
+        super().__init__()
+        self.data_root = data_root
+        self.folder = self.enter_context(tempfile.TemporaryDirectory())
+        self.start_control()
+
+    def start_control(self, port=0):
+        self.control = self.enter_context(Daemon("control", "--port", port, "--state-dir", self.folder))
+        self.url, self.port = self.control.wait_for(r"serving at (\S+:(\d+));").groups()
+        self.client = feedline.connect(self.url)
+
+    def add_worker(self, device="cpu", *arguments, env=None):
+        options = ["--control", self.url, "--data-root", self.data_root, "--socket-dir", self.folder, *arguments]
+        program, kind = EMULATED if device == "emulated" else FEEDLINE, "cpu" if device == "cpu" else "gpu"
+        self.worker = self.enter_context(Daemon("worker", *options, "--device", kind, program=program, env=env))
+        self.address = self.worker.wait_for(r"worker at (\S+)")[1]
+        eventually(lambda: self.address in [worker["address"] for worker in self.client.workers()])
+        return self.worker
+
+    def wait_until_idle(self):
+        eventually(lambda: not any(worker["loaders"] for worker in self.client.workers()))
+
+
+def to_numpy(array):
+    if isinstance(array, np.ndarray):
+        return array
+    return array.cpu().numpy() if hasattr(array, "cpu") else array.get()
+
+
+def contents(batches):
+    """Everything that the batches hold, copied as they come."""
+    return [(batch.indices.tolist(), *(to_numpy(output).tobytes() for output in batch)) for batch in batches]
+
+
+def indices(batches):
+    return [index for batch in batches for index in batch.indices[batch.mask].tolist()]

@@ -1,0 +1,64 @@
+"""Data and pipelines that many tests use."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import feedline
+from feedline import fn, pipeline_def, types
+from feedline_server.cli.demo import PHOTOS
+
+ROOT = Path(__file__).parent.parent
+DATA = Path(__file__).parent / "data"
+MEAN, STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
+
+
+def make_dataset(folder, count):
+    """Cut pictures out of the demo's photographs, with one class for each photograph."""
+    random = np.random.default_rng(0)
+    photos = sorted(PHOTOS.glob("*.jpg"))
+    for number in range(count):
+        photo = photos[number % len(photos)]
+        left, top, width, height = *random.integers(0, 100, 2), *random.integers(90, 200, 2)
+        (folder / photo.stem).mkdir(parents=True, exist_ok=True)
+        picture = Image.open(photo).crop((left, top, left + width, top + height))
+        picture.save(folder / photo.stem / f"{number:03}.jpg", quality=90, subsampling=number % 3)
+
+
+@pipeline_def(batch_size=8, seed=7, output_names=["images", "labels"])
+def recipe(file_root="train", size=64, **reader):
+    jpegs, labels = fn.readers.file(file_root=file_root, **({"random_shuffle": True} | reader))
+    images = fn.decoders.image_random_crop(jpegs, device="mixed")
+    images = fn.resize(images, size=[size, size])
+    images = fn.crop_mirror_normalize(images, dtype=types.FLOAT16, mirror=fn.random.coin_flip(), mean=MEAN, std=STD)
+    return images, labels
+
+
+def run_on(device, pipeline):
+    """One batch, after making sure that it was computed where the test says."""
+    outputs = pipeline.run()
+    assert (pipeline._run._engine._engine.gpu is not None) == (device != "cpu")
+    return outputs
+
+
+def apply(device, graph, samples, layout="HWC", **settings):
+    """The samples that `graph` makes of these."""
+    pipeline = feedline.Pipeline(len(samples), **settings)
+    source = fn.external_source(lambda: samples, layout=layout)
+    pipeline.set_outputs(graph(source if device == "cpu" else source.gpu()))
+    return list(run_on(device, pipeline)[0])
+
+
+def noise(shapes, dtype=np.uint8, seed=0):
+    random = np.random.default_rng(seed)
+    return [(random.random(shape) * 255.9).astype(dtype) for shape in shapes]
+
+
+def assert_same(got, want, atol=0):
+    assert [(a.shape, a.dtype) for a in got] == [(a.shape, a.dtype) for a in want]
+    for one, other in zip(got, want, strict=True):
+        if atol:
+            np.testing.assert_allclose(one.astype(np.float64), other.astype(np.float64), rtol=0, atol=atol)
+        else:
+            np.testing.assert_array_equal(one, other)
