@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -74,10 +75,12 @@ class Daemon:
 class Service(contextlib.ExitStack):
     """A control plane, and workers as they are added."""
 
-    def __init__(self, data_root):
+    def __init__(self, data_root, state_from=None):
         super().__init__()
         self.data_root = data_root
         self.folder = self.enter_context(tempfile.TemporaryDirectory())
+        if state_from:
+            shutil.copy(state_from, self.folder)
         self.start_control()
 
     def start_control(self, port=0):

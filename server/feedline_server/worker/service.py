@@ -19,8 +19,8 @@ from feedline_server.worker.versions import Versions
 log = logging.getLogger("feedline.worker")
 
 MAX_LOADERS = 256
-# Under gRPC's default limit of 4 MiB a message. One message for a whole batch is several times slower.
-_CHUNK_BYTES = 1 << 21
+# Measured on loopback: both 256 KiB and 2 MiB were slower.
+_CHUNK_BYTES = 1 << 20
 # The details of a status travel in a header, and gRPC drops a call whose headers pass 8 KiB.
 _MAX_DETAILS = 800
 
