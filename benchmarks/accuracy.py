@@ -28,7 +28,7 @@ def main() -> None:
     for index in range(len(listing)):
         whole, small = (output.at(0) for output in pipeline.run())
         picture = ImageOps.exif_transpose(Image.open(os.path.join(options.folder, listing.name(index)))).convert("RGB")
-        exact += np.array_equal(whole, picture)
+        exact += np.array_equal(whole, np.asarray(picture))
         means.append(
             np.abs(small.astype(int) - np.asarray(picture.resize((224, 224), Image.Resampling.BILINEAR))).mean()
         )

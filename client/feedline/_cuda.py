@@ -39,7 +39,7 @@ class CudaDevice:
         properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.requestedHandleTypes = self._descriptor_type
         self._locate(properties.location)
-        with self._current():
+        with self.current():
             minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
             unit = int(self._call("cuMemGetAllocationGranularity", properties, minimum))
             size = -(-max(least, 1) // unit) * unit
@@ -48,7 +48,7 @@ class CudaDevice:
                 return memory, int(self._call("cuMemExportToShareableHandle", handle, self._descriptor_type, 0))
 
     def import_shared(self, descriptor: int, size: int) -> "SharedMemory":
-        with self._current():
+        with self.current():
             imported = self._call("cuMemImportFromShareableHandle", descriptor, self._descriptor_type)
             with self._releasing(imported) as handle:
                 return self._map(handle, size)
@@ -56,24 +56,24 @@ class CudaDevice:
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         """Queue a copy within the device."""
         if nbytes:
-            with self._current():
+            with self.current():
                 self._call("cuMemcpyDtoDAsync", target, source, nbytes, stream)
 
     def download(self, target: int, source: int, nbytes: int) -> None:
         """Copy to host memory, and wait for it."""
         if nbytes:
-            with self._current():
+            with self.current():
                 self._call("cuMemcpyDtoH", target, source, nbytes)
 
     def record(self, stream: int) -> Any:
         """An event behind all that is queued on `stream`. Pass it to `passed` until that says True."""
-        with self._current():
+        with self.current():
             event = self._call("cuEventCreate", self._driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
             self._call("cuEventRecord", event, stream)
             return event
 
     def passed(self, event: Any, wait: bool) -> bool:
-        with self._current():
+        with self.current():
             if not wait and self._driver.cuEventQuery(event)[0] == self._driver.CUresult.CUDA_ERROR_NOT_READY:
                 return False
             self._call("cuEventSynchronize", event)
@@ -82,11 +82,12 @@ class CudaDevice:
 
     @functools.cached_property
     def _context(self) -> Any:
-        # Only once memory is shared, since a context costs hundreds of megabytes.
+        # Only when needed, since a context costs hundreds of megabytes.
         return self._call("cuDevicePrimaryCtxRetain", self._device)
 
     @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
+    def current(self) -> Iterator[None]:
+        """Make this the thread's device for the block, without touching any other."""
         self._call("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -118,7 +119,7 @@ class CudaDevice:
 
     def _unmap(self, undo: contextlib.ExitStack) -> None:
         # This fails only in a forked child or a broken context, where there is nothing left to free.
-        with contextlib.suppress(DeviceError), self._current():
+        with contextlib.suppress(DeviceError), self.current():
             self._call("cuCtxSynchronize")  # unlike cudaFree, unmapping does not wait for queued readers
             undo.close()
 
@@ -129,8 +130,8 @@ class CudaDevice:
     def _call(self, name: str, *args: Any) -> Any:
         try:
             status, *results = getattr(self._driver, name)(*args)
-        except RuntimeError as error:  # there is no driver to load
-            raise DeviceError(f"the NVIDIA driver cannot be used: {error}") from None
+        except RuntimeError as error:
+            raise DeviceError(f"the NVIDIA driver is missing or too old ({name} cannot be called).") from error
         if status != self._driver.CUresult.CUDA_SUCCESS:
             raise DeviceError(f"{name} failed on GPU {self.ordinal} with {status.name}.")
         return results[0] if results else None

@@ -19,7 +19,7 @@ def wait_until_ready(
     timeout: float,
     progress: Callable[[int], None] | None = None,
 ) -> dict[str, Any]:
-    """Return the description, without its graph. A listing may take any time, as long as it keeps advancing."""
+    """Return the description, without its graph. The timeout runs only while no worker is listing."""
     listed, deadline = 0, time.monotonic() + timeout
     while True:
         found = control.json("GET", f"/v1/pipelines/{name}", timeout, params={"version": version, "graph": False})
@@ -28,13 +28,13 @@ def wait_until_ready(
         if found["status"] == "failed":
             raise decode_error(found["error"], found["reason"])
         version = found["version"]
-        if found["listed"] != listed:
-            listed, deadline = found["listed"], time.monotonic() + timeout
-            if progress:
-                progress(listed)
-        if time.monotonic() + POLL_SECONDS > deadline:
+        if found["listed"] is not None:
+            deadline = time.monotonic() + timeout
+            if progress and found["listed"] != listed:
+                progress(listed := found["listed"])
+        elif time.monotonic() + POLL_SECONDS > deadline:
             raise UnavailableError(
-                f"pipeline '{name}' at {control.url} is registered, but has made no progress for {timeout:g} s: "
+                f"pipeline '{name}' at {control.url} is registered, but not ready after {timeout:g} s: "
                 f"{found['reason']}"
             )
         time.sleep(POLL_SECONDS)

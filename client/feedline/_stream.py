@@ -108,6 +108,8 @@ class WorkerStream:
         self.hang_up()
         self._channel.close()
         self._thread.join()
+        while not self._inbox.empty():  # prefetched batches would keep their memory
+            self._inbox.get()
 
     def _send(self, **message: Any) -> None:
         self._outbox.put(wire.FeedRequest(**message))

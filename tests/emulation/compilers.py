@@ -17,7 +17,19 @@ extern "C" bool launch(unsigned x, unsigned y, unsigned threads, void** values, 
   return emulation::launch<{name}>({{x, y, 1}}, threads, values, sizes, count, {barriers});
 }}
 """
-GXX = "g++ -std=c++17 -O1 -shared -fPIC -ffp-contract=off -fno-gnu-unique -fno-strict-aliasing -x c++ -".split()
+GXX = [
+    "g++",
+    "-std=c++17",
+    "-O1",
+    "-shared",
+    "-fPIC",
+    "-ffp-contract=off",
+    "-fno-gnu-unique",
+    "-fno-strict-aliasing",
+    "-x",
+    "c++",
+    "-",
+]
 
 
 def compile_for_gpu(source, options, architecture="sm_90"):

@@ -62,6 +62,7 @@ def test_lists_as_people_save_them(case):
         "a, b.jpg 1\nc.jpg -2".encode("utf-16"),
         b'"a, b.jpg","1"\r"c.jpg","-2"\r',
         b"My list;;\n;;\nfile;class;\na, b.jpg;1.0;\nc.jpg;-2;\n;;\n",
+        b"a, b.jpg 1.000000e+00\nc.jpg -2E+00",
         b"# made by a script\n  a, b.jpg \t 1  \nc.jpg    -2\n",
     ],
 )
@@ -75,6 +76,7 @@ def test_more_forms_of_a_list(tmp_path, text):
     [
         (b"a.jpg cat\na.jpg 1", "line 1: expected a path and then an integer"),
         (b"a.jpg 1\na.jpg", "line 2: expected a path"),
+        (b"a.jpg;1.000", "line 1: expected a path"),
         (b"a.jpg 1.5", "line 1: expected a path"),
         (b"a.jpg 1\n\ngone.jpg 2", "line 3: cannot read .*gone.jpg"),
         (b"a.jpg 99999999999", "line 1: .* 32 bits"),
@@ -86,6 +88,11 @@ def test_a_bad_list_names_its_line(tmp_path, text, message):
     (write(tmp_path, "a.jpg") / "list.txt").write_bytes(text)
     with pytest.raises(feedline.DataError, match=rf"list.txt,? {message}"):
         listing_of(tmp_path, file_list="list.txt")
+
+
+@pytest.mark.parametrize(("on_disk", "in_list"), [("\xe9.jpg", "e\u0301.jpg"), ("e\u0301.jpg", "\xe9.jpg")])
+def test_accents_composed_one_way_on_disk_and_another_in_the_list(tmp_path, on_disk, in_list):
+    assert entries(listing_of(write(tmp_path, on_disk), files=[in_list])) == [[on_disk, 0]]
 
 
 def test_bytes_and_labels(tmp_path):

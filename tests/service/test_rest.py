@@ -163,6 +163,23 @@ def test_registrations_wait_for_a_worker(own_service):
         client.loader("bad")
 
 
+def test_a_listing_shows_progress_and_moves_on_when_its_worker_falls_silent(own_service):
+    status = {"address": "", "host": "", "device": "cpu", "device_reason": "", "gpu_uuid": None, "threads": 1}
+    seen = []
+    with concurrent.futures.ThreadPoolExecutor() as pool, http_for(own_service) as http:
+
+        def beat(listing):
+            return http.put("/internal/v1/workers/slow", json=status | {"loaders": 0, "listing": listing}).json()[
+                "list"
+            ]
+
+        registering = pool.submit(own_service.client.register, "train", GRAPH, progress=seen.append)
+        (job,) = eventually(lambda: beat({}))
+        eventually(lambda: not beat({job["version"]: 1234}) and 1234 in seen)
+        own_service.add_worker()
+        assert registering.result()["samples"] == 53
+
+
 def test_a_registration_survives_a_killed_control_plane_and_worker(own_service, two_epochs):
     worker = own_service.add_worker()
     before = own_service.client.register("train", recipe(size=96))

@@ -78,7 +78,7 @@ def worker(
     child: Annotated[bool, typer.Option("--child", hidden=True)] = False,
     quiet: Annotated[bool, typer.Option("--quiet", hidden=True)] = False,
 ) -> None:
-    """Run a worker, which computes batches for a control plane's pipelines."""
+    """Run a worker, which joins a control plane and computes batches."""
     with _as_daemon(logging.ERROR if quiet else logging.INFO) as stack:
         if child:
             threading.Thread(target=_stop_with_parent, daemon=True).start()

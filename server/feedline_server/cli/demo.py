@@ -47,7 +47,10 @@ def demo(
     device: options.Device = DeviceChoice.auto,
     seconds: Annotated[float, flag("seconds", "How long to pull batches for.", min=0)] = 5,
 ) -> None:
-    """Start a service, register the ResNet-50 input recipe, pull batches and show the rate."""
+    """Try Feedline, with nothing to set up.
+
+    Starts a service, registers the ResNet-50 input recipe, pulls batches and shows the rate.
+    """
     from feedline_server.cli.local_service import local_service
 
     if folder is None:

@@ -1,6 +1,7 @@
 """A control plane in this process, with its workers as child processes."""
 
 import contextlib
+import logging
 import os
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from feedline_server.control.server import ControlServer
 from feedline_server.data.roots import Roots
 from feedline_server.engine.cpu import usable_cores
 
+log = logging.getLogger("feedline")
+
 _STOP_SECONDS = 10
 
 
@@ -24,10 +27,12 @@ class LocalService:
     url: str
     workers: list[subprocess.Popen[bytes]]
 
-    def require_workers(self) -> None:
-        for worker in self.workers:
-            if (status := worker.poll()) is not None:
-                raise UnavailableError(f"a worker has stopped, with status {status}.")
+    def require_workers(self, least: int = 1) -> None:
+        for worker in [worker for worker in self.workers if worker.poll() is not None]:
+            self.workers.remove(worker)
+            if len(self.workers) < least:
+                raise UnavailableError(f"a worker has stopped, with status {worker.returncode}.")
+            log.warning("a worker has stopped, with status %d; the others go on", worker.returncode)
 
 
 @contextlib.contextmanager
@@ -66,7 +71,7 @@ def local_service(
                 subprocess.Popen(arguments, stdin=subprocess.PIPE, env=environment, start_new_session=True)
             )
         while len({worker["id"] for worker in client.workers()} - earlier) < workers:
-            service.require_workers()
+            service.require_workers(workers)
             time.sleep(0.1)
         yield service
 

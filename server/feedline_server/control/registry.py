@@ -146,9 +146,12 @@ def _description(row: Any) -> dict[str, Any]:
         **row.outcome,
     }
     if row.status == "pending":
-        waiting = "no worker is up to list its data set. Start `feedline worker`."
-        reason = "a worker is listing its data set." if row.lease_ends > time.time() else waiting
-        description |= {"reason": reason, "listed": row.listed}
+        if row.lease_ends > time.time():
+            return description | {"reason": "a worker is listing its data set.", "listed": row.listed}
+        return description | {
+            "reason": "no worker is up to list its data set. Start `feedline worker`.",
+            "listed": None,
+        }
     return description
 
 

@@ -1,9 +1,11 @@
 """Lists samples that the user names: in a text file of paths and labels, or in the graph itself."""
 
 import codecs
+import functools
 import os
 import re
 import stat
+import unicodedata
 from collections.abc import Iterable, Iterator
 
 from feedline._schema import brief
@@ -13,34 +15,45 @@ from feedline_server.data.snapshot import Listing, ListingBuilder, Progress
 
 # The label is the last field, so a path may hold spaces and commas without quotes.
 _LAST_FIELD = re.compile(r"""(?P<path>.*[^\s,;])[\s,;]+["']?(?P<label>[^\s,;"']+)["']?""")
-_INTEGER = re.compile(r"([+-]?[0-9]{1,30})(\.0{1,2})?")  # "1.000" could be a thousand
-_LABEL_RANGE = range(-(2**31), 2**31)
+# Spreadsheets and NumPy write whole numbers as 3.0 or 3e+00. "1.000" is left out, since it could be a thousand.
+_NUMBER = re.compile(r"(?![+-]?[0-9]{1,3}\.000$)[+-]?[0-9]{1,30}(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?")
 
 
 def list_named(roots: Roots, folder: str, entries: Iterable[tuple[str, str, int]], progress: Progress) -> Listing:
     """Each entry is where it was written, a path relative to `folder`, and a label."""
     builder = ListingBuilder(progress)
-    real_folders: dict[str, str] = {}
-    for where, name, label in entries:
-        if "\\" in name and not os.path.lexists(os.path.join(folder, name)):
-            name = name.replace("\\", "/")
-        path = os.path.join(folder, name)
-        parent, leaf = os.path.split(path)
-        try:
-            # Resolving every path in full would take a system call for each of its parts.
-            if parent not in real_folders:
-                real_folders[parent] = roots.resolve(parent)
-            status = os.lstat(os.path.join(real_folders[parent], leaf))
-            if stat.S_ISLNK(status.st_mode):
-                status = os.stat(roots.resolve(path))
-            if not stat.S_ISREG(status.st_mode):
-                raise DataError(f"{path} is not a file.")
-        except OSError as error:
-            raise DataError(f"{where}: cannot read {path}: {error.strerror}. Check the name and 'file_root'.") from None
-        except DataError as error:
-            raise DataError(f"{where}: {error}") from None
-        builder.add(name, label, status.st_size)
+    # Resolving every path in full would take a system call for each of its parts.
+    real_folder = functools.cache(roots.resolve)
+
+    def size_of(name: str) -> int:
+        parent, leaf = os.path.split(path := os.path.join(folder, name))
+        status = os.lstat(os.path.join(real_folder(parent), leaf))
+        if stat.S_ISLNK(status.st_mode):
+            status = os.stat(roots.resolve(path))
+        if not stat.S_ISREG(status.st_mode):
+            raise DataError(f"{path} is not a file.")
+        return status.st_size
+
+    for where, written, label in entries:
+        for name in _spellings(written):
+            try:
+                builder.add(name, label, size_of(name))
+                break
+            except OSError as error:
+                reason = error.strerror
+            except DataError as error:
+                raise DataError(f"{where}: {error}") from None
+        else:
+            path = os.path.join(folder, written)
+            raise DataError(f"{where}: cannot read {path}: {reason}. Check the name and 'file_root'.")
     return builder.finish()
+
+
+def _spellings(name: str) -> Iterator[str]:
+    """The name as written, then as Windows or macOS may have changed it. On disk it is UTF-8, whatever the locale."""
+    yield os.fsdecode(name.encode(errors="surrogateescape"))
+    for form in ("NFC", "NFD"):
+        yield os.fsdecode(unicodedata.normalize(form, name.replace("\\", "/")).encode(errors="surrogateescape"))
 
 
 def read_file_list(roots: Roots, path: str, folder: str) -> Iterator[tuple[str, str, int]]:
@@ -52,12 +65,11 @@ def read_file_list(roots: Roots, path: str, folder: str) -> Iterator[tuple[str, 
             continue
         where = f"{path}, line {number}"
         fields = _LAST_FIELD.fullmatch(line)
-        label = fields and _INTEGER.fullmatch(fields["label"])
-        if fields and label:
-            if int(label[1]) not in _LABEL_RANGE:
-                raise DataError(f"{where}: the label {label[1]} does not fit in 32 bits.")
+        if fields and _NUMBER.fullmatch(fields["label"]) and (label := float(fields["label"])).is_integer():
+            if not -(2**31) <= label < 2**31:
+                raise DataError(f"{where}: the label {fields['label']} does not fit in 32 bits.")
             found = True
-            yield where, _unquote(fields["path"]), int(label[1])
+            yield where, _unquote(fields["path"]), int(label)
         elif found or _looks_like_an_entry(folder, line):
             raise DataError(f"{where}: expected a path and then an integer label, not {brief(line)}.")
     if not found:
@@ -89,8 +101,8 @@ def _unquote(field: str) -> str:
 
 def _names_a_file(folder: str, line: str) -> bool:
     fields = _LAST_FIELD.fullmatch(line)
-    candidates = [line, fields["path"]] if fields else [line]
-    return any(os.path.isfile(os.path.join(folder, _unquote(name).replace("\\", "/"))) for name in candidates)
+    written = [line, fields["path"]] if fields else [line]
+    return any(os.path.isfile(os.path.join(folder, name)) for one in written for name in _spellings(_unquote(one)))
 
 
 def _looks_like_an_entry(folder: str, line: str) -> bool:

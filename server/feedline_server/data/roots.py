@@ -24,7 +24,10 @@ class Roots:
 
     def resolve(self, path: str) -> str:
         """The real path, once it is known to be allowed."""
-        real = os.path.realpath(os.path.join(self._base, path))
+        try:
+            real = os.path.realpath(os.path.join(self._base, path))
+        except UnicodeEncodeError:
+            raise DataError(f"{path!a} cannot be spelled in this locale. Run with LC_ALL=C.UTF-8.") from None
         self._require_inside(path, real)
         return real
 

@@ -33,9 +33,9 @@ class Gpu:
         self._kernels: dict[Kernel, Any] = {}
         self._compiling = threading.Lock()
         self._idle_streams: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.driver = cuda_device(ordinal)
         with self._active():
             self.name = cupy.cuda.runtime.getDeviceProperties(ordinal)["name"].decode()
-        self.driver = cuda_device(ordinal)
 
     def stream(self) -> "GpuStream":
         """A stream for one batch. Streams are reused, since CuPy keeps a memory pool for each."""
@@ -84,7 +84,8 @@ class Gpu:
     @contextlib.contextmanager
     def _active(self) -> Iterator[None]:
         try:
-            with self._cupy.cuda.Device(self.ordinal):
+            # On its own, leaving CuPy's block would switch a new thread to GPU 0 and create a context there.
+            with self.driver.current(), self._cupy.cuda.Device(self.ordinal):
                 yield
         except FeedlineError:
             raise

@@ -77,7 +77,7 @@ class Tone:
 
     @functools.cached_property
     def lookup(self) -> np.ndarray:
-        """The result's bits by [sample or 0, channel or 0]: for each 8-bit value, then the fill, and an added channel."""
+        """The result's bits by [sample or 0, channel or 0]: for each 8-bit value, the fill, an added channel."""
         results = self.apply(np.arange(256, dtype=np.uint8)[:, None, None], slice(None))
         _, rows, channels = np.broadcast_shapes(results.shape, self.fill.shape)
         table = np.empty((rows, channels, 258), self.cast)
