@@ -51,7 +51,7 @@ class Daemon:
     def usage(self):
         process = psutil.Process(self.process.pid)
         with open(f"/proc/{process.pid}/maps") as maps:
-            segments = sum("memfd:" in line for line in maps)
+            segments = sum("memfd:feedline" in line or "memfd:emulated" in line for line in maps)
         counts = {"threads": process.num_threads(), "descriptors": process.num_fds(), "segments": segments}
         return counts | {"megabytes": process.memory_info().rss >> 20}
 
