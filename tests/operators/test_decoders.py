@@ -62,6 +62,7 @@ def test_a_cut_jpeg_with_an_end_marker_is_not_passed_off_as_a_picture():
         decode(PHOTO[: len(PHOTO) // 2] + b"\xff\xd9")
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 def test_damage_gives_a_picture_or_a_data_error():
     random, refused = np.random.default_rng(1), 0
     pipeline = feedline.Pipeline(1)

@@ -1,6 +1,7 @@
 """`demo`: the main job from end to end, with nothing to set up."""
 
 import itertools
+import signal
 import tempfile
 import time
 from pathlib import Path
@@ -53,6 +54,9 @@ def demo(
     """
     from feedline_server.cli.local_service import local_service
 
+    # Either signal unwinds and removes the temporary state, even in a background job, which starts ignoring SIGINT.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     if folder is None:
         names = sorted(path.name for path in PHOTOS.glob("*.jpg"))
         pipeline = _recipe(files=names * _REPEATS, labels=list(range(len(names))) * _REPEATS)
