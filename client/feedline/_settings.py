@@ -19,6 +19,11 @@ class QueueDepth(NamedTuple):
     cpu_size: int
     gpu_size: int
 
+    @property
+    def total(self) -> int:
+        """How many batches may be under way at once."""
+        return self.cpu_size + self.gpu_size
+
 
 def check_batch_size(value: Any) -> int:
     return check_value("batch_size", value, "int", minimum=1, maximum=MAX_BATCH_SIZE)

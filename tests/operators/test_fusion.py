@@ -81,7 +81,7 @@ def test_the_recipe_is_one_launch_a_batch(data_root):
         pipeline.build()
         engine = pipeline._run._engine
         batch = engine._prepare({})
-        target = cupy.empty(batch.packing()[1], np.uint8)
+        target = cupy.empty(batch.nbytes, np.uint8)
         stream = engine._engine.start(batch, target.data.ptr)
         launches = [work for work in stream._stream.pending if work.__name__ == "run"]
         stream.wait()

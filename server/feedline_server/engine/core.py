@@ -70,8 +70,7 @@ class Engine:
         if self.gpu:
             return start_on_gpu(self.gpu, batch, destination)
         assert isinstance(destination, np.ndarray)
-        places = zip(batch.program.outputs, batch.packing()[0], strict=True)
-        targets = [(name, batch.values[name].on_host(destination[offset:])) for name, offset in places]
+        targets = [(name, value.on_host(destination[offset:])) for name, value, offset in batch.places]
         return self._cpu.start(batch.steps, batch.values, targets)
 
 

@@ -19,8 +19,7 @@ def start_on_gpu(gpu: Gpu, batch: Prepared, destination: np.ndarray | int) -> Gp
 
 
 def _queue_work(stream: GpuStream, batch: Prepared, destination: np.ndarray | int) -> None:
-    places = list(zip(batch.program.outputs, batch.packing()[0], strict=True))
-    direct = {name: destination + offset for name, offset in places} if isinstance(destination, int) else {}
+    direct = {name: destination + offset for name, _, offset in batch.places} if isinstance(destination, int) else {}
     on_device: dict[str, DeviceRagged] = {}
 
     def place(name: str) -> DeviceRagged:
@@ -38,8 +37,7 @@ def _queue_work(stream: GpuStream, batch: Prepared, destination: np.ndarray | in
         node = step.op.node
         with blaming(node.label):
             step.op.gpu(stream, step.params, [place(name) for name in node.inputs], place(node.outputs[0]))
-    for name, offset in places:
-        value = batch.values[name]
+    for name, value, offset in batch.places:
         if isinstance(destination, int):
             if destination + offset != direct[name]:
                 stream.copy(destination + offset, direct[name], value.nbytes)

@@ -74,10 +74,11 @@ class LocalRun:
             gpu, reason = choose_gpu("auto", device_id or 0)
             log.info("the pipeline runs on %s", reason)
         self.external_sources = graph.external_sources
-        self.window = sum(graph.document.depth)
+        self.window = graph.document.depth.total
         self._engine = Engine(gpu, threads)
         self._cursor = _Cursor(graph)
-        self._programs: dict[tuple[Spec, ...], Program] = {}
+        self._program: Program | None = None
+        self._fed_specs: dict[str, Spec] = {}  # what `_program` was made for
         allocate = gpu.array if gpu else functools.partial(np.empty, dtype=np.uint8)
         self._prefetcher = Prefetcher(self._engine, graph.document.depth, lambda nbytes: _Buffer(allocate(nbytes)))
         self.stop = self._prefetcher.stop
@@ -93,7 +94,7 @@ class LocalRun:
             raise job.error
         assert job.batch and job.destination
         results = []
-        for output, offset in zip(job.batch.outputs, job.batch.packing()[0], strict=True):
+        for _, output, offset in job.batch.places:
             flat = job.destination.memory[offset : offset + output.nbytes].view(output.dtype)
             if self._engine.gpu and isinstance(output, Ragged):
                 flat = output.data.copy()  # labels and draws stay on the host, as in DALI
@@ -128,9 +129,9 @@ class LocalRun:
                 if len(fed[value]) != rows:
                     raise DataError(f"got {len(fed[value])} samples, while another source gave {rows}.")
         specs = {name: _spec_of(batch) for name, batch in fed.items()}
-        if (key := tuple(specs.values())) not in self._programs:
-            self._programs = {key: Program(self._graph, self._engine.gpu is not None, specs)}
-        return self._engine.prepare(self._programs[key], replace(task_for(self._cursor.take(rows)), fed=fed))
+        if self._program is None or specs != self._fed_specs:
+            self._program, self._fed_specs = Program(self._graph, self._engine.gpu is not None, specs), specs
+        return self._engine.prepare(self._program, replace(task_for(self._cursor.take(rows)), fed=fed))
 
 
 def _spec_of(batch: Ragged) -> Spec:

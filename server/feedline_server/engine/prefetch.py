@@ -113,7 +113,7 @@ class Prefetcher(Generic[D]):
         while (job := self._prepared.get()) and self._enter(self._output_room):
             if job.batch and not job.cancelled:
                 try:
-                    job.destination = self._acquire(job.batch.packing()[1])
+                    job.destination = self._acquire(job.batch.nbytes)
                     if not job.cancelled:
                         job.work = self._engine.start(job.batch, job.destination.target)
                 except Exception as error:

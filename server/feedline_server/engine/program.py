@@ -1,9 +1,10 @@
 """A checked graph, rewritten and split between the host stage and the kernel stage."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,6 +56,12 @@ class Program:
             raise DataError(f"{error.label}, {sample}: {error}") from None
 
 
+class Place(NamedTuple):
+    name: str
+    value: Extents
+    offset: int  # in bytes
+
+
 @dataclass(frozen=True)
 class Prepared:
     """A batch after the host stage: every shape is known, and `steps` remain to be run."""
@@ -64,17 +71,20 @@ class Prepared:
     values: dict[str, Extents]  # a Ragged where the host stage computed it
     steps: list[Step]
 
-    @property
-    def outputs(self) -> list[Extents]:
-        return [self.values[name] for name in self.program.outputs]
+    @functools.cached_property
+    def places(self) -> list[Place]:
+        """The outputs, in order, as they lie in the destination."""
+        places, end = [], 0
+        for name in self.program.outputs:
+            place = Place(name, self.values[name], -(-end // _ALIGNMENT) * _ALIGNMENT)
+            places.append(place)
+            end = place.offset + place.value.nbytes
+        return places
 
-    def packing(self) -> tuple[list[int], int]:
-        """Where each output starts in the destination, and how many bytes they take together."""
-        offsets, end = [], 0
-        for output in self.outputs:
-            offsets.append(-(-end // _ALIGNMENT) * _ALIGNMENT)
-            end = offsets[-1] + output.nbytes
-        return offsets, end
+    @property
+    def nbytes(self) -> int:
+        """How large the destination must be."""
+        return self.places[-1].offset + self.places[-1].value.nbytes
 
 
 def task_for(parts: Sequence[Rows]) -> Task:

@@ -41,7 +41,7 @@ def serve_feed(
                 offers=[_offer(kind, engine, vault, probes) for kind in dict.fromkeys(first.open.transports)],
                 socket_path=vault.socket_path,
                 gpu_uuid=engine.gpu.driver.uuid if engine.gpu else "",
-                credits=sum(program.graph.document.depth),
+                credits=program.graph.document.depth.total,
                 spare_slots=_SPARE_SLOTS,
             )
         )
@@ -121,8 +121,8 @@ class _Delivery:
 
     def _fetch(self, fetch: wire.Fetch) -> None:
         graph = self._program.graph
-        if self._prefetcher.wanted >= sum(graph.document.depth):
-            raise LimitError(f"a fetch came without a credit: only {sum(graph.document.depth)} may be unanswered.")
+        if self._prefetcher.wanted >= graph.document.depth.total:
+            raise LimitError(f"a fetch came without a credit: only {graph.document.depth.total} may be unanswered.")
         end = sample_count(graph) or _MAX_COUNTER
         if fetch.start + fetch.count > end or fetch.pad_position >= end or fetch.epoch > _MAX_COUNTER:
             raise ArgumentError(f"a fetch names a position or an epoch that does not exist; positions end at {end}.")
@@ -148,15 +148,14 @@ class _Delivery:
         batch, slot = job.batch, job.destination
         assert batch and slot
         self._slots.deliver(slot)
-        offsets, size = batch.packing()
         return wire.Batch(
             ticket=job.ticket,
             slot=slot.number,
             segment=slot.handle,
-            size=size,
+            size=batch.nbytes,
             outputs=[
                 wire.Output(dtype=o.dtype.name, offset=offset, ndim=o.shapes.shape[1], shapes=o.shapes.tobytes())
-                for o, offset in zip(batch.outputs, offsets, strict=True)
+                for _, o, offset in batch.places
             ],
             indices=self._program.indices(batch.task).tobytes(),
             mask=batch.task.mask.tobytes(),
