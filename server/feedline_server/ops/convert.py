@@ -3,6 +3,14 @@
 import numpy as np
 
 
+def round_half_away(values: np.ndarray) -> np.ndarray:
+    # Adding 0.5 first would round the float just below a half upwards.
+    whole = np.trunc(values)
+    with np.errstate(invalid="ignore"):
+        whole += np.trunc((values - whole) * 2, where=np.isfinite(values), out=np.zeros_like(whole))
+    return whole
+
+
 def convert(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Integers round to nearest, halves away from zero, and saturate. NaN becomes 0."""
     if values.dtype == dtype:
@@ -16,9 +24,7 @@ def convert(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         if values.dtype.kind != "f":
             own = np.iinfo(values.dtype)
             return np.clip(values, max(limits.min, own.min), min(limits.max, own.max)).astype(dtype)
-        values = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
-        whole = np.trunc(values)
-        whole += np.trunc((values - whole) * 2, where=np.isfinite(values), out=np.zeros_like(whole))
+        whole = round_half_away(values.astype(np.promote_types(values.dtype, np.float32), copy=False))
         # The largest integer may not be exact as a float, so compare with the power of two above it.
         too_high = whole >= float(limits.max + 1)
         result = np.where(too_high | np.isnan(whole), 0, np.maximum(whole, float(limits.min))).astype(dtype)

@@ -16,7 +16,7 @@ from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.ops.cast import Cast
 from feedline_server.ops.image.map_cpu import map_on_cpu
 from feedline_server.ops.image.map_gpu import map_on_gpu
-from feedline_server.ops.image.mapping import AXES, Mapping, Program, from_five_axes, to_five_axes
+from feedline_server.ops.image.mapping import AXES, MapParams, Mapping, from_five_axes, to_five_axes
 
 MAX_EXTENT = 1 << 24
 
@@ -33,10 +33,10 @@ class Stage(enum.IntEnum):
 class MappedOperator(KernelOperator):
     """Runs as one pass of the mapping kernel."""
 
-    def cpu(self, params: Program, inputs: Sequence[Ragged], out: Ragged) -> None:
+    def cpu(self, params: MapParams, inputs: Sequence[Ragged], out: Ragged) -> None:
         map_on_cpu(params, inputs[0], out)
 
-    def gpu(self, stream: Stream, params: Program, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
+    def gpu(self, stream: Stream, params: MapParams, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
         map_on_gpu(stream, params, inputs[0], out)
 
 
@@ -108,7 +108,3 @@ def refuse_huge(sizes: np.ndarray) -> None:
         sizes > MAX_EXTENT,
         lambda row: f"the result would be {np.nanmax(sizes[row]):,.0f} pixels across; the limit is {MAX_EXTENT:,}.",
     )
-
-
-def round_half_away(values: np.ndarray) -> np.ndarray:
-    return np.trunc(values + np.copysign(0.5, values))

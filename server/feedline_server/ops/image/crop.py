@@ -7,7 +7,8 @@ import numpy as np
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, operator
-from feedline_server.ops.image.base import ImageOperator, Stage, refuse_huge, round_half_away
+from feedline_server.ops.convert import round_half_away
+from feedline_server.ops.image.base import ImageOperator, Stage, refuse_huge
 from feedline_server.ops.image.mapping import CHANNEL, SPATIAL, Mapping
 
 

@@ -9,14 +9,14 @@ import numpy as np
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.convert import convert
 from feedline_server.ops.image import map_loops
-from feedline_server.ops.image.mapping import CHANNEL, FRAME, SPATIAL, Program
+from feedline_server.ops.image.mapping import CHANNEL, FRAME, SPATIAL, MapParams
 
 
-def map_on_cpu(program: Program, source: Ragged, target: Ragged) -> None:
-    samples, tone = program.placed(source, target), program.tone
+def map_on_cpu(params: MapParams, source: Ragged, target: Ragged) -> None:
+    samples, tone = params.placed(source, target), params.tone
     if tone.sampled == np.uint8:
-        lookups = tone.lookup[program.first_row :] if len(tone.lookup) > 1 else tone.lookup
-        loop = map_loops.resample_bytes if program.resamples else map_loops.gather_bytes
+        lookups = tone.lookup[params.first_row :] if len(tone.lookup) > 1 else tone.lookup
+        loop = map_loops.resample_bytes if params.resamples else map_loops.gather_bytes
         loop(source.data, samples, lookups, target.data.view(lookups.dtype))
         return
     for row, sample in enumerate(samples):
@@ -30,7 +30,7 @@ def map_on_cpu(program: Program, source: Ragged, target: Ragged) -> None:
             out[..., channels:] = tone.converted(tone.added_channel)
         if not all(valid):
             continue
-        if program.resamples:
+        if params.resamples:
             values = np.empty(valid, np.float32)
             map_loops.resample(source.data, samples, row, values.reshape(-1), False)
             values = convert(values, tone.sampled)
@@ -39,7 +39,7 @@ def map_on_cpu(program: Program, source: Ragged, target: Ragged) -> None:
             offset = sample["source_offset"] + (sample["start"] + sample["direction"] * begin) @ strides[SPATIAL]
             strides[SPATIAL] *= sample["direction"]
             values = _view(source.data, offset, valid, strides)
-        out[:, *map(slice, begin, end), :channels] = tone.apply(values, program.first_row + row)
+        out[:, *map(slice, begin, end), :channels] = tone.apply(values, params.first_row + row)
 
 
 def _view(data: np.ndarray, offset: int, shape: np.ndarray | tuple[int, ...], strides: np.ndarray) -> np.ndarray:

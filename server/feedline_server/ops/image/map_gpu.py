@@ -7,7 +7,7 @@ import numpy as np
 from feedline_server.graph.kernel import Kernel, Stream
 from feedline_server.graph.ragged import DeviceRagged
 from feedline_server.ops.image import mapping
-from feedline_server.ops.image.mapping import CHANNEL, SAMPLE, TRIANGLE, Program
+from feedline_server.ops.image.mapping import CHANNEL, SAMPLE, TRIANGLE, MapParams
 
 _THREADS = 256
 _MAX_GRID_Y = 65535
@@ -32,8 +32,8 @@ def map_kernel(
     )
 
 
-def map_on_gpu(stream: Stream, program: Program, source: DeviceRagged, target: DeviceRagged) -> None:
-    samples, tone = program.placed(source, target), program.tone
+def map_on_gpu(stream: Stream, params: MapParams, source: DeviceRagged, target: DeviceRagged) -> None:
+    samples, tone = params.placed(source, target), params.tone
     channels = max(1, int(samples["source_extents"][:, CHANNEL].max()))
     tones = np.zeros((len(samples), channels, 3), np.float32)
     tones[..., 2] = tone.fill
@@ -41,7 +41,7 @@ def map_on_gpu(stream: Stream, program: Program, source: DeviceRagged, target: D
         tones[..., 0], tones[..., 1] = tone.mean, tone.gain
     kernel = map_kernel(
         (source.dtype, tone.sampled, tone.finished, tone.cast),
-        program.resamples,
+        params.resamples,
         bool((samples["filter"] == TRIANGLE).all()),
         tone.mean is not None,
         min(channels, _MAX_GROUP),

@@ -87,7 +87,7 @@ class Tone:
 
 
 @dataclass(frozen=True)
-class Program:
+class MapParams:
     """A finished Mapping of a run of samples."""
 
     samples: np.ndarray  # of SAMPLE
@@ -95,8 +95,8 @@ class Program:
     tone: Tone
     first_row: int = 0  # in the whole batch, which `tone` covers
 
-    def __getitem__(self, rows: slice) -> "Program":
-        return Program(self.samples[rows], self.resamples, self.tone, self.first_row + rows.start)
+    def __getitem__(self, rows: slice) -> "MapParams":
+        return MapParams(self.samples[rows], self.resamples, self.tone, self.first_row + rows.start)
 
     def placed(self, source: Extents, target: Extents) -> np.ndarray:
         """`samples`, with offsets that hold for these two batches."""
@@ -153,10 +153,10 @@ class Mapping:
         self._show_all()
         self._resamples = True
 
-    def finish(self) -> tuple[np.ndarray, Program]:
+    def finish(self) -> tuple[np.ndarray, MapParams]:
         """The output's shapes, and what the kernels need."""
         self._table["target_strides"] = _strides(self.extents, self.layout)
-        return from_five_axes(self.extents, self.layout), Program(self._table, self._resamples, self.tone)
+        return from_five_axes(self.extents, self.layout), MapParams(self._table, self._resamples, self.tone)
 
     def _show_all(self) -> None:
         table = self._table
