@@ -97,6 +97,9 @@ class Service(contextlib.ExitStack):
         return self.worker
 
     def wait_until_idle(self):
+        # The count of loaders is as old as the last heartbeat, so it can be 0 while a stream is still closing.
+        process, port = psutil.Process(self.worker.process.pid), int(self.address.rpartition(":")[2])
+        eventually(lambda: not any(c.raddr and c.laddr.port == port for c in process.net_connections("tcp")))
         eventually(lambda: not any(worker["loaders"] for worker in self.client.workers()))
 
 
