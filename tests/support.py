@@ -42,6 +42,18 @@ def run_on(device, pipeline):
     return outputs
 
 
+def outputs_of(device, results, batch_size, **settings):
+    """One batch of a node or a tuple of them."""
+    results = results if isinstance(results, tuple) else (results,)
+    pipeline = feedline.Pipeline(batch_size, **settings)
+    pipeline.set_outputs(*(results if device == "cpu" else [fn.copy(result).gpu() for result in results]))
+    return run_on(device, pipeline)
+
+
+def source(samples, layout=""):
+    return fn.external_source(lambda: samples, layout=layout)
+
+
 def apply(device, graph, samples, layout="HWC", **settings):
     """The samples that `graph` makes of these."""
     pipeline = feedline.Pipeline(len(samples), **settings)

@@ -1,4 +1,4 @@
-"""Writes the client's `fn` modules, its catalogue and docs/operators.md from the operator declarations.
+"""Writes the client's `fn` and `math` modules, its catalogue and docs/operators.md from the operator declarations.
 
 Run it after changing a declaration. With --check it only reports the files that are out of date.
 """
@@ -10,6 +10,7 @@ import textwrap
 from pathlib import Path
 
 from feedline._schema import ENUMS, ArgSchema, OperatorSchema
+from feedline_server.graph.declaration import Operator
 from feedline_server.ops import operators
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -28,8 +29,8 @@ def parameter(arg: ArgSchema) -> str:
     one = f"{ENUM_CLASSES[arg.kind]} | str" if arg.kind in ENUMS else arg.kind
     if arg.kind == "str" and not arg.choices and not arg.ignored and arg.name.startswith("file"):
         one = "str | PathLike[str]"
-    options = [one, *[f"Sequence[{one}]"] * arg.many, *["DataNode"] * arg.per_sample, *["None"] * (arg.default is None)]
-    # Even a required argument has a default, so that leaving it out gives Feedline's error and not Python's.
+    options = [one, *[f"Sequence[{one}]"] * arg.many, *["Operand"] * arg.per_sample, *["None"] * (arg.default is None)]
+    # Even a required argument or input has a default, so that leaving it out gives Feedline's error and not Python's.
     line = f"    {arg.name}: {' | '.join(options)} = {default_of(arg)},"
     return line + "  # noqa: E501" * (len(line) > 120)
 
@@ -39,7 +40,10 @@ def wrapped(text: str) -> list[str]:
 
 
 def function(schema: OperatorSchema) -> list[str]:
-    inputs = [f"    {item.name}: DataNode{' | None = None' * item.optional}," for item in schema.inputs]
+    inputs = [f"    {item.name}: Operand | None = None," for item in schema.inputs]
+    inputs += [*["    /,"] * bool(inputs), "    *extra_inputs: Operand,"]
+    if schema.inputs and schema.inputs[0].most > 1:
+        inputs = [f"    *{schema.inputs[-1].name}: Operand,"]
     fixed = len(schema.outputs_for({}))
     returns = "Any" if fixed != len(schema.outputs) else "DataNode" if fixed == 1 else "list[DataNode]"
     notes = [f"{item.name}: {item.doc}" for item in schema.inputs]
@@ -48,8 +52,6 @@ def function(schema: OperatorSchema) -> list[str]:
     return [
         f"def {schema.name.rpartition('.')[2]}(",
         *inputs,
-        *["    /,"] * bool(inputs),
-        "    *extra_inputs: DataNode,",
         *map(parameter, schema.args),
         "    device: str | None = None,",
         "    name: str | None = None,",
@@ -80,7 +82,7 @@ def module(group: str, schemas: list[OperatorSchema], groups: list[str]) -> str:
         "from typing import Any\n",
         *["from feedline import types"] * ("types." in body),
         *(f"from {HAND_WRITTEN[name]} import {name}" for name in borrowed),
-        "from feedline._graph import DataNode, call_operator, missing_operator",
+        "from feedline._graph import DataNode, Operand, call_operator, missing_operator",
         *[f"from feedline.fn import {', '.join(children)}"] * bool(children),
         "\n__all__ = [",
         *(f'    "{name}",' for name in names),
@@ -90,40 +92,72 @@ def module(group: str, schemas: list[OperatorSchema], groups: list[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def math_module(schemas: list[OperatorSchema]) -> str:
+    functions = {s.name.removeprefix("math."): s for s in schemas if f"{s.name}(" in (s.syntax or "")}
+    lines = [
+        '"""Functions of each element of graph nodes. docs/arithmetic.md has the rules for types and shapes.\n',
+        f'{NOTICE}\n"""\n',
+        "from feedline._graph import DataNode, Operand, calculate, missing_operator",
+        "\n__all__ = [",
+        *(f'    "{name}",' for name in sorted(functions, key=lambda name: (name.rstrip("0123456789"), len(name)))),
+        ']\n\n__getattr__ = missing_operator("math")',
+    ]
+    for name, schema in functions.items():
+        operands = [item.name for item in schema.inputs]
+        lines += [
+            f"\n\ndef {name}({', '.join(f'{operand}: Operand' for operand in operands)}) -> DataNode:",
+            f'    """{schema.doc}"""',
+            f'    return calculate("{name}", {", ".join(operands)})',
+        ]
+    return "\n".join(lines) + "\n"
+
+
 def reference(schemas: list[OperatorSchema]) -> str:
+    arithmetic = [schema for schema in schemas if schema.name.startswith("math.")]
     lines = [
         "# Operators",
         "",
         f"<!-- {NOTICE} -->",
         "",
         "Names, arguments, defaults and results are DALI's; [pipelines.md](pipelines.md) lists the differences.",
-        "Every operator also takes `device` (a hint) and `name`. An argument marked *per sample* may be another",
-        "operator's result, and a single value may stand for a list of one.",
+        "Every operator also takes `device` (a hint) and `name`, and ignores `bytes_per_sample_hint` and `preserve`.",
+        "An argument marked *per sample* may be another operator's result, and a single value may stand for a list of",
+        "one. A number or an array may stand for any operator's result.",
+        "",
+        "## math",
+        "",
+        "[arithmetic.md](arithmetic.md) has the rules for types and shapes.",
+        "",
+        "| Python | In JSON | Result |",
+        "|---|---|---|",
+        *(f"| `{s.syntax}` | `{s.name}` | {s.doc} |".replace("a | b", "a \\| b") for s in arithmetic),
     ]
-    for schema in schemas:
+    for schema in (schema for schema in schemas if schema not in arithmetic):
         lines += ["", f"## {schema.name}", "", schema.doc, ""]
         lines += [f"- Input `{item.name}`{' (optional)' * item.optional}: {item.doc}" for item in schema.inputs]
         lines += [f"- Output `{o.name}`{f' (with `{o.only_if}`)' * bool(o.only_if)}: {o.doc}" for o in schema.outputs]
-        lines += ["", "| Argument | Value | Default | Meaning |", "|---|---|---|---|"]
+        if not all(arg.ignored for arg in schema.args):
+            lines += ["", "| Argument | Value | Default | Meaning |", "|---|---|---|---|"]
         for arg in schema.args:
             rule = "a type" if arg.kind == "dtype" and not arg.choices else arg.rule()
             value = f"{'a list, each ' * arg.many}{rule}{'; *per sample*' * arg.per_sample}"
             default = "required" if arg.required else "" if arg.default is None else f"`{json.dumps(arg.default)}`"
             lines += [f"| `{arg.name}` | {value} | {default} | {arg.doc} |"] * (not arg.ignored)
-        ignored = ", ".join(f"`{arg.name}`" for arg in schema.args if arg.ignored)
-        lines += ["", f"Accepted and without effect: {ignored}."]
+        if ignored := ", ".join(f"`{a.name}`" for a in schema.args if a.ignored and not hasattr(Operator, a.name)):
+            lines += ["", f"Accepted and without effect: {ignored}."]
     return "\n".join(lines) + "\n"
 
 
 def generated_files() -> dict[Path, str]:
     schemas = [cls.schema for cls in operators().values()]
     by_group: dict[str, list[OperatorSchema]] = {}
-    for schema in schemas:
+    for schema in (schema for schema in schemas if not schema.syntax):
         by_group.setdefault(schema.name.rpartition(".")[0], []).append(schema)
     groups = sorted(group for group in by_group if group)
     catalogue = ",\n".join(json.dumps(dataclasses.asdict(schema)) for schema in schemas)
     return {
         ROOT / "client/feedline/_catalogue.json": f"[\n{catalogue}\n]\n",
+        ROOT / "client/feedline/math.py": math_module(schemas),
         ROOT / "docs/operators.md": reference(schemas),
         **{ROOT / f"client/feedline/fn/{g or '__init__'}.py": module(g, own, groups) for g, own in by_group.items()},
     }

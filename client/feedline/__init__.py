@@ -7,6 +7,7 @@ Modules whose names start with an underscore are private.
 from feedline import errors, fn, math, types
 from feedline._batch import Batch
 from feedline._client import Client, connect
+from feedline._indexing import newaxis
 from feedline._loader import Loader
 from feedline._tensor_list import TensorList
 from feedline.errors import (
@@ -44,6 +45,7 @@ __all__ = [
     "errors",
     "fn",
     "math",
+    "newaxis",
     "pipeline_def",
     "types",
 ]

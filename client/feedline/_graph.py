@@ -1,16 +1,22 @@
 """The graph that `fn.*` calls build, and its JSON form."""
 
+import contextlib
 import functools
 import inspect
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any, NoReturn
 
-from feedline._schema import DEVICES, OperatorSchema, Ref, brief, check_value, suggestion
+import numpy as np
+
+from feedline import types
+from feedline._constants import is_promotable, promoted, require_fit
+from feedline._indexing import parse_key
+from feedline._schema import DEVICES, ArgSchema, OperatorSchema, Ref, brief, check_value, spelled, suggestion
 from feedline.errors import ArgumentError
 
 _PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
@@ -35,8 +41,22 @@ class Call:
         return [*self.inputs, *(value for value in self.args.values() if isinstance(value, DataNode))]
 
 
+def _operation(function: str, reflected: bool = False) -> Callable[..., "DataNode"]:
+    return lambda *operands: calculate(function, *(operands[::-1] if reflected else operands))
+
+
+def _both_ways(function: str) -> tuple[Callable[..., "DataNode"], ...]:
+    return _operation(function), _operation(function, reflected=True)
+
+
 class DataNode:
-    """An operator's result: it stands for one tensor for each sample, computed when the pipeline runs."""
+    """An operator's result: it stands for one tensor for each sample, computed when the pipeline runs.
+
+    Python's arithmetic, comparisons and indexing apply to each sample, and give new nodes.
+    """
+
+    # NumPy then leaves `array * node` to the node, and does not multiply item by item.
+    __array_ufunc__ = None
 
     def __init__(self, call: Call, index: int, device: str) -> None:
         self._call = call
@@ -51,11 +71,54 @@ class DataNode:
         """Hint that what follows should run on the CPU."""
         return DataNode(self._call, self._index, "cpu")
 
+    def shape(self, *, dtype: Any = None, device: str | None = None) -> "DataNode":
+        """Each sample's shape, as a list of int64 or of `dtype`."""
+        return add_node("shapes", [self], {"dtype": dtype, "device": device or "cpu"})
+
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("sub")
+    __mul__, __rmul__ = _both_ways("mul")
+    __truediv__, __rtruediv__ = _both_ways("fdiv")
+    __floordiv__, __rfloordiv__ = _both_ways("div")
+    __mod__, __rmod__ = _both_ways("mod")
+    __pow__, __rpow__ = _both_ways("pow")
+    __and__, __rand__ = _both_ways("bitand")
+    __or__, __ror__ = _both_ways("bitor")
+    __xor__, __rxor__ = _both_ways("bitxor")
+    __lshift__, __rlshift__ = _both_ways("lshift")
+    __rshift__, __rrshift__ = _both_ways("rshift")
+    __lt__, __le__, __gt__, __ge__ = map(_operation, ("lt", "leq", "gt", "geq"))
+    __neg__, __invert__, __abs__ = map(_operation, ("minus", "bitnot", "abs"))
+    __hash__ = object.__hash__
+
+    def __pos__(self) -> "DataNode":
+        return self
+
+    def __eq__(self, other: object) -> Any:
+        return calculate("eq", self, other) if _is_operand(other) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return calculate("neq", self, other) if _is_operand(other) else NotImplemented
+
+    def __getitem__(self, key: Any) -> "DataNode":
+        with at_the_callers_line("subscript"):
+            index, nodes, added = parse_key(key, DataNode)
+        result = add_node("subscript", [self, *nodes], {"index": index}) if index else self
+        return add_node("expand_dims", [result], added) if added else result
+
+    def __iter__(self) -> NoReturn:
+        # Without this, Python would index the node with 0, 1, 2 and so on for ever.
+        raise _NotIterable(f"{self!r} is one result, so it cannot be unpacked or looped over. Index it instead.")
+
     def __bool__(self) -> NoReturn:
         raise ArgumentError(f"{self!r} has no value while the graph is being defined, so it cannot be a condition.")
 
     def __repr__(self) -> str:
-        return f"<output {self._index} of fn.{self._call.op} ({self._call.source})>"
+        return f"<output {self._index} of {spelled(self._call.op)} ({self._call.source})>"
+
+
+# Whatever may stand for a node.
+Operand = DataNode | types.ScalarConstant | float | Sequence[float] | np.ndarray | np.generic
 
 
 @functools.cache
@@ -67,9 +130,19 @@ def catalogue() -> dict[str, OperatorSchema]:
 def call_operator(op: str, parameters: Mapping[str, Any]) -> Any:
     """The body of every generated `fn` function, given its parameters by name."""
     args = dict(parameters)
-    inputs = [*(args.pop(item.name) for item in catalogue()[op].inputs), *args.pop("extra_inputs")]
+    declared = catalogue()[op].inputs
+    if declared and declared[0].most > 1:
+        inputs = list(args.pop(declared[0].name))
+    else:
+        inputs = [*(args.pop(item.name) for item in declared), *args.pop("extra_inputs")]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
     unknown = args.pop("unknown")
     return add_node(op, inputs, args | unknown)
+
+
+class _NotIterable(ArgumentError, TypeError):
+    """Also a TypeError, by which libraries tell that an object is not a sequence."""
 
 
 class _MissingOperator(ArgumentError, AttributeError):
@@ -81,7 +154,7 @@ def missing_operator(group: str) -> Callable[[str], NoReturn]:
 
     def refuse(name: str) -> NoReturn:
         op = f"{group}.{name}".lstrip(".")
-        raise _MissingOperator(f"{caller_location()}: unknown operator 'fn.{op}'. {suggestion(op, catalogue())}")
+        raise _MissingOperator(f"{caller_location()}: unknown operator '{spelled(op)}'. {suggestion(op, catalogue())}")
 
     return refuse
 
@@ -91,20 +164,16 @@ def add_node(op: str, inputs: Sequence[Any], given: Mapping[str, Any], feed: Any
     schema, source = catalogue()[op], caller_location()
     args = dict(given)
     device, name = args.pop("device", None), args.pop("name", None)
-    nodes = [item for item in inputs if item is not None]
-    try:
-        schema.check_input_count(len(nodes))
-        for item, declared in zip(nodes, schema.inputs, strict=False):
-            if not isinstance(item, DataNode):
-                hint = " Unpack the operator's outputs and pass one." if isinstance(item, list | tuple) else ""
-                raise ArgumentError(f"'{declared.name}' must be the result of an operator, not {brief(item)}.{hint}")
+    with at_the_callers_line(spelled(op)):
+        schema.check_input_count(len(inputs))
+        roles = (f"'{item.name}'" for item in schema.inputs for _ in range(item.most))
+        nodes = [as_node(item, role) for item, role in zip(inputs, roles, strict=False)]
+        args |= {arg.name: as_node(args[arg.name], f"'{arg.name}'") for arg in schema.args if _keeps_shape(arg, args)}
         if device is not None:
             check_value("device", device, "str", choices=list(DEVICES))
         if name is not None:
             check_value("name", name, "str")
         checked = schema.check_args({k: Ref(k) if isinstance(v, DataNode) else v for k, v in args.items()})
-    except ArgumentError as error:
-        raise ArgumentError(f"fn.{op} ({source}): {error}") from None
     if device is None and any(item.device == "gpu" for item in nodes):
         device = "gpu"
     outputs = [item.name for item in schema.outputs_for(checked)]
@@ -114,10 +183,57 @@ def add_node(op: str, inputs: Sequence[Any], given: Mapping[str, Any], feed: Any
     return results[0] if len(results) == 1 else results
 
 
+def _keeps_shape(arg: ArgSchema, given: Mapping[str, Any]) -> bool:
+    value = given.get(arg.name)
+    return arg.tensor and (isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0))
+
+
+def as_node(value: Any, role: str) -> DataNode:
+    """`value` itself, or a constant node that holds it."""
+    if isinstance(value, DataNode):
+        return value
+    if not is_promotable(value):
+        several = isinstance(value, list | tuple) and any(isinstance(item, DataNode) for item in value)
+        hint = " Unpack the operator's outputs and pass one, or join them with fn.stack." if several else ""
+        raise ArgumentError(
+            f"{role} must be the result of an operator, a number or an array, not {brief(value)}.{hint}"
+        )
+    return add_node("constant", [], promoted(value))
+
+
+def _is_operand(value: object) -> bool:
+    return isinstance(value, DataNode) or is_promotable(value)
+
+
+def calculate(function: str, *operands: Any) -> DataNode:
+    """Apply one of the operators `math.*`."""
+    with at_the_callers_line(f"math.{function}"):
+        inputs = [_as_operand(operand) for operand in operands]
+    return add_node(f"math.{function}", inputs, {})
+
+
+def _as_operand(value: Any) -> Any:
+    if not isinstance(value, types.ScalarConstant):
+        return value
+    if type(value.value) is int:  # as an output it would saturate, but here that would go unseen
+        require_fit(value.value, value.value, value.dtype.name.lower())
+    # No constant is float64, but an operand may be.
+    return add_node("cast", [value.float32()], {"dtype": types.FLOAT64}) if value.dtype == types.FLOAT64 else value
+
+
+@contextlib.contextmanager
+def at_the_callers_line(what: str) -> Iterator[None]:
+    """Put `what`, and the line that uses it, in front of an ArgumentError raised inside."""
+    try:
+        yield
+    except ArgumentError as error:
+        raise ArgumentError(f"{what} ({caller_location()}): {error}") from None
+
+
 def caller_location() -> str:
     """The file and line of the nearest frame outside this package."""
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+    while frame and frame.f_code.co_filename.startswith((_PACKAGE_FOLDER, contextlib.__file__)):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "unknown line"
 

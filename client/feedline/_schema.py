@@ -56,6 +56,8 @@ class ArgSchema:
     choices: list[str] | None = None
     minimum: float | None = None
     maximum: float | None = None
+    finite: bool = True  # otherwise infinities and NaN are allowed, which JSON spells as strings
+    tensor: bool = False  # the shape of a per-sample value matters, so an array becomes a constant node
 
     def check(self, value: Any) -> Any:
         """Return `value` in its JSON spelling, or None if it stands for 'not given'."""
@@ -72,7 +74,10 @@ class ArgSchema:
         return [self._check_one(item) for item in (value if isinstance(value, list | tuple | range) else [value])]
 
     def _check_one(self, value: Any) -> Any:
-        convert = {"bool": _as_bool, "int": _as_int, "float": _as_float, "str": _as_str}.get(self.kind)
+        if isinstance(value, types.ScalarConstant):
+            value = value.value
+        as_float = _as_float if self.finite else _as_any_float
+        convert = {"bool": _as_bool, "int": _as_int, "float": as_float, "str": _as_str}.get(self.kind)
         result: Any = convert(value) if convert else _as_enum(ENUMS[self.kind], value)
         if (
             result is None
@@ -88,7 +93,8 @@ class ArgSchema:
         """What one valid value is, in words."""
         if self.choices or self.kind in ENUMS:
             return "one of " + ", ".join(map(repr, self.choices or ENUMS[self.kind]))
-        noun = {"bool": "true or false", "int": "an integer", "float": "a finite number", "str": "a string"}[self.kind]
+        number = "a finite number" if self.finite else "a number"
+        noun = {"bool": "true or false", "int": "an integer", "float": number, "str": "a string"}[self.kind]
         if self.minimum is None:
             return noun
         if self.maximum is None:
@@ -101,6 +107,7 @@ class InputSchema:
     name: str
     doc: str
     optional: bool = False
+    most: int = 1  # how often it may be given
 
 
 @dataclass(frozen=True)
@@ -117,6 +124,7 @@ class OperatorSchema:
     inputs: list[InputSchema]
     outputs: list[OutputSchema]
     args: list[ArgSchema]
+    syntax: str | None = None  # how Python spells it, if not as a function of `fn`
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "OperatorSchema":
@@ -126,6 +134,7 @@ class OperatorSchema:
             [InputSchema(**item) for item in data["inputs"]],
             [OutputSchema(**item) for item in data["outputs"]],
             [ArgSchema(**item) for item in data["args"]],
+            data.get("syntax"),
         )
 
     def check_args(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,7 +150,7 @@ class OperatorSchema:
         return checked
 
     def check_input_count(self, count: int) -> None:
-        least, most = sum(not item.optional for item in self.inputs), len(self.inputs)
+        least, most = sum(not item.optional for item in self.inputs), sum(item.most for item in self.inputs)
         if not least <= count <= most:
             wanted = str(most) if least == most else f"{least} to {most}"
             names = f" ({', '.join(item.name for item in self.inputs)})" if self.inputs else ""
@@ -157,6 +166,11 @@ def check_value(name: str, value: Any, kind: str, **rules: Any) -> Any:
     if value is None:
         raise ArgumentError(f"'{name}' is required, and must be {schema.rule()}.")
     return schema.check(value)
+
+
+def spelled(op: str) -> str:
+    """How messages name an operator."""
+    return op if op.startswith("math.") or op == "subscript" else f"fn.{op}"
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -191,6 +205,14 @@ def _as_float(value: Any) -> float | None:
     except OverflowError:
         return None
     return number if math.isfinite(number) and abs(number) <= _FLOAT32_MAX else None
+
+
+def _as_any_float(value: Any) -> float | str | None:
+    if isinstance(value, str):
+        return value if value in ("inf", "-inf", "nan") else None
+    if not isinstance(value, numbers.Real | np.bool_) or (isinstance(value, int) and value.bit_length() > 1000):
+        return None
+    return float(value) if math.isfinite(value) else str(float(value))
 
 
 def _as_str(value: Any) -> str | None:

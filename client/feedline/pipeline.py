@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, overload
 
-from feedline._graph import DataNode, Graph
+from feedline._graph import DataNode, Graph, as_node
 from feedline._in_process import InProcessRun
-from feedline._schema import brief, check_value, refuse_unknown
+from feedline._schema import check_value, refuse_unknown
 from feedline._settings import PIPELINE_FORMAT, check_batch_size, check_queue_depth, check_seed, load_pipeline_json
 from feedline._tensor_list import TensorList
 from feedline.errors import ArgumentError, StateError
@@ -80,18 +80,16 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         """`with pipe:` is DALI's way to scope a graph. Nodes here belong to whichever pipeline outputs them."""
 
-    def set_outputs(self, *outputs: DataNode) -> None:
-        """Make these nodes the pipeline's outputs."""
+    def set_outputs(self, *outputs: Any) -> None:
+        """Make these nodes the pipeline's outputs. A number or an array becomes a constant."""
         if self._run is not None:
             raise StateError("the pipeline is already built, so its outputs cannot change.")
         if not outputs:
             raise ArgumentError("the pipeline has no outputs. Return at least one operator's result.")
-        for position, output in enumerate(outputs):
-            if not isinstance(output, DataNode):
-                raise ArgumentError(f"output {position} must be the result of an operator, not {brief(output)}.")
+        nodes = [as_node(output, f"output {position}") for position, output in enumerate(outputs)]
         if self._names is not None and len(self._names) != len(outputs):
             raise ArgumentError(f"output_names has {len(self._names)} names for {len(outputs)} outputs.")
-        self._graph = Graph(outputs)
+        self._graph = Graph(nodes)
         self._structure = self._graph.to_json()
 
     def to_dict(self) -> dict[str, Any]:

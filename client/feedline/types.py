@@ -1,7 +1,10 @@
-"""Element types, interpolations, colour spaces and layouts, under DALI's names and numbers."""
+"""Element types, constants, interpolations, colour spaces and layouts, under DALI's names and numbers."""
 
+import builtins
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -61,6 +64,89 @@ CPU_ONLY_DEVICE_ID = -99999
 def to_numpy_type(dtype: DALIDataType) -> type[np.generic]:
     """Return the NumPy scalar type of `dtype`."""
     return np.float32 if dtype == FLOAT else np.dtype(dtype.name.lower()).type
+
+
+def _converter(dtype: DALIDataType) -> Any:
+    def convert(self: "ScalarConstant") -> "ScalarConstant":
+        return ScalarConstant(self.value, dtype)
+
+    convert.__doc__ = f"This number as {dtype.name}."
+    return convert
+
+
+class ScalarConstant:
+    """A number with a type, for use as an operand, an input, an argument or an output.
+
+    The default type is bool, int32 or float32, or a NumPy scalar's own. An integer type drops a fraction.
+    """
+
+    def __init__(self, value: Any, dtype: Any = None) -> None:
+        from feedline._constants import typed_scalar
+
+        self.value, self.dtype = typed_scalar(value, dtype)
+
+    @property
+    def shape(self) -> list[int]:
+        return []
+
+    bool = _converter(BOOL)
+    int8, int16, int32, int64 = map(_converter, (INT8, INT16, INT32, INT64))
+    uint8, uint16, uint32, uint64 = map(_converter, (UINT8, UINT16, UINT32, UINT64))
+    float16, float32, float64 = map(_converter, (FLOAT16, FLOAT, FLOAT64))
+
+    def __bool__(self) -> builtins.bool:
+        return builtins.bool(self.value)
+
+    def __int__(self) -> int:
+        return int(self.value)
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __eq__(self, other: object) -> builtins.bool:
+        if not isinstance(other, ScalarConstant):
+            return NotImplemented
+        return (self.value, self.dtype) == (other.value, other.dtype)
+
+    def __hash__(self) -> int:
+        return hash((self.value, self.dtype))
+
+    def __repr__(self) -> str:
+        return f"ScalarConstant({self.value!r}, {self.dtype.name})"
+
+
+def Constant(
+    value: Any,
+    dtype: Any = None,
+    shape: int | Sequence[int] | None = None,
+    layout: str | None = None,
+    device: str | None = None,
+    **options: Any,
+) -> Any:
+    """A value that is the same for every sample. It is stored once, and uploaded to a GPU once.
+
+    A bare number gives a ScalarConstant, and anything else a graph node.
+
+    Args:
+        value: A number, a flat list or an array. Without `dtype`, 64-bit arrays narrow to 32 bits.
+        dtype: The type to convert to, by the rules of `fn.cast`. There are no float64 constants.
+        shape: One number fills it. A list or an array must have as many values as it holds.
+        layout: The names of the axes, such as "HWC".
+        device: A hint: "cpu" or "gpu".
+        options: `name`, and DALI's tuning arguments.
+    """
+    from feedline._constants import constant_arguments, is_scalar
+    from feedline._graph import add_node, at_the_callers_line
+
+    with at_the_callers_line("types.Constant"):
+        if is_scalar(value) and not (layout or device or options) and _is_trivial(shape):
+            return ScalarConstant(value, dtype)
+        arguments = constant_arguments(value, dtype, shape)
+    return add_node("constant", [], {**arguments, "layout": layout, "device": device, **options})
+
+
+def _is_trivial(shape: Any) -> bool:
+    return shape is None or (isinstance(shape, list | tuple) and list(shape) in ([], [1]))
 
 
 @dataclass(frozen=True)

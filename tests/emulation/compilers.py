@@ -26,6 +26,9 @@ GXX = [
     "-ffp-contract=off",
     "-fno-gnu-unique",
     "-fno-strict-aliasing",
+    # A GPU faults on a misaligned access, which this CPU would let pass.
+    "-fsanitize=alignment",
+    "-fsanitize-undefined-trap-on-error",
     "-x",
     "c++",
     "-",

@@ -1,11 +1,13 @@
 // Just enough of CUDA C++ for g++ to run a kernel: blocks one after another, and a fiber for each thread.
 #include <math.h>
 #include <stddef.h>
+#include <string.h>
 #include <ucontext.h>
 
 #define __global__
 #define __device__
 #define __shared__ static
+#define __launch_bounds__(...)
 
 struct Index { unsigned x, y, z; };
 static Index threadIdx, blockIdx, blockDim, gridDim;
@@ -13,6 +15,17 @@ static Index threadIdx, blockIdx, blockDim, gridDim;
 template <class T> T min(T a, T b) { return a < b ? a : b; }
 template <class T> T max(T a, T b) { return a < b ? b : a; }
 inline float sinpif(float x) { return sin(M_PI * x); }
+inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return ((unsigned long long)high << 32 | low) >> shift % 32;
+}
+inline void __threadfence() {}
+inline unsigned atomicInc(unsigned* counter, unsigned last) {
+  const unsigned old = *counter;
+  *counter = old >= last ? 0 : old + 1;
+  return old;
+}
 
 namespace emulation {
 

@@ -8,11 +8,9 @@ import pytest
 from feedline._schema import ENUMS
 from feedline_server.engine.device import COMPILE_OPTIONS, Gpu
 from feedline_server.graph.kernel import Kernel
-from feedline_server.ops.cast import cast_kernel
 from feedline_server.ops.image.map_gpu import map_kernel
 from tests.emulation import emulated_gpu
 from tests.emulation.compilers import compile_for_gpu
-from tests.support import ROOT
 
 TYPES = [np.dtype(name) for name in ENUMS["dtype"]]
 U8, F16, F32 = map(np.dtype, ("uint8", "float16", "float32"))
@@ -21,16 +19,6 @@ FLAGS = [False, True]
 
 def assert_compiles(kernel, architecture="sm_90"):
     assert kernel.name.encode() in compile_for_gpu(kernel.source(), COMPILE_OPTIONS, architecture)
-
-
-def test_these_are_all_the_kernels():
-    assert sorted(path.name for path in (ROOT / "server").rglob("*.cu")) == ["cast.cu", "map.cu"]
-
-
-@pytest.mark.parametrize("source", TYPES, ids=str)
-def test_every_cast(source):
-    for target in TYPES:
-        assert_compiles(cast_kernel(source, target))
 
 
 @pytest.mark.parametrize("group", [1, 2, 3, 4])

@@ -93,7 +93,7 @@ def test_any_value_in_any_place_is_accepted_or_refused_but_never_crashes():
         node = pick.choice(graph["nodes"])
         if pick.random() < 0.3:
             node |= {"op": pick.choice(list(operators())), "args": {}}
-        names = [arg.name for arg in operators()[node["op"]].schema.args if not arg.ignored]
+        names = [arg.name for arg in operators()[node["op"]].schema.args if not arg.ignored] or ["preserve"]
         args = node.setdefault("args", {})
         for _ in range(pick.randint(1, 2)):
             top, own = (

@@ -8,29 +8,50 @@ from typing import Any
 
 from feedline import types
 from feedline._external_source import external_source
-from feedline._graph import DataNode, call_operator, missing_operator
+from feedline._graph import DataNode, Operand, call_operator, missing_operator
 from feedline.fn import decoders, random, readers
 
 __all__ = [
     "cast",
+    "cast_like",
+    "constant",
+    "copy",
     "crop",
     "crop_mirror_normalize",
     "decoders",
+    "erase",
+    "expand_dims",
     "external_source",
     "flip",
+    "full",
+    "full_like",
+    "lookup_table",
+    "one_hot",
+    "ones",
+    "ones_like",
+    "pad",
+    "per_frame",
     "random",
     "random_resized_crop",
     "readers",
+    "reinterpret",
+    "reshape",
     "resize",
+    "shapes",
+    "slice",
+    "squeeze",
+    "transpose",
+    "zeros",
+    "zeros_like",
 ]
 
 __getattr__ = missing_operator("")
 
 
 def cast(
-    data: DataNode,
+    data: Operand | None = None,
     /,
-    *extra_inputs: DataNode,
+    *extra_inputs: Operand,
     dtype: types.DALIDataType | str | None = None,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
@@ -54,17 +75,100 @@ def cast(
     return call_operator("cast", locals())
 
 
-def crop(
-    images: DataNode,
+def cast_like(
+    data: Operand | None = None,
+    like: Operand | None = None,
     /,
-    *extra_inputs: DataNode,
-    crop: float | Sequence[float] | DataNode | None = None,
-    crop_d: float | DataNode = 0.0,
-    crop_h: float | DataNode = 0.0,
-    crop_w: float | DataNode = 0.0,
-    crop_pos_x: float | DataNode = 0.5,
-    crop_pos_y: float | DataNode = 0.5,
-    crop_pos_z: float | DataNode = 0.5,
+    *extra_inputs: Operand,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Convert to the element type of another input, as `cast` does.
+
+    Args:
+        data: Any tensors.
+        like: Gives the type.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        converted: The shapes and layout of `data`, in the new type.
+    """
+    return call_operator("cast_like", locals())
+
+
+def constant(
+    *extra_inputs: Operand,
+    idata: int | Sequence[int] | None = None,
+    fdata: float | Sequence[float] | None = None,
+    data: str | None = None,
+    shape: int | Sequence[int] | None = None,
+    dtype: types.DALIDataType | str | None = None,
+    layout: str = "",
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """The same tensor for every sample. `types.Constant` makes one from a number, a list or an array.
+
+    It is stored once for all samples and batches, and uploaded to a GPU once.
+
+    Args:
+        idata: The values, as integers.
+        fdata: The values, as float32.
+        data: The values, as their type, a colon and little-endian base64: "uint8:AQID".
+        shape: One value fills it. The default is one axis.
+        dtype: The type to convert to, by the rules of `cast`. The default is int32 for `idata` and float32 for
+            `fdata`.
+        layout: The names of the axes.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The constant.
+    """
+    return call_operator("constant", locals())
+
+
+def copy(
+    data: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Give the input unchanged. No operator writes to its input, so nothing needs to be copied.
+
+    Args:
+        data: Any tensors.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The same memory: nothing is copied.
+    """
+    return call_operator("copy", locals())
+
+
+def crop(
+    images: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    crop: float | Sequence[float] | Operand | None = None,
+    crop_d: float | Operand = 0.0,
+    crop_h: float | Operand = 0.0,
+    crop_w: float | Operand = 0.0,
+    crop_pos_x: float | Operand = 0.5,
+    crop_pos_y: float | Operand = 0.5,
+    crop_pos_z: float | Operand = 0.5,
     rounding: str = "round",
     out_of_bounds_policy: str = "error",
     fill_values: float | Sequence[float] = (0.0,),
@@ -100,24 +204,24 @@ def crop(
 
 
 def crop_mirror_normalize(
-    images: DataNode,
+    images: Operand | None = None,
     /,
-    *extra_inputs: DataNode,
-    mirror: int | DataNode = 0,
-    mean: float | Sequence[float] | DataNode = (0.0,),
-    std: float | Sequence[float] | DataNode = (1.0,),
+    *extra_inputs: Operand,
+    mirror: int | Operand = 0,
+    mean: float | Sequence[float] | Operand = (0.0,),
+    std: float | Sequence[float] | Operand = (1.0,),
     scale: float = 1.0,
     shift: float = 0.0,
     output_layout: str = "CHW",
     pad_output: bool = False,
     dtype: types.DALIDataType | str = types.FLOAT,
-    crop: float | Sequence[float] | DataNode | None = None,
-    crop_d: float | DataNode = 0.0,
-    crop_h: float | DataNode = 0.0,
-    crop_w: float | DataNode = 0.0,
-    crop_pos_x: float | DataNode = 0.5,
-    crop_pos_y: float | DataNode = 0.5,
-    crop_pos_z: float | DataNode = 0.5,
+    crop: float | Sequence[float] | Operand | None = None,
+    crop_d: float | Operand = 0.0,
+    crop_h: float | Operand = 0.0,
+    crop_w: float | Operand = 0.0,
+    crop_pos_x: float | Operand = 0.5,
+    crop_pos_y: float | Operand = 0.5,
+    crop_pos_z: float | Operand = 0.5,
     rounding: str = "round",
     out_of_bounds_policy: str = "error",
     fill_values: float | Sequence[float] = (0.0,),
@@ -160,13 +264,83 @@ def crop_mirror_normalize(
     return call_operator("crop_mirror_normalize", locals())
 
 
-def flip(
-    images: DataNode,
+def erase(
+    data: Operand | None = None,
     /,
-    *extra_inputs: DataNode,
-    horizontal: int | DataNode = 1,
-    vertical: int | DataNode = 0,
-    depthwise: int | DataNode = 0,
+    *extra_inputs: Operand,
+    anchor: float | Sequence[float] | Operand = (),
+    shape: float | Sequence[float] | Operand = (),
+    axes: int | Sequence[int] | None = None,
+    axis_names: str | None = None,
+    fill_value: float | Sequence[float] | Operand = (0.0,),
+    centered_anchor: bool = False,
+    normalized: bool | None = None,
+    normalized_anchor: bool | None = None,
+    normalized_shape: bool | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Fill boxes of each sample. Coordinates drop their fractions, and what lies outside the sample is ignored.
+
+    `anchor` and `shape` list one box after another, and samples may differ in how many they have.
+
+    Args:
+        data: Any tensors.
+        anchor: Where each box starts.
+        shape: The extents of each box.
+        axes: The axes that the coordinates are for. The default is all but C.
+        axis_names: Those axes by name. It wins over `axes`.
+        fill_value: What to fill with: one, or one a channel.
+        centered_anchor: Whether an anchor is the centre of its box.
+        normalized: Sets both of the next two.
+        normalized_anchor: Whether anchors are fractions of the extents. By default not.
+        normalized_shape: Whether shapes are fractions of the extents. By default not.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The new samples.
+    """
+    return call_operator("erase", locals())
+
+
+def expand_dims(
+    data: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    axes: int | Sequence[int] | None = None,
+    new_axis_names: str = "",
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Add axes of extent 1.
+
+    Args:
+        data: Any tensors.
+        axes: Required. Where the new axes are in the result.
+        new_axis_names: A name for each of them. Without names the result has no layout.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The same memory: nothing is copied.
+    """
+    return call_operator("expand_dims", locals())
+
+
+def flip(
+    images: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    horizontal: int | Operand = 1,
+    vertical: int | Operand = 0,
+    depthwise: int | Operand = 0,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
     device: str | None = None,
@@ -189,18 +363,250 @@ def flip(
     return call_operator("flip", locals())
 
 
-def random_resized_crop(
-    images: DataNode,
+def full(
+    data: Operand | None = None,
     /,
-    *extra_inputs: DataNode,
+    *extra_inputs: Operand,
+    shape: int | Sequence[int] | Operand | None = None,
+    layout: str = "",
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Fill a shape with a value, or with a tensor that broadcasts to it.
+
+    Args:
+        data: The fill value, which gives the type too.
+        shape: The shape. The default is a scalar.
+        layout: The names of the axes.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The new samples.
+    """
+    return call_operator("full", locals())
+
+
+def full_like(
+    data_like: Operand | None = None,
+    fill_value: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Fill the shape of an input with a value, or with a tensor that broadcasts to it.
+
+    Args:
+        data_like: Gives the shape, the layout and the type.
+        fill_value: It is converted to the type of `data_like`, as by `cast`.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The new samples.
+    """
+    return call_operator("full_like", locals())
+
+
+def lookup_table(
+    data: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    keys: int | Sequence[int] = (),
+    values: float | Sequence[float] = (),
+    default_value: float = 0.0,
+    dtype: types.DALIDataType | str = types.FLOAT,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Replace each element by the value that a table has for it.
+
+    Args:
+        data: Integers.
+        keys: Of a repeated key, the last counts.
+        values: A value for each key.
+        default_value: The value for any other element.
+        dtype: The type that the values are converted to, as by `cast`.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The values, in the same shapes and layout.
+    """
+    return call_operator("lookup_table", locals())
+
+
+def one_hot(
+    data: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    num_classes: int = 0,
+    axis: int | None = None,
+    axis_name: str | None = None,
+    on_value: float = 1.0,
+    off_value: float = 0.0,
+    dtype: types.DALIDataType | str = types.FLOAT,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Add an axis of classes, which holds `on_value` at each element's class and `off_value` elsewhere.
+
+    An element that is no class gives only `off_value`. Unless `axis` is given, samples that the graph shows to have
+    one element, as a reader's labels do, count as scalars.
+
+    Args:
+        data: Class numbers. A float drops its fraction.
+        num_classes: The extent of the new axis.
+        axis: Where the new axis is in the result. The default, as -1, is last.
+        axis_name: Its name. Without one the result has no layout.
+        on_value: The value at the class.
+        off_value: The value elsewhere.
+        dtype: The type of the result.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The encoded samples.
+    """
+    return call_operator("one_hot", locals())
+
+
+def ones(
+    *extra_inputs: Operand,
+    dtype: types.DALIDataType | str = types.INT32,
+    shape: int | Sequence[int] | Operand | None = None,
+    layout: str = "",
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Fill a shape with 1.
+
+    Args:
+        dtype: The type.
+        shape: The shape. The default is a scalar.
+        layout: The names of the axes.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The new samples.
+    """
+    return call_operator("ones", locals())
+
+
+def ones_like(
+    data_like: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    dtype: types.DALIDataType | str | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Fill the shape of an input with 1.
+
+    Args:
+        data_like: Gives the shape, the layout and the type.
+        dtype: The type, in place of the input's.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The new samples.
+    """
+    return call_operator("ones_like", locals())
+
+
+def pad(
+    data: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    axes: int | Sequence[int] | Operand | None = None,
+    axis_names: str | None = None,
+    shape: int | Sequence[int] | Operand | None = None,
+    align: int | Sequence[int] | Operand | None = None,
+    fill_value: float | Operand = 0.0,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Pad each sample at its end: up to `shape`, or to the largest in the batch, and then to a multiple of `align`.
+
+    Padding to the largest looks across the batch, so a result then depends on the batch size and the ranks.
+
+    Args:
+        data: Any tensors.
+        axes: The axes to pad. The default is all.
+        axis_names: The axes to pad, by their names.
+        shape: The least extent on each of those axes, or -1 for the largest in the batch. A longer sample is not cut.
+        align: What those extents are to be multiples of.
+        fill_value: What to pad with.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The new samples.
+    """
+    return call_operator("pad", locals())
+
+
+def per_frame(
+    data: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    replace: bool = False,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Name the first axis F, so that `filter` takes one of these filters, anchors or fill values for each frame.
+
+    Args:
+        data: Any tensors.
+        replace: Rename the first axis if it has another name, which is otherwise an error.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The same memory: nothing is copied.
+    """
+    return call_operator("per_frame", locals())
+
+
+def random_resized_crop(
+    images: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
     size: int | Sequence[int] | None = None,
     random_area: float | Sequence[float] = (0.08, 1.0),
     random_aspect_ratio: float | Sequence[float] = (0.75, 1.333333),
     num_attempts: int = 10,
     seed: int = -1,
-    interp_type: types.DALIInterpType | str | DataNode = types.INTERP_LINEAR,
-    min_filter: types.DALIInterpType | str | DataNode | None = None,
-    mag_filter: types.DALIInterpType | str | DataNode | None = None,
+    interp_type: types.DALIInterpType | str | Operand = types.INTERP_LINEAR,
+    min_filter: types.DALIInterpType | str | Operand | None = None,
+    mag_filter: types.DALIInterpType | str | Operand | None = None,
     antialias: bool = True,
     dtype: types.DALIDataType | str | None = None,
     minibatch_size: int = 32,
@@ -234,26 +640,96 @@ def random_resized_crop(
     return call_operator("random_resized_crop", locals())
 
 
-def resize(
-    images: DataNode,
+def reinterpret(
+    data: Operand | None = None,
+    shape_input: Operand | None = None,
     /,
-    *extra_inputs: DataNode,
-    size: float | Sequence[float] | DataNode | None = None,
-    resize_x: float | DataNode = 0.0,
-    resize_y: float | DataNode = 0.0,
-    resize_z: float | DataNode = 0.0,
-    resize_shorter: float | DataNode = 0.0,
-    resize_longer: float | DataNode = 0.0,
+    *extra_inputs: Operand,
+    dtype: types.DALIDataType | str | None = None,
+    shape: int | Sequence[int] | Operand | None = None,
+    rel_shape: float | Sequence[float] | Operand | None = None,
+    src_dims: int | Sequence[int] | Operand | None = None,
+    layout: str | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Take each sample's bytes as another type, shape or layout. Without a new shape the last axis adapts.
+
+    Args:
+        data: Any tensors.
+        shape_input: In place of `shape`.
+        dtype: The type to take the bytes as.
+        shape: The new shape. One negative extent takes what is left.
+        rel_shape: The new extents as multiples of the old ones, rounded. A negative one takes what is left.
+        src_dims: For each new axis, the old one whose extent it takes or `rel_shape` multiplies; -1 stands for an
+            extent of 1.
+        layout: The new layout. By default it is kept if the number of axes is.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The same memory: nothing is copied.
+    """
+    return call_operator("reinterpret", locals())
+
+
+def reshape(
+    data: Operand | None = None,
+    shape_input: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    shape: int | Sequence[int] | Operand | None = None,
+    rel_shape: float | Sequence[float] | Operand | None = None,
+    src_dims: int | Sequence[int] | Operand | None = None,
+    layout: str | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Give each sample another shape or layout. The elements keep their number and their order.
+
+    Args:
+        data: Any tensors.
+        shape_input: In place of `shape`.
+        shape: The new shape. One negative extent takes what is left.
+        rel_shape: The new extents as multiples of the old ones, rounded. A negative one takes what is left.
+        src_dims: For each new axis, the old one whose extent it takes or `rel_shape` multiplies; -1 stands for an
+            extent of 1.
+        layout: The new layout. By default it is kept if the number of axes is.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The same memory: nothing is copied.
+    """
+    return call_operator("reshape", locals())
+
+
+def resize(
+    images: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    size: float | Sequence[float] | Operand | None = None,
+    resize_x: float | Operand = 0.0,
+    resize_y: float | Operand = 0.0,
+    resize_z: float | Operand = 0.0,
+    resize_shorter: float | Operand = 0.0,
+    resize_longer: float | Operand = 0.0,
     mode: str = "default",
     max_size: float | Sequence[float] | None = None,
-    roi_start: float | Sequence[float] | DataNode | None = None,
-    roi_end: float | Sequence[float] | DataNode | None = None,
+    roi_start: float | Sequence[float] | Operand | None = None,
+    roi_end: float | Sequence[float] | Operand | None = None,
     roi_relative: bool = False,
     subpixel_scale: bool = True,
     save_attrs: bool = False,
-    interp_type: types.DALIInterpType | str | DataNode = types.INTERP_LINEAR,
-    min_filter: types.DALIInterpType | str | DataNode | None = None,
-    mag_filter: types.DALIInterpType | str | DataNode | None = None,
+    interp_type: types.DALIInterpType | str | Operand = types.INTERP_LINEAR,
+    min_filter: types.DALIInterpType | str | Operand | None = None,
+    mag_filter: types.DALIInterpType | str | Operand | None = None,
     antialias: bool = True,
     dtype: types.DALIDataType | str | None = None,
     minibatch_size: int = 32,
@@ -298,3 +774,192 @@ def resize(
         original_size: The input's spatial extents, as int32.
     """
     return call_operator("resize", locals())
+
+
+def shapes(
+    data: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    dtype: types.DALIDataType | str = types.INT64,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Give each sample's shape, as `node.shape()` does. It needs none of the data, so a GPU sends nothing back.
+
+    Args:
+        data: Any tensors.
+        dtype: The type of the extents.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        shape: A list of extents.
+    """
+    return call_operator("shapes", locals())
+
+
+def slice(
+    data: Operand | None = None,
+    anchor: Operand | None = None,
+    shape_input: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    start: int | Sequence[int] | Operand | None = None,
+    rel_start: float | Sequence[float] | Operand | None = None,
+    end: int | Sequence[int] | Operand | None = None,
+    rel_end: float | Sequence[float] | Operand | None = None,
+    shape: int | Sequence[int] | Operand | None = None,
+    rel_shape: float | Sequence[float] | Operand | None = None,
+    axes: int | Sequence[int] | Operand | None = None,
+    axis_names: str | None = None,
+    normalized_anchor: bool = True,
+    normalized_shape: bool = True,
+    out_of_bounds_policy: str = "error",
+    fill_values: float | Sequence[float] = (0.0,),
+    dtype: types.DALIDataType | str | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Cut a box out of each sample. `node[...]` is often simpler.
+
+    Give its start and either its end or its shape, each in elements or as a fraction of the extent. Both ends are
+    rounded to the nearest element. By default the coordinates are x, then y.
+
+    Args:
+        data: Any tensors.
+        anchor: The start, in place of the arguments.
+        shape_input: The shape, which must come with `anchor`.
+        start: The start. The default is 0.
+        rel_start: The start, as a fraction.
+        end: The excluded end. The default is the extent.
+        rel_end: The excluded end, as a fraction.
+        shape: The extents of the box.
+        rel_shape: The extents of the box, as fractions.
+        axes: The axes that the coordinates are for. An empty list means all.
+        axis_names: Those axes by name. The default is "WH", or [1, 0] without a layout.
+        normalized_anchor: Whether an `anchor` input of floats holds fractions.
+        normalized_shape: Whether a `shape_input` of floats holds fractions.
+        out_of_bounds_policy: What a box that leaves the sample does: fail, shrink, or go on with one of `filter`'s
+            borders.
+        fill_values: What to pad with: one, or one a channel.
+        dtype: The type to convert to, as `cast` does.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The boxes.
+    """
+    return call_operator("slice", locals())
+
+
+def squeeze(
+    data: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    axes: int | Sequence[int] | Operand | None = None,
+    axis_names: str | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Remove axes of extent 1. A sample without elements may lose any axis, as long as it stays empty.
+
+    Args:
+        data: Any tensors.
+        axes: The axes to remove.
+        axis_names: The axes to remove, by their names.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The same memory: nothing is copied.
+    """
+    return call_operator("squeeze", locals())
+
+
+def transpose(
+    data: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    perm: int | Sequence[int] | None = None,
+    transpose_layout: bool = True,
+    output_layout: str = "",
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Put the axes in another order.
+
+    Args:
+        data: Any tensors.
+        perm: For each new axis, the old one. The default reverses them.
+        transpose_layout: Whether the names in the layout move with their axes.
+        output_layout: The layout of the result, in place of the input's.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The new samples.
+    """
+    return call_operator("transpose", locals())
+
+
+def zeros(
+    *extra_inputs: Operand,
+    dtype: types.DALIDataType | str = types.INT32,
+    shape: int | Sequence[int] | Operand | None = None,
+    layout: str = "",
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Fill a shape with 0.
+
+    Args:
+        dtype: The type.
+        shape: The shape. The default is a scalar.
+        layout: The names of the axes.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The new samples.
+    """
+    return call_operator("zeros", locals())
+
+
+def zeros_like(
+    data_like: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    dtype: types.DALIDataType | str | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Fill the shape of an input with 0.
+
+    Args:
+        data_like: Gives the shape, the layout and the type.
+        dtype: The type, in place of the input's.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The new samples.
+    """
+    return call_operator("zeros_like", locals())

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline import types
-from feedline._graph import DataNode, call_operator, missing_operator
+from feedline._graph import DataNode, Operand, call_operator, missing_operator
 
 __all__ = [
     "image",
@@ -18,9 +18,9 @@ __getattr__ = missing_operator("decoders")
 
 
 def image(
-    encoded: DataNode,
+    encoded: Operand | None = None,
     /,
-    *extra_inputs: DataNode,
+    *extra_inputs: Operand,
     output_type: types.DALIImageType | str = types.RGB,
     dtype: types.DALIDataType | str = types.UINT8,
     adjust_orientation: bool = True,
@@ -68,9 +68,9 @@ def image(
 
 
 def image_random_crop(
-    encoded: DataNode,
+    encoded: Operand | None = None,
     /,
-    *extra_inputs: DataNode,
+    *extra_inputs: Operand,
     random_area: float | Sequence[float] = (0.08, 1.0),
     random_aspect_ratio: float | Sequence[float] = (0.75, 1.333333),
     num_attempts: int = 10,

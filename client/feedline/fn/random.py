@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline import types
-from feedline._graph import DataNode, call_operator, missing_operator
+from feedline._graph import DataNode, Operand, call_operator, missing_operator
 
 __all__ = [
     "coin_flip",
@@ -19,12 +19,12 @@ __getattr__ = missing_operator("random")
 
 
 def coin_flip(
-    shape_like: DataNode | None = None,
+    shape_like: Operand | None = None,
     /,
-    *extra_inputs: DataNode,
-    probability: float | DataNode = 0.5,
+    *extra_inputs: Operand,
+    probability: float | Operand = 0.5,
     dtype: types.DALIDataType | str | None = None,
-    shape: int | Sequence[int] | DataNode | None = None,
+    shape: int | Sequence[int] | Operand | None = None,
     seed: int = -1,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
@@ -50,12 +50,12 @@ def coin_flip(
 
 
 def normal(
-    shape_like: DataNode | None = None,
+    shape_like: Operand | None = None,
     /,
-    *extra_inputs: DataNode,
-    mean: float | DataNode = 0.0,
-    stddev: float | DataNode = 1.0,
-    shape: int | Sequence[int] | DataNode | None = None,
+    *extra_inputs: Operand,
+    mean: float | Operand = 0.0,
+    stddev: float | Operand = 1.0,
+    shape: int | Sequence[int] | Operand | None = None,
     dtype: types.DALIDataType | str | None = None,
     seed: int = -1,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
@@ -83,12 +83,12 @@ def normal(
 
 
 def uniform(
-    shape_like: DataNode | None = None,
+    shape_like: Operand | None = None,
     /,
-    *extra_inputs: DataNode,
-    range: float | Sequence[float] | DataNode = (-1.0, 1.0),
-    values: float | Sequence[float] | DataNode | None = None,
-    shape: int | Sequence[int] | DataNode | None = None,
+    *extra_inputs: Operand,
+    range: float | Sequence[float] | Operand = (-1.0, 1.0),
+    values: float | Sequence[float] | Operand | None = None,
+    shape: int | Sequence[int] | Operand | None = None,
     dtype: types.DALIDataType | str | None = None,
     seed: int = -1,
     bytes_per_sample_hint: int | Sequence[int] = (0,),

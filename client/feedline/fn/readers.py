@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
-from feedline._graph import DataNode, call_operator, missing_operator
+from feedline._graph import DataNode, Operand, call_operator, missing_operator
 
 __all__ = [
     "file",
@@ -17,7 +17,7 @@ __getattr__ = missing_operator("readers")
 
 
 def file(
-    *extra_inputs: DataNode,
+    *extra_inputs: Operand,
     file_root: str | PathLike[str] | None = None,
     file_list: str | PathLike[str] | None = None,
     files: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None,

@@ -7,9 +7,9 @@ from typing import Any
 from feedline._order import Sharding
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import SampleError
-from feedline_server.graph.declaration import Operator, as_tuple
+from feedline_server.graph.declaration import Operator
 from feedline_server.graph.document import blaming, parse_document
-from feedline_server.graph.ragged import Spec
+from feedline_server.graph.ragged import MAX_AXES, Spec, refuse_oversize
 from feedline_server.ops import operators
 from feedline_server.ops.external_source import ExternalSource
 from feedline_server.ops.random.base import RandomOperator
@@ -45,9 +45,11 @@ class CheckedGraph:
             if isinstance(op, ExternalSource) or not all(value in specs for value in node.reads):
                 continue
             with _refusing(op):
-                for argument, value in node.refs.items():
-                    getattr(op, argument).supplied_by(specs[value])
-                results = as_tuple(op.infer(*(specs[value] for value in node.inputs)))
+                results = op.describe_outputs(specs)
+                for result in results:
+                    if result.ndim > MAX_AXES:
+                        raise ArgumentError(f"its result would have {result.ndim} axes, and the limit is {MAX_AXES}.")
+                    refuse_oversize(result.extents(), result.dtype, "one sample")
             specs.update(zip(node.outputs, results, strict=True))
         return specs
 

@@ -7,14 +7,15 @@ from typing import Protocol
 import numpy as np
 
 from feedline.errors import DeviceError
+from feedline_server.engine.budget import Allowance, usable_memory
 from feedline_server.engine.cpu import CpuKernels, Runs, usable_cores
 from feedline_server.engine.device import Gpu
 from feedline_server.engine.gpu import start_on_gpu
 from feedline_server.engine.program import Prepared, Program, Step
 from feedline_server.graph.context import Batch, Task
-from feedline_server.graph.declaration import HostOperator, KernelOperator, as_tuple
+from feedline_server.graph.declaration import HostOperator, KernelOperator, Operator, ViewOperator, as_tuple
 from feedline_server.graph.document import blaming
-from feedline_server.graph.ragged import Extents
+from feedline_server.graph.ragged import Extents, Ragged
 
 # Enough to overlap the waits of slow storage. They have their own pool, or they would queue behind kernels.
 _READ_THREADS = 4
@@ -35,6 +36,7 @@ class Engine:
     def __init__(self, gpu: Gpu | None, threads: int | None = None) -> None:
         self.gpu = gpu
         self.threads = threads or usable_cores()
+        self.host_memory = usable_memory()
         self._cpu = CpuKernels(self.threads)
         self._reads = concurrent.futures.ThreadPoolExecutor(_READ_THREADS, "feedline-read")
 
@@ -45,25 +47,39 @@ class Engine:
             rows = len(task.positions)
             Runs(self._reads, work, rows, min(_READ_THREADS, rows // _LEAST_ROWS_A_READ)).wait()
 
-        batch, steps = Batch(task, in_parallel), []
-        values = batch.values
+        on_host = Allowance(self.host_memory, "memory that this process may use")
+        for_kernels = Allowance(self.gpu.memory, "GPU's memory") if self.gpu else on_host
+        batch, steps = Batch(task, in_parallel, on_host.claim), []
+        delivered = set(map(program.storage, program.outputs))
         for op in program.operators:
-            names, inputs = op.node.outputs, [values[name] for name in op.node.inputs]
             with program.naming_samples(task), blaming(op.node.label):
-                if isinstance(op, HostOperator):
-                    values.update(zip(names, as_tuple(op.compute(batch, *inputs)), strict=True))
-                    continue
-                assert isinstance(op, KernelOperator)
-                plan = op.plan(batch, *inputs)
-                step = Step(op, plan.params, Extents.of(program.specs[names[0]], plan.shapes))
-                if op in program.in_host_stage:
-                    result = step.result.on_host(self.gpu.pinned(step.result.nbytes) if self.gpu else None)
-                    self._cpu.start([step], values, [(names[0], result)]).wait()
-                    values[names[0]] = result
-                else:
-                    values[names[0]] = step.result
+                if step := self._visit(program, batch, op):
                     steps.append(step)
-        return Prepared(program, task, values, steps)
+                    whole = self.gpu is not None or op.node.outputs[0] in delivered
+                    for_kernels.claim(step.result.nbytes if whole else self._cpu.bytes_at_once(step.result))
+        return Prepared(program, task, batch.values, steps)
+
+    def _visit(self, program: Program, batch: Batch, op: Operator) -> Step | None:
+        """Add an operator's results to the batch's values, and return what is left to the kernel stage."""
+        values, name = batch.values, op.node.outputs[0]
+        inputs = [values[value] for value in op.node.inputs]
+        if isinstance(op, HostOperator):
+            values.update(zip(op.node.outputs, as_tuple(op.compute(batch, *inputs)), strict=True))
+            return None
+        if isinstance(op, ViewOperator):
+            view = Extents.of(program.specs[name], op.shapes(batch, *inputs), inputs[0].repeated)
+            values[name] = view.on_host(inputs[0].data) if isinstance(inputs[0], Ragged) else view
+            return None
+        assert isinstance(op, KernelOperator)
+        plan = op.plan(batch, *inputs)
+        step = Step(op, plan.params, Extents.of(program.specs[name], plan.shapes, op.across_batch))
+        if op not in program.in_host_stage:
+            values[name] = step.result
+            return step
+        batch.claim(step.result.nbytes)
+        result = values[name] = step.result.on_host(self.gpu.pinned(step.result.nbytes) if self.gpu else None)
+        self._cpu.start([step], values, [(name, result)], program.storage).wait()
+        return None
 
     def start(self, batch: Prepared, destination: np.ndarray | int) -> Work:
         """The kernel stage. The destination is host bytes or, on a GPU, may be a device address."""
@@ -71,7 +87,7 @@ class Engine:
             return start_on_gpu(self.gpu, batch, destination)
         assert isinstance(destination, np.ndarray)
         targets = [(name, value.on_host(destination[offset:])) for name, value, offset in batch.places]
-        return self._cpu.start(batch.steps, batch.values, targets)
+        return self._cpu.start(batch.steps, batch.values, targets, batch.program.storage)
 
 
 def choose_gpu(device: str, ordinal: int) -> tuple[Gpu | None, str]:

@@ -62,22 +62,34 @@ class CpuKernels:
         self.threads = threads
         self._pool = concurrent.futures.ThreadPoolExecutor(threads, "feedline-cpu")
 
+    def bytes_at_once(self, result: Extents) -> int:
+        """The most memory that a value takes which exists only within each run."""
+        largest = int(result.counts.max()) * result.dtype.itemsize
+        return min(result.nbytes, self.threads * max(largest, _RUN_BYTES))
+
     def start(
-        self, steps: Sequence[Step], values: Mapping[str, Extents], targets: Sequence[tuple[str, Ragged]]
+        self,
+        steps: Sequence[Step],
+        values: Mapping[str, Extents],
+        targets: Sequence[tuple[str, Ragged]],
+        storage: Callable[[str], str],
     ) -> Runs:
         """Run `steps` on `values`, and leave each value named in `targets` in the batch given with it."""
-        direct = dict(targets)
+        direct = {storage(name): target for name, target in targets}
 
         def work(rows: slice) -> None:
-            made: dict[str, Any] = {}
+            made: dict[str, Ragged] = {}
 
             def part(name: str) -> Any:
-                return made[name] if name in made else values[name].part(rows)
+                if name in made:
+                    return made[name]
+                value = values[name].part(rows)
+                return value.on_host(made[storage(name)].data) if storage(name) in made else value
 
             for step in steps:
                 node = step.op.node
                 name = node.outputs[0]
-                out = direct[name].part(rows) if name in direct else step.result.part(rows).on_host()
+                out = step.result.part(rows).on_host(direct[name].part(rows).data if name in direct else None)
                 params = None if step.params is None else step.params[rows]
                 try:
                     with blaming(node.label):
@@ -87,9 +99,12 @@ class CpuKernels:
                     raise
                 made[name] = out
             for name, target in targets:
-                if name not in made or target is not direct[name]:
+                if storage(name) not in made or target is not direct[storage(name)]:
                     target.part(rows).data[:] = part(name).data
 
-        nbytes = sum(step.result.nbytes for step in steps) or sum(target.nbytes for _, target in targets)
+        # A reduction's work lies in its input, and a decoder's in its result.
+        nbytes = sum(max(step.result.nbytes, *(values[name].nbytes for name in step.op.node.inputs)) for step in steps)
+        nbytes = nbytes or sum(target.nbytes for _, target in targets)
         count = max(nbytes // _RUN_BYTES, min(self.threads, nbytes // _LEAST_RUN_BYTES))
-        return Runs(self._pool, work, len(targets[0][1]), count)
+        whole = any(step.op.across_batch for step in steps)
+        return Runs(self._pool, work, len(targets[0][1]), 1 if whole else count)

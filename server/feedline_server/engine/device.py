@@ -6,6 +6,7 @@ Device memory is passed around as plain addresses. Tests run this module on a st
 import contextlib
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -32,10 +33,14 @@ class Gpu:
         self.ordinal = ordinal
         self._kernels: dict[Kernel, Any] = {}
         self._compiling = threading.Lock()
+        self._residents: dict[int, Any] = {}  # by the id of the host array
+        self._uploading = threading.Lock()
         self._idle_streams: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.driver = cuda_device(ordinal)
         with self._active():
-            self.name = cupy.cuda.runtime.getDeviceProperties(ordinal)["name"].decode()
+            properties = cupy.cuda.runtime.getDeviceProperties(ordinal)
+        self.name: str = properties["name"].decode()
+        self.memory: int = properties["totalGlobalMem"]
 
     def stream(self) -> "GpuStream":
         """A stream for one batch. Streams are reused, since CuPy keeps a memory pool for each."""
@@ -73,6 +78,20 @@ class Gpu:
             self._cupy.cuda.get_current_stream().synchronize()
             return array
 
+    def _resident(self, array: np.ndarray) -> int:
+        with self._uploading:
+            if id(array) not in self._residents:
+                # On a stream of its own and waited for, since any stream may read it next.
+                stream = self.stream()
+                try:
+                    memory = stream._memory(array.nbytes)
+                    stream.copy(int(memory.ptr), array, array.nbytes)
+                finally:
+                    stream.wait()
+                self._residents[id(array)] = memory
+                weakref.finalize(array, self._residents.pop, id(array)).atexit = False
+            return int(self._residents[id(array)].ptr)
+
     def _compiled(self, kernel: Kernel) -> Any:
         with self._compiling:
             if kernel not in self._kernels:
@@ -103,12 +122,20 @@ class GpuStream:
         self._in_use: list[object] = []
 
     def allocate(self, nbytes: int) -> int:
+        return int(self._memory(nbytes).ptr)
+
+    def resident(self, array: np.ndarray) -> int:
+        """The address of a copy of an array that never changes. It is made once, and lives as long as the array."""
+        self._in_use.append(array)
+        return self._gpu._resident(array)
+
+    def _memory(self, nbytes: int) -> Any:
         # Ragged batches all differ in size. Rounding up lets the pool use a block again.
         step = 1 << max(nbytes.bit_length() - 3, 9)
         with self._gpu._active(), self._stream:
             memory = self._cuda.alloc(-(-max(nbytes, 1) // step) * step)
         self._in_use.append(memory)
-        return int(memory.ptr)
+        return memory
 
     def upload(self, array: np.ndarray) -> int:
         """For small tables. The array is staged in pinned memory, so the call does not wait for the stream."""

@@ -1,11 +1,15 @@
 """Rewrites that save passes over memory and leave every byte of the result as it was."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from feedline_server.graph.declaration import Operator
 from feedline_server.ops.cast import Cast
+from feedline_server.ops.elementwise.base import Elementwise, Fused
 from feedline_server.ops.image.base import Chain, ImageOperator, Stage
+
+# Compiling takes longer than in proportion to an expression's length.
+_MOST_FUSED = 64
 
 
 def fuse_image_chains(operators: Sequence[Operator], outputs: Sequence[str]) -> list[Operator]:
@@ -28,6 +32,27 @@ def fuse_image_chains(operators: Sequence[Operator], outputs: Sequence[str]) -> 
         Chain(chain) if len(chain := chains.get(op.node.outputs[0], [])) > 1 else op
         for op in operators
         if op not in absorbed
+    ]
+
+
+def fuse_expressions(operators: Sequence[Operator], outputs: Sequence[str]) -> list[Operator]:
+    """Arithmetic and casts whose results feed only one another become one operator."""
+    # A group is filed under the member whose result leaves it. None stands for any reader that is not in a group.
+    groups: dict[Operator, list[Elementwise]] = {}
+    readers: dict[str, set[Operator | None]] = defaultdict(set, {value: {None} for value in outputs})
+    for op in reversed(operators):
+        root = None
+        if isinstance(op, Elementwise):
+            root, *others = readers[op.node.outputs[0]] or [None]
+            if root is None or others or len(groups[root]) == _MOST_FUSED:
+                root = op
+            groups.setdefault(root, []).insert(0, op)
+        for value in op.node.reads:
+            readers[value].add(root)
+    return [
+        Fused(groups[op]) if len(groups.get(op, ())) > 1 else op
+        for op in operators
+        if op in groups or not isinstance(op, Elementwise)
     ]
 
 

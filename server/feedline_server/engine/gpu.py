@@ -5,33 +5,31 @@ import numpy as np
 from feedline_server.engine.device import Gpu, GpuStream
 from feedline_server.engine.program import Prepared
 from feedline_server.graph.document import blaming
-from feedline_server.graph.ragged import DeviceRagged, Ragged
+from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged
 
 
 def start_on_gpu(gpu: Gpu, batch: Prepared, destination: np.ndarray | int) -> GpuStream:
     stream = gpu.stream()
     try:
-        _queue_work(stream, batch, destination)
+        queue_work(stream, batch, destination)
     except BaseException:
         stream.wait()  # what was queued may still write to the destination
         raise
     return stream
 
 
-def _queue_work(stream: GpuStream, batch: Prepared, destination: np.ndarray | int) -> None:
-    direct = {name: destination + offset for name, _, offset in batch.places} if isinstance(destination, int) else {}
-    on_device: dict[str, DeviceRagged] = {}
+def queue_work(stream: GpuStream, batch: Prepared, destination: np.ndarray | int) -> None:
+    storage, on_device = batch.program.storage, isinstance(destination, int)
+    direct = {storage(name): int(destination) + offset for name, _, offset in batch.places if on_device}
+    pointers: dict[str, int] = {}
 
     def place(name: str) -> DeviceRagged:
-        if name not in on_device:
-            value = batch.values[name]
-            on_device[name] = value.on_device(direct.get(name) or stream.allocate(value.nbytes))
-            if isinstance(value, Ragged):
-                stream.copy(on_device[name].pointer, value.data, value.nbytes)
-        return on_device[name]
+        if (owner := storage(name)) not in pointers:
+            pointers[owner] = _bring(stream, batch.values[owner], direct.get(owner))
+        return batch.values[name].on_device(pointers[owner])
 
     # Uploads go first: one from pageable memory, such as the labels, would wait for the kernels before it.
-    for name in direct:
+    for name in [*direct, *(name for step in batch.steps for name in step.op.node.inputs)]:
         place(name)
     for step in batch.steps:
         node = step.op.node
@@ -39,9 +37,21 @@ def _queue_work(stream: GpuStream, batch: Prepared, destination: np.ndarray | in
             step.op.gpu(stream, step.params, [place(name) for name in node.inputs], place(node.outputs[0]))
     for name, value, offset in batch.places:
         if isinstance(destination, int):
-            if destination + offset != direct[name]:
-                stream.copy(destination + offset, direct[name], value.nbytes)
+            if destination + offset != (pointer := place(name).pointer):
+                stream.copy(destination + offset, pointer, value.nbytes)
         elif isinstance(value, Ragged):
             value.on_host(destination[offset:]).data[:] = value.data
         else:
-            stream.copy(destination[offset:], on_device[name].pointer, value.nbytes)
+            stream.copy(destination[offset:], place(name).pointer, value.nbytes)
+
+
+def _bring(stream: GpuStream, value: Extents, wanted_at: int | None) -> int:
+    """Where a value is on the device, or where its kernel is to write it."""
+    if isinstance(value, DeviceRagged):
+        return value.pointer
+    if isinstance(value, Ragged) and value.repeated:
+        return stream.resident(value.data)
+    pointer = wanted_at or stream.allocate(value.nbytes)
+    if isinstance(value, Ragged):
+        stream.copy(pointer, value.data, value.nbytes)
+    return pointer

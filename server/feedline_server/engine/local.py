@@ -17,7 +17,7 @@ from feedline_server.engine.dataset import list_dataset, sample_count
 from feedline_server.engine.prefetch import Prefetcher
 from feedline_server.engine.program import Prepared, Program, task_for
 from feedline_server.graph.document import blaming
-from feedline_server.graph.ragged import Ragged, Spec
+from feedline_server.graph.ragged import MAX_AXES, Ragged, Spec
 
 log = logging.getLogger("feedline")
 
@@ -135,6 +135,7 @@ class LocalRun:
 
 
 def _spec_of(batch: Ragged) -> Spec:
-    # The length of a short vector can set a rank, as `shape=` does. Other extents are left to each batch.
-    vector = batch.shapes.shape[1] == 1 and (batch.shapes == batch.shapes[0]).all() and batch.shapes[0, 0] <= 16
-    return Spec(batch.dtype, (int(batch.shapes[0, 0]),) if vector else (None,) * batch.shapes.shape[1], batch.layout)
+    # A short vector or a lone element can set a rank, as in `reshape` and `one_hot`. The rest is left to each batch.
+    first = tuple(batch.shapes[0].tolist())
+    telling = (batch.shapes == first).all() and (set(first) == {1} or (len(first) == 1 and first[0] <= MAX_AXES))
+    return Spec(batch.dtype, first if telling else (None,) * len(first), batch.layout)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +11,13 @@ import numpy as np
 from feedline._order import Rows
 from feedline.errors import DataError
 from feedline_server.engine.analysis import CheckedGraph
-from feedline_server.engine.fusion import fuse_image_chains
+from feedline_server.engine.fusion import fuse_expressions, fuse_image_chains
 from feedline_server.graph.context import SampleError, Task
-from feedline_server.graph.declaration import KernelOperator, Operator
+from feedline_server.graph.declaration import KernelOperator, Operator, ViewOperator
+from feedline_server.graph.lowering import Lowering, lowered
 from feedline_server.graph.ragged import Extents, Spec
+from feedline_server.ops.constant import Held
+from feedline_server.ops.gather.fill import Spread
 
 # CUDA's allocation alignment, which frameworks assume of an array's start.
 _ALIGNMENT = 256
@@ -34,11 +37,31 @@ class Program:
 
     def __init__(self, graph: CheckedGraph, on_gpu: bool, fed: Mapping[str, Spec] | None = None, fuse: bool = True):
         self.graph = graph
-        self.specs = graph.infer(fed) if fed else graph.specs
-        self.outputs = graph.document.outputs
-        lowered = [part for op in graph.operators for part in op.lower()]
-        self.operators = fuse_image_chains(lowered, self.outputs) if fuse else lowered
-        self.in_host_stage = _host_stage_operators(self.operators, on_gpu)
+        self.specs = graph.infer(fed) if fed else dict(graph.specs)
+        self.operators = [part for op in graph.operators for part in lowered(op, self.specs)]
+        self._viewed: dict[str, str] = {}
+        for op in self.operators:
+            if isinstance(op, ViewOperator):
+                self._viewed[op.node.outputs[0]] = self.storage(op.node.inputs[0])
+        self.outputs = self._deliverable(graph.document.outputs)
+        if fuse:
+            self.operators = fuse_expressions(fuse_image_chains(self.operators, self.outputs), self.outputs)
+        self.in_host_stage, self.read_on_host = _host_stage(self.operators, on_gpu)
+
+    def storage(self, value: str) -> str:
+        """The value whose memory this one is: itself, unless it is a view."""
+        return self._viewed.get(value, value)
+
+    def _deliverable(self, outputs: Sequence[str]) -> list[str]:
+        """A trainer gets arrays of its own, so a constant that is an output is written out for each sample."""
+        constants = {op.node.outputs[0] for op in self.operators if isinstance(op, Held)}
+        spread: dict[str, str] = {}
+        for node in [op.node for op in self.operators]:
+            if (value := node.outputs[0]) in outputs and self.storage(value) in constants:
+                parts = Lowering(replace(node, outputs=[f"{value}\0spread"]), self.specs)
+                spread[value] = parts.add(Spread, value)
+                self.operators += parts.operators
+        return [spread.get(value, value) for value in outputs]
 
     def indices(self, task: Task) -> np.ndarray:
         """Each row's index in the data set, or -1 for padding."""
@@ -96,15 +119,19 @@ def task_for(parts: Sequence[Rows]) -> Task:
     return Task(parts[0].seed, np.concatenate(epochs), np.concatenate(positions), np.concatenate(mask))
 
 
-def _host_stage_operators(operators: Sequence[Operator], on_gpu: bool) -> set[Operator]:
-    """Those without a kernel for this device, and all whose data the host stage reads."""
+def _host_stage(operators: Sequence[Operator], on_gpu: bool) -> tuple[set[Operator], set[str]]:
+    """The operators without a kernel for this device or whose results the host stage reads; and what it reads."""
     chosen: set[Operator] = set()
     needed: set[str] = set()
     for op in reversed(operators):
         needed.update(op.host_reads())
+        is_read = not needed.isdisjoint(op.node.outputs)
         if not isinstance(op, KernelOperator):
             chosen.add(op)
-        elif needed.intersection(op.node.outputs) or (on_gpu and not op.has_gpu_form):
+            if is_read and isinstance(op, ViewOperator):
+                needed.add(op.node.inputs[0])
+        # The CPU's kernel stage sees only a run of rows at a time.
+        elif is_read or (not op.has_gpu_form if on_gpu else op.across_batch):
             chosen.add(op)
             needed.update(op.node.inputs)
-    return chosen
+    return chosen, needed

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline._schema import ENUMS, ArgSchema, Ref
 from feedline.errors import ArgumentError
-from feedline_server.graph.ragged import Extents, Ragged, Spec
+from feedline_server.graph.ragged import Extents, Ragged, Spec, Stored
 
 
 class SampleError(Exception):
@@ -28,6 +28,12 @@ def refuse_rows(bad: np.ndarray, explain: Callable[[int], str]) -> None:
         raise SampleError(row, explain(row))
 
 
+def as_single(numbers: Any) -> np.ndarray:
+    """A float argument's value. DALI holds these in single precision, which decides where some results round to."""
+    with np.errstate(over="ignore"):
+        return np.array(numbers, np.float64).astype(np.float32)
+
+
 @dataclass(frozen=True)
 class Task:
     """The rows of one batch. With the pipeline's version, this fixes every byte of the result."""
@@ -36,7 +42,7 @@ class Task:
     epochs: np.ndarray  # int64
     positions: np.ndarray  # int64
     mask: np.ndarray  # False for padding
-    fed: Mapping[str, Ragged] = field(default_factory=dict)  # the data of external sources, by value
+    fed: Mapping[str, Stored] = field(default_factory=dict)  # the data of external sources, by value
 
 
 @dataclass
@@ -46,6 +52,8 @@ class Batch:
     task: Task
     # Calls a function on slices that together cover the rows, on several threads. For work that waits.
     in_parallel: Callable[[Callable[[slice], None]], None]
+    # Call it before allocating bytes whose number a user chose. It raises if the batch grows too large.
+    claim: Callable[[int], None]
     values: dict[str, Extents] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -60,14 +68,18 @@ class PerSample:
         self.ref = value.name if isinstance(value, Ref) else None
         self.constant: Any = None if self.ref else value
         self.length: int | None = None  # of the other node's samples, where the graph shows it
-        self._many = schema.many
-        # DALI holds float arguments in single precision, which decides where some results round to.
-        self._precision = np.float32 if schema.kind == "float" else np.float64
+        self.spec: Spec | None = None  # of the other node
+        self._schema = schema
         self._low = -np.inf if schema.minimum is None else schema.minimum
         self._high = np.inf if schema.maximum is None else schema.maximum
         if members := ENUMS.get(schema.kind):
             self._low, self._high = 0, len(members) - 1
             self.constant = self.constant and int(members[self.constant])
+
+    @classmethod
+    def of_input(cls, name: str, value: str | None, many: bool = True) -> "PerSample":
+        """Numbers that come as an input, which must be declared with Needs.DATA."""
+        return cls(ArgSchema(name, "float", "", many=many), value and Ref(value))
 
     @property
     def given(self) -> bool:
@@ -78,8 +90,19 @@ class PerSample:
         """Check what the graph shows of the node behind `ref`."""
         known = [extent for extent in spec.shape if extent is not None]
         self.length = math.prod(known) if len(known) == spec.ndim else None
-        if not self._many and math.prod(known) != 1:
+        self.spec = spec
+        if spec.value is not None:
+            self._refuse_out_of_range(Ragged.from_dense(spec.value[None]))
+        if not (self._schema.many or self._schema.tensor) and math.prod(known) != 1:
             raise ArgumentError(f"'{self.name}' takes one number for each sample, not the shape {list(spec.shape)}.")
+
+    def known_length(self) -> int:
+        """How many items the list has. For one that sets a number of axes, which cannot depend on the data."""
+        if self.ref is None:
+            return len(self.constant)
+        if self.length is None:
+            raise ArgumentError(f"the node given for '{self.name}' must have a length that the graph shows.")
+        return self.length
 
     def values(self, batch: Batch | None) -> np.ndarray:
         """float64, with a row for each sample and, for a list, a column for each item.
@@ -87,15 +110,17 @@ class PerSample:
         Without a batch this is what the graph shows: one row, which is NaN if it depends on the data.
         """
         if self.ref is None:
-            one = np.array(self.constant, self._precision).astype(np.float64)
+            one = np.array(as_single(self.constant) if self._schema.kind == "float" else self.constant, np.float64)
             return np.broadcast_to(one, (1 if batch is None else len(batch), *one.shape))
         if batch is None:
-            return np.full((1, self.length or 1) if self._many else 1, np.nan)
+            shape = (1, 1 if self.length is None else self.length) if self._schema.many else (1,)
+            known = self.spec.value if self.spec else None
+            return np.full(shape, np.nan) if known is None else known.astype(np.float64).reshape(shape)
         source = self.ragged(batch)
-        counts = np.diff(source.offsets)
-        wanted = counts[0] if self._many else 1
+        counts = source.counts
+        wanted = counts[0] if self._schema.many else 1
         refuse_rows(counts != wanted, lambda row: f"'{self.name}' has {counts[row]} values, but needs {wanted}.")
-        return source.data.astype(np.float64).reshape((len(batch), wanted) if self._many else len(batch))
+        return source.data.astype(np.float64).reshape((len(batch), wanted) if self._schema.many else len(batch))
 
     def columns(self, batch: Batch | None, count: int, of_what: str) -> np.ndarray:
         """`values` with `count` columns, for which a single one may stand."""
@@ -112,10 +137,13 @@ class PerSample:
             return Ragged.from_dense(self.values(batch))
         source = batch.values[self.ref]
         assert isinstance(source, Ragged)
+        self._refuse_out_of_range(source)
+        return source.spread()
+
+    def _refuse_out_of_range(self, source: Ragged) -> None:
         bad = ~np.isfinite(source.data) | (source.data < self._low) | (source.data > self._high)
-        if bad.any():
+        if self._schema.finite and bad.any():
             first = int(bad.argmax())
             row = int(np.searchsorted(source.offsets, first, side="right")) - 1
             rule = f"a finite number from {self._low} to {self._high}"
             raise SampleError(row, f"'{self.name}' must be {rule}, not {source.data[first]}.")
-        return source

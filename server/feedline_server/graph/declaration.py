@@ -8,16 +8,19 @@ import enum
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
 from feedline._schema import ArgSchema, InputSchema, OperatorSchema, OutputSchema
 from feedline.errors import ArgumentError
-from feedline_server.graph.context import Batch, PerSample
+from feedline_server.graph.context import Batch, PerSample, as_single
 from feedline_server.graph.document import Node
 from feedline_server.graph.kernel import Stream
-from feedline_server.graph.ragged import DeviceRagged, Ragged, Spec
+from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec, Stored
+
+if TYPE_CHECKING:
+    from feedline_server.graph.lowering import Lowering
 
 REGISTRY: dict[str, type["Operator"]] = {}
 
@@ -34,6 +37,7 @@ class Input:
     doc: str
     optional: bool = False
     host_needs: Needs = Needs.SHAPES
+    most: int = 1  # how often the last input may be given
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,9 @@ def Ignored(kind: str, default: Any = None, many: bool = False) -> Any:
 
 
 class Operator:
-    schema: ClassVar[OperatorSchema]
+    """One that is not registered serves only in a Lowering, and has the arguments given there as attributes."""
+
+    schema: ClassVar[OperatorSchema] = OperatorSchema("", "", [], [], [])
     declared_inputs: ClassVar[Sequence[Input]] = ()
 
     bytes_per_sample_hint = Ignored("int", [0], many=True)
@@ -65,6 +71,7 @@ class Operator:
 
     def __init__(self, node: Node) -> None:
         self.node = node
+        vars(self).update(node.args)
         for arg in self.schema.args:
             setattr(self, arg.name, _bind(arg, node.args.get(arg.name, arg.default)))
 
@@ -75,13 +82,18 @@ class Operator:
         """Describe the outputs, or raise ArgumentError if these inputs can never work."""
         raise NotImplementedError
 
-    def lower(self) -> Sequence["Operator"]:
-        """The operators that do this one's work, if it takes more than one."""
-        return [self]
+    def describe_outputs(self, specs: Mapping[str, Spec]) -> tuple[Spec, ...]:
+        """`infer`, after showing each per-sample argument what supplies it."""
+        for argument, value in self.node.refs.items():
+            getattr(self, argument).supplied_by(specs[value])
+        results = as_tuple(self.infer(*(specs[value] for value in self.node.inputs)))
+        # A result that was modelled on a constant input does not hold that constant's numbers.
+        return tuple(replace(spec, value=None) for spec in results) if self.node.inputs else results
 
     def host_reads(self) -> list[str]:
         """The values whose data this operator reads in the host stage."""
-        pairs = zip(self.node.inputs, self.declared_inputs, strict=False)
+        declared = (item for item in self.declared_inputs for _ in range(item.most))
+        pairs = zip(self.node.inputs, declared, strict=False)
         return [*(name for name, item in pairs if item.host_needs is Needs.DATA), *self.node.refs.values()]
 
     def refuse_together(self, *groups: str) -> None:
@@ -94,7 +106,22 @@ class Operator:
 class HostOperator(Operator):
     """Computes a whole batch in the host stage, on every kind of worker: readers and random numbers."""
 
-    def compute(self, batch: Batch, *inputs: Any) -> Ragged | tuple[Ragged, ...]:
+    def compute(self, batch: Batch, *inputs: Any) -> Stored | tuple[Stored, ...]:
+        raise NotImplementedError
+
+
+class CompositeOperator(Operator):
+    """Has one output, which simpler operators compute."""
+
+    def lower(self, parts: "Lowering", *inputs: str) -> None:
+        raise NotImplementedError
+
+
+class ViewOperator(Operator):
+    """Has one output, which is the memory of its first input under another description. Nothing runs."""
+
+    def shapes(self, batch: Batch, *inputs: Extents) -> np.ndarray:
+        """Each sample must keep its size in bytes."""
         raise NotImplementedError
 
 
@@ -109,6 +136,8 @@ class KernelOperator(Operator):
 
     # Without a GPU form, a GPU worker runs `cpu` in the host stage and uploads the result.
     has_gpu_form: ClassVar[bool] = True
+    # It reads the whole batch at once, and its result is one sample that all rows share.
+    across_batch: ClassVar[bool] = False
 
     def plan(self, batch: Batch, *inputs: Any) -> Plan:
         """Work out the batch's shapes and parameters with whole-batch NumPy."""
@@ -126,8 +155,8 @@ class KernelOperator(Operator):
 _Declared = TypeVar("_Declared", bound=type[Operator])
 
 
-def operator(name: str) -> Callable[[_Declared], _Declared]:
-    """Register a class as `fn.<name>`."""
+def operator(name: str, syntax: str | None = None) -> Callable[[_Declared], _Declared]:
+    """Register a class as `fn.<name>`, or as what Python spells `syntax`."""
 
     def register(cls: _Declared) -> _Declared:
         members: dict[str, Any] = {}
@@ -138,9 +167,10 @@ def operator(name: str) -> Callable[[_Declared], _Declared]:
         cls.schema = OperatorSchema(
             name,
             inspect.getdoc(cls) or "",
-            [InputSchema(key, item.doc, item.optional) for key, item in inputs.items()],
+            [InputSchema(key, item.doc, item.optional, item.most) for key, item in inputs.items()],
             [OutputSchema(key, item.doc, item.only_if) for key, item in outputs.items()],
             sorted((replace(item, name=key) for key, item in args.items()), key=lambda arg: arg.ignored),
+            syntax,
         )
         REGISTRY[name] = cls
         return cls
@@ -155,6 +185,8 @@ def _of_type(members: Mapping[str, Any], kind: type) -> dict[str, Any]:
 def _bind(arg: ArgSchema, value: Any) -> Any:
     if arg.per_sample:
         return PerSample(arg, value)
+    if not arg.finite and value is not None:
+        return as_single(value)
     return np.dtype(value) if arg.kind == "dtype" and value is not None else value
 
 

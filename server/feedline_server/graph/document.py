@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from feedline._schema import DEVICES, OperatorSchema, Ref, brief, check_value, refuse_unknown, suggestion
+from feedline._constants import promoted
+from feedline._schema import DEVICES, OperatorSchema, Ref, brief, check_value, refuse_unknown, spelled, suggestion
 from feedline._settings import PIPELINE_FORMAT, QueueDepth, check_batch_size, check_queue_depth, check_seed
 from feedline.errors import ArgumentError, FeedlineError, LimitError
 from feedline_server.graph.context import SampleError
@@ -100,7 +101,9 @@ def parse_document(data: Mapping[str, Any], schemas: Mapping[str, OperatorSchema
         raise ArgumentError(f"'nodes' must be a list of one or more operators, not {brief(items)}.")
     if len(items) > MAX_NODES:
         raise LimitError(f"the pipeline has {len(items):,} nodes, and the limit is {MAX_NODES:,}.")
-    nodes = [_parse_node(position, item, schemas) for position, item in enumerate(items)]
+    nodes = [node for position, item in enumerate(items) for node in _parse_node(position, item, schemas)]
+    if len(nodes) > MAX_NODES:
+        raise LimitError(f"with its constants the pipeline has {len(nodes):,} nodes, and the limit is {MAX_NODES:,}.")
     outputs = check_value("outputs", data.get("outputs") or None, "str", many=True)
     names = outputs
     if data.get("output_names") is not None:
@@ -111,7 +114,8 @@ def parse_document(data: Mapping[str, Any], schemas: Mapping[str, OperatorSchema
     return Document(batch_size, check_seed(data.get("seed")), depth, nodes, _order(nodes, outputs), outputs, names)
 
 
-def _parse_node(position: int, item: Any, schemas: Mapping[str, OperatorSchema]) -> Node:
+def _parse_node(position: int, item: Any, schemas: Mapping[str, OperatorSchema]) -> list[Node]:
+    """The node, after a constant for each number or list among its inputs."""
     with blaming(f"nodes[{position}]"):
         if not isinstance(item, dict):
             raise ArgumentError(f"a node is an object with 'op' and 'outputs', not {brief(item)}.")
@@ -119,12 +123,20 @@ def _parse_node(position: int, item: Any, schemas: Mapping[str, OperatorSchema])
         op = check_value("op", item.get("op"), "str")
         refuse_unknown("operator", [op], schemas)
         name, source = ((item.get(k) and check_value(k, item[k], "str")) or None for k in ("name", "source"))
-    label = f"fn.{op}{f' {name!r}' if name else ''} ({source or f'nodes[{position}]'})"
+    label = f"{spelled(op)}{f' {name!r}' if name else ''} ({source or f'nodes[{position}]'})"
     with blaming(label):
         schema = schemas[op]
         device = item.get("device") and check_value("device", item["device"], "str", choices=list(DEVICES))
-        inputs = check_value("inputs", item.get("inputs", []), "str", many=True)
-        schema.check_input_count(len(inputs))
+        written = item.get("inputs", [])
+        written = list(written) if isinstance(written, list) else [written]
+        schema.check_input_count(len(written))
+        constants = []
+        for place, value in enumerate(written):
+            if isinstance(value, int | float | list):
+                written[place] = f"nodes[{position}].inputs[{place}]"
+                args = schemas["constant"].check_args(promoted(value))
+                constants.append(Node("constant", label, [], args, [written[place]], source=source))
+        inputs = check_value("inputs", written, "str", many=True)
         given = item.get("args", {})
         if not isinstance(given, dict):
             raise ArgumentError(f"'args' must be an object, not {brief(given)}.")
@@ -133,7 +145,7 @@ def _parse_node(position: int, item: Any, schemas: Mapping[str, OperatorSchema])
         declared = [output.name for output in schema.outputs_for(args)]
         if len(outputs) != len(declared):
             raise ArgumentError(f"'outputs' needs one name for each of {declared}, not {brief(outputs)}.")
-    return Node(op, label, inputs, args, outputs, name, device or None, source)
+    return [*constants, Node(op, label, inputs, args, outputs, name, device or None, source)]
 
 
 def _parse_argument(key: str, value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+_MAX_GRID_Y = 65535
 _C_TYPES = {
     "bool": "bool",
     "uint8": "unsigned char",
@@ -29,12 +30,14 @@ class Kernel:
     """One variant of an `extern "C"` kernel in a .cu file.
 
     Each of `constants` is declared ahead of the source: an integer as a constant, a dtype as a type,
-    and a structured dtype as a struct with the same fields. No text from a user can get in.
+    and a structured dtype as a struct with the same fields. `generated` takes the place of the line
+    `#include <generated>`. It must be put together from fixed pieces, so that no text from a user can get in.
     """
 
     file: Path
     name: str
     constants: tuple[tuple[str, int | np.dtype], ...]
+    generated: str = ""
 
     @classmethod
     def of(cls, file: Path, name: str, **constants: int | np.dtype) -> "Kernel":
@@ -43,17 +46,35 @@ class Kernel:
     def source(self) -> str:
         """The whole program as one text, so that a cache keyed by it notices a changed header."""
         declarations = [_declare(name, value) for name, value in self.constants]
-        return "\n".join(["struct Half;", *declarations, _with_includes(self.file, set())])
+        text = _with_includes(self.file, set()).replace("#include <generated>", self.generated)
+        return "\n".join(["struct Half;", *declarations, text])
 
 
 class Stream(Protocol):
     """An ordered queue of GPU work. Memory that it hands out lasts until that work has finished."""
+
+    def allocate(self, nbytes: int) -> int:
+        """The address of scratch memory, which holds garbage."""
 
     def upload(self, array: np.ndarray) -> int:
         """Queue a copy of `array` to the device and return its address."""
 
     def launch(self, kernel: Kernel, grid: tuple[int, ...], threads: int, args: Sequence[int | np.generic]) -> None:
         """Queue a kernel. A Python int is passed as 64 bits, which suits addresses and sizes."""
+
+
+def grid_for(jobs: np.ndarray) -> tuple[int, int]:
+    """x is the sample and y the first of its `jobs`. A block takes every gridDim.y-th job, as CUDA limits y."""
+    return len(jobs), min(int(jobs.max()), _MAX_GRID_Y)
+
+
+def table_of(**columns: np.ndarray) -> np.ndarray:
+    """A struct for each row, with these fields. Each takes 8 bytes an item, so that nothing is padded."""
+    fields = [(name, "f8" if part.dtype.kind == "f" else "i8", part.shape[1:]) for name, part in columns.items()]
+    table = np.empty(len(next(iter(columns.values()))), fields)
+    for name, part in columns.items():
+        table[name] = part
+    return table
 
 
 def _declare(name: str, value: int | np.dtype) -> str:

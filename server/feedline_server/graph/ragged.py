@@ -1,11 +1,12 @@
 """Batches of samples that differ in shape: one flat buffer, and a table of shapes and offsets.
 
 Samples lie back to back in row-major order, so a batch of equal shapes is also a dense array, and any
-run of samples is a batch. Offsets count elements.
+run of samples is a batch. The exception is a `repeated` batch, such as a constant, whose one sample is
+stored once. So whatever reads a batch finds its samples by `starts` or `addresses`. Offsets count elements.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from feedline.errors import LimitError
 
 MAX_BATCH_BYTES = 1 << 35
+MAX_AXES = 16
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Spec:
     dtype: np.dtype
     shape: tuple[int | None, ...]
     layout: str = ""
+    # A small constant's numbers, so that shapes which follow from them are known before any batch.
+    value: np.ndarray | None = field(default=None, compare=False)
 
     @property
     def ndim(self) -> int:
@@ -36,6 +40,18 @@ class Spec:
         return cls(dtype, tuple(None if np.isnan(extent) else int(extent) for extent in extents[0]), layout)
 
 
+def refuse_oversize(shapes: np.ndarray, dtype: np.dtype, what: str = "one batch") -> None:
+    """`shapes` may hold NaN for an unknown extent."""
+    # In floats, which cannot wrap round.
+    with np.errstate(over="ignore"):
+        nbytes = np.fmax(shapes, 1).prod(axis=1, dtype=np.float64).sum() * dtype.itemsize
+    if nbytes > MAX_BATCH_BYTES:
+        raise LimitError(
+            f"{what} would take {nbytes / 2**30:,.0f} GiB, and the limit is {MAX_BATCH_BYTES >> 30} GiB. "
+            "Use smaller samples or a smaller batch."
+        )
+
+
 @dataclass(frozen=True)
 class Extents:
     """A batch without its data, which is all that the host stage knows of a value that kernels compute."""
@@ -43,28 +59,34 @@ class Extents:
     dtype: np.dtype
     layout: str
     shapes: np.ndarray  # int64, a row for each sample
-    offsets: np.ndarray  # int64, one more than there are samples
+    offsets: np.ndarray  # int64, one more than there are samples, as if none were repeated
+    repeated: bool
 
     @staticmethod
-    def of(spec: Spec, shapes: np.ndarray) -> "Extents":
-        # In floats, which cannot wrap round.
-        nbytes = np.maximum(shapes, 1).prod(axis=1, dtype=np.float64).sum() * spec.dtype.itemsize
-        if nbytes > MAX_BATCH_BYTES:
-            raise LimitError(
-                f"one batch would take {nbytes / 2**30:,.0f} GiB, and the limit is {MAX_BATCH_BYTES >> 30} GiB. "
-                "Use smaller samples or a smaller batch."
-            )
+    def of(spec: Spec, shapes: np.ndarray, repeated: bool = False) -> "Extents":
+        refuse_oversize(shapes[:1] if repeated else shapes, spec.dtype)
         shapes = np.ascontiguousarray(shapes, np.int64)
         offsets = np.zeros(len(shapes) + 1, np.int64)
         np.cumsum(shapes.prod(axis=1), out=offsets[1:])
-        return Extents(spec.dtype, spec.layout, shapes, offsets)
+        return Extents(spec.dtype, spec.layout, shapes, offsets, repeated)
 
     def __len__(self) -> int:
         return len(self.shapes)
 
     @property
+    def counts(self) -> np.ndarray:
+        """The elements in each sample."""
+        return self.offsets[1:] - self.offsets[:-1]
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Where each sample is stored."""
+        return np.zeros(len(self), np.int64) if self.repeated else self.offsets[:-1]
+
+    @property
     def size(self) -> int:
-        return int(self.offsets[-1])
+        """The elements that are stored."""
+        return int(self.offsets[1 if self.repeated else -1])
 
     @property
     def nbytes(self) -> int:
@@ -72,15 +94,18 @@ class Extents:
 
     def part(self, rows: slice) -> "Extents":
         offsets = self.offsets[rows.start : rows.stop + 1]
-        return Extents(self.dtype, self.layout, self.shapes[rows], offsets - offsets[0])
+        return Extents(self.dtype, self.layout, self.shapes[rows], offsets - offsets[0], self.repeated)
 
     def on_host(self, memory: np.ndarray | None = None) -> "Ragged":
-        """This batch in the given bytes, or in new memory."""
-        data = np.empty(self.size, self.dtype) if memory is None else memory[: self.nbytes].view(self.dtype)
-        return Ragged(self.dtype, self.layout, self.shapes, self.offsets, data)
+        """This batch at the start of the given flat array, whatever its type, or in new memory."""
+        if memory is None:
+            data = np.empty(self.size, self.dtype)
+        else:
+            data = memory.view(np.uint8)[: self.nbytes].view(self.dtype)
+        return Ragged(self.dtype, self.layout, self.shapes, self.offsets, self.repeated, data)
 
-    def on_device(self, pointer: int) -> "DeviceRagged":
-        return DeviceRagged(self.dtype, self.layout, self.shapes, self.offsets, pointer)
+    def on_device(self, pointer: int, owner: object = None) -> "DeviceRagged":
+        return DeviceRagged(self.dtype, self.layout, self.shapes, self.offsets, self.repeated, pointer, owner)
 
 
 @dataclass(frozen=True)
@@ -101,14 +126,22 @@ class Ragged(Extents):
 
     @staticmethod
     def from_flat(data: np.ndarray, shapes: np.ndarray, layout: str = "") -> "Ragged":
-        return Extents.of(Spec(data.dtype, (), layout), shapes).on_host(np.ascontiguousarray(data).view(np.uint8))
+        return Extents.of(Spec(data.dtype, (), layout), shapes).on_host(np.ascontiguousarray(data))
+
+    @property
+    def addresses(self) -> np.ndarray:
+        return self.data.ctypes.data + self.starts * self.dtype.itemsize
 
     def __getitem__(self, row: int) -> np.ndarray:
-        return self.data[self.offsets[row] : self.offsets[row + 1]].reshape(self.shapes[row])
+        data = self.data if self.repeated else self.data[self.offsets[row] : self.offsets[row + 1]]
+        return data.reshape(self.shapes[row])
 
     def part(self, rows: slice) -> "Ragged":
-        data = self.data[self.offsets[rows.start] : self.offsets[rows.stop]]
-        return super().part(rows).on_host(data.view(np.uint8))
+        return super().part(rows).on_host(self.data if self.repeated else self.data[self.offsets[rows.start] :])
+
+    def spread(self) -> "Ragged":
+        """This batch with every sample stored."""
+        return Ragged.from_flat(np.tile(self.data, len(self)), self.shapes, self.layout) if self.repeated else self
 
 
 @dataclass(frozen=True)
@@ -116,3 +149,11 @@ class DeviceRagged(Extents):
     """A batch in GPU memory, which the engine keeps alive until the batch's kernels have finished."""
 
     pointer: int
+    owner: object  # of memory that the engine did not allocate
+
+    @property
+    def addresses(self) -> np.ndarray:
+        return self.pointer + self.starts * self.dtype.itemsize
+
+
+Stored = Ragged | DeviceRagged

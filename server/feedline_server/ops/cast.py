@@ -1,30 +1,18 @@
-"""cast"""
+"""cast and cast_like"""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from feedline_server.graph.context import Batch
-from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
-from feedline_server.graph.kernel import Kernel, Stream
-from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
-from feedline_server.ops.convert import convert
-
-_THREADS = 256
-_ELEMENTS_A_BLOCK = 4 * _THREADS
-# Conversion makes several passes, and this many elements stay in the cache between them.
-_CPU_RUN = 1 << 16
-
-
-def cast_kernel(source: np.dtype, target: np.dtype) -> Kernel:
-    return Kernel.of(Path(__file__).with_name("cast.cu"), "cast", In=source, Out=target)
+from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Output, operator
+from feedline_server.graph.lowering import Lowering
+from feedline_server.graph.ragged import Spec
+from feedline_server.ops.elementwise.base import Elementwise
+from feedline_server.ops.elementwise.expression import CONVERT, Term
 
 
 @operator("cast")
-class Cast(KernelOperator):
+class Cast(Elementwise):
     """Convert to another element type.
 
     Conversion to an integer rounds to nearest, halves away from zero, and saturates.
@@ -35,18 +23,24 @@ class Cast(KernelOperator):
 
     dtype: np.dtype = Arg("dtype", "The type to convert to.", required=True)
 
+    def term(self, operands: tuple[int, ...], dtypes: list[np.dtype]) -> Term:
+        return Term(CONVERT, operands, self.dtype, self.dtype)
+
+
+@operator("cast_like")
+class CastLike(CompositeOperator):
+    """Convert to the element type of another input, as `cast` does."""
+
+    data = Input("Any tensors.")
+    like = Input("Gives the type.")
+    converted = Output("The shapes and layout of `data`, in the new type.")
+
     def infer(self, *inputs: Spec) -> Spec:
-        return replace(inputs[0], dtype=self.dtype)
+        return replace(inputs[0], dtype=inputs[1].dtype)
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        return Plan(inputs[0].shapes)
+    def lower(self, parts: Lowering, *inputs: str) -> None:
+        parts.add(Cast, inputs[0], dtype=parts.specs[inputs[1]].dtype)
 
-    def cpu(self, params: Any, inputs: Sequence[Ragged], out: Ragged) -> None:
-        for start in range(0, out.size, _CPU_RUN):
-            out.data[start : start + _CPU_RUN] = convert(inputs[0].data[start : start + _CPU_RUN], self.dtype)
 
-    def gpu(self, stream: Stream, params: Any, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
-        grid = (-(-out.size // _ELEMENTS_A_BLOCK),)
-        stream.launch(
-            cast_kernel(inputs[0].dtype, out.dtype), grid, _THREADS, [inputs[0].pointer, out.pointer, out.size]
-        )
+def as_type(parts: Lowering, value: str, dtype: np.dtype | str) -> str:
+    return value if parts.specs[value].dtype == dtype else parts.add(Cast, value, dtype=dtype)

@@ -11,6 +11,14 @@ def round_half_away(values: np.ndarray) -> np.ndarray:
     return whole
 
 
+def truncate(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """DALI's rule for fill values: an integer drops the fraction and wraps round, so -1 is the largest unsigned."""
+    if dtype.kind in "iu":
+        values = convert(np.trunc(values), np.dtype(np.int64))
+    with np.errstate(over="ignore"):
+        return values.astype(dtype)
+
+
 def convert(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Integers round to nearest, halves away from zero, and saturate. NaN becomes 0."""
     if values.dtype == dtype:

@@ -5,7 +5,7 @@ import numpy as np
 from feedline.errors import DataError
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Output, operator
-from feedline_server.graph.ragged import Extents, Ragged
+from feedline_server.graph.ragged import Extents, Ragged, Stored
 
 
 @operator("external_source")
@@ -49,5 +49,5 @@ class ExternalSource(HostOperator):
                 )
         return Ragged.from_samples(samples, layout)
 
-    def compute(self, batch: Batch, *inputs: Extents) -> Ragged:
+    def compute(self, batch: Batch, *inputs: Extents) -> Stored:
         return batch.task.fed[self.node.outputs[0]]

@@ -4,13 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from feedline_server.graph.kernel import Kernel, Stream
+from feedline_server.graph.kernel import Kernel, Stream, grid_for
 from feedline_server.graph.ragged import DeviceRagged
 from feedline_server.ops.image import mapping
 from feedline_server.ops.image.mapping import CHANNEL, SAMPLE, TRIANGLE, MapParams
 
 _THREADS = 256
-_MAX_GRID_Y = 65535
 _MAX_GROUP = 4
 _NAMES = {name: getattr(mapping, name) for name in ["FRAME", "CHANNEL", "NEAREST", "CUBIC", "LANCZOS", "GAUSSIAN"]}
 
@@ -46,7 +45,6 @@ def map_on_gpu(stream: Stream, params: MapParams, source: DeviceRagged, target: 
         tone.mean is not None,
         min(channels, _MAX_GROUP),
     )
-    pixels = int(samples["extents"][:, :CHANNEL].prod(axis=1).max())
-    grid = len(samples), min(-(-pixels // _THREADS), _MAX_GRID_Y)
+    grid = grid_for(-(-samples["extents"][:, :CHANNEL].prod(axis=1) // _THREADS))
     arguments = [source.pointer, target.pointer, stream.upload(samples), stream.upload(tones), channels]
     stream.launch(kernel, grid, _THREADS, [*arguments, tone.shift, tone.added_channel[0]])

@@ -101,7 +101,7 @@ class MapParams:
     def placed(self, source: Extents, target: Extents) -> np.ndarray:
         """`samples`, with offsets that hold for these two batches."""
         samples = self.samples.copy()
-        samples["source_offset"] += source.offsets[:-1]
+        samples["source_offset"] += source.starts
         samples["target_offset"] = target.offsets[:-1]
         return samples
 

@@ -9,10 +9,12 @@ from feedline_server.data import keys
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
+from feedline_server.ops.axes import shapes_from
 from feedline_server.ops.convert import convert
 from feedline_server.ops.random.base import RandomOperator
 
-_MAX_AXES = 16
+# Drawing passes through a few 64-bit arrays.
+_BYTES_A_DRAW = 32
 
 
 class Distribution(RandomOperator, HostOperator):
@@ -29,21 +31,19 @@ class Distribution(RandomOperator, HostOperator):
     def check(self) -> None:
         if self.shape.given and self.node.inputs:
             raise ArgumentError("'shape' and an input to take the shape from exclude each other. Give one of them.")
-        if len(self.shape.constant or ()) > _MAX_AXES:
-            raise ArgumentError(f"'shape' has {len(self.shape.constant)} axes, and the limit is {_MAX_AXES}.")
 
     def infer(self, *inputs: Spec) -> Spec:
         if inputs:
             return Spec(self._result_type, inputs[0].shape)
-        return Spec(self._result_type, tuple(self.shape.constant or ()) if self.shape.ref is None else self._unknown())
+        return Spec.from_extents(self._result_type, shapes_from(self.shape, None))
 
     def compute(self, batch: Batch, *inputs: Extents) -> Ragged:
-        if inputs:
-            shapes = inputs[0].shapes
-        else:
-            shapes = self.shape.values(batch) if self.shape.given else np.empty((len(batch), 0))
-        out = Extents.of(Spec(self._result_type, ()), shapes).on_host()
-        out.data[:] = convert(self.draw(batch, self.sample_keys(batch), np.diff(out.offsets)), out.dtype)
+        extents = Extents.of(
+            Spec(self._result_type, ()), inputs[0].shapes if inputs else shapes_from(self.shape, batch)
+        )
+        batch.claim(extents.size * _BYTES_A_DRAW)
+        out = extents.on_host()
+        out.data[:] = convert(self.draw(batch, self.sample_keys(batch), out.counts), out.dtype)
         return out
 
     def draw(self, batch: Batch, sample_keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -53,11 +53,6 @@ class Distribution(RandomOperator, HostOperator):
     @property
     def _result_type(self) -> np.dtype:
         return self.default_dtype if self.dtype is None else self.dtype
-
-    def _unknown(self) -> tuple[None, ...]:
-        if self.shape.length is None:
-            raise ArgumentError("the node given for 'shape' must have a length that the graph shows.")
-        return (None,) * self.shape.length
 
 
 @operator("random.coin_flip")
@@ -96,7 +91,7 @@ class Uniform(Distribution):
         fractions = keys.uniform(sample_keys, counts)
         if self.values.given:
             choices = self.values.ragged(batch)
-            lengths = np.diff(choices.offsets)
+            lengths = choices.counts
             refuse_rows(lengths == 0, lambda row: "'values' is empty.")
             picks = (fractions * np.repeat(lengths, counts)).astype(np.int64)
             return choices.data[np.repeat(choices.offsets[:-1], counts) + picks]

@@ -1,0 +1,101 @@
+"""Checks of axes, layouts and types that many operators share.
+
+Shapes here are floats with a row for each sample. Before any batch there is one row, with NaN where the graph
+does not show an extent, so one piece of code describes a result at registration and plans it for a batch.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from feedline.errors import ArgumentError
+from feedline_server.graph.context import Batch, PerSample, refuse_rows
+from feedline_server.graph.ragged import Spec
+
+INTEGERS = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
+
+
+def require_type(dtype: np.dtype, supported: Sequence[str], role: str = "the input") -> None:
+    if dtype.name not in supported:
+        raise ArgumentError(f"{role} is {dtype}, and must be {one_of(supported)}. Convert it with fn.cast.")
+
+
+def one_of(names: Sequence[str]) -> str:
+    *others, last = dict.fromkeys(names)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def shown(shape: np.ndarray) -> str:
+    return f"[{', '.join('?' if np.isnan(extent) else str(int(extent)) for extent in shape)}]"
+
+
+def fitting_layout(layout: str, ndim: int, argument: str = "layout") -> str:
+    if layout and len(layout) != ndim:
+        raise ArgumentError(f"'{argument}' is {layout!r}, which names {len(layout)} axes, but the result has {ndim}.")
+    return layout
+
+
+def layout_with(source: Spec, added: dict[int, str], argument: str) -> str:
+    """The layout after named axes were put at these places of the result."""
+    if source.ndim and not source.layout:
+        raise ArgumentError(f"'{argument}' needs an input with a layout. Give it one with fn.reshape(layout=...).")
+    names = iter(source.layout)
+    return "".join(added.get(axis) or next(names) for axis in range(source.ndim + len(added)))
+
+
+def one_letter(name: str | None, argument: str = "axis_name") -> None:
+    if name is not None and len(name) != 1:
+        raise ArgumentError(f"'{argument}' must be one character, not {name!r}.")
+
+
+def named_axes(names: str, layout: str, argument: str = "axis_names") -> list[int]:
+    for name in names:
+        if name not in layout:
+            problem = f"the input's layout is {layout!r}" if layout else "the input has no layout"
+            raise ArgumentError(f"'{argument}' names the axis {name!r}, but {problem}. Give the axis by its number.")
+        if names.count(name) > 1:
+            raise ArgumentError(f"'{argument}' names the axis {name!r} twice.")
+    return [layout.index(name) for name in names]
+
+
+def numbered_axes(axes: Sequence[int], ndim: int, argument: str = "axes") -> list[int]:
+    """Counted from the front."""
+    return _from_the_front(np.array([axes], np.float64), ndim, argument)[0].tolist()
+
+
+def chosen_axes(axes: PerSample, names: str | None, batch: Batch | None, ndim: int, layout: str) -> np.ndarray | None:
+    """A row of axes for each sample, by `names` if given. None if there is no batch and the data decides."""
+    if names is not None or not axes.given:
+        return np.tile(np.array(named_axes(names or "", layout), np.int64), (1 if batch is None else len(batch), 1))
+    values = axes.values(batch)
+    return None if np.isnan(values).any() else _from_the_front(values, ndim, axes.name)
+
+
+def _from_the_front(axes: np.ndarray, ndim: int, argument: str) -> np.ndarray:
+    allowed = f"it must be from {-ndim} to {ndim - 1}" if ndim else "a scalar has no axes"
+    outside = (axes < -ndim) | (axes >= ndim)
+    refuse_rows(outside, lambda row: f"'{argument}' gives the axis {axes[row][outside[row]][0]:.0f}, but {allowed}.")
+    result = (axes % max(ndim, 1)).astype(np.int64)
+    refuse_rows(np.diff(np.sort(result)) == 0, lambda row: f"'{argument}' gives an axis twice: {shown(axes[row])}.")
+    return result
+
+
+def shapes_from(shape: PerSample, batch: Batch | None) -> np.ndarray:
+    """The shapes that an argument gives, which are those of scalars if it is absent."""
+    if not shape.given:
+        return np.empty((1 if batch is None else len(batch), 0))
+    shape.known_length()
+    return np.trunc(shape.values(batch))
+
+
+def dense_strides(shapes: np.ndarray) -> np.ndarray:
+    """In elements, along the last axis of `shapes`."""
+    strides = np.ones_like(shapes)
+    strides[..., :-1] = np.cumprod(shapes[..., :0:-1], axis=-1)[..., ::-1]
+    return strides
+
+
+def with_rank(shapes: np.ndarray, ndim: int) -> np.ndarray:
+    """With extents of 1 in front, as for broadcasting."""
+    missing = ndim - shapes.shape[1]
+    return np.concatenate([np.ones((len(shapes), missing), shapes.dtype), shapes], axis=1) if missing else shapes

@@ -1,0 +1,81 @@
+"""lookup_table"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import ArgumentError
+from feedline_server.graph.context import Batch
+from feedline_server.graph.declaration import Arg, CompositeOperator, Input, KernelOperator, Output, Plan, operator
+from feedline_server.graph.kernel import Kernel, Stream, table_of
+from feedline_server.graph.lowering import Lowering
+from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
+from feedline_server.ops.axes import INTEGERS, require_type
+from feedline_server.ops.constant import Held
+from feedline_server.ops.convert import convert
+from feedline_server.ops.groups import group_width, launch_by_groups
+from feedline_server.ops.native import native, pointer
+
+
+@operator("lookup_table")
+class LookupTable(CompositeOperator):
+    """Replace each element by the value that a table has for it."""
+
+    data = Input("Integers.")
+    result = Output("The values, in the same shapes and layout.")
+
+    keys: list[int] = Arg("int", "Of a repeated key, the last counts.", [], many=True, minimum=0, maximum=65535)
+    values: np.ndarray = Arg("float", "A value for each key.", [], many=True, finite=False)
+    default_value: np.ndarray = Arg("float", "The value for any other element.", 0.0, finite=False)
+    dtype: np.dtype = Arg("dtype", "The type that the values are converted to, as by `cast`.", "float32")
+
+    def check(self) -> None:
+        if len(self.keys) != len(self.values):
+            raise ArgumentError(f"there are {len(self.keys)} keys and {len(self.values)} values. Give one for each.")
+
+    def infer(self, *inputs: Spec) -> Spec:
+        require_type(inputs[0].dtype, INTEGERS)
+        return replace(inputs[0], dtype=self.dtype)
+
+    def lower(self, parts: Lowering, *inputs: str) -> None:
+        table = np.full(max(self.keys, default=-1) + 2, self.default_value)
+        for key, value in zip(self.keys, self.values, strict=True):
+            table[key] = value
+        parts.add(_Lookup, inputs[0], parts.add(Held, numbers=convert(table, self.dtype)))
+
+
+class _Lookup(KernelOperator):
+    """The second input is a constant table, whose last value serves every element that is not a place before it."""
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return replace(inputs[0], dtype=inputs[1].dtype)
+
+    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
+        return Plan(inputs[0].shapes)
+
+    def cpu(self, params: Any, inputs: Sequence[Ragged], out: Ragged) -> None:
+        keys, table = inputs
+        _look_up(
+            keys.data[:0].copy(), keys.addresses, table.data.view(f"u{out.dtype.itemsize}"), out.addresses, out.counts
+        )
+
+    def gpu(self, stream: Stream, params: Any, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
+        keys, table = inputs
+        samples = table_of(source=keys.addresses, target=out.addresses, count=out.counts)
+        types = {"Sample": samples.dtype, "Key": keys.dtype, "Value": np.dtype(f"u{out.dtype.itemsize}")}
+        kernel = Kernel.of(Path(__file__).with_name("lookup.cu"), "look_up", **types)
+        arguments = [stream.upload(samples), table.pointer, table.size - 1]
+        launch_by_groups(stream, kernel, group_width([keys.dtype, out.dtype]), out.counts, arguments)
+
+
+@native
+def _look_up(key: np.ndarray, sources: np.ndarray, table: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> None:
+    """`key` only gives the type of the keys."""
+    last = np.uint64(len(table) - 1)
+    for row in range(len(counts)):
+        keys, values = pointer(sources[row], key), pointer(targets[row], table)
+        for i in range(counts[row]):
+            values[i] = table[min(np.uint64(keys[i]), last)]

@@ -1,0 +1,59 @@
+"""one_hot"""
+
+import numpy as np
+
+from feedline.errors import ArgumentError
+from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Output, operator
+from feedline_server.graph.lowering import Lowering
+from feedline_server.graph.ragged import Spec
+from feedline_server.ops.axes import INTEGERS, layout_with, one_letter, require_type
+from feedline_server.ops.constant import Held
+from feedline_server.ops.convert import truncate
+from feedline_server.ops.elementwise.arithmetic import Apply
+from feedline_server.ops.views import Reshape
+
+
+@operator("one_hot")
+class OneHot(CompositeOperator):
+    """Add an axis of classes, which holds `on_value` at each element's class and `off_value` elsewhere.
+
+    An element that is no class gives only `off_value`. Unless `axis` is given, samples that the graph shows to have
+    one element, as a reader's labels do, count as scalars.
+    """
+
+    data = Input("Class numbers. A float drops its fraction.")
+    result = Output("The encoded samples.")
+
+    num_classes: int = Arg("int", "The extent of the new axis.", 0, minimum=0, maximum=1 << 24)
+    axis: int | None = Arg("int", "Where the new axis is in the result. The default, as -1, is last.", minimum=-1)
+    axis_name: str | None = Arg("str", "Its name. Without one the result has no layout.")
+    on_value: np.ndarray = Arg("float", "The value at the class.", 1.0, finite=False)
+    off_value: np.ndarray = Arg("float", "The value elsewhere.", 0.0, finite=False)
+    dtype: np.dtype = Arg("dtype", "The type of the result.", "float32")
+
+    def check(self) -> None:
+        one_letter(self.axis_name)
+
+    def infer(self, *inputs: Spec) -> Spec:
+        require_type(inputs[0].dtype, (*INTEGERS, "float32", "float64"))
+        source, axis = self._placed(inputs[0])
+        layout = layout_with(source, {axis: self.axis_name}, "axis_name") if self.axis_name else ""
+        return Spec(self.dtype, (*source.shape[:axis], self.num_classes, *source.shape[axis:]), layout)
+
+    def lower(self, parts: Lowering, *inputs: str) -> None:
+        source, axis = self._placed(parts.specs[inputs[0]])
+        labels = parts.add(Reshape, inputs[0], src_dims=[*range(axis), -1, *range(axis, source.ndim)], layout="")
+        if source.dtype.kind == "f":
+            labels = parts.add(Apply, labels, function="trunc")
+        shape = [self.num_classes, *[1] * (source.ndim - axis)]
+        classes = parts.add(Held, numbers=np.arange(self.num_classes, dtype=np.int32), shape=shape)
+        values = [parts.add(Held, numbers=truncate(value, self.dtype)) for value in (self.on_value, self.off_value)]
+        parts.add(Apply, parts.add(Apply, labels, classes, function="eq"), *values, function="select")
+
+    def _placed(self, source: Spec) -> tuple[Spec, int]:
+        if self.axis is None and all(extent == 1 for extent in source.shape):
+            source = Spec(source.dtype, ())
+        axis = source.ndim if self.axis is None or self.axis < 0 else self.axis
+        if axis > source.ndim:
+            raise ArgumentError(f"'axis' is {axis}, but the result has only {source.ndim + 1} axes.")
+        return source, axis
