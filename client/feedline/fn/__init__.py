@@ -14,6 +14,7 @@ from feedline.fn import decoders, random, readers
 __all__ = [
     "cast",
     "cast_like",
+    "cat",
     "constant",
     "copy",
     "crop",
@@ -40,6 +41,7 @@ __all__ = [
     "shapes",
     "slice",
     "squeeze",
+    "stack",
     "transpose",
     "zeros",
     "zeros_like",
@@ -98,6 +100,31 @@ def cast_like(
         converted: The shapes and layout of `data`, in the new type.
     """
     return call_operator("cast_like", locals())
+
+
+def cat(
+    *inputs: Operand,
+    axis: int | None = None,
+    axis_name: str | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Join samples along an axis that they have. The result has the layout of the first input.
+
+    Args:
+        inputs: From 1 to 999, of one type and one number of axes.
+        axis: The axis, counted from the end if negative. The default is 0.
+        axis_name: The axis, by its name in the first input's layout.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        joined: The joined samples.
+    """
+    return call_operator("cat", locals())
 
 
 def constant(
@@ -883,6 +910,31 @@ def squeeze(
         result: The same memory: nothing is copied.
     """
     return call_operator("squeeze", locals())
+
+
+def stack(
+    *inputs: Operand,
+    axis: int = 0,
+    axis_name: str | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Join samples of one shape along a new axis. With `axis=-1` their elements are interleaved.
+
+    Args:
+        inputs: From 1 to 999, of one type and one number of axes.
+        axis: Where the new axis is in the result, counted from the end if negative.
+        axis_name: Its name. Without one the result has no layout.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        joined: The joined samples.
+    """
+    return call_operator("stack", locals())
 
 
 def transpose(
