@@ -9,7 +9,7 @@ from typing import Any
 from feedline import types
 from feedline._external_source import external_source
 from feedline._graph import DataNode, Operand, call_operator, missing_operator
-from feedline.fn import decoders, random, readers
+from feedline.fn import decoders, random, readers, reductions
 
 __all__ = [
     "cast",
@@ -27,6 +27,7 @@ __all__ = [
     "full",
     "full_like",
     "lookup_table",
+    "normalize",
     "one_hot",
     "ones",
     "ones_like",
@@ -35,6 +36,7 @@ __all__ = [
     "random",
     "random_resized_crop",
     "readers",
+    "reductions",
     "reinterpret",
     "reshape",
     "resize",
@@ -471,6 +473,52 @@ def lookup_table(
         result: The values, in the same shapes and layout.
     """
     return call_operator("lookup_table", locals())
+
+
+def normalize(
+    data: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    axes: int | Sequence[int] | None = None,
+    axis_names: str | None = None,
+    mean: float | Operand | None = None,
+    stddev: float | Operand | None = None,
+    batch: bool = False,
+    ddof: int = 0,
+    epsilon: float = 0.0,
+    scale: float = 1.0,
+    shift: float = 0.0,
+    dtype: types.DALIDataType | str = types.FLOAT,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Give `scale * (x - mean) / sqrt(variance + epsilon) + shift`, computed in float32.
+
+    What is not given is measured over `axes`. Where the measured variance and `epsilon` are 0, the result is `shift`.
+
+    Args:
+        data: Any tensors.
+        axes: The axes to measure over. The default is those where a given `mean` or `stddev` has the extent 1, else
+            all.
+        axis_names: Those axes, by their names.
+        mean: A number, or a tensor with the extent 1 on those axes.
+        stddev: The root of the variance, given as `mean` is.
+        batch: Measure over the whole batch. A result then depends on its other samples.
+        ddof: The variance divides by the number of elements less this.
+        epsilon: It is added to the variance.
+        scale: The standard deviation of the result.
+        shift: The mean of the result.
+        dtype: The type to convert to, as `cast` does.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The same shapes and layout.
+    """
+    return call_operator("normalize", locals())
 
 
 def one_hot(

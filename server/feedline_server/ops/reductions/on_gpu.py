@@ -1,0 +1,73 @@
+"""Carries out a Folding on a GPU, in one launch for the batch. reduce.cu explains tiles, steps and splits."""
+
+from pathlib import Path
+
+import numpy as np
+
+from feedline_server.graph.kernel import Kernel, Stream, grid_for, table_of
+from feedline_server.graph.ragged import DeviceRagged
+from feedline_server.ops.reductions import folding as kinds
+from feedline_server.ops.reductions.folding import Folding
+
+_THREADS = 256
+_RESULTS_A_THREAD = 4
+# A block works together on few columns, if they lie in runs that give most of its threads something to load.
+_MOST_SHARED_COLUMNS = 64
+_LEAST_SHARED_SPAN = 1024
+# Steps a job: 128 KiB for a block that works together, and about as much for one whose threads work alone.
+_STEPS = 32
+_MOST_JOBS = 1024
+
+
+def reduce_on_gpu(
+    stream: Stream, folding: Folding, source: DeviceRagged, centres: DeviceRagged | None, out: DeviceRagged
+) -> None:
+    extents, rows = folding.extents, len(out)
+    depth, columns = extents[:, -2], extents[:, -1]
+    outer, spans = extents[:, :-1:2].prod(axis=1), extents[:, 1:-2:2].prod(axis=1)
+    together = (columns <= _MOST_SHARED_COLUMNS) & (depth * columns >= _LEAST_SHARED_SPAN)
+    # A step of the block is a whole number of rows, so that each of a thread's lanes stays in one column.
+    lanes = 16 // source.dtype.itemsize
+    period = np.lcm(np.clip(columns, 1, _MOST_SHARED_COLUMNS), lanes)
+    stride = _THREADS * lanes // period * period
+    steps_a_span = np.where(together, -(-depth * columns // stride), depth)
+    tiles = np.where(together, outer, -(-outer * columns // (_THREADS * _RESULTS_A_THREAD)))
+    steps = spans * steps_a_span
+    splits = np.clip(-(-steps // _STEPS), 1, np.maximum(_MOST_JOBS // np.maximum(tiles, 1), 1))
+    partials, counters = (splits > 1) * splits * outer * columns, (splits > 1) * tiles
+    samples = table_of(
+        source=source.addresses,
+        target=out.addresses,
+        centres=np.zeros(rows, np.int64) if centres is None else centres.addresses,
+        centre_step=np.zeros(rows, np.int64) if centres is None else centres.counts != 1,
+        divisor=np.ones(rows) if folding.divisors is None else folding.divisors,
+        extents=extents,
+        results=outer * columns,
+        stride=together * stride,
+        steps_a_span=np.maximum(steps_a_span, 1),
+        steps=steps,
+        tiles=tiles,
+        splits=splits,
+        partials=stream.allocate(int(partials.sum()) * 8) + (np.cumsum(partials) - partials) * 8,
+        arrivals=stream.upload(np.zeros(counters.sum(), np.uint32)) + (np.cumsum(counters) - counters) * 4,
+    )
+    # 32 bits hold a lane's share of 8-bit elements, since a batch has at most 2^35 of them.
+    narrow = folding.kind != kinds.SQUARES and source.dtype.itemsize == 1
+    ordered = folding.kind in (kinds.MIN, kinds.MAX)
+    kernel = Kernel.of(
+        Path(__file__).with_name("reduce.cu"),
+        "reduce",
+        Sample=samples.dtype,
+        In=source.dtype,
+        Lane=np.dtype(f"{source.dtype.kind}4") if narrow else source.dtype if ordered else folding.total,
+        Total=folding.total,
+        Out=out.dtype,
+        KIND=folding.kind,
+        **{name: getattr(kinds, name) for name in ("SUM", "SQUARES", "MIN", "MAX")},
+        DIVIDE=folding.divisors is not None,
+        ROOT=folding.root,
+        THREADS=_THREADS,
+        RESULTS=_RESULTS_A_THREAD,
+    )
+    identity = folding.identity(source.dtype)[0]
+    stream.launch(kernel, grid_for(tiles * splits), _THREADS, [stream.upload(samples), identity])
