@@ -9,7 +9,7 @@ from typing import Any
 from feedline import types
 from feedline._external_source import external_source
 from feedline._graph import DataNode, Operand, call_operator, missing_operator
-from feedline.fn import decoders, random, readers, reductions
+from feedline.fn import decoders, experimental, random, readers, reductions
 
 __all__ = [
     "cast",
@@ -22,7 +22,9 @@ __all__ = [
     "decoders",
     "erase",
     "expand_dims",
+    "experimental",
     "external_source",
+    "filter",
     "flip",
     "full",
     "full_like",
@@ -361,6 +363,48 @@ def expand_dims(
         result: The same memory: nothing is copied.
     """
     return call_operator("expand_dims", locals())
+
+
+def filter(
+    data: Operand | None = None,
+    filter: Operand | None = None,
+    fill_value: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    anchor: int | Sequence[int] | Operand = (-1,),
+    border: str = "reflect_101",
+    mode: str = "same",
+    dtype: types.DALIDataType | str | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Correlate images or volumes with a filter: `out[p] = sum of filter[k] * data[p + k - anchor]`.
+
+    Each frame and channel is filtered by itself, in float32. An integer result is rounded, halves to even, and
+    saturates. The filter, the anchor and the fill value may differ between frames, if `per_frame` marks them.
+
+    Args:
+        data: 8- or 16-bit integers, float16 or float32, with 2 or 3 spatial axes. F may come first, and C before or
+            after the spatial axes.
+        filter: float32 weights, with one axis for each spatial one. Their shape may differ between samples.
+        fill_value: A scalar for the constant border, in place of 0.
+        anchor: The place in the filter that lies over the result's element, by axis. -1 is half the extent, rounded
+            down.
+        border: What lies around `abcd`: "reflect_101" or "101" (`cb|abcd|cb`), "reflect_1001", "1001" or "reflect"
+            (`ba|abcd|dc`), "wrap" (`cd|abcd|ab`), "clamp" or "edge" (`aa|abcd|dd`), or "constant", "const" or "pad".
+            Letter case and the underscore do not matter.
+        mode: "same" keeps the shape. "valid" keeps only where the whole filter fits.
+        dtype: The type of the result: the input's, which is the default, or float32.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The filtered samples.
+    """
+    return call_operator("filter", locals())
 
 
 def flip(

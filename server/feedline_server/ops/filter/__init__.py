@@ -1,0 +1,5 @@
+"""filter.
+
+Every path adds an element's terms in the filter's row-major order, with one fused multiply-add each, so all of
+them give the same bytes, on the CPU and on a GPU.
+"""
