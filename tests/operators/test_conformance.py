@@ -5,34 +5,33 @@ import numpy as np
 import pytest
 
 import feedline
-from feedline import fn, types
+from feedline import fn, math, types
 from feedline._graph import catalogue
-from tests.support import DATA, run_on
+from tests.support import DATA, outputs_of
 
 FOLDER = DATA / "conformance"
 
 
 def is_supported(case):
+    """Every case runs, but those of the family `image` whose operators Feedline lacks."""
     used = re.findall(r"fn\.([\w.]+)\(", case["expr"])
-    return bool(used) and set(used) <= set(catalogue()) and "Constant" not in case["expr"]
+    return not case["id"].startswith("image") or set(used) <= set(catalogue())
 
 
 CASES = [case for file in sorted(FOLDER.glob("*.json")) for case in json.loads(file.read_text()) if is_supported(case)]
 
 
 def evaluate(case, arrays, device):
-    scope = {"fn": fn, "types": types, "np": np}
+    scope = {"fn": fn, "types": types, "math": math, "np": np}
     for number, spec in enumerate(case["inputs"]):
         samples = [arrays[key] for key in spec["samples"]]
         node = fn.external_source(lambda samples=samples: samples, layout=spec["layout"])
         scope[f"x{number}"] = node if device == "cpu" or spec.get("cpu") else node.gpu()
-    pipeline = feedline.Pipeline(case["batch_size"], num_threads=1)
-    pipeline.set_outputs(eval(case["expr"], scope))
-    return run_on(device, pipeline)
+    return outputs_of(device, eval(case["expr"], scope), case["batch_size"])
 
 
 def test_no_case_of_the_present_operators_is_left_out():
-    assert len(CASES) >= 59
+    assert len(CASES) >= 400
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
