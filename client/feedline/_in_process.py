@@ -1,14 +1,16 @@
 """Runs a pipeline in the caller's process. The only client module that touches the engine, and only when used."""
 
+import copy
 import os
 import threading
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
 
 import numpy as np
 
 from feedline._external_source import Inbox, Source, SourceReader, as_samples
+from feedline._order import Rows
 from feedline._schema import refuse_unknown
 from feedline._tensor_list import TensorList
 from feedline.errors import ArgumentError, StateError
@@ -19,9 +21,11 @@ _Fed = dict[str, tuple[list[np.ndarray], str | None]]
 class _Sources:
     """All of a pipeline's callbacks. They are called on the engine's host thread, a batch at a time."""
 
-    def __init__(self, feeds: Mapping[str, tuple[Source, int]], batch_size: int) -> None:
+    def __init__(self, feeds: Mapping[str, tuple[Source, int]], batch_size: int, epoch: int) -> None:
         self._feeds = feeds
         self._readers = {source: SourceReader(source, batch_size) for source, _ in feeds.values()}
+        for reader in self._readers.values():
+            reader._epoch = epoch
         self._ended = False
 
     def read(self) -> _Fed:
@@ -55,15 +59,31 @@ class InProcessRun:
         from feedline_server.engine.local import LocalRun
 
         self._engine = LocalRun(document, num_threads, device_id, gpu_output)
+        self._feeds, self._batch_size = feeds, document["batch_size"]
+        self._fed_nodes = {value: op for value, op in self._engine.external_sources.items() if value not in feeds}
+        self._pid = os.getpid()
+        self._begin(0)
+
+    def again(self, epoch: int, order: Iterator[Rows] | None = None) -> Self:
+        """An independent run over the same listing: from `epoch` on, or of just the batches in `order`."""
+        other = copy.copy(self)
+        other._engine = self._engine.again(epoch, order)
+        other._begin(epoch)
+        return other
+
+    def describe(self) -> dict[str, Any]:
+        """The data set and the outputs, and by their labels the external sources that call back or wait to be fed."""
+        called = [source.label for source, _ in self._feeds.values()]
+        return self._engine.describe() | {"called": called, "fed": [op.node.label for op in self._fed_nodes.values()]}
+
+    def _begin(self, epoch: int) -> None:
         weakref.finalize(self, self._engine.stop)
         self.reader_meta = self._engine.reader_meta
-        self._sources = _Sources(feeds, document["batch_size"])
-        self._fed_nodes = {value: op for value, op in self._engine.external_sources.items() if value not in feeds}
+        self._sources = _Sources(self._feeds, self._batch_size, epoch)
         self._inboxes = {value: Inbox(op.repeat_last) for value, op in self._fed_nodes.items()}
         self._changed = threading.Condition()
         self._started = 0
         self._ended = False
-        self._pid = os.getpid()
 
     def feed(self, name: str, data: Any, layout: str | None) -> None:
         values = {op.node.name or value: value for value, op in self._fed_nodes.items()}

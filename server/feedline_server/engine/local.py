@@ -1,10 +1,11 @@
 """The engine as `Pipeline.run` uses it: no server, and results in the caller's own memory."""
 
+import copy
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -35,19 +36,21 @@ class _Buffer:
 
 
 class _Cursor:
-    """Walks through one epoch after another."""
+    """Walks through one epoch after another, unless it is given an order of batches to follow."""
 
-    def __init__(self, graph: CheckedGraph) -> None:
+    def __init__(self, graph: CheckedGraph, epoch: int, order: Iterator[Rows] | None) -> None:
         self._seed = graph.document.seed
         self._schedule = Schedule(sample_count(graph), graph.sharding, graph.document.batch_size, last_batch="pad")
         self._pads = any(reader.pad_last_batch for reader in graph.readers)
-        self._epoch = self._offset = 0
+        self._epoch, self._offset, self._order = epoch, 0, order
 
     def take(self, wanted: int) -> list[Rows]:
+        if self._order is not None:
+            return [next(self._order)]
         samples, parts = self._schedule.samples, []
         if samples is None:
             self._offset += wanted
-            return [Rows(self._seed, 0, self._offset - wanted, wanted)]
+            return [Rows(self._seed, self._epoch, self._offset - wanted, wanted)]
         while wanted:
             begin, end = self._schedule.sharding.bounds(samples, self._epoch)
             length = (self._schedule.steps() or 0) * self._schedule.batch_size if self._pads else end - begin
@@ -66,7 +69,8 @@ class LocalRun:
 
     def __init__(self, document: Mapping[str, Any], threads: int | None, device_id: int | None, gpu_output: bool):
         self._graph = graph = CheckedGraph(document)
-        for listing in list_dataset(graph, Roots()):
+        self._listings = list_dataset(graph, Roots())
+        for listing in self._listings:
             for warning in listing.warnings:
                 log.warning("%s", warning)
         gpu = None
@@ -76,7 +80,29 @@ class LocalRun:
         self.external_sources = graph.external_sources
         self.window = graph.document.depth.total
         self._engine = Engine(gpu, threads)
-        self._cursor = _Cursor(graph)
+        self._begin(0, None)
+
+    def again(self, epoch: int, order: Iterator[Rows] | None) -> Self:
+        """An independent run that shares this one's listing and thread pools."""
+        other = copy.copy(self)
+        other._begin(epoch, order)
+        return other
+
+    def describe(self) -> dict[str, Any]:
+        """Some keys of a service's description. `outputs` is None if they depend on an external source."""
+        graph = self._graph
+        known = all(value in graph.specs for value in graph.document.outputs)
+        return {
+            "samples": sample_count(graph),
+            "classes": self._listings[0].classes if self._listings else [],
+            "sharding": graph.sharding._asdict(),
+            "output_names": graph.document.output_names,
+            "outputs": graph.describe_outputs() if known else None,
+        }
+
+    def _begin(self, epoch: int, order: Iterator[Rows] | None) -> None:
+        graph, gpu = self._graph, self._engine.gpu
+        self._cursor = _Cursor(graph, epoch, order)
         self._program: Program | None = None
         self._fed_specs: dict[str, Spec] = {}  # what `_program` was made for
         allocate = gpu.array if gpu else functools.partial(np.empty, dtype=np.uint8)
