@@ -1,0 +1,266 @@
+"""A pipeline as a `tf.data.Dataset`. docs/tensorflow.md has the details."""
+
+import functools
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context as eager_context
+
+from feedline._checkpoint import check_counter
+from feedline._client import Client, _as_json
+from feedline._schema import brief, check_value
+from feedline._settings import MAX_QUEUE_DEPTH, QueueDepth, check_batch_size, check_pipeline_name, check_seed
+from feedline._transports import TRANSPORTS
+from feedline.errors import ArgumentError, DeviceError
+from feedline.pipeline import Pipeline
+from feedline.plugin._tf_batches import Batches, Batching, plan_batches
+from feedline.plugin._tf_signature import Signature
+from feedline.plugin._tf_sources import Epochs, Output, ServiceSource, Source, local_source, register
+
+__all__ = ["DALIDataset", "FeedlineDataset"]
+
+# The epochs set aside for one endless iterator. How far it really got depends on TensorFlow's prefetching, so
+# ranks that each went on from there could disagree, and would then repeat some samples and lose others.
+_ENDLESS_EPOCHS = 1_000_000
+
+
+class FeedlineDataset(tf.data.Dataset):
+    """A pipeline's batches, from a service or from this process. It is endless unless `epochs` is given.
+
+    Each iterator starts at the beginning of an epoch that no earlier iterator has read.
+
+    Args:
+        pipeline: A Pipeline, its serialized form or, with `service`, a registered name.
+        output_dtypes: Each output's dtype, in the structure that elements are to have. Inferred if left out.
+        output_shapes: Each output's shape, the batch's axis included; None for any extent. Inferred if left out.
+        fail_on_device_mismatch: Inside `tf.device` of a device that does not exist, raise rather than use the host.
+        service: A control plane's URL, or a Client. Without it the pipeline runs in this process.
+        epochs: How many epochs an iterator gives before it ends.
+        last_batch: An epoch's short last batch is completed from the next epoch with "fill", stays short with
+            "partial", gets masked rows with "pad", or is left out with "drop". The default is "fill", or
+            "partial" with `epochs`, or "pad" if the reader has `pad_last_batch`.
+        with_mask: Add a last output, "mask", that is False for a row of padding.
+        input_context: What `distribute_datasets_from_function` passes. Each input pipeline then has its own shard.
+        rank: This trainer's number, in place of `input_context`. The default is a loader's.
+        world_size: How many trainers share each epoch; likewise.
+        batch_size: For this rank. The default is the pipeline's.
+        seed: The default is the pipeline's.
+        version: Of a registered name. The default is the newest now, and the dataset stays on it.
+        refresh: Have the service list the data set of an unnamed pipeline again.
+        transport: As for a loader.
+        num_threads: For an in-process run. The default is the pipeline's.
+        device_id: The GPU of an in-process run; likewise.
+        exec_separated: Use the two queue depths below rather than `prefetch_queue_depth`.
+        exec_dynamic: Tunes DALI, and has no effect.
+        prefetch_queue_depth: Batches to prepare ahead. The default is the pipeline's.
+        cpu_prefetch_queue_depth: Batches to read and plan ahead; likewise.
+        gpu_prefetch_queue_depth: Batches in the kernels, and on TensorFlow's GPU; likewise.
+        dtypes: Another name for `output_dtypes`.
+        shapes: Another name for `output_shapes`.
+
+    Attributes:
+        classes: The class names in label order, for a data set of class folders.
+        steps_per_epoch: The batches that one epoch takes, or None if no reader decides that.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline | Mapping[str, Any] | bytes | str,
+        output_dtypes: Any = None,
+        output_shapes: Any = None,
+        fail_on_device_mismatch: bool = True,
+        *,
+        service: str | Client | None = None,
+        epochs: int | None = None,
+        last_batch: str | None = None,
+        with_mask: bool = False,
+        input_context: "tf.distribute.InputContext | None" = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        batch_size: int | None = None,
+        seed: int | None = None,
+        version: str | None = None,
+        refresh: bool = False,
+        transport: str = "auto",
+        num_threads: int | None = None,
+        device_id: int | None = None,
+        exec_separated: bool = False,
+        exec_dynamic: bool | None = None,
+        prefetch_queue_depth: int | None = None,
+        cpu_prefetch_queue_depth: int | None = None,
+        gpu_prefetch_queue_depth: int | None = None,
+        dtypes: Any = None,
+        shapes: Any = None,
+    ) -> None:
+        output_dtypes, output_shapes = (
+            _either("dtypes", output_dtypes, dtypes),
+            _either("shapes", output_shapes, shapes),
+        )
+        epochs = None if epochs is None else check_value("epochs", epochs, "int", minimum=1, maximum=2**31)
+        with_mask = check_value("with_mask", with_mask, "bool")
+        rank, world_size = _ranks(input_context, rank, world_size)
+        device = _scoped_device(check_value("fail_on_device_mismatch", fail_on_device_mismatch, "bool"))
+        depth = _depth(exec_separated, prefetch_queue_depth, cpu_prefetch_queue_depth, gpu_prefetch_queue_depth)
+        options = {"transport": check_value("transport", transport, "str", choices=["auto", *TRANSPORTS])}
+        options |= {} if batch_size is None else {"batch_size": check_batch_size(batch_size)}
+        options |= {} if seed is None else {"seed": check_seed(seed)}
+        local = {"num_threads": num_threads, "device_id": device_id}
+        source = _source(pipeline, service, version, check_value("refresh", refresh, "bool"), depth, options, local)
+
+        batching = plan_batches(source, epochs, last_batch, with_mask, rank, world_size)
+        outputs = source.outputs + [Output("mask", np.dtype(np.bool_), ())] * with_mask
+        signature = Signature(outputs, source.batch_size, batching.sizes, output_shapes, output_dtypes)
+        self.classes = source.classes
+        self.steps_per_epoch = batching.schedule.steps()
+        self._counter = _EpochCounter(epochs)
+        # Nothing that TensorFlow calls may refer to `self`, or the cycle would delay the closing of loaders.
+        iterate = functools.partial(_Elements, batching, signature, self._counter)
+        with tf.device("/cpu:0"):
+            dataset = tf.data.Dataset.from_generator(iterate, output_signature=signature.element_spec)
+            if epochs is None or self.steps_per_epoch is not None:
+                count = tf.data.INFINITE_CARDINALITY if epochs is None else epochs * (self.steps_per_epoch or 0)
+                dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
+            self._on_host = dataset = dataset.with_options(_sharding_options(batching))
+        if device:
+            dataset = dataset.apply(tf.data.experimental.prefetch_to_device(device, depth.get("gpu_size", 2)))
+            dataset = dataset.with_options(_sharding_options(batching))
+        self._whole = dataset
+        super().__init__(tf.data.experimental.to_variant(dataset))
+
+    @property
+    def element_spec(self) -> Any:
+        return self._whole.element_spec
+
+    def cardinality(self) -> Any:
+        return self._on_host.cardinality()  # the copy to a device forgets it
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch at which the next iterator starts."""
+        self._counter.set(check_counter("epoch", epoch))
+
+    def _inputs(self) -> list[Any]:
+        return [self._whole]
+
+
+DALIDataset = FeedlineDataset
+
+
+class _EpochCounter:
+    """Gives each iterator its own epochs. TensorFlow calls it on any of its threads."""
+
+    def __init__(self, count: int | None) -> None:
+        self._count = count
+        self._next = 0
+        self._lock = threading.Lock()
+
+    def set(self, epoch: int) -> None:
+        with self._lock:
+            self._next = epoch
+
+    def take(self) -> Epochs:
+        with self._lock:
+            epochs = Epochs(self._next, self._count)
+            self._next += self._count or _ENDLESS_EPOCHS
+        return epochs
+
+
+class _Elements(Iterator[Any]):
+    """TensorFlow makes one when an iterator is first read, and drops it when that iterator ends or dies."""
+
+    def __init__(self, batching: Batching, signature: Signature, counter: _EpochCounter) -> None:
+        self._batches = Batches(batching, counter.take())
+        self._signature = signature
+
+    def __next__(self) -> Any:
+        element = self._signature.element(self._batches.peek())
+        self._batches.advance()
+        return element
+
+
+def _either(name: str, value: Any, by_short_name: Any) -> Any:
+    if value is not None and by_short_name is not None:
+        raise ArgumentError(f"'output_{name}' and '{name}' are two names for one argument. Pass one of them.")
+    return by_short_name if value is None else value
+
+
+def _ranks(context: Any, rank: int | None, world_size: int | None) -> tuple[int | None, int | None]:
+    if context is None:
+        return rank, world_size
+    if not isinstance(context, tf.distribute.InputContext):
+        raise ArgumentError(f"'input_context' must be a tf.distribute.InputContext, not {brief(context)}.")
+    if rank is not None or world_size is not None:
+        raise ArgumentError("'input_context' already says which shard this is. Leave out rank and world_size.")
+    return context.input_pipeline_id, context.num_input_pipelines
+
+
+def _depth(separated: bool, both: int | None, cpu: int | None, gpu: int | None) -> dict[str, int]:
+    """The queue depths that are to replace the pipeline's."""
+    given = {"prefetch_queue_depth": both, "cpu_prefetch_queue_depth": cpu, "gpu_prefetch_queue_depth": gpu}
+    both, cpu, gpu = (
+        None if value is None else check_value(name, value, "int", minimum=1, maximum=MAX_QUEUE_DEPTH)
+        for name, value in given.items()
+    )
+    sizes = (cpu, gpu) if check_value("exec_separated", separated, "bool") else (both, both)
+    return {key: size for key, size in zip(QueueDepth._fields, sizes, strict=True) if size is not None}
+
+
+def _source(
+    pipeline: Any,
+    service: Any,
+    version: str | None,
+    refresh: bool,
+    depth: Mapping[str, int],
+    options: Mapping[str, Any],
+    local: Mapping[str, Any],
+) -> Source:
+    if not isinstance(service, Client | str | None):
+        raise ArgumentError(f"'service' must be a URL or a Client, not {brief(service)}.")
+    client = Client(service) if isinstance(service, str) else service
+    if isinstance(pipeline, str) and not pipeline.lstrip().startswith("{"):
+        name = check_pipeline_name(pipeline)
+        if client is None:
+            raise ArgumentError(f"'{name}' is a name, which only a service knows. Pass service=URL, or the Pipeline.")
+        if refresh:
+            raise ArgumentError(f"'refresh' needs the Pipeline. Or register '{name}' again with refresh=True.")
+        return ServiceSource(client, name, None if version is None else check_value("version", version, "str"), options)
+    if version is not None:
+        raise ArgumentError("'version' chooses among the versions of a registered name. Leave it out, or pass a name.")
+    if not isinstance(pipeline, Pipeline):
+        pipeline = Pipeline.deserialize(_as_json(pipeline))
+    pipeline = pipeline._with(
+        batch_size=options.get("batch_size"),
+        seed=options.get("seed"),
+        prefetch_queue_depth={**pipeline._depth._asdict(), **depth},
+        **local,
+    )
+    return ServiceSource(client, *register(client, pipeline, refresh), options) if client else local_source(pipeline)
+
+
+def _scoped_device(must_exist: bool) -> str | None:
+    """The device of the enclosing `tf.device`, unless that is the host."""
+    # No public call gives the eager scope: where an op lands is TensorFlow's choice when there is none.
+    name = eager_context.context().device_name if tf.executing_eagerly() else tf.no_op().device
+    spec = tf.DeviceSpec.from_string(name)
+    kind, index = (spec.device_type or "CPU").upper(), spec.device_index or 0
+    if (kind, index) == ("CPU", 0):
+        return None
+    found = [device.name for device in tf.config.list_logical_devices()]
+    if any(device.endswith(f"/device:{kind}:{index}") for device in found):
+        return spec.replace(device_index=index).to_string()
+    if must_exist:
+        raise DeviceError(
+            f"the dataset is made for {kind}:{index}, but TensorFlow has only {', '.join(found)}. "
+            "Make it outside tf.device, or pass fail_on_device_mismatch=False to keep its batches on the host."
+        )
+    return None
+
+
+def _sharding_options(batching: Batching) -> Any:
+    """tf.distribute may share out the batches of a whole data set, but must not divide a shard again."""
+    schedule, policies, options = batching.schedule, tf.data.experimental.AutoShardPolicy, tf.data.Options()
+    divided = schedule.world_size > 1 or schedule.sharding.num_shards > 1
+    options.experimental_distribute.auto_shard_policy = policies.OFF if divided else policies.DATA
+    return options
