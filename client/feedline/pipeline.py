@@ -166,11 +166,11 @@ class Pipeline:
             return {reader: meta["epoch_size_padded"] for reader, meta in self.reader_meta().items()}
         return self.reader_meta(name)["epoch_size_padded"]
 
-    def _with(self, **settings: Any) -> Self:
+    def _with(self, **settings: Any) -> "Pipeline":
         """A copy that is not built, in which the settings that are not None replace this pipeline's."""
         own = {"num_threads": self.num_threads, "device_id": self.device_id}
         given = {key: value for key, value in settings.items() if value is not None}
-        other = self.deserialize(self.serialize(), **(own | given))
+        other = Pipeline.deserialize(self.serialize(), **(own | given))
         other._graph = self._graph  # it holds the external sources' callbacks
         return other
 

@@ -17,6 +17,7 @@ from feedline._transports import TRANSPORTS
 from feedline.errors import ArgumentError, DeviceError
 from feedline.pipeline import Pipeline
 from feedline.plugin._tf_batches import Batches, Batching, plan_batches
+from feedline.plugin._tf_exit import gate
 from feedline.plugin._tf_signature import Signature
 from feedline.plugin._tf_sources import Epochs, Output, ServiceSource, Source, local_source, register
 
@@ -175,6 +176,9 @@ class _Elements(Iterator[Any]):
         self._signature = signature
 
     def __next__(self) -> Any:
+        return gate.call(self._take)
+
+    def _take(self) -> Any:
         element = self._signature.element(self._batches.peek())
         self._batches.advance()
         return element
@@ -228,14 +232,10 @@ def _source(
         return ServiceSource(client, name, None if version is None else check_value("version", version, "str"), options)
     if version is not None:
         raise ArgumentError("'version' chooses among the versions of a registered name. Leave it out, or pass a name.")
+    settings = {key: options[key] for key in ("batch_size", "seed") if key in options}
     if not isinstance(pipeline, Pipeline):
-        pipeline = Pipeline.deserialize(_as_json(pipeline))
-    pipeline = pipeline._with(
-        batch_size=options.get("batch_size"),
-        seed=options.get("seed"),
-        prefetch_queue_depth={**pipeline._depth._asdict(), **depth},
-        **local,
-    )
+        pipeline = Pipeline.deserialize(_as_json(pipeline), **settings)
+    pipeline = pipeline._with(prefetch_queue_depth={**pipeline._depth._asdict(), **depth}, **settings, **local)
     return ServiceSource(client, *register(client, pipeline, refresh), options) if client else local_source(pipeline)
 
 
