@@ -384,7 +384,7 @@ def test_inside_a_function(tf, make, files):
     assert ids([made_inside()]) == want
     gc.collect()
     assert sorted(ids([made_inside()])) == sorted(want)
-    iterator, step = iter(make(numbered(files))), tf.function(next)
+    iterator, step = iter(make(numbered(files))), tf.function(lambda source: next(source))
     assert ids([step(iterator), step(iterator)]) == want[:16]
 
 

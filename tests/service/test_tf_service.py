@@ -1,7 +1,12 @@
 """FeedlineDataset on a running service."""
 
 import concurrent.futures
+import contextlib
+import gc
+import json
+import os
 import re
+import socket
 import subprocess
 import sys
 
@@ -39,6 +44,13 @@ def make(tf, service):
 @pytest.fixture(scope="module")
 def files(data_root):
     return sorted(map(str, (data_root / "train").glob("*/*.jpg")))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_loader_is_left(service):
+    yield
+    gc.collect()  # Keras keeps its iterators in cycles
+    service.wait_until_idle()
 
 
 def as_bytes(batches):
@@ -130,6 +142,8 @@ def test_a_workers_error_arrives_and_loses_nothing(tf, make, data_root):
 
 
 def test_a_loader_closes_with_its_iterator(make, service):
+    gc.collect()  # earlier tests' tracebacks hold iterators
+    service.wait_until_idle()
     dataset = make("train")
     iterator = iter(dataset.prefetch(2))
     next(iterator)
@@ -186,3 +200,64 @@ def test_keras_takes_the_mask_as_sample_weights(tf, make):
     whole = model.evaluate(make("train", epochs=1), return_dict=True, verbose=0)
     padded = model.evaluate(make("train", epochs=1, last_batch="pad", with_mask=True), return_dict=True, verbose=0)
     np.testing.assert_allclose(padded["mae"], whole["mae"], rtol=1e-5)
+
+
+WORKER = """
+import json, sys
+import tensorflow as tf
+from feedline.plugin.tf import FeedlineDataset
+
+strategy = tf.distribute.MultiWorkerMirroredStrategy()
+make = lambda **options: FeedlineDataset("tf.workers", service=sys.argv[1], epochs=1, **options)
+ways = [
+    strategy.distribute_datasets_from_function(lambda context: make(input_context=context)),
+    strategy.experimental_distribute_dataset(make()),
+    strategy.experimental_distribute_dataset(make(rank=strategy.cluster_resolver.task_id, world_size=2)),
+]
+shares = [tf.concat([strategy.experimental_local_results(step)[0] for step in way], 0) for way in ways]
+print(json.dumps([share.numpy().ravel().tolist() for share in shares]))
+"""
+
+
+def test_two_training_processes_share_an_epoch(service, files):
+    service.client.register("tf.workers", numbered(files))
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        cluster = {"worker": [f"127.0.0.1:{free.getsockname()[1]}" for free in (one, other)]}
+    with contextlib.ExitStack() as stack:
+        trainers = []
+        for index in range(2):
+            config = {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})}
+            command = [sys.executable, "-c", WORKER, service.url]
+            trainer = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | config))
+            stack.callback(trainer.kill)
+            trainers.append(trainer)
+        first, second = (json.loads(trainer.communicate()[0]) for trainer in trainers)
+    assert [len(share) for share in first + second] == [27] * 3 + [26] * 3
+    for one, other in zip(first, second, strict=True):
+        assert sorted(one + other) == list(range(SAMPLES))
+
+
+BUSY_AT_EXIT = """
+import sys
+from feedline.plugin.tf import FeedlineDataset
+from tests.support import recipe
+
+datasets = [FeedlineDataset(recipe(sys.argv[2]), service=service) for service in (sys.argv[1], None, None, None)]
+iterators = [iter(dataset.prefetch(10_000)) for dataset in datasets]
+print([len(next(iterator)[0]) for iterator in iterators])
+"""
+
+
+def test_the_interpreter_exits_while_iterators_prefetch(service, data_root):
+    command = [sys.executable, "-c", BUSY_AT_EXIT, service.url, data_root / "train"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert (result.returncode, result.stdout) == (0, "[8, 8, 8, 8]\n") and "Traceback" not in result.stderr, (
+        result.stderr
+    )
+
+
+def test_the_example_learns(service):
+    script = ROOT / "examples/train_tensorflow.py"
+    output = subprocess.check_output([sys.executable, script, "train", "--control", service.url], text=True)
+    losses = [float(loss) for loss in re.findall(r"loss: (\S+)", output)]
+    assert len(losses) == 10 and losses[-1] < losses[0] / 2
