@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,16 +15,20 @@ from feedline._tensor_list import TensorList
 from feedline.errors import ArgumentError, DataError
 from feedline.types import BatchInfo, SampleInfo
 
+# A list of NumPy samples, or one contiguous array, NumPy's or CuPy's, whose first axis counts them.
+Samples = Any
+
 
 class Source:
     """A user's callable or iterable. Every pipeline that uses it reads it through its own SourceReader."""
 
-    def __init__(self, data: Any, num_outputs: int | None, cycle: Any, batch: bool, batch_info: bool) -> None:
+    def __init__(self, data: Any, num_outputs: int | None, cycle: Any, batch: bool, batch_info: bool, no_copy: bool):
         self.label = f"fn.external_source ({caller_location()})"
         self.data = data
         self.num_outputs = num_outputs
         self.batch = batch
         self.batch_info = batch_info
+        self.no_copy = no_copy
         cycles = {None: "no", False: "no", True: "quiet", "no": "no", "quiet": "quiet", "raise": "raise"}
         if not isinstance(cycle, str | bool | None) or cycle not in cycles:
             raise ArgumentError(f"{self.label}: 'cycle' must be 'no', 'quiet' or 'raise', not {brief(cycle)}.")
@@ -41,18 +46,18 @@ class Source:
 class SourceReader:
     """Calls a Source in order. StopIteration ends an epoch, and `restart` begins the next."""
 
-    def __init__(self, source: Source, batch_size: int) -> None:
+    def __init__(self, source: Source, batch_size: int, epoch: int) -> None:
         self._source = source
         self._batch_size = batch_size
         self._iteration = 0
-        self._epoch = 0
+        self._epoch = epoch
         self._items: Iterator[Any] | None = None
 
     def restart(self) -> None:
         self._iteration = 0
         self._epoch += 1
 
-    def read(self) -> list[list[np.ndarray]]:
+    def read(self) -> list[Samples]:
         """The next batch of each output."""
         source, step, size = self._source, self._iteration, self._batch_size
         if source.batch:
@@ -63,7 +68,7 @@ class SourceReader:
             rows = [[_as_array(part, source.label) for part in self._split(self._next(info))] for info in infos]
             parts = list(zip(*rows, strict=True))
         self._iteration += 1
-        return [as_samples(part, source.label) for part in parts]
+        return [as_samples(part, source.label, source.no_copy) for part in parts]
 
     def _split(self, item: Any) -> list[Any]:
         wanted = self._source.num_outputs
@@ -100,29 +105,42 @@ class Inbox:
     """Batches from `feed_input` that wait for their turn, each with its layout."""
 
     def __init__(self, repeat_last: bool) -> None:
-        self.waiting: deque[tuple[list[np.ndarray], str | None]] = deque()
+        self.waiting: deque[tuple[Samples, str | None]] = deque()
         self._repeat_last = repeat_last
-        self._last: tuple[list[np.ndarray], str | None] | None = None
+        self._last: tuple[Samples, str | None] | None = None
 
     @property
     def can_repeat(self) -> bool:
         return self._repeat_last and self._last is not None
 
-    def take(self) -> tuple[list[np.ndarray], str | None]:
+    def take(self) -> tuple[Samples, str | None]:
         if self.waiting:
             self._last = self.waiting.popleft()
         assert self._last is not None
         return self._last
 
 
-def as_samples(batch: Any, label: str) -> list[np.ndarray]:
-    """Copy a batch, given as a sequence of samples or as one array whose first axis counts them."""
+def as_samples(batch: Any, label: str, no_copy: bool) -> Samples:
+    """Copy a batch, given as a sequence of samples or as one array. With `no_copy`, an array stays where it is."""
+    if no_copy and _is_usable_in_place(batch):
+        if not isinstance(batch, np.ndarray):
+            # The engine reads it on streams of its own.
+            sys.modules["cupy"].cuda.get_current_stream().synchronize()
+        return batch
     if isinstance(batch, list | tuple | TensorList):
         return [_as_array(sample, label) for sample in batch]
     array = _as_array(batch, label)
     if array.ndim == 0:
         raise DataError(f"{label}: got the single value {array} for a batch. Give a list, or pass batch=False.")
-    return [array[row, ...] for row in range(len(array))]
+    return array
+
+
+def _is_usable_in_place(batch: Any) -> bool:
+    if isinstance(batch, np.ndarray):
+        plain = type(batch) in (np.ndarray, np.memmap) and batch.flags.aligned and batch.dtype.isnative
+    else:
+        plain = isinstance(batch, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    return plain and batch.flags.c_contiguous and batch.dtype.kind in "biuf" and batch.shape != ()
 
 
 def _as_array(value: Any, label: str) -> np.ndarray:
@@ -171,11 +189,12 @@ def external_source(
         ndim: The number of axes that the samples must have.
         cuda_stream: Ignored: data on a GPU is copied on the current stream.
         name: The name for `feed_input`.
-        options: `repeat_last`, `blocking`, `device`, and DALI's tuning arguments.
+        options: `repeat_last`, `blocking`, `no_copy`, `device`, and DALI's tuning arguments.
     """
     if source is None and (num_outputs is not None or cycle is not None):
         raise ArgumentError(f"fn.external_source ({caller_location()}): 'num_outputs' and 'cycle' need a 'source'.")
-    shared = None if source is None else Source(source, num_outputs, cycle, batch, bool(batch_info))
+    no_copy = bool(options.get("no_copy"))
+    shared = None if source is None else Source(source, num_outputs, cycle, batch, bool(batch_info), no_copy)
     declared = {"layout": layout, "dtype": dtype, "ndim": ndim}
     if num_outputs is None:
         return add_node("external_source", [], {**declared, **options, "name": name}, shared and (shared, 0))

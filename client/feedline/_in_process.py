@@ -7,15 +7,13 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-import numpy as np
-
-from feedline._external_source import Inbox, Source, SourceReader, as_samples
+from feedline._external_source import Inbox, Samples, Source, SourceReader, as_samples
 from feedline._order import Rows
 from feedline._schema import refuse_unknown
 from feedline._tensor_list import TensorList
 from feedline.errors import ArgumentError, StateError
 
-_Fed = dict[str, tuple[list[np.ndarray], str | None]]
+_Fed = dict[str, tuple[Samples, str | None]]
 
 
 class _Sources:
@@ -23,9 +21,7 @@ class _Sources:
 
     def __init__(self, feeds: Mapping[str, tuple[Source, int]], batch_size: int, epoch: int) -> None:
         self._feeds = feeds
-        self._readers = {source: SourceReader(source, batch_size) for source, _ in feeds.values()}
-        for reader in self._readers.values():
-            reader._epoch = epoch
+        self._readers = {source: SourceReader(source, batch_size, epoch) for source, _ in feeds.values()}
         self._ended = False
 
     def read(self) -> _Fed:
@@ -92,7 +88,7 @@ class InProcessRun:
                 raise ArgumentError("nothing can be fed: the pipeline has no external source without a 'source'.")
             refuse_unknown("external source", [name], values)
         value = values.get(name, name)
-        samples = as_samples(data, self._fed_nodes[value].node.label)
+        samples = as_samples(data, self._fed_nodes[value].node.label, self._fed_nodes[value].no_copy)
         with self._changed:
             self._inboxes[value].waiting.append((samples, layout))
             self._prefetch()

@@ -141,7 +141,7 @@ class Pipeline:
         return self._built().run()
 
     def feed_input(self, data_node: DataNode | str, data: Any, layout: str | None = None) -> None:
-        """Queue one batch for an external source, given as its node or its name. The data is copied."""
+        """Queue one batch for an external source, given as its node or its name. Without `no_copy` it is copied."""
         if isinstance(data_node, DataNode):
             if self._graph is None or data_node._call not in self._graph.calls:
                 raise ArgumentError(f"{data_node!r} is not part of this pipeline.")
@@ -206,4 +206,6 @@ def pipeline_def(function: Callable[..., Any] | None = None, /, **settings: Any)
         pipeline.set_outputs(*(outputs if isinstance(outputs, list | tuple) else [] if outputs is None else [outputs]))
         return pipeline
 
+    # Inside `tf.function`, AutoGraph would rewrite the operators' functions. It leaves alone what has this mark.
+    vars(create)["autograph_info__"] = None
     return create

@@ -79,8 +79,12 @@ class ndarray:
     def __init__(self, values):
         self._values = values
         self.dtype, self.shape, self.nbytes = values.dtype, values.shape, values.nbytes
+        self.flags, self.device = values.flags, SimpleNamespace(id=0)
         self.data = SimpleNamespace(ptr=values.ctypes.data)
         self.__cuda_array_interface__ = values.__array_interface__
+
+    def __len__(self):
+        return len(self._values)
 
     def __getitem__(self, key):
         return ndarray(self._values[key])

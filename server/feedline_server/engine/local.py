@@ -1,7 +1,6 @@
 """The engine as `Pipeline.run` uses it: no server, and results in the caller's own memory."""
 
 import copy
-import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from feedline._external_source import Samples
 from feedline._order import Rows, Schedule
 from feedline.errors import DataError
 from feedline_server.data.roots import Roots
@@ -17,13 +17,14 @@ from feedline_server.engine.core import Engine, choose_gpu
 from feedline_server.engine.dataset import list_dataset, sample_count
 from feedline_server.engine.prefetch import Prefetcher
 from feedline_server.engine.program import Prepared, Program, task_for
+from feedline_server.engine.recycling import Recycler
 from feedline_server.graph.document import blaming
-from feedline_server.graph.ragged import MAX_AXES, Ragged, Spec
+from feedline_server.graph.ragged import MAX_AXES, DeviceRagged, Ragged, Spec, Stored
 
 log = logging.getLogger("feedline")
 
 # The samples and the layout given with them, for each external source.
-Fed = Mapping[str, tuple[list[np.ndarray], str | None]]
+Fed = Mapping[str, tuple[Samples, str | None]]
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class LocalRun:
         self._cursor = _Cursor(graph, epoch, order)
         self._program: Program | None = None
         self._fed_specs: dict[str, Spec] = {}  # what `_program` was made for
-        allocate = gpu.array if gpu else functools.partial(np.empty, dtype=np.uint8)
+        allocate = gpu.array if gpu else Recycler(graph.document.depth.gpu_size).allocate
         self._prefetcher = Prefetcher(self._engine, graph.document.depth, lambda nbytes: _Buffer(allocate(nbytes)))
         self.stop = self._prefetcher.stop
 
@@ -157,10 +158,16 @@ class LocalRun:
         specs = {name: _spec_of(batch) for name, batch in fed.items()}
         if self._program is None or specs != self._fed_specs:
             self._program, self._fed_specs = Program(self._graph, self._engine.gpu is not None, specs), specs
+        gpu = self._engine.gpu
+        for value, batch in fed.items():
+            if isinstance(batch, DeviceRagged) and (
+                not gpu or gpu.ordinal != batch.owner.device.id or value in self._program.read_on_host
+            ):
+                fed[value] = batch.on_host(batch.owner.get().reshape(-1))
         return self._engine.prepare(self._program, replace(task_for(self._cursor.take(rows)), fed=fed))
 
 
-def _spec_of(batch: Ragged) -> Spec:
+def _spec_of(batch: Stored) -> Spec:
     # A short vector or a lone element can set a rank, as in `reshape` and `one_hot`. The rest is left to each batch.
     first = tuple(batch.shapes[0].tolist())
     telling = (batch.shapes == first).all() and (set(first) == {1} or (len(first) == 1 and first[0] <= MAX_AXES))

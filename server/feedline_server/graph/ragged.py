@@ -7,7 +7,7 @@ stored once. So whatever reads a batch finds its samples by `starts` or `address
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -104,7 +104,7 @@ class Extents:
             data = memory.view(np.uint8)[: self.nbytes].view(self.dtype)
         return Ragged(self.dtype, self.layout, self.shapes, self.offsets, self.repeated, data)
 
-    def on_device(self, pointer: int, owner: object = None) -> "DeviceRagged":
+    def on_device(self, pointer: int, owner: Any = None) -> "DeviceRagged":
         return DeviceRagged(self.dtype, self.layout, self.shapes, self.offsets, self.repeated, pointer, owner)
 
 
@@ -149,7 +149,7 @@ class DeviceRagged(Extents):
     """A batch in GPU memory, which the engine keeps alive until the batch's kernels have finished."""
 
     pointer: int
-    owner: object  # of memory that the engine did not allocate
+    owner: Any  # the CuPy array, if the engine did not allocate the memory
 
     @property
     def addresses(self) -> np.ndarray:

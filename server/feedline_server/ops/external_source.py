@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from feedline._external_source import Samples
+from feedline._schema import ENUMS
 from feedline.errors import DataError
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Output, operator
-from feedline_server.graph.ragged import Extents, Ragged, Stored
+from feedline_server.graph.ragged import Extents, Ragged, Spec, Stored
 
 
 @operator("external_source")
@@ -24,30 +26,46 @@ class ExternalSource(HostOperator):
     ndim: int | None = Arg("int", "The number of axes that the samples must have.", minimum=0)
     repeat_last: bool = Arg("bool", "If nothing was fed for a run, use the last batch again.", False)
     blocking: bool = Arg("bool", "If nothing was fed for a run, wait for another thread to feed it.", False)
+    no_copy: bool = Arg(
+        "bool",
+        "Read a batch that is one contiguous NumPy or CuPy array where it lies, and not from a copy. It must stay "
+        "unchanged until `run` has returned its results.",
+        False,
+    )
 
-    no_copy = Ignored("bool")
     parallel = Ignored("bool")
     prefetch_queue_depth = Ignored("int")
     use_copy_kernel = Ignored("bool")
 
-    def accept(self, samples: list[np.ndarray], layout: str | None) -> Ragged:
+    def accept(self, samples: Samples, layout: str | None) -> Stored:
         """Check a batch against what was declared, and pack it."""
-        if not samples:
+        if not len(samples):
             raise DataError("got a batch with no samples.")
         if layout and self.layout and layout != self.layout:
             raise DataError(f"was fed the layout {layout!r}, but declares {self.layout!r}.")
         layout = layout or self.layout
-        dtype = samples[0].dtype if self.dtype is None else self.dtype
-        ndim = self.ndim if self.ndim is not None else len(layout) or samples[0].ndim
+        is_list = isinstance(samples, list)
+        kinds = (
+            [(sample.dtype, sample.shape) for sample in samples] if is_list else [(samples.dtype, samples.shape[1:])]
+        )
+        dtype = kinds[0][0] if self.dtype is None else self.dtype
+        ndim = self.ndim if self.ndim is not None else len(layout) or len(kinds[0][1])
         if layout and len(layout) != ndim:
             raise DataError(f"the layout {layout!r} does not have {ndim} axes, as 'ndim' says.")
-        for row, sample in enumerate(samples):
-            if sample.dtype != dtype or sample.ndim != ndim:
+        for row, (own, shape) in enumerate(kinds):
+            if own != dtype or len(shape) != ndim:
                 raise DataError(
-                    f"sample {row} is {sample.dtype} of shape {sample.shape}; expected {dtype} with {ndim} axes"
+                    f"sample {row} is {own} of shape {shape}; expected {dtype} with {ndim} axes"
                     + (f" ({layout})." if layout else ".")
                 )
-        return Ragged.from_samples(samples, layout)
+        if dtype.name not in ENUMS["dtype"]:
+            raise DataError(f"the samples are {dtype}, and must be one of {', '.join(ENUMS['dtype'])}.")
+        if is_list:
+            return Ragged.from_samples(samples, layout)
+        extents = Extents.of(Spec(dtype, (), layout), np.tile(np.array(kinds[0][1], np.int64), (len(samples), 1)))
+        if isinstance(samples, np.ndarray):
+            return extents.on_host(np.ascontiguousarray(samples).reshape(-1))
+        return extents.on_device(int(samples.data.ptr), samples)
 
     def compute(self, batch: Batch, *inputs: Extents) -> Stored:
         return batch.task.fed[self.node.outputs[0]]

@@ -1,0 +1,31 @@
+"""Host memory for in-process results, used again once the caller has dropped them.
+
+Fresh pages cost a fault and a clearing each, which takes longer than most operators' own work.
+"""
+
+import collections
+import weakref
+
+import numpy as np
+
+# The allocator itself keeps smaller blocks.
+_LEAST_BYTES = 1 << 20
+
+
+class Recycler:
+    def __init__(self, kept: int) -> None:
+        # A finalizer may run on any thread at any time, and a deque needs no lock.
+        self._idle: collections.deque[np.ndarray] = collections.deque(maxlen=kept)
+
+    def allocate(self, nbytes: int) -> np.ndarray:
+        """Bytes that stay the caller's for as long as any view of them lives. It serves one thread at a time."""
+        if nbytes < _LEAST_BYTES:
+            return np.empty(nbytes, np.uint8)
+        block = self._idle.popleft() if self._idle else None
+        if block is None or not nbytes <= block.nbytes <= 2 * nbytes:
+            # With room to spare, since ragged batches differ in size. Pages that are never touched cost nothing.
+            block = np.empty(nbytes + nbytes // 4, np.uint8)
+        # Through a memoryview, so that NumPy makes this array, and not the block, the base of every later view.
+        lease = np.frombuffer(block.data, np.uint8, nbytes)
+        weakref.finalize(lease, self._idle.append, block).atexit = False
+        return lease
