@@ -13,7 +13,7 @@ from numba.extending import register_jitable
 
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.native import LOOP, call_loop, native, pointer
-from feedline_server.ops.reductions.folding import MIN, SQUARES, SUM, Folding
+from feedline_server.ops.reductions.folding import MAX, MIN, SQUARES, SUM, Folding
 
 _BLOCK = 1024
 # Separate totals for neighbouring elements, which lets the compiler add many at once in a fixed order.
@@ -65,9 +65,19 @@ def _loop(element_name: str, total_name: str) -> Any:
         if told[_PLACES]:
             for i in range(count):
                 totals[i] = _included(kind, totals[i], total(source[places[i]]), centres[i])
+        # Only a loop for one kind vectorises.
+        elif kind == SUM:
+            for i in range(count):
+                totals[i] = _included(SUM, totals[i], total(source[i]), total(0))
+        elif kind == SQUARES:
+            for i in range(count):
+                totals[i] = _included(SQUARES, totals[i], total(source[i]), centres[i])
+        elif kind == MIN:
+            for i in range(count):
+                totals[i] = _included(MIN, totals[i], total(source[i]), total(0))
         else:
             for i in range(count):
-                totals[i] = _included(kind, totals[i], total(source[i]), centres[i])
+                totals[i] = _included(MAX, totals[i], total(source[i]), total(0))
 
     # Numba names its cache files by this. Two processes that shared a name could mix up their types' code.
     loop.__qualname__ = f"include_{element_name}_in_{total_name}"
