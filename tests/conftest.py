@@ -6,6 +6,13 @@ from tests.emulation import emulated_gpu  # noqa: E402
 from tests.support import make_dataset  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("many_kernels") and item.callspec.params["device"] == "emulated":
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def _no_settings_from_outside(monkeypatch):
     for name in ("RANK", "WORLD_SIZE", "FEEDLINE_CONTROL"):

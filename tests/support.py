@@ -62,15 +62,31 @@ def apply(device, graph, samples, layout="HWC", **settings):
     return list(run_on(device, pipeline)[0])
 
 
+def compute(device, graph, *inputs, layout="", **settings):
+    """The samples that `graph` makes of these batches, or a tuple of such lists. `layout` is the first input's."""
+    nodes = [source(samples, "" if place else layout) for place, samples in enumerate(inputs)]
+    results = graph(*nodes)
+    outputs = [list(output) for output in outputs_of(device, results, len(inputs[0]), **settings)]
+    return tuple(outputs) if isinstance(results, tuple) else outputs[0]
+
+
+def spread(random, shape, dtype):
+    """Values from the whole range of an integer type, or floats of both signs."""
+    dtype = np.dtype(dtype)
+    if dtype.kind in "iu":
+        return np.array(random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True))
+    return np.array(random.random(shape) < 0.5 if dtype.kind == "b" else random.normal(0, 50, shape), dtype)
+
+
 def noise(shapes, dtype=np.uint8, seed=0):
     random = np.random.default_rng(seed)
     return [(random.random(shape) * 255.9).astype(dtype) for shape in shapes]
 
 
-def assert_same(got, want, atol=0):
+def assert_same(got, want, atol=0, rtol=0):
     assert [(a.shape, a.dtype) for a in got] == [(a.shape, a.dtype) for a in want]
     for one, other in zip(got, want, strict=True):
-        if atol:
-            np.testing.assert_allclose(one.astype(np.float64), other.astype(np.float64), rtol=0, atol=atol)
+        if atol or rtol:
+            np.testing.assert_allclose(one.astype(np.float64), other.astype(np.float64), rtol=rtol, atol=atol)
         else:
             np.testing.assert_array_equal(one, other)

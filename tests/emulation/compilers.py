@@ -1,5 +1,6 @@
 """Compiles a kernel for a real GPU with NVRTC, and for the host with g++."""
 
+import concurrent.futures
 import ctypes
 import functools
 import hashlib
@@ -57,11 +58,12 @@ def compile_for_host(source, name, options):
     text = HEADER.read_text() + source + ENTRY.format(name=name, barriers=int("__syncthreads" in source))
     library = CACHE / f"{hashlib.sha256(repr((text, options, GXX)).encode()).hexdigest()[:24]}.so"
     if not library.exists():
-        compile_for_gpu(source, options)
         CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch, concurrent.futures.ThreadPoolExecutor(1) as pool:
             built = Path(scratch) / "kernel.so"
-            result = subprocess.run([*GXX, "-o", built], input=text, capture_output=True, text=True)
+            building = pool.submit(subprocess.run, [*GXX, "-o", built], input=text, capture_output=True, text=True)
+            compile_for_gpu(source, options)
+            result = building.result()
             if result.returncode:
                 raise RuntimeError(f"g++: {result.stderr}")
             os.replace(built, library)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import feedline
+from tests.operators.random_graphs import KINDS, Case, evaluate
 from tests.support import assert_same, noise
 
 pytestmark = pytest.mark.dali
@@ -84,3 +85,24 @@ def test_same_results(op, make_options, atol):
         (got, got_layout), (want, want_layout) = (run(p, op, options, samples, layout) for p in (feedline, dali))
         assert got_layout == want_layout
         assert_same(got, want, atol)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_same_results_on_tensors(kind):
+    dali, pick, compared = importlib.import_module("nvidia.dali"), random.Random(0), 0
+    importlib.import_module("nvidia.dali.math")
+    for _ in range(150):
+        case = Case(pick)
+        expression = getattr(case, kind)()
+        print(case.dtype, case.layout, case.shapes, expression)
+        try:
+            got_layout, got = evaluate(feedline, expression, case.inputs)
+        except feedline.FeedlineError:
+            with pytest.raises((RuntimeError, ValueError, TypeError, IndexError)):
+                evaluate(dali, expression, case.inputs)
+            continue
+        want_layout, want = evaluate(dali, expression, case.inputs)
+        assert got_layout == want_layout
+        assert_same(got, want, *((2e-3, 2e-5) if want[0].dtype.kind == "f" else ()))
+        compared += 1
+    assert compared > 100

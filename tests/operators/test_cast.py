@@ -31,6 +31,7 @@ def exactly(value, dtype):
     return value != 0 if dtype.kind == "b" else min(max(value, np.iinfo(dtype).min), np.iinfo(dtype).max)
 
 
+@pytest.mark.many_kernels
 @pytest.mark.parametrize("source", TYPES, ids=str)
 def test_every_conversion_rounds_and_saturates(device, source):
     values = values_of(source)
@@ -39,6 +40,18 @@ def test_every_conversion_rounds_and_saturates(device, source):
             want = values.astype(target) if target.kind == "f" else [exactly(v, target) for v in values.tolist()]
         got = apply(device, lambda x, target=target: fn.cast(x, dtype=target), [values, values[:0]], layout=None)
         assert_same(got, [np.array(want, target), np.empty(0, target)])
+
+
+def test_every_float16_converts_both_ways_as_numpy_does(device):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    assert_same(apply(device, lambda x: fn.cast(x, dtype="float32"), [halves], None), [halves.astype(np.float32)])
+    # The ties between neighbours, and what lies just on either side of them.
+    finite = np.sort(halves[np.isfinite(halves)]).astype(np.float64)
+    for dtype in (np.float32, np.float64):
+        ties = np.r_[(finite[1:] + finite[:-1]) / 2, 65520, -65520].astype(dtype)
+        values = np.r_[ties, np.nextafter(ties, dtype(np.inf)), np.nextafter(ties, dtype(-np.inf))]
+        with np.errstate(over="ignore"):
+            assert_same(apply(device, lambda x: fn.cast(x, dtype="float16"), [values], None), [values.astype("f2")])
 
 
 def test_a_batch_larger_than_one_run_or_block(device):

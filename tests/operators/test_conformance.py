@@ -34,6 +34,7 @@ def test_no_case_of_the_present_operators_is_left_out():
     assert len(CASES) >= 400
 
 
+@pytest.mark.many_kernels
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_recorded_case(case, device):
     with np.load(FOLDER / f"{case['id'].partition('-')[0]}.npz") as file:
