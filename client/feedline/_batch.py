@@ -56,8 +56,11 @@ class Batch:
             raise _NoSuchOutput(f"the batch has no output '{key}'. {suggestion(key, self.names)}")
         return self._outputs[self.names.index(key)]
 
-    def to(self, device: Any) -> "Batch":
-        """This batch with its outputs on `device`, such as "cuda:0". `indices` and `mask` stay in NumPy."""
+    def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
+        """This batch with its outputs on `device`, such as "cuda:0". `indices` and `mask` stay in NumPy.
+
+        PyTorch's `non_blocking` changes nothing: its tensors always go to a GPU through pinned memory, without waiting.
+        """
         move = framework_for(self._framework, device).move
         outputs = [list(map(move, output)) if isinstance(output, list) else move(output) for output in self._outputs]
         return Batch(outputs, self.names, self.indices, self.mask, self.epoch, self.step, self._framework)

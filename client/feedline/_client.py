@@ -90,7 +90,8 @@ class Client:
 
         Args:
             name: The pipeline's name.
-            rank: This trainer's number. The default comes from `torch.distributed`, else `RANK`, else is 0.
+            rank: This trainer's number. The default comes from `torch.distributed`, else `RANK`, else
+                `jax.distributed`, else is 0.
             world_size: How many trainers share each epoch; likewise, with `WORLD_SIZE` and 1.
             version: The default is the newest.
             batch_size: For this rank. The default is the pipeline's.
@@ -99,8 +100,9 @@ class Client:
             on_error: "raise": a bad sample raises DataError.
             ragged: The outputs, by name or position, to give as lists of samples; True for all.
             transport: "auto" takes the best of "cuda", "shm" and "grpc" that works. A named one never falls back.
-            framework: "numpy", "cupy" or "torch".
-            device: Where the arrays should be, such as "cpu" or "cuda:1". By default they stay where they arrive.
+            framework: "numpy", "cupy", "torch" or "jax".
+            device: Where the arrays should be, such as "cpu" or "cuda:1". By default they stay where they arrive,
+                but CuPy's and JAX's go to the current device. JAX also takes a Device or a Sharding.
             zero_copy: True gives views of the worker's memory even on a GPU, and False never gives views.
             timeout: The seconds to wait for the service or for one batch. The default is the client's.
         """

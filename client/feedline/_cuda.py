@@ -1,17 +1,23 @@
-"""The CUDA driver calls that move GPU memory between processes. Needs cuda-bindings, which loads on first use.
+"""The CUDA driver calls that move batches to a trainer's GPU. Needs cuda-bindings, which loads on first use.
 
-Memory is a virtual-memory allocation, shared as a file descriptor. It lives as long as any process
+Memory crosses processes as a virtual-memory allocation's file descriptor. It lives as long as any process
 maps it, so a trainer's batch survives the worker.
 """
 
 import contextlib
+import ctypes
 import functools
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from feedline.errors import DeviceError
+
+# Tells whether some queued work is done, after waiting for it if given True. Once it has said so, it is spent.
+Fence = Callable[[bool], bool]
 
 
 class CudaDevice:
@@ -32,7 +38,7 @@ class CudaDevice:
     def device_count(self) -> int:
         return int(self._call("cuDeviceGetCount"))
 
-    def create_shared(self, least: int) -> tuple["SharedMemory", int]:
+    def create_shared(self, least: int) -> tuple["DeviceMemory", int]:
         """New memory of at least this size, and a descriptor for it that the caller must close."""
         driver = self._driver
         properties = driver.CUmemAllocationProp()
@@ -47,11 +53,59 @@ class CudaDevice:
                 memory = self._map(handle, size)
                 return memory, int(self._call("cuMemExportToShareableHandle", handle, self._descriptor_type, 0))
 
-    def import_shared(self, descriptor: int, size: int) -> "SharedMemory":
+    def import_shared(self, descriptor: int, size: int) -> "DeviceMemory":
         with self.current():
             imported = self._call("cuMemImportFromShareableHandle", descriptor, self._descriptor_type)
             with self._releasing(imported) as handle:
                 return self._map(handle, size)
+
+    def allocate(self, size: int) -> "DeviceMemory":
+        with self.current(), contextlib.ExitStack() as undo:
+            pointer = int(self._call("cuMemAlloc", size))
+            undo.callback(self._call, "cuMemFree", pointer)
+            return self._owned(pointer, size, undo)
+
+    def allocate_pinned(self, size: int) -> np.ndarray:
+        """Host bytes that the GPU reads without help from the CPU. They last until `free_pinned`."""
+        with self.current():
+            address = int(self._call("cuMemHostAlloc", size, 0))
+        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+
+    def free_pinned(self, memory: np.ndarray) -> None:
+        with self.current():
+            self._call("cuMemFreeHost", memory.ctypes.data)
+
+    def pin(self, memory: np.ndarray) -> bool:
+        """Pin existing host memory until `unpin`, if the system allows it."""
+        with self.current():
+            status = self._driver.cuMemHostRegister(memory.ctypes.data, memory.nbytes, 0)[0]
+        return status == self._driver.CUresult.CUDA_SUCCESS
+
+    def unpin(self, memory: np.ndarray) -> None:
+        with self.current():
+            self._call("cuMemHostUnregister", memory.ctypes.data)
+
+    def create_stream(self) -> int:
+        """One that does not take turns with the default stream, on which a trainer usually runs."""
+        with self.current():
+            return int(self._call("cuStreamCreate", int(self._driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    def destroy_stream(self, stream: int) -> None:
+        with self.current():
+            self._call("cuStreamDestroy", stream)
+
+    def leave_captures_alone(self) -> None:
+        """Without this, a wait on the calling thread would break a CUDA graph that another is capturing."""
+        with self.current():
+            relaxed = self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            self._call("cuThreadExchangeStreamCaptureMode", relaxed)
+
+    def upload(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        """Copy from pinned memory, and wait for it."""
+        if nbytes:
+            with self.current():
+                self._call("cuMemcpyHtoDAsync", target, source, nbytes, stream)
+                self.passed(self.record(stream, sleep=True), wait=True)
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         """Queue a copy within the device."""
@@ -60,15 +114,21 @@ class CudaDevice:
                 self._call("cuMemcpyDtoDAsync", target, source, nbytes, stream)
 
     def download(self, target: int, source: int, nbytes: int) -> None:
-        """Copy to host memory, and wait for it."""
+        """Copy finished data to host memory, and wait for it but not for the trainer's kernels."""
         if nbytes:
             with self.current():
-                self._call("cuMemcpyDtoH", target, source, nbytes)
+                self._call("cuMemcpyDtoHAsync", target, source, nbytes, self._download_stream)
+                self._call("cuStreamSynchronize", self._download_stream)
 
-    def record(self, stream: int) -> Any:
-        """An event behind all that is queued on `stream`. Pass it to `passed` until that says True."""
+    def record(self, stream: int, sleep: bool = False) -> Any:
+        """An event behind all that is queued on `stream`. Pass it to `passed` until that says True.
+
+        With `sleep`, a wait for it leaves the core to others.
+        """
+        flags = self._driver.CUevent_flags
+        blocking = int(flags.CU_EVENT_BLOCKING_SYNC) if sleep else 0
         with self.current():
-            event = self._call("cuEventCreate", self._driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            event = self._call("cuEventCreate", int(flags.CU_EVENT_DISABLE_TIMING) | blocking)
             self._call("cuEventRecord", event, stream)
             return event
 
@@ -79,6 +139,10 @@ class CudaDevice:
             self._call("cuEventSynchronize", event)
             self._call("cuEventDestroy", event)
             return True
+
+    @functools.cached_property
+    def _download_stream(self) -> int:
+        return self.create_stream()
 
     @functools.cached_property
     def _context(self) -> Any:
@@ -102,7 +166,7 @@ class CudaDevice:
         finally:
             self._call("cuMemRelease", handle)
 
-    def _map(self, handle: Any, size: int) -> "SharedMemory":
+    def _map(self, handle: Any, size: int) -> "DeviceMemory":
         access = self._driver.CUmemAccessDesc()
         access.flags = self._driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         self._locate(access.location)
@@ -112,10 +176,13 @@ class CudaDevice:
             self._call("cuMemMap", pointer, size, 0, handle, 0)
             undo.callback(self._call, "cuMemUnmap", pointer, size)
             self._call("cuMemSetAccess", pointer, size, [access], 1)
-            memory = SharedMemory(pointer, size)
-            memory.unmap = weakref.finalize(memory, self._unmap, undo.pop_all())
-            memory.unmap.atexit = False
-            return memory
+            return self._owned(pointer, size, undo)
+
+    def _owned(self, pointer: int, size: int, undo: contextlib.ExitStack) -> "DeviceMemory":
+        memory = DeviceMemory(pointer, size)
+        memory.unmap = weakref.finalize(memory, self._unmap, undo.pop_all())
+        memory.unmap.atexit = False
+        return memory
 
     def _unmap(self, undo: contextlib.ExitStack) -> None:
         # This fails only in a forked child or a broken context, where there is nothing left to free.
@@ -137,8 +204,8 @@ class CudaDevice:
         return results[0] if results else None
 
 
-class SharedMemory:
-    """A mapping of shared GPU memory. It ends with `unmap()` or with this object."""
+class DeviceMemory:
+    """GPU memory, or a mapping of another process's. It ends with `unmap()` or with this object."""
 
     unmap: weakref.finalize
 

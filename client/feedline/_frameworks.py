@@ -1,71 +1,16 @@
-"""Makes a framework's arrays from host or GPU memory. A framework is imported only when it is asked for."""
+"""PyTorch and CuPy arrays, and the choice among all frameworks."""
 
 import contextlib
-import importlib
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from feedline._schema import brief, check_value
-from feedline.errors import ArgumentError, DeviceError
-
-
-class Framework:
-    """NumPy, and the base of the others. `device` is None, "cpu", "cuda" or "cuda:N"."""
-
-    name = "numpy"
-
-    def __init__(self, device: Any) -> None:
-        text = f"cuda:{device}" if type(device) is int else str(device).replace("gpu", "cuda")
-        if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", text):
-            raise ArgumentError(f"'device' must be 'cpu', 'cuda' or 'cuda:N', not {brief(device)}.")
-        self.device = None if device is None else text
-        self._check_device()
-
-    @property
-    def holds_gpu_arrays(self) -> bool:
-        """Whether a batch that arrives on a GPU stays there."""
-        return self.name != "numpy" and self.device != "cpu"
-
-    def gpu_ordinal(self) -> int | None:
-        """The GPU that the arrays belong on, or None if any will do."""
-        if not self.holds_gpu_arrays:
-            return None
-        _, _, number = (self.device or "").partition(":")
-        return int(number) if number else self._current_gpu()
-
-    def from_host(self, array: np.ndarray) -> Any:
-        return array
-
-    def move(self, array: Any) -> Any:
-        """One of this framework's arrays, on `device`."""
-        return array
-
-    def empty_on_gpu(self, ordinal: int, count: int, dtype: np.dtype) -> tuple[Any, int]:
-        """A flat array and its address."""
-        raise NotImplementedError
-
-    def view_on_gpu(self, ordinal: int, exporter: object) -> Any:
-        """An array over an object's `__cuda_array_interface__`, which keeps the object alive."""
-        raise NotImplementedError
-
-    def current_stream(self, ordinal: int) -> int:
-        raise NotImplementedError
-
-    def _current_gpu(self) -> int:
-        raise NotImplementedError
-
-    def _check_device(self) -> None:
-        if self.device not in (None, "cpu"):
-            raise ArgumentError(f"NumPy arrays cannot be on {self.device}. Pass framework='torch' or 'cupy'.")
-
-    def _import(self) -> Any:
-        try:
-            return importlib.import_module(self.name)
-        except ImportError as error:
-            raise ArgumentError(f"framework='{self.name}' cannot be used: {error}. Install it first.") from None
+from feedline._framework import Framework
+from feedline._jax import Jax
+from feedline._schema import check_value
+from feedline._span import Span
+from feedline.errors import DeviceError
 
 
 class _Torch(Framework):
@@ -76,13 +21,23 @@ class _Torch(Framework):
         if self.device not in (None, "cpu"):
             self._current_gpu()
 
-    def from_host(self, array: np.ndarray) -> Any:
-        return self.move(self._import().from_numpy(array))
+    @property
+    def uploads(self) -> bool:
+        return self.device not in (None, "cpu")
+
+    def output_from_host(self, flat: np.ndarray, span: Span) -> Any:
+        return span.cut(self.move(self._import().from_numpy(flat)))
 
     def move(self, array: Any) -> Any:
+        if self.uploads and array.is_cpu:
+            # A plain copy would wait for all that is queued. PyTorch keeps pinned memory until it has been read.
+            torch = self._import()
+            with torch.cuda.device(self.gpu_ordinal()):
+                pinned = torch.empty_like(array, pin_memory=True).copy_(array)
+                return pinned.to(self.device, non_blocking=True)
         return array if self.device is None else array.to(self.device)
 
-    def empty_on_gpu(self, ordinal: int, count: int, dtype: np.dtype) -> tuple[Any, int]:
+    def _empty_on_gpu(self, ordinal: int, count: int, dtype: np.dtype) -> tuple[Any, int]:
         torch = self._import()
         tensor = torch.empty(count, dtype=getattr(torch, dtype.name), device=f"cuda:{ordinal}")
         return tensor, tensor.data_ptr()
@@ -90,7 +45,7 @@ class _Torch(Framework):
     def view_on_gpu(self, ordinal: int, exporter: object) -> Any:
         return self._import().as_tensor(exporter, device=f"cuda:{ordinal}")
 
-    def current_stream(self, ordinal: int) -> int:
+    def _current_stream(self, ordinal: int) -> int:
         return self._import().cuda.current_stream(ordinal).cuda_stream
 
     def _current_gpu(self) -> int:
@@ -108,8 +63,8 @@ class _CuPy(Framework):
         if self.device != "cpu":
             self._current_gpu()
 
-    def from_host(self, array: np.ndarray) -> Any:
-        return self.move(array)
+    def output_from_host(self, flat: np.ndarray, span: Span) -> Any:
+        return span.cut(self.move(flat))
 
     def move(self, array: Any) -> Any:
         if self.device == "cpu":
@@ -117,7 +72,7 @@ class _CuPy(Framework):
         with self._on(self.gpu_ordinal()) as cupy:
             return cupy.asarray(array)
 
-    def empty_on_gpu(self, ordinal: int, count: int, dtype: np.dtype) -> tuple[Any, int]:
+    def _empty_on_gpu(self, ordinal: int, count: int, dtype: np.dtype) -> tuple[Any, int]:
         with self._on(ordinal) as cupy:
             array = cupy.empty(count, dtype)
         return array, array.data.ptr
@@ -126,7 +81,7 @@ class _CuPy(Framework):
         with self._on(ordinal) as cupy:
             return cupy.asarray(exporter)
 
-    def current_stream(self, ordinal: int) -> int:
+    def _current_stream(self, ordinal: int) -> int:
         with self._on(ordinal) as cupy:
             return cupy.cuda.get_current_stream().ptr
 
@@ -143,7 +98,7 @@ class _CuPy(Framework):
             yield cupy
 
 
-_FRAMEWORKS = {cls.name: cls for cls in (Framework, _CuPy, _Torch)}
+_FRAMEWORKS = {cls.name: cls for cls in (Framework, _CuPy, _Torch, Jax)}
 
 
 def framework_for(name: str, device: Any) -> Framework:

@@ -5,7 +5,7 @@ import os
 import time
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -17,19 +17,19 @@ from feedline._discovery import wait_until_ready
 from feedline._frameworks import framework_for
 from feedline._order import LAST_BATCH_POLICIES, Rows, Schedule, Sharding
 from feedline._ownership import Ownership
-from feedline._ranks import resolve_ranks
+from feedline._ranks import group_may_follow, resolve_ranks
 from feedline._rest import ControlPlane
 from feedline._schema import check_value
 from feedline._settings import check_batch_size, check_seed
-from feedline._unpack import ragged_positions, unpack
-from feedline.errors import NotFoundError, StateError
+from feedline._unpack import ragged_positions, spans_of
+from feedline.errors import DataError, NotFoundError, StateError
 
 
 class Loader:
     """Get one from `Client.loader`. It serves one thread at a time.
 
     Attributes:
-        name, version, seed, batch_size, rank, world_size: What it was opened with, after defaults.
+        name, version, seed, batch_size: What it was opened with, after defaults.
         classes: The class names in label order, for a data set of class folders.
     """
 
@@ -76,8 +76,21 @@ class Loader:
         self.seed: int = description["seed"] if wanted_seed is None else wanted_seed
         self._switch_to(description)
 
+    @property
+    def rank(self) -> int:
+        """This trainer's number."""
+        self._follow_group()
+        return self._schedule.rank
+
+    @property
+    def world_size(self) -> int:
+        """How many trainers share each epoch."""
+        self._follow_group()
+        return self._schedule.world_size
+
     def __len__(self) -> int:
         """The steps in a whole epoch."""
+        self._follow_group()
         if (steps := self._schedule.steps()) is None:
             raise TypeError(f"pipeline '{self.name}' has no reader, so its stream is endless and has no length.")
         return steps
@@ -87,6 +100,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         self._require_usable()
+        self._follow_group()
         self._iterations += 1
         self._place, self._upcoming_is_set = self._upcoming, False
         return _Epoch(self, self._iterations, *self._upcoming)
@@ -128,7 +142,7 @@ class Loader:
     def stats(self) -> dict[str, Any]:
         """Totals from the first request to the latest batch. A `wait_share` near 0 means that input keeps up."""
         source = {"worker": self._stream.address, "transport": self.transport, "transport_reason": self._dialer.reason}
-        return self._meter.totals() | source
+        return self._meter.totals() | source | {"upload": self._dialer.upload}
 
     @property
     def transport(self) -> str:
@@ -152,24 +166,31 @@ class Loader:
 
     def _switch_to(self, description: Mapping[str, Any]) -> None:
         sharding = Sharding(**description["sharding"])
-        rank, world_size = resolve_ranks(*self._wanted_ranks, sharding.num_shards)
+        undecided = sharding.num_shards == 1 and group_may_follow(*self._wanted_ranks)
+        rank, world_size = (0, 1) if undecided else resolve_ranks(*self._wanted_ranks, sharding.num_shards)
         names = [output["name"] for output in description["outputs"]]
         ragged = ragged_positions(self._wanted_ragged, names)
         self._connect(description["version"], rank)
         self.version: str = description["version"]
         self.classes: list[str] = description["classes"]
         self.batch_size: int = self._wanted_batch_size or description["batch_size"]
-        self.rank, self.world_size, self._names, self._ragged = rank, world_size, names, ragged
+        self._description, self._ranks_undecided, self._names, self._ragged = description, undecided, names, ragged
         self._schedule = Schedule(description["samples"], sharding, self.batch_size, rank, world_size, self._last_batch)
         if self._schedule.steps() == 0:
             message = f"'{self.name}' has too few samples for one full step, so last_batch='drop' leaves no batches"
             warnings.warn(message, stacklevel=4)
 
+    def _follow_group(self) -> None:
+        """Lightning starts its process group in `fit`, after a script has opened its loaders."""
+        if self._ranks_undecided and not self._closed and resolve_ranks(None, None, 1) != (0, 1):
+            self._require_usable()
+            self._switch_to(self._description)
+
     def _connect(self, version: str, rank: int) -> None:
         stream = self._dialer.dial(self.name, version, rank)
         if self._hang_up:
             self._disconnect()
-        self._stream, self._ownership = stream, Ownership(stream, self._framework, self._zero_copy)
+        self._stream, self._ownership = stream, Ownership(stream.spare_slots, self._framework, self._zero_copy)
         self._hang_up = weakref.finalize(self, stream.hang_up)
 
     def _disconnect(self) -> None:
@@ -197,20 +218,31 @@ class Loader:
                 yield schedule.rows(self.seed, number, start + step * schedule.stride)
 
     def _batch_at(self, epoch: int, offset: int) -> Batch:
+        batch = self._receive(self._rows_from(epoch, offset), offset // self._schedule.stride)
+        self._advance(epoch, offset + self._schedule.stride)
+        return batch
+
+    def _receive(self, wanted: Iterator[Rows], step: int = 0, on_host: Collection[int] = ()) -> Batch:
+        """The first of `wanted`, with those after it on their way. The plugins' iterators bring their own order."""
         asked_at = time.perf_counter()
-        if self._stream.broken:
-            self._connect(self.version, self.rank)
-        stride = self._schedule.stride
-        self._stream.prefetch(self._rows_from(epoch, offset))
+        if self._dialer.outdated(self._stream):
+            self._connect(self.version, self._schedule.rank)
+        window = list(itertools.islice(wanted, self._stream.credits + 1))
+        self._stream.prefetch(iter(window))
         self._ownership.settle()
         arrival = self._stream.receive()
-        outputs = unpack(arrival, self._ownership, self._names, self._ragged)
-        self._stream.prefetch(self._rows_from(epoch, offset + stride))
+        try:
+            spans = spans_of(arrival.batch, self._names, self._ragged, on_host)
+        except DataError:
+            if arrival.release:
+                arrival.release()
+            raise
+        outputs = self._ownership.take(arrival, spans)
+        self._stream.prefetch(iter(window[1:]))
         indices = np.frombuffer(arrival.batch.indices, "<i8").copy()
         mask = np.frombuffer(arrival.batch.mask, np.bool_).copy()
         self._meter.add(asked_at, int(mask.sum()))
-        self._advance(epoch, offset + stride)
-        return Batch(outputs, self._names, indices, mask, epoch, offset // stride, self._framework.name)
+        return Batch(outputs, self._names, indices, mask, window[0].epoch, step, self._framework.name)
 
     def _advance(self, epoch: int, offset: int) -> None:
         self._place, self._resumed = (epoch, offset), None

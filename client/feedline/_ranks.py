@@ -18,13 +18,33 @@ def resolve_ranks(rank: int | None, world_size: int | None, reader_shards: int) 
     if rank is None and world_size == 1:
         return 0, 1
     if rank is None or world_size is None:
-        found = _from_torch() or _from_environment()
+        found = _from_torch() or _from_environment() or _from_jax()
         if found is None and rank is None and world_size is not None:
             raise ArgumentError(f"world_size is {world_size}, but nothing says which rank this is. Pass rank too.")
         rank = (found or (0, 1))[0] if rank is None else rank
         world_size = (found or (0, 1))[1] if world_size is None else world_size
     count = check_value("world_size", world_size, "int", minimum=1)
     return check_value("rank", rank, "int", minimum=0, maximum=count - 1), count
+
+
+def group_may_follow(rank: int | None, world_size: int | None) -> bool:
+    """Whether nothing gives the ranks yet, so that a process group started later should."""
+    if rank is not None or world_size is not None or os.environ.get("RANK") or _from_torch():
+        return False
+    return _launched_by_lightning() if os.environ.get("WORLD_SIZE") else not _from_jax()
+
+
+def _launched_by_lightning() -> bool:
+    """Its own launcher sets WORLD_SIZE and LOCAL_RANK, but not RANK."""
+    packages = ("lightning", "lightning_fabric", "pytorch_lightning")
+    return "LOCAL_RANK" in os.environ and any(package in sys.modules for package in packages)
+
+
+def _from_jax() -> tuple[int, int] | None:
+    jax = sys.modules.get("jax")
+    if jax and getattr(jax.distributed, "is_initialized", bool)():  # older releases cannot tell
+        return jax.process_index(), jax.process_count()
+    return None
 
 
 def _from_torch() -> tuple[int, int] | None:
@@ -38,6 +58,11 @@ def _from_environment() -> tuple[int, int] | None:
     rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
     if not rank and not world_size:
         return None
+    if not rank and _launched_by_lightning():
+        raise ArgumentError(
+            "WORLD_SIZE is set and RANK is not, and Lightning has not started its process group yet. "
+            "Use the loader only once `fit` has begun, or pass rank and world_size."
+        )
     if not rank or not world_size:
         present, absent = ("RANK", "WORLD_SIZE") if rank else ("WORLD_SIZE", "RANK")
         raise ArgumentError(f"{present} is set and {absent} is not. Set both, or pass rank and world_size.")

@@ -5,16 +5,19 @@ Loader, so a loader that is dropped without `close` still ends its stream.
 """
 
 import collections
+import functools
 import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import grpc
 import numpy as np
 
+from feedline._cuda import CudaDevice, DeviceMemory
 from feedline._order import Rows
+from feedline._span import aligned_bytes
 from feedline._status import GRPC_ERROR_KEY, decode_error
 from feedline._transports import (
     TRANSPORTS,
@@ -25,6 +28,7 @@ from feedline._transports import (
     matching_gpu,
     open_channel,
 )
+from feedline._upload import Uploader
 from feedline.errors import DeviceError, FeedlineError, TransportError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 from feedline.v1.worker_pb2_grpc import WorkerServiceStub
@@ -34,17 +38,24 @@ from feedline.v1.worker_pb2_grpc import WorkerServiceStub
 class Arrival:
     batch: wire.Batch
     payload: Payload
-
-    @property
-    def holds_slot(self) -> bool:
-        return not isinstance(self.payload.memory, np.ndarray)
+    release: Callable[[], None] | None  # gives lent memory back, and is safe in a finalizer
 
 
 class WorkerStream:
-    """Opens with the first of `transports` that works; `refusals` says why those before it did not."""
+    """Opens with the first of `transports` that works; `refusals` says why those before it did not.
+
+    A cuda transport must be on `gpu`. With any other, batches are uploaded to `upload_to` if that is given.
+    """
 
     def __init__(
-        self, address: str, name: str, version: str, transports: Sequence[str], gpu: int | None, timeout: float
+        self,
+        address: str,
+        name: str,
+        version: str,
+        transports: Sequence[str],
+        gpu: int | None,
+        upload_to: CudaDevice | None,
+        timeout: float,
     ) -> None:
         self.address = address
         self.broken = False
@@ -56,6 +67,7 @@ class WorkerStream:
         self._tickets = 0
         self._first_wanted = 0
         self._receiver: Receiver | None = None
+        self.uploader: Uploader | None = None
         self._channel = open_channel(address)
         self._call = WorkerServiceStub(self._channel).Feed(iter(self._outbox.get, None))
         self._thread = threading.Thread(target=self._receive_loop, name="feedline-receive", daemon=True)
@@ -64,7 +76,9 @@ class WorkerStream:
             self._send(open=wire.Open(pipeline=name, version=version, transports=[TRANSPORTS[t] for t in transports]))
             opened = self._next()
             self.credits, self.spare_slots = int(opened.credits), int(opened.spare_slots)
-            self.transport, self._receiver = self._choose(transports, opened, gpu)
+            uploader = Uploader(upload_to, self.spare_slots) if upload_to else None
+            self.transport, self._receiver = self._choose(transports, opened, gpu, uploader)
+            self.uploader = None if self.transport == "cuda" else uploader
             self._send(start=wire.Start(transport=TRANSPORTS[self.transport]))
         except BaseException:
             self.close()
@@ -88,20 +102,18 @@ class WorkerStream:
             item = self._next()
             if (item.batch if isinstance(item, Arrival) else item).ticket >= self._asked[0][0]:
                 break
-            if isinstance(item, Arrival) and item.holds_slot:
-                self.release(item.batch.slot)
+            if isinstance(item, Arrival) and item.release:
+                item.release()
         self._asked.popleft()
         if isinstance(item, wire.Failure):
             raise decode_error(item.type, item.message)
         return item
 
-    def release(self, slot: int) -> None:
-        """Safe in a finalizer."""
-        self._send(release=wire.Release(slot=slot))
-
     def hang_up(self) -> None:
         """End the stream without waiting. Safe in a finalizer."""
         self._outbox.put(None)
+        if self.uploader:
+            self.uploader.stop()
 
     def close(self) -> None:
         self.broken = True
@@ -127,7 +139,9 @@ class WorkerStream:
             raise item
         return item
 
-    def _choose(self, transports: Sequence[str], opened: wire.Opened, ordinal: int | None) -> tuple[str, Receiver]:
+    def _choose(
+        self, transports: Sequence[str], opened: wire.Opened, ordinal: int | None, uploader: Uploader | None
+    ) -> tuple[str, Receiver]:
         offers = {offer.transport: offer for offer in opened.offers}
         for name in transports:
             offer = offers[TRANSPORTS[name]]
@@ -135,7 +149,9 @@ class WorkerStream:
                 if offer.refusal:
                     raise TransportError(offer.refusal)
                 if name == "grpc":
-                    return name, ChunkReceiver(self.address, self._timeout)
+                    return name, ChunkReceiver(
+                        self.address, self._timeout, uploader.pinned if uploader else aligned_bytes
+                    )
                 gpu = matching_gpu(opened.gpu_uuid, ordinal) if name == "cuda" else None
                 return name, SegmentReceiver(opened.socket_path, offer.probe, gpu, self._timeout)
             except (TransportError, DeviceError) as error:
@@ -166,11 +182,23 @@ class WorkerStream:
         self._channel.close()
         if self._receiver:
             self._receiver.close()
+        if self.uploader:
+            self.uploader.close()
 
     def _accept(self, batch: wire.Batch) -> None:
         assert self._receiver is not None
-        arrival = Arrival(batch, self._receiver.receive(batch)) if batch.ticket >= self._first_wanted else None
-        if arrival is None or not arrival.holds_slot:
-            self.release(batch.slot)
-        if arrival:
-            self._inbox.put(arrival)
+        release = functools.partial(self._outbox.put, wire.FeedRequest(release=wire.Release(slot=batch.slot)))
+        if batch.ticket < self._first_wanted:
+            release()
+            return
+        payload = self._receiver.receive(batch)
+        if self.uploader:
+            assert not isinstance(payload.memory, DeviceMemory)
+            memory, give_back = self.uploader.upload(payload.memory, batch.size, batch.slot)
+            release()
+            self._inbox.put(Arrival(batch, Payload(memory, self.uploader.gpu), give_back))
+        elif isinstance(payload.memory, np.ndarray):
+            release()
+            self._inbox.put(Arrival(batch, payload, None))
+        else:
+            self._inbox.put(Arrival(batch, payload, release))

@@ -4,13 +4,14 @@ import concurrent.futures
 import mmap
 import os
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import grpc
 import numpy as np
 
-from feedline._cuda import CudaDevice, SharedMemory, cuda_device
+from feedline._cuda import CudaDevice, DeviceMemory, cuda_device
 from feedline.errors import DeviceError, TransportError
 from feedline.v1 import worker_pb2 as wire
 from feedline.v1.worker_pb2_grpc import WorkerServiceStub
@@ -33,9 +34,9 @@ def open_channel(address: str) -> grpc.Channel:
 
 @dataclass(frozen=True)
 class Payload:
-    """A batch's bytes: a private array, or memory shared with the worker until its slot is released."""
+    """A batch's bytes: a private array, or memory that is lent until its slot is released."""
 
-    memory: np.ndarray | mmap.mmap | SharedMemory
+    memory: np.ndarray | mmap.mmap | DeviceMemory
     gpu: CudaDevice | None = None
 
 
@@ -53,7 +54,7 @@ class SegmentReceiver:
         self._socket_path = socket_path
         self._gpu = gpu
         self._timeout = timeout
-        self._by_slot: dict[int, tuple[int, mmap.mmap | SharedMemory]] = {}
+        self._by_slot: dict[int, tuple[int, mmap.mmap | DeviceMemory]] = {}
         self._map(probe)
 
     def receive(self, batch: wire.Batch) -> Payload:
@@ -64,7 +65,7 @@ class SegmentReceiver:
     def close(self) -> None:
         self._by_slot.clear()
 
-    def _map(self, segment: wire.Segment) -> mmap.mmap | SharedMemory:
+    def _map(self, segment: wire.Segment) -> mmap.mmap | DeviceMemory:
         descriptor = self._claim(segment.secret)
         try:
             if self._gpu:
@@ -94,21 +95,25 @@ class SegmentReceiver:
 
 
 class ChunkReceiver:
-    """grpc: stripes of the batch are read on several connections, straight into their place."""
+    """grpc: stripes of the batch are read on several connections, straight into memory from `allocate`."""
 
-    def __init__(self, address: str, timeout: float) -> None:
+    def __init__(self, address: str, timeout: float, allocate: Callable[[int], np.ndarray]) -> None:
+        self._allocate = allocate
         self._timeout = timeout
         self._channels = [open_channel(address) for _ in range(_CONNECTIONS)]
         self._stubs = [WorkerServiceStub(channel) for channel in self._channels]
         self._pool = concurrent.futures.ThreadPoolExecutor(_CONNECTIONS - 1, "feedline-receive")
 
     def receive(self, batch: wire.Batch) -> Payload:
-        memory = np.empty(batch.size, np.uint8)
+        memory = self._allocate(batch.size)
         stripes = min(_CONNECTIONS, max(1, batch.size // _LEAST_BYTES_A_CONNECTION))
         edges = [batch.size * i // stripes for i in range(stripes + 1)]
         reads = [(self._stubs[i], batch.segment.secret, memory, edges[i], edges[i + 1]) for i in range(stripes)]
         others = [self._pool.submit(self._read, *read) for read in reads[1:]]
-        self._read(*reads[0])
+        try:
+            self._read(*reads[0])
+        finally:
+            concurrent.futures.wait(others)  # pinned memory must not be freed under them
         for other in others:
             other.result()
         return Payload(memory)

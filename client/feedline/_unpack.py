@@ -1,14 +1,14 @@
-"""Gives the flat arrays of a delivered batch their shapes."""
+"""Works out from a delivered batch's descriptor where its outputs lie and which shapes they have."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from feedline._ownership import Ownership, Span
 from feedline._schema import brief
-from feedline._stream import Arrival
+from feedline._span import Span
 from feedline.errors import ArgumentError, DataError
+from feedline.v1 import worker_pb2 as wire
 
 
 def ragged_positions(ragged: Any, names: Sequence[str]) -> set[int]:
@@ -25,23 +25,21 @@ def ragged_positions(ragged: Any, names: Sequence[str]) -> set[int]:
     return positions
 
 
-def unpack(arrival: Arrival, ownership: Ownership, names: Sequence[str], ragged: set[int]) -> list[Any]:
-    rows, outputs = len(arrival.batch.mask), arrival.batch.outputs
-    all_shapes = [np.frombuffer(output.shapes, "<i8").reshape(rows, output.ndim) for output in outputs]
-    ends = [np.cumsum(shapes.prod(axis=1)) for shapes in all_shapes]
-    spans = [Span(np.dtype(o.dtype), o.offset, int(end[-1])) for o, end in zip(outputs, ends, strict=True)]
-    results = []
-    for position, flat in enumerate(ownership.take(arrival, spans)):
-        shapes = all_shapes[position]
-        if position in ragged:
-            edges = [0, *ends[position].tolist()]
-            results.append([flat[edges[i] : edges[i + 1]].reshape(shape) for i, shape in enumerate(shapes.tolist())])
-        elif (odd := (shapes != shapes[0]).any(axis=1)).any():
-            raise DataError(
-                f"the samples of output {position} ('{names[position]}') differ in shape: {shapes[0].tolist()} and "
-                f"{shapes[odd.argmax()].tolist()}. Resize or crop them alike, or pass ragged=[{position}] to the "
-                "loader to get a list."
-            )
-        else:
-            results.append(flat.reshape((rows, *shapes[0].tolist())))
-    return results
+def spans_of(batch: wire.Batch, names: Sequence[str], ragged: Collection[int], on_host: Collection[int]) -> list[Span]:
+    spans = []
+    for position, (name, output) in enumerate(zip(names, batch.outputs, strict=True)):
+        shapes = np.frombuffer(output.shapes, "<i8").reshape(len(batch.mask), output.ndim)
+        span = Span(name, np.dtype(output.dtype), output.offset, shapes, position in ragged, position in on_host)
+        if not span.ragged:
+            require_dense(position, name, shapes)
+        spans.append(span)
+    return spans
+
+
+def require_dense(position: int, name: str, shapes: np.ndarray) -> None:
+    if (odd := (shapes != shapes[0]).any(axis=1)).any():
+        raise DataError(
+            f"the samples of output {position} ('{name}') differ in shape: {shapes[0].tolist()} and "
+            f"{shapes[odd.argmax()].tolist()}. Resize or crop them alike, or pass ragged=[{position}] to a "
+            "loader to get a list."
+        )

@@ -23,6 +23,21 @@ libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
+# Sizes by address: memory from cuMemAlloc, and host memory that is pinned.
+allocated, pinned = {}, {}
+side_streams = set()
+
+
+def _inside(ranges, address, nbytes):
+    return any(start <= address and address + nbytes <= start + size for start, size in list(ranges.items()))
+
+
+def _garbage(size):
+    address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    ctypes.memset(address, 0xCD, size)
+    return address
+
+
 def __getattr__(name):
     if name.startswith("CU"):
         return getattr(real, name)
@@ -147,8 +162,70 @@ def cuMemcpyDtoDAsync(target, source, nbytes, stream):
 
 
 @call
-def cuMemcpyDtoH(target, source, nbytes):
-    ctypes.memmove(target, source, nbytes)
+def cuMemcpyDtoHAsync(target, source, nbytes, stream):
+    copy_later(target, source, nbytes, stream)
+
+
+@call
+def cuMemcpyHtoDAsync(target, source, nbytes, stream):
+    assert _inside(pinned, source, nbytes), "a copy from pageable memory is not asynchronous"
+    assert _inside(allocated, target, nbytes) and stream in side_streams
+    copy_later(target, source, nbytes, stream)
+
+
+@call
+def cuMemAlloc(size):
+    allocated[address := _garbage(size)] = size
+    return address
+
+
+@call
+def cuMemFree(address):
+    libc.munmap(address, allocated.pop(address))
+
+
+@call
+def cuMemHostAlloc(size, flags):
+    pinned[address := _garbage(size)] = size
+    return address
+
+
+@call
+def cuMemFreeHost(address):
+    libc.munmap(address, pinned.pop(address))
+
+
+@call
+def cuMemHostRegister(address, size, flags):
+    assert address not in pinned, "it was unmapped while it was pinned"
+    pinned[address] = size
+
+
+@call
+def cuMemHostUnregister(address):
+    del pinned[address]
+
+
+@call
+def cuStreamCreate(flags):
+    assert flags == real.CUstream_flags.CU_STREAM_NON_BLOCKING
+    side_streams.add(handle := streams.Stream().ptr)
+    return handle
+
+
+@call
+def cuStreamSynchronize(stream):
+    streams.by_handle[stream].synchronize()
+
+
+@call
+def cuStreamDestroy(stream):
+    side_streams.remove(stream)
+
+
+@call
+def cuThreadExchangeStreamCaptureMode(mode):
+    assert isinstance(mode, real.CUstreamCaptureMode)
 
 
 @call
