@@ -69,7 +69,7 @@ class CudaDevice:
         """Host bytes that the GPU reads without help from the CPU. They last until `free_pinned`."""
         with self.current():
             address = int(self._call("cuMemHostAlloc", size, 0))
-        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def free_pinned(self, memory: np.ndarray) -> None:
         with self.current():

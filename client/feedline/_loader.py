@@ -186,6 +186,10 @@ class Loader:
             self._require_usable()
             self._switch_to(self._description)
 
+    def _fix_ranks(self) -> None:
+        self._follow_group()
+        self._ranks_undecided = False
+
     def _connect(self, version: str, rank: int) -> None:
         stream = self._dialer.dial(self.name, version, rank)
         if self._hang_up:

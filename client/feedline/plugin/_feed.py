@@ -1,0 +1,42 @@
+"""What an iterator reads from: one pipeline's endless stream of batches, as a framework's arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from feedline._order import Schedule
+from feedline.pipeline import Pipeline
+
+
+class Feed:
+    batch_size: int
+    outputs: int  # how many arrays a batch has
+    readers: dict[str, bool]  # whether each has `pad_last_batch`, by name
+    schedule: Schedule  # this feed's share of a padded epoch
+
+    def pad(self) -> None:
+        """Make the stream what it would be with `pad_last_batch`. Only before the first `run`."""
+        raise NotImplementedError
+
+    def run(self) -> list[Any]:
+        """The next batch. StopIteration means that a source has ended, and an error skips nothing."""
+        raise NotImplementedError
+
+    def restart(self) -> None:
+        """Go on after StopIteration."""
+
+    def close(self) -> None:
+        """Batches that are still held stay valid."""
+
+
+def gpu_hints(pipeline: Pipeline | Mapping[str, Any]) -> list[bool]:
+    """For each output, whether DALI would have it on a GPU."""
+    if isinstance(pipeline, Pipeline):
+        if pipeline._graph is not None:  # the JSON form does not record a final `.gpu()`
+            return [node.device == "gpu" for node in pipeline._graph.outputs]
+        pipeline = pipeline.to_dict()
+    devices = {value: node.get("device") for node in pipeline["nodes"] for value in node["outputs"]}
+    return [devices[value] in ("gpu", "mixed") for value in pipeline["outputs"]]
+
+
+def is_reader(node: Mapping[str, Any]) -> bool:
+    return node["op"].startswith("readers.")

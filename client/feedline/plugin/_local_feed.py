@@ -1,0 +1,109 @@
+"""A feed from a pipeline that runs in this process."""
+
+import collections
+import contextlib
+import copy
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline._cuda import Fence, cuda_device
+from feedline._framework import Framework
+from feedline._order import Schedule, Sharding
+from feedline._span import Span
+from feedline._tensor_list import TensorList
+from feedline._unpack import require_dense
+from feedline.errors import ArgumentError, DeviceError, StateError
+from feedline.pipeline import Pipeline
+from feedline.plugin._feed import Feed, is_reader
+
+_Reads = collections.deque[tuple[Fence, object]]
+
+
+class LocalFeed(Feed):
+    """`places` has a framework, with its device, for each output."""
+
+    def __init__(self, pipeline: Pipeline, names: Sequence[str], places: Sequence[Framework]) -> None:
+        self._pipeline, self._names, self._places = pipeline, names, places
+        self._failure: Exception | None = None
+        self._results: Sequence[TensorList] | None = None  # kept until they have been converted
+        # The engine's GPU memory must not return to its pool while the framework's copy of it is still queued.
+        self._reads: _Reads = collections.deque()
+        self._finish_reads = weakref.finalize(self, _finish, self._reads)
+        self._finish_reads.atexit = False
+        self.batch_size, self.outputs = pipeline.batch_size, len(places)
+        metas = pipeline.reader_meta()
+        self.readers = {name: meta["pad_last_batch"] for name, meta in metas.items()}
+        if metas and pipeline._built()._started and not _takes_feed_input(pipeline):
+            self._pipeline = _twin(pipeline)  # it has run before, so its reader is not at the start of an epoch
+        samples, sharding = None, Sharding()
+        for meta in metas.values():  # the readers of a pipeline agree on these
+            samples = meta["epoch_size"]
+            sharding = Sharding(meta["shard_id"], meta["number_of_shards"], meta["stick_to_shard"])
+        self.schedule = Schedule(samples, sharding, self.batch_size, last_batch="pad")
+
+    def pad(self) -> None:
+        if any(self.readers.values()):
+            return
+        if _takes_feed_input(self._pipeline):
+            raise ArgumentError("with feed_input, PARTIAL and DROP need pad_last_batch=True on the pipeline's reader.")
+        self._pipeline = _twin(self._pipeline)
+        for node in filter(is_reader, self._pipeline.to_dict()["nodes"]):
+            node["args"] = node.get("args", {}) | {"pad_last_batch": True}
+
+    def run(self) -> list[Any]:
+        if self._failure:  # the pipeline would go on without the batch that failed
+            raise self._failure
+        try:
+            self._results = self._results or self._pipeline.run()
+        except (StopIteration, StateError):
+            raise
+        except Exception as error:
+            self._failure = error
+            raise
+        while self._reads and self._reads[0][0](False):
+            self._reads.popleft()
+        outputs = [self._convert(position, result) for position, result in enumerate(self._results)]
+        self._results = None
+        return outputs
+
+    def restart(self) -> None:
+        self._pipeline.reset()
+
+    def close(self) -> None:
+        self._finish_reads()
+        del self._pipeline
+
+    def _convert(self, position: int, result: TensorList) -> Any:
+        name, framework = self._names[position], self._places[position]
+        shapes = np.array(result.shape(), np.int64)
+        require_dense(position, name, shapes)
+        array = result.as_tensor()
+        span = Span(name, array.dtype, 0, shapes)
+        ordinal = self._pipeline.device_id or 0
+        if isinstance(array, np.ndarray) or not framework.takes_from_gpu(span) or framework.gpu_ordinal() != ordinal:
+            return framework.output_from_host(result.as_array().reshape(-1), span)
+        output = framework.copy_on_gpu(cuda_device(ordinal), array.data.ptr, span)
+        self._reads.append((framework.fence(cuda_device(ordinal)), array))
+        return output
+
+
+def _twin(pipeline: Pipeline) -> Pipeline:
+    """A copy that is not built, and may be changed."""
+    twin = copy.copy(pipeline)
+    twin._structure, twin._run = copy.deepcopy(pipeline._structure), None
+    return twin
+
+
+def _takes_feed_input(pipeline: Pipeline) -> bool:
+    sources = sum(node["op"] == "external_source" for node in pipeline.to_dict()["nodes"])
+    return sources > sum(bool(call.feed) for call in (pipeline._graph.calls if pipeline._graph else ()))
+
+
+def _finish(reads: _Reads) -> None:
+    with contextlib.suppress(DeviceError):  # a forked child has no GPU work to wait for
+        while reads:
+            reads[0][0](True)
+            reads.popleft()
