@@ -2,12 +2,14 @@
 
 feedline serve --data-root DIR              # DIR/train holds a folder of images for each class
 python examples/train_pytorch.py train
+torchrun --nproc-per-node 2 examples/train_pytorch.py train
 """
 
 import argparse
+import os
 
 import torch
-from torch import nn
+from torch import distributed, nn
 
 import feedline
 from feedline import fn, pipeline_def
@@ -38,6 +40,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--size", type=int, default=64, help="the images' side, in pixels")
+    parser.add_argument("--dist-url", default="env://", help="where the ranks meet, under torchrun")
     options = parser.parse_args()
 
     client = feedline.connect(options.control)
@@ -47,23 +50,34 @@ def main() -> None:
     if len(description["classes"]) < 2:
         parser.error(f"{options.folder} needs a sub-folder for each of two or more classes")
 
+    device = "cpu"
+    if torch.cuda.is_available():
+        device = "cuda"
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     torch.manual_seed(0)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     model = small_network(len(description["classes"])).to(device)
+    if distributed.is_torchelastic_launched():
+        ranks = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+        distributed.init_process_group("nccl" if device == "cuda" else "gloo", options.dist_url, **ranks)
+        model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
 
     with client.loader("example", framework="torch", device=device) as loader:
         for epoch in range(options.epochs):
             losses = []
-            for images, labels in loader:
+            for batch in loader:  # this rank's share; all ranks make the same number of steps
+                images, labels = batch
                 loss = nn.functional.cross_entropy(model(images), labels[:, 0])
                 optimizer.zero_grad()
-                loss.backward()
+                (loss * float(batch.mask.any())).backward()  # a rank may be left with only a masked row
                 optimizer.step()
                 losses.append(loss.detach())
-            print(f"epoch {epoch}: loss {torch.stack(losses).mean():.3f}")
+            if loader.rank == 0:
+                print(f"epoch {epoch}: loss {torch.stack(losses).mean():.3f}")
         stats = loader.stats()
     print(f"{stats['samples_per_second']:,.0f} images/s over {stats['transport']}; waited {stats['wait_share']:.0%}")
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

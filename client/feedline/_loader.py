@@ -33,6 +33,8 @@ class Loader:
         classes: The class names in label order, for a data set of class folders.
     """
 
+    batch_sampler = None  # Lightning reads this of whatever has a `sampler`
+
     def __init__(
         self,
         control: ControlPlane,
@@ -68,6 +70,7 @@ class Loader:
         self._place = (0, 0)  # what a checkpoint records
         self._upcoming = (0, 0)  # where the next `for` starts
         self._resumed: tuple[int, int] | None = None  # a loaded checkpoint that no batch has followed yet
+        self._unstarted: tuple[int, int] | None = None  # where the current `for` starts, until its first batch
         self._upcoming_is_set = False  # by set_epoch, since the current `for` began
         self._iterations = 0
         self._hang_up: weakref.finalize | None = None
@@ -102,7 +105,7 @@ class Loader:
         self._require_usable()
         self._follow_group()
         self._iterations += 1
-        self._place, self._upcoming_is_set = self._upcoming, False
+        self._start_at_upcoming()
         return _Epoch(self, self._iterations, *self._upcoming)
 
     def set_epoch(self, epoch: int) -> None:
@@ -110,6 +113,11 @@ class Loader:
         epoch = check_counter("epoch", epoch)
         self._place = self._upcoming = self._resumed if self._resumed and self._resumed[0] == epoch else (epoch, 0)
         self._upcoming_is_set = True
+
+    @property
+    def sampler(self) -> "_Sampler":
+        """Has `set_epoch`, for Lightning and other code that tells a DataLoader its epoch this way."""
+        return _Sampler(self)
 
     def state_dict(self) -> dict[str, Any]:
         """JSON values that mark the place after the last batch handed out. All ranks give the same."""
@@ -180,6 +188,10 @@ class Loader:
             message = f"'{self.name}' has too few samples for one full step, so last_batch='drop' leaves no batches"
             warnings.warn(message, stacklevel=4)
 
+    def _start_at_upcoming(self) -> None:
+        self._place = self._unstarted = self._upcoming
+        self._upcoming_is_set = False
+
     def _follow_group(self) -> None:
         """Lightning starts its process group in `fit`, after a script has opened its loaders."""
         if self._ranks_undecided and not self._closed and resolve_ranks(None, None, 1) != (0, 1):
@@ -249,7 +261,7 @@ class Loader:
         return Batch(outputs, self._names, indices, mask, window[0].epoch, step, self._framework.name)
 
     def _advance(self, epoch: int, offset: int) -> None:
-        self._place, self._resumed = (epoch, offset), None
+        self._place, self._resumed, self._unstarted = (epoch, offset), None, None
         if not self._upcoming_is_set:
             self._upcoming = epoch + 1, 0
 
@@ -272,6 +284,7 @@ class _Epoch:
         if self._ended or loader._iterations != self._iteration:
             raise StopIteration
         loader._require_usable()
+        self._epoch, self._offset = loader._unstarted or (self._epoch, self._offset)
         if loader._schedule.steps(self._offset) == 0:
             self._ended = True
             if loader._resumed == (self._epoch, self._offset):  # too little was left of it for one step
@@ -280,6 +293,21 @@ class _Epoch:
         batch = loader._batch_at(self._epoch, self._offset)
         self._offset += loader._schedule.stride
         return batch
+
+
+class _Sampler:
+    """From a checkpoint at an epoch's end, Lightning loads no loader's state. It only calls this, after `iter`."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        """Like the loader's, but it also moves an iterator that has yielded nothing, and never undoes a checkpoint."""
+        loader, epoch = self._loader, check_counter("epoch", epoch)
+        # After a checkpoint from an epoch's last step, Lightning names that epoch once more.
+        loader.set_epoch(max(epoch, loader._resumed[0]) if loader._resumed else epoch)
+        if loader._unstarted:
+            loader._start_at_upcoming()
 
 
 class _Meter:
