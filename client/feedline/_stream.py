@@ -174,7 +174,7 @@ class WorkerStream:
             lost = UnavailableError(f"no connection to the worker at {self.address}: {error.details()}")
             ending = decode_error(kind, error.details()) if kind else lost
         except FeedlineError as error:
-            ending = error
+            ending = type(error)(*error.args)  # its traceback would hold this stream's batches until a collection
         except Exception as error:
             ending = TransportError(f"cannot receive from the worker at {self.address}: {error!r}")
         self._inbox.put(ending)

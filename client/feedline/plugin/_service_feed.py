@@ -55,10 +55,11 @@ class ServiceFeed(Feed):
         self.readers = {
             node.get("name") or node["outputs"][0]: node.get("args", {}).get("pad_last_batch", False)
             for node in filter(is_reader, description["graph"]["nodes"])
+            if description["samples"] is not None  # or no output depends on the reader
         }
         self._loader._fix_ranks()
         self.schedule = self._loader._schedule
-        spans = self.schedule.samples is not None and not any(self.readers.values())
+        spans = self.readers and not any(self.readers.values())
         self._order = (_spanning if spans else _padded)(self.schedule, self._loader.seed)
         self._upcoming = collections.deque[Rows]()  # drawn from the order, and not received yet
         self._parts: list[Batch] = []  # of a batch that spans epochs
