@@ -42,6 +42,18 @@ def where(request):
     return {"service": request.getfixturevalue("service").url} if request.param == "service" else {}
 
 
+@pytest.fixture(scope="module")
+def slowly(jax):
+    """Gives its argument back, but reads it only long after the call has returned."""
+
+    @jax.jit
+    def identity(array):
+        delay = jax.lax.fori_loop(0, 100, lambda _, x: jax.numpy.tanh(x @ x), jax.numpy.ones((256, 256)))
+        return jax.numpy.where(delay[0, 0] > 0, array, 0)
+
+    return identity
+
+
 def sharding_of(jax, shape, *spec):
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")).reshape(shape), ("data", "model")[: len(shape)])
     return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec))
@@ -68,12 +80,7 @@ def test_arrays_are_never_overwritten(jax, client, two_epochs, transport):
     assert contents(kept) == two_epochs[0]
 
 
-def test_a_slot_is_kept_for_work_that_jax_has_queued(jax, client, two_epochs):
-    @jax.jit
-    def slowly(images):
-        delay = jax.lax.fori_loop(0, 100, lambda _, x: jax.numpy.tanh(x @ x), jax.numpy.ones((256, 256)))
-        return jax.numpy.where(delay[0, 0] > 0, images, 0)
-
+def test_a_slot_is_kept_for_work_that_jax_has_queued(client, two_epochs, slowly):
     with client.loader("train", framework="jax", last_batch="drop") as loader:
         results = [slowly(images) for images, _ in loader]
         assert [np.asarray(result).tobytes() for result in results] == [images for _, images, _ in two_epochs[0][:6]]
@@ -146,7 +153,11 @@ def gpu(request, jax, monkeypatch):
 
 
 @pytest.mark.parametrize("transport", ["shm", "grpc"])
-def test_gpu_batches_are_copied_before_their_buffer_is_reused(jax, client, two_epochs, gpu, transport):
+def test_gpu_batches_are_copied_before_their_buffer_is_reused(
+    jax, client, two_epochs, gpu, transport, slowly, monkeypatch
+):
+    copier = feedline._jax._copier(jax)
+    monkeypatch.setattr("feedline._jax._copier", lambda _: lambda view: copier(slowly(view)))
     with client.loader("train", framework="jax", device="cuda", transport=transport, zero_copy=True) as loader:
         kept = list(loader)
         for images, _ in loader:

@@ -80,7 +80,7 @@ def test_each_policy(data_root, where, policy, pad, first, second):
     assert pipeline.serialize() == written
 
 
-@pytest.mark.parametrize("by", [{"reader_name": "Reader"}, {"size": 13}])
+@pytest.mark.parametrize("by", [{"reader_name": "Reader"}, pytest.param({"size": 13}, marks=pytest.mark.slow)])
 def test_shuffled_shards_hold_each_sample_once_an_epoch(data_root, where, by):
     shards = [numbered(data_root, 13, 4, shard_id=i, num_shards=3, random_shuffle=True) for i in range(3)]
     with DALIGenericIterator(shards, ["n"], last_batch_policy=PARTIAL, **by, **where) as iterator:
@@ -91,6 +91,7 @@ def test_shuffled_shards_hold_each_sample_once_an_epoch(data_root, where, by):
     assert seen[0] != seen[3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", LastBatchPolicy)
 def test_a_service_gives_the_tensors_of_an_in_process_run(service, data_root, policy):
     def read(**where):

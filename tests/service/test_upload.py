@@ -49,7 +49,6 @@ def uploads(cupy, monkeypatch):
 
 
 def held():
-    gc.collect()
     return len(fake_driver.allocated), len(fake_driver.pinned)
 
 
@@ -99,9 +98,10 @@ def test_batches_outgrow_their_buffers(client, data_root, on_gpu, transport):
 
 
 @both_transports
-@pytest.mark.parametrize("ending", ["closed", "dropped"])
+@pytest.mark.parametrize("ending", [pytest.param("closed", marks=pytest.mark.slow), "dropped"])
 def test_memory_is_bounded_and_freed(client, uploads, transport, ending):
     client.register("deep", recipe(prefetch_queue_depth=6))
+    gc.collect()  # what earlier tests left; this one's memory must go without a collection
     before, threads, side_streams = held(), set(threading.enumerate()), set(fake_driver.side_streams)
     loader = client.loader("deep", framework="cupy", transport=transport)
     assert held() == before
