@@ -85,7 +85,7 @@ class Case:
         return f"fn.erase(x, anchor={anchor}, shape={shape}, {axes}, {options})"
 
     def reshape(self):
-        order = self.pick.sample(range(self.rank), self.rank)
+        order, small = self.pick.sample(range(self.rank), self.rank), "fn.cast(x, dtype=types.INT8)"
         return self.pick.choice(
             [
                 f"fn.transpose(x, perm={order}, transpose_layout={self.pick.random() < 0.5})",
@@ -94,8 +94,8 @@ class Case:
                 f"fn.reinterpret(x, dtype=types.INT8, {self.pick.choice(['', 'shape=[-1]'])})",
                 f"fn.expand_dims(x, axes={self.pick.sample(range(self.rank + 2), 2)}, new_axis_names='AB')",
                 f"fn.squeeze(x[:1], axis_names={self.layout[0]!r})",
-                f"fn.one_hot(fn.cast(x, dtype=types.INT8) % 4, num_classes=3, axis={order[0]}, axis_name='K')",
-                "fn.lookup_table(fn.cast(x, dtype=types.INT8) % 9, keys=[4, 2, 4], values=[1.4, 2.6, 3], dtype=types.UINT8)",
+                f"fn.one_hot({small} % 4, num_classes=3, axis={order[0]}, axis_name='K')",
+                f"fn.lookup_table({small} % 9, keys=[4, 2, 4], values=[1.4, 2.6, 3], dtype=types.UINT8)",
                 "fn.full_like(x, x[0])",
             ]
         )
@@ -121,7 +121,7 @@ class Case:
         return f"fn.filter(x, {weights}, border={border!r}, mode={mode!r}, anchor={anchor}, dtype=types.FLOAT)"
 
     def arithmetic(self):
-        dtype, sign = self.pick.choice([*INTEGERS, "bool", "float64"]), self.pick.choice("+ - * / & ^ == !=".split())
+        dtype, sign = self.pick.choice([*INTEGERS, "bool", "float64"]), self.pick.choice([*"+-*/&^", "==", "!="])
         first = self.pick.randint(0, self.rank)
         other = self.given(self.samples([shape[first:] for shape in self.shapes], dtype))
         return self.pick.choice(

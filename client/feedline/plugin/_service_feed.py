@@ -1,9 +1,7 @@
 """A feed from a service. It asks for the rows that `Pipeline.run` would compute, so both give the same batches."""
 
 import collections
-import hashlib
 import itertools
-import json
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +13,7 @@ from feedline._schema import refuse_unknown
 from feedline.errors import DataError
 from feedline.pipeline import Pipeline
 from feedline.plugin._feed import Feed, is_reader
+from feedline.plugin._naming import stable_name
 
 OPTIONS = ("batch_size", "rank", "refresh", "seed", "timeout", "transport", "version", "world_size", "zero_copy")
 
@@ -25,14 +24,7 @@ def find_or_register(client: Client, pipeline: Pipeline | str, options: Mapping[
         refuse_unknown("option for a registered name", options, set(OPTIONS) - {"refresh"})
         return client.describe(pipeline, options.get("version") or client._own_shards.get(pipeline))
     refuse_unknown("option for a Pipeline", options, set(OPTIONS) - {"version"})
-    return client.register(_stable_name(pipeline), pipeline, refresh=options.get("refresh", False))
-
-
-def _stable_name(pipeline: Pipeline) -> str:
-    """The same for the same graph, wherever it was written, so that ranks and later runs share one listing."""
-    document = pipeline.to_dict()
-    document["nodes"] = [{key: item for key, item in node.items() if key != "source"} for node in document["nodes"]]
-    return "pipeline-" + hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()[:16]
+    return client.register(stable_name(pipeline), pipeline, refresh=options.get("refresh", False))
 
 
 class ServiceFeed(Feed):

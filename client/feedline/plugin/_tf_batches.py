@@ -9,11 +9,9 @@ import numpy as np
 from feedline._order import LAST_BATCH_POLICIES, Schedule
 from feedline._ranks import resolve_ranks
 from feedline._schema import check_value
+from feedline._span import aligned_bytes
 from feedline.errors import ArgumentError, DataError
 from feedline.plugin._tf_sources import Epochs, Part, Source
-
-# TensorFlow adopts an array that starts at a multiple of this, and copies any other while it holds the GIL.
-_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -134,7 +132,6 @@ def _joined(pieces: Sequence[Any], position: int, name: str) -> np.ndarray:
                 f"{list(block.shape[1:])}. A batch is one tensor, so resize or crop them alike, or use batch_size=1."
             )
     nbytes = sum(block.nbytes for block in blocks)
-    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    result = memory[start : start + nbytes].view(dtype).reshape(sum(map(len, blocks)), *shape)
+    # TensorFlow adopts an aligned array, and copies any other while it holds the GIL.
+    result = aligned_bytes(nbytes).view(dtype).reshape(sum(map(len, blocks)), *shape)
     return np.concatenate(blocks, out=result)

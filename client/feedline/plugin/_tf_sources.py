@@ -5,9 +5,7 @@ run alone, and their finalizers give everything back when it is dropped.
 """
 
 import abc
-import hashlib
 import itertools
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -87,16 +85,6 @@ class ServiceSource(Source):
             **self._options,
         )
         return _LoaderCursor(loader, epochs)
-
-
-def register(client: Client, pipeline: Pipeline, refresh: bool) -> tuple[str, str]:
-    """The name and version of `pipeline`, registered under a name that every rank derives alike from its graph."""
-    document = pipeline.to_dict()
-    nodes = document.get("nodes")
-    if isinstance(nodes, list) and all(isinstance(node, dict) for node in nodes):  # or else the service objects
-        document["nodes"] = [{key: value for key, value in node.items() if key != "source"} for node in nodes]
-    name = "tf-" + hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()[:16]
-    return name, client.register(name, pipeline, refresh=refresh)["version"]
 
 
 class _LoaderCursor(Iterator[Part]):

@@ -16,10 +16,11 @@ from feedline._settings import MAX_QUEUE_DEPTH, QueueDepth, check_batch_size, ch
 from feedline._transports import TRANSPORTS
 from feedline.errors import ArgumentError, DeviceError
 from feedline.pipeline import Pipeline
+from feedline.plugin._naming import stable_name
 from feedline.plugin._tf_batches import Batches, Batching, plan_batches
 from feedline.plugin._tf_exit import gate
 from feedline.plugin._tf_signature import Signature
-from feedline.plugin._tf_sources import Epochs, Output, ServiceSource, Source, local_source, register
+from feedline.plugin._tf_sources import Epochs, Output, ServiceSource, Source, local_source
 
 __all__ = ["DALIDataset", "FeedlineDataset"]
 
@@ -236,7 +237,10 @@ def _source(
     if not isinstance(pipeline, Pipeline):
         pipeline = Pipeline.deserialize(_as_json(pipeline), **settings)
     pipeline = pipeline._with(prefetch_queue_depth={**pipeline._depth._asdict(), **depth}, **settings, **local)
-    return ServiceSource(client, *register(client, pipeline, refresh), options) if client else local_source(pipeline)
+    if client is None:
+        return local_source(pipeline)
+    name = stable_name(pipeline)
+    return ServiceSource(client, name, client.register(name, pipeline, refresh=refresh)["version"], options)
 
 
 def _scoped_device(must_exist: bool) -> str | None:

@@ -8,6 +8,8 @@ import weakref
 
 import numpy as np
 
+from feedline._span import aligned_bytes
+
 # The allocator itself keeps smaller blocks.
 _LEAST_BYTES = 1 << 20
 
@@ -20,11 +22,11 @@ class Recycler:
     def allocate(self, nbytes: int) -> np.ndarray:
         """Bytes that stay the caller's for as long as any view of them lives. It serves one thread at a time."""
         if nbytes < _LEAST_BYTES:
-            return np.empty(nbytes, np.uint8)
+            return aligned_bytes(nbytes)
         block = self._idle.popleft() if self._idle else None
         if block is None or not nbytes <= block.nbytes <= 2 * nbytes:
             # With room to spare, since ragged batches differ in size. Pages that are never touched cost nothing.
-            block = np.empty(nbytes + nbytes // 4, np.uint8)
+            block = aligned_bytes(nbytes + nbytes // 4)
         # Through a memoryview, so that NumPy makes this array, and not the block, the base of every later view.
         lease = np.frombuffer(block.data, np.uint8, nbytes)
         weakref.finalize(lease, self._idle.append, block).atexit = False
