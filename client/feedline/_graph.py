@@ -154,7 +154,8 @@ def missing_operator(group: str) -> Callable[[str], NoReturn]:
 
     def refuse(name: str) -> NoReturn:
         op = f"{group}.{name}".lstrip(".")
-        raise _MissingOperator(f"{caller_location()}: unknown operator '{spelled(op)}'. {suggestion(op, catalogue())}")
+        advice = f"Write {catalogue()[op].syntax}." if op in catalogue() else suggestion(op, catalogue())
+        raise _MissingOperator(f"{caller_location()}: unknown operator '{spelled(op)}'. {advice}")
 
     return refuse
 

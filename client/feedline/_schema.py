@@ -65,7 +65,7 @@ class ArgSchema:
             return None
         if isinstance(value, Ref):
             if not self.per_sample:
-                raise ArgumentError(f"'{self.name}' cannot differ between samples. Pass a constant.")
+                raise ArgumentError(f"'{self.name}' cannot differ between samples. Pass a plain value, not a node.")
             return value
         if isinstance(value, np.ndarray):
             value = value.ravel().tolist() if self.many or value.size != 1 else value.item()

@@ -26,6 +26,7 @@ GXX = [
     "-fPIC",
     "-ffp-contract=off",
     "-fno-gnu-unique",
+    "-fcf-protection=none",  # or a jump between fibers would try to unwind a shadow stack
     "-fno-strict-aliasing",
     # A GPU faults on a misaligned access, which this CPU would let pass.
     "-fsanitize=alignment",

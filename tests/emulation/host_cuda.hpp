@@ -30,32 +30,45 @@ inline unsigned atomicInc(unsigned* counter, unsigned last) {
 namespace emulation {
 
 constexpr size_t STACK_BYTES = 1 << 16, MAX_THREADS = 1024;
-struct Fiber { ucontext_t context; bool finished; alignas(16) char stack[STACK_BYTES]; };
+// ucontext makes a system call for every switch, so it only starts a fiber, which then serves block after block.
+using Place = void* [5];
+struct Fiber { Place place; bool started, finished; alignas(16) char stack[STACK_BYTES]; };
 static Fiber fibers[MAX_THREADS];
-static ucontext_t turnstile;
+static Place turnstile;
 static void (*thread_body)();
 
-inline void fiber_main() {
-  thread_body();
-  fibers[threadIdx.x].finished = true;
+[[gnu::noinline]] static void jump(Place to) { __builtin_longjmp(to, 1); }
+
+[[gnu::noinline]] static void swap(Place from, Place to) {
+  if (!__builtin_setjmp(from)) jump(to);
+}
+
+static void fiber_main() {
+  for (Fiber& fiber = fibers[threadIdx.x];; swap(fiber.place, turnstile)) {
+    thread_body();
+    fiber.finished = true;
+  }
+}
+
+[[gnu::noinline]] static void start(Fiber& fiber) {
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack.ss_sp = fiber.stack;
+  context.uc_stack.ss_size = STACK_BYTES;
+  makecontext(&context, fiber_main, 0);
+  fiber.started = true;
+  if (!__builtin_setjmp(turnstile)) setcontext(&context);
 }
 
 // Gives each thread a turn up to its next barrier, until all have returned.
-inline void run_block_on_fibers() {
-  for (unsigned t = 0; t < blockDim.x; t++) {
-    Fiber& fiber = fibers[t];
-    getcontext(&fiber.context);
-    fiber.context.uc_stack.ss_sp = fiber.stack;
-    fiber.context.uc_stack.ss_size = STACK_BYTES;
-    fiber.context.uc_link = &turnstile;
-    fiber.finished = false;
-    makecontext(&fiber.context, fiber_main, 0);
-  }
+static void run_block_on_fibers() {
+  for (unsigned t = 0; t < blockDim.x; t++) fibers[t].finished = false;
   for (unsigned running = blockDim.x; running;) {
     for (unsigned t = 0; t < blockDim.x; t++) {
       if (fibers[t].finished) continue;
       threadIdx.x = t;
-      swapcontext(&turnstile, &fibers[t].context);
+      if (fibers[t].started) swap(turnstile, fibers[t].place);
+      else start(fibers[t]);
       running -= fibers[t].finished;
     }
   }
@@ -94,4 +107,4 @@ bool launch(Index grid, unsigned threads, void** values, const size_t* sizes, si
 
 }  // namespace emulation
 
-inline void __syncthreads() { swapcontext(&emulation::fibers[threadIdx.x].context, &emulation::turnstile); }
+inline void __syncthreads() { emulation::swap(emulation::fibers[threadIdx.x].place, emulation::turnstile); }

@@ -111,7 +111,7 @@ def test_writing_into_a_result_leaves_the_constant_alone():
     ("graph", "culprit"),
     [
         (lambda: types.Constant(0.0, shape=[1 << 28])[0], "fn.constant"),
-        (lambda: types.Constant(0.0, shape=[1 << 24]), "fn.constant"),
+        (lambda: types.Constant(0.0, shape=[1 << 23]), "fn.constant"),
         (lambda: fn.zeros(shape=[1 << 24]), "fn.zeros"),
         (lambda: fn.zeros(shape=[1 << 28])[0], "fn.zeros"),
         (lambda: fn.random.uniform(shape=[1 << 24]), "fn.random.uniform"),

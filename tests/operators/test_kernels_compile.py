@@ -1,16 +1,19 @@
 """NVRTC needs no GPU. The emulation also passes it every variant that a test runs."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from feedline import fn
 from feedline._schema import ENUMS
-from feedline_server.engine.device import COMPILE_OPTIONS, Gpu
+from feedline_server.engine.device import COMPILE_OPTIONS, Gpu, GpuStream
 from feedline_server.graph.kernel import Kernel
 from feedline_server.ops.image.map_gpu import map_kernel
 from tests.emulation import emulated_gpu
 from tests.emulation.compilers import compile_for_gpu
+from tests.support import ROOT, compute, noise
 
 TYPES = [np.dtype(name) for name in ENUMS["dtype"]]
 U8, F16, F32 = map(np.dtype, ("uint8", "float16", "float32"))
@@ -36,6 +39,23 @@ def test_map_with_every_type_in_every_role(dtype):
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_89", "sm_100", "sm_120"])
 def test_the_recipe_on_other_architectures(architecture):
     assert_compiles(map_kernel((U8, U8, F16, F16), True, True, True, 3), architecture)
+
+
+def test_every_kernel_of_the_tensor_operators_on_the_oldest_and_the_newest_gpus():
+    def graph(x):
+        filters = (fn.filter(x, np.ones((side, side), np.float32)) for side in (3, 9))
+        joins = fn.cat(x, x), fn.stack(x, x, axis=-1)
+        return *filters, *joins, fn.reductions.sum(x), x * [1, 2, 3], x[::-1], fn.lookup_table(x)
+
+    with emulated_gpu(), mock.patch.object(GpuStream, "launch") as launch:
+        compute("emulated", graph, noise([(30, 30, 3)]), layout="HWC", prefetch_queue_depth=1)
+    kernels = [call.args[0] for call in launch.call_args_list[:8]]
+    assert len({kernel.name for kernel in kernels}) == 8  # one launch for each operator
+    assert {kernel.file.name for kernel in kernels} | {"map.cu"} == {
+        path.name for path in (ROOT / "server").rglob("*.cu")
+    }
+    for kernel, architecture in itertools.product(kernels, ["sm_75", "sm_120"]):
+        assert_compiles(kernel, architecture)
 
 
 def test_a_broken_kernel_is_reported():

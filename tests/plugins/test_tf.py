@@ -379,8 +379,7 @@ def test_inside_a_function(tf, make, files):
         return result
 
     assert ids([gather(make(numbered(files), shapes=[None], epochs=1))]) == want
-    pipeline = numbered(files)
-    made_inside = tf.function(lambda: gather(make(pipeline, shapes=[None], epochs=1)))
+    made_inside = tf.function(lambda: gather(make(numbered(files), shapes=[None], epochs=1)))
     assert ids([made_inside()]) == want
     gc.collect()
     assert sorted(ids([made_inside()])) == sorted(want)

@@ -1,4 +1,5 @@
 import gc
+import importlib
 import threading
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 import feedline
 from feedline import fn, pipeline_def, types
 from tests.service.harness import eventually
-from tests.support import recipe, run_on
+from tests.support import outputs_of, recipe, run_on
 
 
 def sourced(*args, batch_size=2, **options):
@@ -147,3 +148,41 @@ def test_a_dropped_pipeline_ends_its_threads(data_root):
     before = set(threading.enumerate())
     recipe(data_root / "train").run()
     eventually(lambda: gc.collect() is not None and set(threading.enumerate()) <= before)
+
+
+def test_no_copy_reads_an_array_where_it_lies(device):
+    def fed(no_copy):
+        data = np.arange(6, dtype=np.int32).reshape(2, 3)
+        data = data if device == "cpu" else importlib.import_module("cupy").asarray(data)
+        x = fn.external_source(name="x", no_copy=no_copy, device="cpu" if device == "cpu" else "gpu")
+        pipeline = feedline.Pipeline(2)
+        pipeline.set_outputs(x, fn.cat(x, x))
+        results = pipeline.run(x=data)
+        assert [result.as_array().tolist() for result in results] == [
+            [[0, 1, 2], [3, 4, 5]],
+            [[0, 1, 2] * 2, [3, 4, 5] * 2],
+        ]
+        read = pipeline._run._engine._prepare({"data_0": pipeline._run._inboxes["data_0"]._last}).values["data_0"]
+        return read.addresses[0] == (data.ctypes.data if device == "cpu" else data.data.ptr)
+
+    assert (fed(no_copy=True), fed(no_copy=False)) == (True, False)
+
+
+def test_an_array_on_a_gpu_may_still_supply_an_argument(device):
+    counts = np.int32([[2], [3]])
+    counts = counts if device == "cpu" else importlib.import_module("cupy").asarray(counts)
+    (ones,) = outputs_of(device, fn.ones(shape=fn.external_source(lambda: counts, no_copy=True)), 2)
+    assert ones.shape() == [(2,), (3,)]
+
+
+def test_large_results_share_memory_only_with_those_that_were_dropped():
+    pipeline = feedline.Pipeline(1)
+    pipeline.set_outputs(fn.full(fn.external_source(lambda step: [np.int32(step)]), shape=[1 << 19]))
+    kept, addresses = {}, set()
+    for step in range(60):
+        sample = pipeline.run()[0].at(0)
+        addresses.add(sample.ctypes.data)
+        if step % 20 == 0:
+            kept[step] = sample[::1000]
+    assert all((view == step).all() for step, view in kept.items())
+    assert len(addresses) < 20

@@ -393,8 +393,8 @@ def filter(
         fill_value: A scalar for the constant border, in place of 0.
         anchor: The place in the filter that lies over the result's element, by axis. -1 is half the extent, rounded
             down.
-        border: What lies around `abcd`: "reflect_101" or "101" (`cb|abcd|cb`), "reflect_1001", "1001" or "reflect"
-            (`ba|abcd|dc`), "wrap" (`cd|abcd|ab`), "clamp" or "edge" (`aa|abcd|dd`), or "constant", "const" or "pad".
+        border: What lies around `abcd`: "reflect_101" or "101" (`cb abcd cb`), "reflect_1001", "1001" or "reflect"
+            (`ba abcd dc`), "wrap" (`cd abcd ab`), "clamp" or "edge" (`aa abcd dd`), or "constant", "const" or "pad".
             Letter case and the underscore do not matter.
         mode: "same" keeps the shape. "valid" keeps only where the whole filter fits.
         dtype: The type of the result: the input's, which is the default, or float32.

@@ -3,6 +3,9 @@
 No fast-math: the order of every sum is fixed, so all CPU workers give the same bytes.
 """
 
+import functools
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,26 @@ from numba.extending import intrinsic
 native = njit(cache=True, nogil=True, error_model="numpy")
 # An inner loop that is compiled for one case, and called through its address by a driver that serves all cases.
 LOOP = types.void(types.CPointer(types.int64), types.int64)
+
+
+def compiled_once(write: Callable[..., Any]) -> Callable[..., int]:
+    """Turn a function that compiles a LOOP for a case into one that gives the loop's address.
+
+    Every thread of a batch asks at the same moment, so the others wait for the first. Nothing is ever dropped:
+    Numba does not free machine code, and compiling again would only add to it.
+    """
+    loops: dict[Any, Any] = {}
+    compiling = threading.Lock()
+
+    @functools.wraps(write)
+    def address(*case: Any) -> int:
+        if case not in loops:
+            with compiling:
+                if case not in loops:
+                    loops[case] = write(*case)
+        return loops[case].address
+
+    return address
 
 
 @intrinsic

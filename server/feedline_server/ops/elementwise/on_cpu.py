@@ -4,7 +4,6 @@ Only a flat loop is compiled for each expression, which takes a fraction of a se
 feeds it, and first writes out each broadcast operand, a block at a time.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.boxes import copy_box
 from feedline_server.ops.elementwise.expression import Access, Broadcast, Expression, type_name
 from feedline_server.ops.elementwise.scalars import NAMES
-from feedline_server.ops.native import LOOP, call_loop, native
+from feedline_server.ops.native import LOOP, call_loop, compiled_once, native
 
 # Elements. A few operands of this many stay in the first two caches.
 _BLOCK = 4096
@@ -27,16 +26,15 @@ def evaluate_on_cpu(plan: Broadcast, inputs: Sequence[Ragged], out: Ragged) -> N
     addresses = np.stack([item.addresses for item in (*inputs, out)], axis=1)
     sizes = np.array([item.dtype.itemsize for item in (*inputs, out)], np.int64)
     access = np.array([*expression.access, Access.ALIKE], np.int64)
-    loop = _compiled(expression).address
+    loop = _loop_for(expression)
     if Access.STRIDED in expression.access:
         _by_blocks(loop, addresses, sizes, access, plan.extents, plan.strides * sizes[:-1, None])
     else:
         _by_samples(loop, addresses, out.counts)
 
 
-# Never dropped: Numba does not free machine code, so compiling an expression again would only add to it.
-@functools.cache
-def _compiled(expression: Expression) -> Any:
+@compiled_once
+def _loop_for(expression: Expression) -> Any:
     before: list[str] = []
     inside: list[str] = []
     for number, (dtype, access) in enumerate(zip(expression.inputs, expression.access, strict=True)):

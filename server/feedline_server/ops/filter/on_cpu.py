@@ -125,6 +125,7 @@ def _filter(parts: np.ndarray, border: int, kind: int, size: int, result_kind: i
         ring = np.zeros((depth, height, count + (width - 1) * part.channels + _RUN), np.float32)
         sums, taps = np.empty(count + _RUN, np.float32), np.empty(depth * height * width, np.int64)
         sums_at, taps_at, target = np.int64(sums.ctypes.data), np.int64(taps.ctypes.data), part.target
+        direct = count - count % _RUN if result_size == 4 else 0  # whole runs of float32 need no conversion
         fill[0] = 0
         if part.fill:
             _read(np.int64(fill.ctypes.data), part.fill, kind, np.int64(1))
@@ -147,6 +148,7 @@ def _filter(parts: np.ndarray, border: int, kind: int, size: int, result_kind: i
                         for dx in range(width):
                             taps[(dz * height + dy) * width + dx] = first + 4 * dx * part.channels
                 for offset in range(0, 4 * count, 4 * _RUN):
-                    _correlate_run(sums_at + offset, taps_at, part.weights, len(taps), offset)
-                _write(target, sums_at, result_kind, count)
+                    into = target if offset < 4 * direct else sums_at
+                    _correlate_run(into + offset, taps_at, part.weights, len(taps), offset)
+                _write(target + 4 * direct, sums_at + 4 * direct, result_kind, count - direct)
                 target += count * result_size

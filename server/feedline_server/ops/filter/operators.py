@@ -72,8 +72,8 @@ class Filter(CompositeOperator):
     )
     border: str = Arg(
         "str",
-        'What lies around `abcd`: "reflect_101" or "101" (`cb|abcd|cb`), "reflect_1001", "1001" or "reflect" '
-        '(`ba|abcd|dc`), "wrap" (`cd|abcd|ab`), "clamp" or "edge" (`aa|abcd|dd`), or "constant", "const" or "pad". '
+        'What lies around `abcd`: "reflect_101" or "101" (`cb abcd cb`), "reflect_1001", "1001" or "reflect" '
+        '(`ba abcd dc`), "wrap" (`cd abcd ab`), "clamp" or "edge" (`aa abcd dd`), or "constant", "const" or "pad". '
         "Letter case and the underscore do not matter.",
         "reflect_101",
     )

@@ -69,7 +69,7 @@ extern "C" __global__ void join_short(const Sample* __restrict__ samples, const 
     const long long rows_a_span = sample.span / sample.width;
     long long row = (first + sample.span) / sample.width, column = first + sample.span - row * sample.width;
     const Unit* sources[UNITS];
-    int steps[UNITS];
+    long long steps[UNITS];
 #pragma unroll
     for (int i = 0; i < UNITS; i++, column++) {
       if (column == sample.width) column = 0, row++;

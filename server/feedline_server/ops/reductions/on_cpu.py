@@ -3,7 +3,6 @@
 Only the innermost loop is compiled for each type. The driver around it takes seconds to compile, and serves them all.
 """
 
-import functools
 from typing import Any
 
 import numba
@@ -12,7 +11,7 @@ from numba import float32, float64, int64, njit, uint8, uint16, uint32, uint64
 from numba.extending import register_jitable
 
 from feedline_server.graph.ragged import Ragged
-from feedline_server.ops.native import LOOP, call_loop, native, pointer
+from feedline_server.ops.native import LOOP, call_loop, compiled_once, native, pointer
 from feedline_server.ops.reductions.folding import MAX, MIN, SQUARES, SUM, Folding
 
 _BLOCK = 1024
@@ -33,7 +32,7 @@ def reduce_on_cpu(folding: Folding, source: Ragged, centres: Ragged | None, out:
         centre_addresses, centre_steps = centres.addresses, centres.counts != 1
     samples = np.stack([source.addresses, out.addresses, centre_addresses, centre_steps], axis=1)
     divisors = np.ones(rows) if folding.divisors is None else folding.divisors
-    loops = tuple(_loop(dtype.name, folding.total.name).address for dtype in (source.dtype, folding.total))
+    loops = tuple(_loop(dtype.name, folding.total.name) for dtype in (source.dtype, folding.total))
     identity = int(folding.identity(source.dtype).view(np.int64)[0])
     result = (
         out.dtype.itemsize,
@@ -54,7 +53,7 @@ def _included(kind: int, total: Any, value: Any, centre: Any) -> Any:
     return value if (value < total if kind == MIN else value > total) else total
 
 
-@functools.cache
+@compiled_once
 def _loop(element_name: str, total_name: str) -> Any:
     """Includes one element in each of `count` totals."""
     element, total = getattr(numba, element_name), getattr(numba, total_name)
