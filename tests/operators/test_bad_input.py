@@ -129,6 +129,7 @@ def odd_call(pick, op):
     arguments = [arg for arg in schema.args if not arg.ignored]
     inputs = [odd_input(pick) for item in schema.inputs if not item.optional or pick.random() < 0.3]
     chosen = pick.sample(arguments, min(pick.choice([0, 1, 1, 2, 2, 3, 4]), len(arguments)))
+    fixed = {}
     # By chance alone, too few calls of these would get past the checks.
     if op in ("cat", "stack"):
         inputs += [pick.choice([inputs[0], odd_input(pick)])]
@@ -137,9 +138,10 @@ def odd_call(pick, op):
         inputs[:] = [odd_input(pick, rank, "float32") for rank in (*ranks, pick.randrange(2))][: len(inputs)]
         chosen = chosen[:1]
     elif op == "slice" and len(inputs) == 1:
-        names = pick.choice(["start", "rel_start"]), pick.choice(["end", "shape", "rel_shape"]), "axes"
+        names = pick.choice(["start", "rel_start"]), pick.choice(["end", "shape", "rel_shape"])
         chosen = [arg for arg in arguments if arg.name in (*names, "out_of_bounds_policy")]
-    return add_node(op, inputs, {arg.name: odd_argument(pick, arg) for arg in chosen})
+        fixed = {"axes": pick.choice([[], [0], [-1], [0, 1]])}
+    return add_node(op, inputs, fixed | {arg.name: odd_argument(pick, arg) for arg in chosen})
 
 
 ON_TENSORS = [

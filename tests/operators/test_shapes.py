@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+import feedline
 from feedline import fn, newaxis, types
-from tests.support import assert_same, compute, outputs_of, source, spread
+from tests.support import assert_same, compute, outputs_of, run_on, source, spread
 
 # The larger ones take several of a GPU's jobs, and several of the CPU's strips.
 SHAPES = [(1, 1, 1), (4, 5, 3), (37, 300, 3), (2, 0, 4), (270, 19, 2)]
@@ -186,3 +187,21 @@ def test_blocks_take_several_jobs_when_the_grid_is_too_small(device, graph, monk
     monkeypatch.setattr("feedline_server.graph.kernel._MAX_GRID_Y", 2)
     samples = samples_of("uint8", [(4, 5, 3), (350, 401, 3)])
     assert_same(compute(device, graph, samples, layout="HWC"), compute("cpu", graph, samples, layout="HWC"))
+
+
+def test_a_plan_serves_only_batches_of_its_shapes_and_arguments(device):
+    random = np.random.default_rng(0)
+    shapes = [[(40, 30), (2, 9)], [(40, 30), (2, 9)], [(2, 9), (40, 30)], [(2, 9)], [(2, 9)], [(40, 30), (2, 9)]]
+    batches = [[spread(random, shape, "float32") for shape in batch] for batch in shapes]
+    rows = [[np.int32((step + row) % 2) for row in range(len(batch))] for step, batch in enumerate(batches)]
+    x, row = fn.external_source(batches), fn.external_source(rows)
+    graphs = (
+        lambda x, row: x[row],
+        lambda x, row: fn.reshape(fn.cat(x, x * 2, axis=1), shape=[-1]),
+        lambda x, row: fn.reductions.sum(fn.filter(x, np.ones((4, 5), "f4"))),
+    )
+    pipeline = feedline.Pipeline(2)
+    pipeline.set_outputs(*(graph(x if device == "cpu" else x.gpu(), row) for graph in graphs))
+    for inputs in zip(batches, rows, strict=True):
+        for got, graph in zip(run_on(device, pipeline), graphs, strict=True):
+            assert_same(list(got), compute(device, graph, *inputs))

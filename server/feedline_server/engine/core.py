@@ -15,7 +15,7 @@ from feedline_server.engine.program import Prepared, Program, Step
 from feedline_server.graph.context import Batch, Task
 from feedline_server.graph.declaration import HostOperator, KernelOperator, Operator, ViewOperator, as_tuple
 from feedline_server.graph.document import blaming
-from feedline_server.graph.ragged import Extents, Ragged
+from feedline_server.graph.ragged import Ragged
 
 # Enough to overlap the waits of slow storage. They have their own pool, or they would queue behind kernels.
 _READ_THREADS = 4
@@ -66,13 +66,12 @@ class Engine:
         if isinstance(op, HostOperator):
             values.update(zip(op.node.outputs, as_tuple(op.compute(batch, *inputs)), strict=True))
             return None
+        assert isinstance(op, KernelOperator | ViewOperator)
+        params, extents = program.planned(op, batch, inputs)
         if isinstance(op, ViewOperator):
-            view = Extents.of(program.specs[name], op.shapes(batch, *inputs), inputs[0].repeated)
-            values[name] = view.on_host(inputs[0].data) if isinstance(inputs[0], Ragged) else view
+            values[name] = extents.on_host(inputs[0].data) if isinstance(inputs[0], Ragged) else extents
             return None
-        assert isinstance(op, KernelOperator)
-        plan = op.plan(batch, *inputs)
-        step = Step(op, plan.params, Extents.of(program.specs[name], plan.shapes, op.across_batch))
+        step = Step(op, params, extents)
         if op not in program.in_host_stage:
             values[name] = step.result
             return step

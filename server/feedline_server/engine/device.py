@@ -33,6 +33,7 @@ class Gpu:
         self.ordinal = ordinal
         self._kernels: dict[Kernel, Any] = {}
         self._compiling = threading.Lock()
+        self._in_this_thread = threading.local()
         self._residents: dict[int, Any] = {}  # by the id of the host array
         self._uploading = threading.Lock()
         self._idle_streams: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -101,10 +102,23 @@ class Gpu:
             return self._kernels[kernel]
 
     @contextlib.contextmanager
+    def selected(self) -> Iterator[None]:
+        """Make this the thread's GPU. Calls inside are then spared doing so one by one."""
+        if getattr(self._in_this_thread, "selected", False):
+            yield
+            return
+        # On its own, leaving CuPy's block would switch a new thread to GPU 0 and create a context there.
+        with self.driver.current(), self._cupy.cuda.Device(self.ordinal):
+            self._in_this_thread.selected = True
+            try:
+                yield
+            finally:
+                self._in_this_thread.selected = False
+
+    @contextlib.contextmanager
     def _active(self) -> Iterator[None]:
         try:
-            # On its own, leaving CuPy's block would switch a new thread to GPU 0 and create a context there.
-            with self.driver.current(), self._cupy.cuda.Device(self.ordinal):
+            with self.selected():
                 yield
         except FeedlineError:
             raise

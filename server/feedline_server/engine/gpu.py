@@ -11,7 +11,8 @@ from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged
 def start_on_gpu(gpu: Gpu, batch: Prepared, destination: np.ndarray | int) -> GpuStream:
     stream = gpu.stream()
     try:
-        queue_work(stream, batch, destination)
+        with gpu.selected():
+            queue_work(stream, batch, destination)
     except BaseException:
         stream.wait()  # what was queued may still write to the destination
         raise

@@ -12,8 +12,8 @@ from feedline._order import Rows
 from feedline.errors import DataError
 from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.fusion import fuse_expressions, fuse_image_chains
-from feedline_server.graph.context import SampleError, Task
-from feedline_server.graph.declaration import KernelOperator, Operator, ViewOperator
+from feedline_server.graph.context import Batch, SampleError, Task
+from feedline_server.graph.declaration import KernelOperator, Operator, Plan, ViewOperator
 from feedline_server.graph.lowering import Lowering, lowered
 from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.constant import Held
@@ -47,6 +47,24 @@ class Program:
         if fuse:
             self.operators = fuse_expressions(fuse_image_chains(self.operators, self.outputs), self.outputs)
         self.in_host_stage, self.read_on_host = _host_stage(self.operators, on_gpu)
+        self._plan_keepers = {op for op in self.operators if op.follows_shapes and not op.host_reads()}
+        self._last_plans: dict[Operator, tuple[list[np.ndarray], Any, Extents]] = {}
+
+    def planned(
+        self, op: KernelOperator | ViewOperator, batch: Batch, inputs: Sequence[Extents]
+    ) -> tuple[Any, Extents]:
+        """An operator's params and result. Planning can take longer than a GPU's kernel, and shapes often repeat."""
+        shapes = [item.shapes for item in inputs]
+        if (last := self._last_plans.get(op)) and all(map(_are_equal, shapes, last[0])):
+            return last[1:]
+        if isinstance(op, ViewOperator):
+            plan, repeated = Plan(op.shapes(batch, *inputs)), inputs[0].repeated
+        else:
+            plan, repeated = op.plan(batch, *inputs), op.across_batch
+        result = Extents.of(self.specs[op.node.outputs[0]], plan.shapes, repeated)
+        if op in self._plan_keepers:
+            self._last_plans[op] = shapes, plan.params, result
+        return plan.params, result
 
     def storage(self, value: str) -> str:
         """The value whose memory this one is: itself, unless it is a view."""
@@ -117,6 +135,10 @@ def task_for(parts: Sequence[Rows]) -> Task:
         positions += [np.arange(rows.start, rows.start + rows.count), np.full(rows.padding, rows.pad_position)]
         mask.append(np.arange(rows.count + rows.padding) < rows.count)
     return Task(parts[0].seed, np.concatenate(epochs), np.concatenate(positions), np.concatenate(mask))
+
+
+def _are_equal(one: np.ndarray, other: np.ndarray) -> bool:
+    return one is other or np.array_equal(one, other)
 
 
 def _host_stage(operators: Sequence[Operator], on_gpu: bool) -> tuple[set[Operator], set[str]]:

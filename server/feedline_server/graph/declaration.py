@@ -66,6 +66,9 @@ class Operator:
     schema: ClassVar[OperatorSchema] = OperatorSchema("", "", [], [], [])
     declared_inputs: ClassVar[Sequence[Input]] = ()
 
+    # Unless it reads values on the host, its plan follows from its inputs' shapes alone, and so may be used again.
+    follows_shapes: ClassVar[bool] = False
+
     bytes_per_sample_hint = Ignored("int", [0], many=True)
     preserve = Ignored("bool", False)
 
@@ -119,6 +122,8 @@ class CompositeOperator(Operator):
 
 class ViewOperator(Operator):
     """Has one output, which is the memory of its first input under another description. Nothing runs."""
+
+    follows_shapes = True
 
     def shapes(self, batch: Batch, *inputs: Extents) -> np.ndarray:
         """Each sample must keep its size in bytes."""

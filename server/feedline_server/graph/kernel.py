@@ -1,13 +1,15 @@
 """How an operator names a CUDA kernel and launches it, without importing anything for the GPU."""
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
+_Result = TypeVar("_Result")
 _MAX_GRID_Y = 65535
 _C_TYPES = {
     "bool": "bool",
@@ -63,6 +65,33 @@ class Stream(Protocol):
         """Queue a kernel. A Python int is passed as 64 bits, which suits addresses and sizes."""
 
 
+@dataclass(frozen=True)
+class Launch:
+    """What a launch needs that follows from a plan alone, and so serves every batch that shares the plan."""
+
+    kernel: Kernel
+    grid: tuple[int, int]
+    table: np.ndarray
+
+    def table_with(self, **columns: np.ndarray | int) -> np.ndarray:
+        table = copied(self.table)
+        for name, part in columns.items():
+            table[name] = part
+        return table
+
+
+def once_a_plan(work_out: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Keep a function's result on its first argument, an operator's params. The others must follow from those."""
+
+    @functools.wraps(work_out)
+    def recall(params: object, *others: object) -> _Result:
+        if work_out.__name__ not in vars(params):
+            vars(params)[work_out.__name__] = work_out(params, *others)
+        return vars(params)[work_out.__name__]
+
+    return recall
+
+
 def grid_for(jobs: np.ndarray) -> tuple[int, int]:
     """x is the sample and y the first of its `jobs`. A block takes every gridDim.y-th job, as CUDA limits y."""
     return len(jobs), min(int(jobs.max()), _MAX_GRID_Y)
@@ -75,6 +104,11 @@ def table_of(**columns: np.ndarray) -> np.ndarray:
     for name, part in columns.items():
         table[name] = part
     return table
+
+
+def copied(table: np.ndarray) -> np.ndarray:
+    # As bytes, since NumPy copies a struct field by field.
+    return table.view(np.uint8).copy().view(table.dtype)
 
 
 def _declare(name: str, value: int | np.dtype) -> str:

@@ -27,7 +27,7 @@ class Held(HostOperator):
     shape: list[int] | None = None
     layout = ""
 
-    _stored: np.ndarray | None = None
+    _last: Ragged | None = None
     _storing = threading.Lock()
 
     def infer(self, *inputs: Spec) -> Spec:
@@ -37,14 +37,15 @@ class Held(HostOperator):
         return Spec(self.numbers.dtype, shape, fitting_layout(self.layout, len(shape)), value)
 
     def compute(self, batch: Batch, *inputs: Extents) -> Ragged:
-        shapes = np.tile(np.array(self._shape, np.int64), (len(batch), 1))
-        extents = Extents.of(Spec(self.numbers.dtype, (), self.layout), shapes, repeated=True)
-        batch.claim(extents.nbytes)
-        # Always the same array, since a GPU knows by its identity that it has a copy.
+        batch.claim(math.prod(self._shape) * self.numbers.itemsize)
         with self._storing:
-            if self._stored is None:
-                self._stored = self._filled()
-        return Ragged(extents.dtype, extents.layout, shapes, extents.offsets, True, self._stored)
+            if self._last is None or len(self._last) != len(batch):
+                shapes = np.tile(np.array(self._shape, np.int64), (len(batch), 1))
+                extents = Extents.of(Spec(self.numbers.dtype, ()), shapes, repeated=True)
+                # Always the same array, since a GPU knows by its identity that it has a copy.
+                data = self._filled() if self._last is None else self._last.data
+                self._last = Ragged(extents.dtype, self.layout, shapes, extents.offsets, True, data)
+            return self._last
 
     @property
     def _shape(self) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.ops.axes import INTEGERS, require_type
 from feedline_server.ops.constant import Held
 from feedline_server.ops.convert import convert
-from feedline_server.ops.groups import group_width, launch_by_groups
+from feedline_server.ops.groups import THREADS, by_groups, group_width
 from feedline_server.ops.native import native, pointer
 
 
@@ -50,6 +50,8 @@ class LookupTable(CompositeOperator):
 class _Lookup(KernelOperator):
     """The second input is a constant table, whose last value serves every element that is not a place before it."""
 
+    follows_shapes = True
+
     def infer(self, *inputs: Spec) -> Spec:
         return replace(inputs[0], dtype=inputs[1].dtype)
 
@@ -68,7 +70,7 @@ class _Lookup(KernelOperator):
         types = {"Sample": samples.dtype, "Key": keys.dtype, "Value": np.dtype(f"u{out.dtype.itemsize}")}
         kernel = Kernel.of(Path(__file__).with_name("lookup.cu"), "look_up", **types)
         arguments = [stream.upload(samples), table.pointer, table.size - 1]
-        launch_by_groups(stream, kernel, group_width([keys.dtype, out.dtype]), out.counts, arguments)
+        stream.launch(*by_groups(kernel, group_width([keys.dtype, out.dtype]), out.counts), THREADS, arguments)
 
 
 @native

@@ -19,6 +19,8 @@ from feedline_server.ops.elementwise.on_gpu import evaluate_on_gpu
 class Evaluated(KernelOperator):
     """Runs as one pass of an expression's kernel."""
 
+    follows_shapes = True
+
     def cpu(self, params: Broadcast, inputs: Sequence[Ragged], out: Ragged) -> None:
         evaluate_on_cpu(params, inputs, out)
 

@@ -1,32 +1,33 @@
 """Evaluates an expression on a GPU, in one launch for the batch."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from feedline_server.graph.kernel import Kernel, Stream, table_of
+from feedline_server.graph.kernel import Kernel, Launch, Stream, once_a_plan, table_of
 from feedline_server.graph.ragged import DeviceRagged
 from feedline_server.ops.elementwise.expression import Access, Broadcast, Expression, type_name
-from feedline_server.ops.groups import group_width, launch_by_groups
+from feedline_server.ops.groups import THREADS, by_groups, group_width
 
 _FILE = Path(__file__).with_name("expression.cu")
 
 
 def evaluate_on_gpu(stream: Stream, plan: Broadcast, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
-    sources = np.stack([item.addresses for item in inputs], axis=1)
-    samples = table_of(
-        target=out.addresses, count=out.counts, sources=sources, extents=plan.extents, strides=plan.strides
-    )
-    streamed = [
-        item.dtype for item, access in zip(inputs, plan.expression.access, strict=True) if access is Access.ALIKE
-    ]
-    kernel = Kernel(_FILE, "evaluate", (("Sample", samples.dtype), ("Out", out.dtype)), _body(plan.expression))
-    launch_by_groups(stream, kernel, group_width([*streamed, out.dtype]), out.counts, [stream.upload(samples)])
+    launch = _lay_out(plan, out)
+    samples = launch.table_with(target=out.addresses, sources=np.array([item.addresses for item in inputs]).T)
+    stream.launch(launch.kernel, launch.grid, THREADS, [stream.upload(samples)])
 
 
-@functools.lru_cache(1024)
+@once_a_plan
+def _lay_out(plan: Broadcast, out: DeviceRagged) -> Launch:
+    expression, unset = plan.expression, np.zeros(plan.strides.shape[:2], np.int64)
+    samples = table_of(target=unset[:, 0], count=out.counts, sources=unset, extents=plan.extents, strides=plan.strides)
+    streamed = [dtype for dtype, way in zip(expression.inputs, expression.access, strict=True) if way is Access.ALIKE]
+    kernel = Kernel(_FILE, "evaluate", (("Sample", samples.dtype), ("Out", out.dtype)), _body(expression))
+    return Launch(*by_groups(kernel, group_width([*streamed, out.dtype]), out.counts), samples)
+
+
 def _body(expression: Expression) -> str:
     count = len(expression.inputs)
     loads = [

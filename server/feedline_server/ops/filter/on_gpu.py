@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from feedline_server.graph.kernel import Kernel, Stream, grid_for
+from feedline_server.graph.kernel import Kernel, Stream, grid_for, once_a_plan
 from feedline_server.ops import borders
+from feedline_server.ops.filter.parts import Parts
 
 _THREADS = 256
 _WARPS = _THREADS // 32
@@ -16,9 +17,14 @@ _MOST_SUMS, _MOST_PRODUCTS = 64, 2048
 _DEPTH = 8
 
 
-def filter_on_gpu(stream: Stream, parts: np.ndarray, border: int, source: np.dtype, target: np.dtype) -> None:
-    if not len(parts):
-        return
+def filter_on_gpu(stream: Stream, plan: Parts, placed: np.ndarray, source: np.dtype, target: np.dtype) -> None:
+    if len(placed):
+        stream.launch(*_kernel_and_grid(plan, source, target), _THREADS, [stream.upload(placed), plan.border])
+
+
+@once_a_plan
+def _kernel_and_grid(plan: Parts, source: np.dtype, target: np.dtype) -> tuple[Kernel, tuple[int, int]]:
+    parts = plan.table
     taps, channels = parts["taps"][0].tolist(), int(parts["channels"][0])
     alike = (parts["taps"] == taps).all() and (parts["channels"] == channels).all()
     if (
@@ -42,7 +48,7 @@ def filter_on_gpu(stream: Stream, parts: np.ndarray, border: int, source: np.dty
     )
     extents = parts["extents"] * np.stack([np.ones_like(parts["channels"])] * 2 + [parts["channels"]], axis=1)
     tiles = -(-extents // [tile["DEPTH"], _WARPS * tile["ROWS"], 32 * tile["COLUMNS"]])
-    stream.launch(kernel, grid_for(parts["planes"] * tiles.prod(axis=1)), _THREADS, [stream.upload(parts), border])
+    return kernel, grid_for(parts["planes"] * tiles.prod(axis=1))
 
 
 def _unrolled_tile(taps: list[int], channels: int, source: np.dtype) -> dict[str, int]:

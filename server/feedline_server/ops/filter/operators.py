@@ -132,6 +132,8 @@ class ExperimentalFilter(Filter):
 class _Correlate(KernelOperator):
     owner: Filter
 
+    follows_shapes = True
+
     def describe_outputs(self, specs: Mapping[str, Spec]) -> tuple[Spec, ...]:
         return (specs[self.owner.node.outputs[0]],)
 
@@ -193,7 +195,7 @@ class _Correlate(KernelOperator):
 
     def gpu(self, stream: Stream, params: Parts, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
         table = params.placed(inputs[0], inputs[1], inputs[2] if len(inputs) > 2 else None, out)
-        filter_on_gpu(stream, table, params.border, inputs[0].dtype, out.dtype)
+        filter_on_gpu(stream, params, table, inputs[0].dtype, out.dtype)
 
 
 def _is_per_frame(role: str, spec: Spec, source: Spec) -> bool:

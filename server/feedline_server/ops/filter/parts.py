@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feedline_server.graph.kernel import table_of
+from feedline_server.graph.kernel import copied, table_of
 from feedline_server.graph.ragged import Stored
 
 TYPES = ("uint8", "int8", "uint16", "int16", "float16", "float32")
@@ -27,17 +27,20 @@ class Parts:
 
     @staticmethod
     def of(border: int, frames: np.ndarray, steps: dict[str, np.ndarray], **columns: np.ndarray) -> "Parts":
-        """`frames` counts each sample's parts, and `steps` gives the elements from one of them to the next."""
+        """`frames` counts each sample's parts, and `steps` gives the elements from one of them to the next.
+
+        Parts without a result are left out.
+        """
         samples = np.repeat(np.arange(len(frames)), frames)
         frame = np.arange(len(samples)) - np.repeat(np.cumsum(frames) - frames, frames)
-        return Parts(
-            border, samples, table_of(**{name: step[samples] * frame for name, step in steps.items()}, **columns)
-        )
+        table = table_of(**{name: step[samples] * frame for name, step in steps.items()}, **columns)
+        has_result = (table["planes"] > 0) & (table["channels"] > 0) & table["extents"].all(axis=1)
+        return Parts(border, samples[has_result], table[has_result])
 
     def placed(self, source: Stored, weights: Stored, fill: Stored | None, target: Stored) -> np.ndarray:
-        """The table with addresses, where a `fill` of 0 means zeros. Parts without a result are left out."""
-        table = self.table.copy()
+        """The table with addresses, where a `fill` of 0 means zeros."""
+        table = copied(self.table)
         for name, batch in (("source", source), ("target", target), ("weights", weights), ("fill", fill)):
             if batch is not None:
                 table[name] = batch.addresses[self.samples] + table[name] * batch.dtype.itemsize
-        return table[(table["planes"] > 0) & (table["channels"] > 0) & table["extents"].all(axis=1)]
+        return table

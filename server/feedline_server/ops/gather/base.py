@@ -11,7 +11,7 @@ from feedline_server.graph.ragged import DeviceRagged, Ragged
 from feedline_server.ops import borders
 from feedline_server.ops.gather.on_cpu import gather_on_cpu
 from feedline_server.ops.gather.window import Window
-from feedline_server.ops.groups import launch_by_groups
+from feedline_server.ops.groups import THREADS, by_groups
 
 _INSIDE = -1
 
@@ -19,6 +19,8 @@ _INSIDE = -1
 class Gather(KernelOperator):
     data = Input("Any tensors.")
     result = Output("The new samples.")
+
+    follows_shapes = True
 
     def cpu(self, params: Window, inputs: Sequence[Ragged], out: Ragged) -> None:
         gather_on_cpu(params, inputs[0], out)
@@ -45,4 +47,4 @@ class Gather(KernelOperator):
         )
         tables = [0 if part is None else stream.upload(part) for part in (samples, params.fills, params.holes)]
         reach = int(max(inputs[0].counts.max(), (np.abs(params.starts) + params.extents + params.lengths).max()))
-        launch_by_groups(stream, kernel, min(4, 16 // size), out.counts, [*tables, fills, holes], reach)
+        stream.launch(*by_groups(kernel, min(4, 16 // size), out.counts, reach), THREADS, [*tables, fills, holes])

@@ -19,10 +19,12 @@ class Join(KernelOperator):
     inputs = Input("From 1 to 999, of one type and one number of axes.", most=999)
     joined = Output("The joined samples.")
 
+    axis_name: str | None
+
+    follows_shapes = True
+
     def check(self) -> None:
         one_letter(self.axis_name)
-
-    axis_name: str | None
 
     def axis_of(self, ndim: int, layout: str) -> int:
         raise NotImplementedError

@@ -50,6 +50,8 @@ class Reduce(KernelOperator):
     over_batch = False  # count the terms of all samples
     root = False
 
+    follows_shapes = True
+
     def infer(self, *inputs: Spec) -> Spec:
         if self.axes is None:
             return Spec(self.dtype, (None,) * inputs[0].ndim, inputs[0].layout)
