@@ -1,4 +1,7 @@
+import concurrent.futures
 import json
+import multiprocessing
+import re
 import tracemalloc
 
 import numpy as np
@@ -6,8 +9,13 @@ import pytest
 
 import feedline
 from feedline import fn, types
+from feedline._order import Rows
 from feedline_server.cli.demo import PHOTOS
 from feedline_server.engine import core
+from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.program import Program, task_for
+from feedline_server.graph.ragged import Ragged
+from feedline_server.ops import operators
 from tests.emulation import emulated_gpu, fake_cupy
 from tests.support import assert_same, compute, outputs_of, run_on, spread
 
@@ -73,16 +81,13 @@ def test_a_constant_argument_shows_in_the_graph():
 
 def test_a_constant_is_stored_once():
     pipeline = feedline.Pipeline(4096)
-    pipeline.set_outputs(types.Constant(7, shape=[1000, 1000])[5, 5])
-    pipeline.run()
-    tracemalloc.start()
-    try:
-        results = [pipeline.run()[0].as_array().sum() for _ in range(10)]
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert results == [7 * 4096] * 10
-    assert peak < 4_000_000  # less than one more copy
+    pipeline.set_outputs(fn.reshape(types.Constant(7, shape=[1000, 1000]), shape=[-1])[5])
+    assert pipeline.run()[0].as_array().sum() == 7 * 4096
+    engine, program = core.Engine(None), Program(CheckedGraph(pipeline.to_dict()), on_gpu=False)
+    batches = [engine.prepare(program, task_for([Rows(0, 0, 0, rows)])) for rows in (4096, 3, 4096)]
+    stored = [value for batch in batches for value in batch.values.values() if isinstance(value, Ragged)]
+    assert len(stored) == 6  # the constant and its view, in each batch
+    assert len({address for value in stored for address in value.addresses}) == 1
 
 
 def test_a_constant_is_uploaded_once(monkeypatch):
@@ -107,28 +112,35 @@ def test_writing_into_a_result_leaves_the_constant_alone():
         assert output.as_array().tolist() == [[0, 0], [1, 2]]
 
 
-@pytest.mark.parametrize(
-    ("graph", "culprit"),
-    [
-        (lambda: types.Constant(0.0, shape=[1 << 28])[0], "fn.constant"),
-        (lambda: types.Constant(0.0, shape=[1 << 23]), "fn.constant"),
-        (lambda: fn.zeros(shape=[1 << 24]), "fn.zeros"),
-        (lambda: fn.zeros(shape=[1 << 28])[0], "fn.zeros"),
-        (lambda: fn.random.uniform(shape=[1 << 24]), "fn.random.uniform"),
-    ],
-)
-def test_what_exceeds_the_budget_is_refused_before_it_is_allocated(graph, culprit, monkeypatch):
-    monkeypatch.setattr(core, "usable_memory", lambda: 1 << 30)
-    pipeline = feedline.Pipeline(16)
-    pipeline.set_outputs(graph())
-    pipeline.build()
+OUTSIZE = [
+    (lambda: types.Constant(0.0, shape=[1 << 28])[0], "fn.constant"),
+    (lambda: types.Constant(0.0, shape=[1 << 23]), "fn.constant"),
+    (lambda: fn.zeros(shape=[1 << 24]), "fn.zeros"),
+    (lambda: fn.zeros(shape=[1 << 28])[0], "fn.zeros"),
+    (lambda: fn.random.uniform(shape=[1 << 24]), "fn.random.uniform"),
+]
+
+
+def refusals_and_peak_memory():
+    core.usable_memory, messages = lambda: 1 << 30, []
+    operators()
     tracemalloc.start()
-    try:
-        with pytest.raises(feedline.LimitError, match=rf"^{culprit} \(test_constants.py.* the budget is 512 MiB"):
+    for graph, _ in OUTSIZE:
+        pipeline = feedline.Pipeline(16)
+        pipeline.set_outputs(graph())
+        with pytest.raises(feedline.LimitError) as refusal:
             pipeline.run()
-        assert tracemalloc.get_traced_memory()[1] < 1 << 26
-    finally:
-        tracemalloc.stop()
+        messages.append(str(refusal.value))
+    return messages, tracemalloc.get_traced_memory()[1]
+
+
+def test_what_exceeds_the_budget_is_refused_before_it_is_allocated():
+    # In a process of its own: stopping tracemalloc while a native loop allocates crashes CPython (gh-128679).
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        messages, peak = pool.submit(refusals_and_peak_memory).result()
+    for message, (_, culprit) in zip(messages, OUTSIZE, strict=True):
+        assert re.match(rf"{culprit} \(test_constants.py.* the budget is 512 MiB", message)
+    assert peak < 1 << 26
 
 
 def test_the_budget_of_a_gpu_is_its_own_memory():
