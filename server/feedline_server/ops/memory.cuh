@@ -1,12 +1,6 @@
 // Wide loads and stores. A kernel gets near the memory's rate only if each thread moves 8 or 16 bytes at once.
 
-template <class T> __device__ inline T* at(long long address) {
-  T* pointer = reinterpret_cast<T*>(address);
-#ifdef __CUDACC__
-  __builtin_assume(__isGlobal(pointer));
-#endif
-  return pointer;
-}
+template <class T> __device__ inline T* at(long long address) { return reinterpret_cast<T*>(address); }
 
 template <class T, int N> struct Pack {
   T items[N];

@@ -146,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) reduce(const Sample* __
     if (sample.stride) totals[0] = work_together(sample, tile, step, end, none);
     else if (first < beyond) work_alone(sample, first, step, end, totals);
 
-    volatile Total* partials = reinterpret_cast<Total*>(sample.partials);
+    volatile Total* partials = at<Total>(sample.partials);
     if (splits > 1) {
       __shared__ bool is_last;
 #pragma unroll
