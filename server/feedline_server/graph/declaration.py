@@ -85,6 +85,10 @@ class Operator:
         """Describe the outputs, or raise ArgumentError if these inputs can never work."""
         raise NotImplementedError
 
+    def split(self) -> Sequence["Operator"]:
+        """The operators that give this one's outputs, if a kernel gives only the first."""
+        return [self]
+
     def describe_outputs(self, specs: Mapping[str, Spec]) -> tuple[Spec, ...]:
         """`infer`, after showing each per-sample argument what supplies it."""
         for argument, value in self.node.refs.items():

@@ -30,7 +30,7 @@ class Lowering:
 def lowered(op: Operator, specs: MutableMapping[str, Spec]) -> list[Operator]:
     """`op`, or what stands in for it. `specs` gains the values between them."""
     if not isinstance(op, CompositeOperator):
-        return [op]
+        return list(op.split())
     parts = Lowering(op.node, specs)
     with blaming(op.node.label):
         op.lower(parts, *op.node.inputs)

@@ -62,7 +62,7 @@ class Resize(Resampler):
         resized = super().infer(*inputs)
         return (resized, Spec(np.dtype(np.int32), (_spatial_rank(resized.layout),))) if self.save_attrs else resized
 
-    def lower(self) -> Sequence[Operator]:
+    def split(self) -> Sequence[Operator]:
         if not self.save_attrs:
             return [self]
         args = {key: value for key, value in self.node.args.items() if key != "save_attrs"}
