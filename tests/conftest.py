@@ -9,7 +9,8 @@ from tests.support import make_dataset  # noqa: E402
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("many_kernels") and item.callspec.params["device"] == "emulated":
+        emulated = hasattr(item, "callspec") and item.callspec.params.get("device") == "emulated"
+        if emulated and item.get_closest_marker("many_kernels"):
             item.add_marker(pytest.mark.slow)
 
 

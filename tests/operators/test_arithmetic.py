@@ -13,6 +13,7 @@ from feedline_server.engine.program import Program
 from tests.support import assert_same, compute, source, spread
 
 
+@pytest.mark.many_kernels
 def test_broadcasting_matches_numpy(device):
     random = np.random.default_rng(0)
     # Around a GPU's groups and jobs, and the CPU's blocks.
@@ -67,7 +68,7 @@ def all_pairs(one, other):
     )
 
 
-@pytest.mark.many_kernels
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64"])
 def test_integers_at_their_edges(device, dtype):
     pairs, *inputs = all_pairs(dtype, dtype)
@@ -77,7 +78,7 @@ def test_integers_at_their_edges(device, dtype):
         assert got.tolist() == [(rule(a, b, bits) - least) % 2**bits + least for a, b in pairs]
 
 
-@pytest.mark.many_kernels
+@pytest.mark.slow
 @pytest.mark.parametrize(("one", "other"), [("int64", "uint64"), ("uint64", "int8"), ("uint32", "int32")])
 def test_integers_compare_by_their_true_values(device, one, other):
     tests = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
@@ -92,7 +93,7 @@ def test_what_dali_gets_wrong(device):
     assert compute(device, lambda x: x**-3, integers)[0].tolist() == [1, -1, 0]
 
 
-@pytest.mark.many_kernels
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_functions_match_numpy(device, dtype):
     values = np.r_[np.random.default_rng(0).normal(0, 2, 3000), 0, 1, -1, 8, 1000, np.inf, -np.inf, np.nan].astype(
@@ -129,7 +130,7 @@ EXPRESSIONS = {
 }
 
 
-@pytest.mark.many_kernels
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPRESSIONS)
 def test_fusion_changes_no_byte(device, name, monkeypatch):
     random = np.random.default_rng(0)

@@ -163,6 +163,7 @@ ON_TENSORS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ON_TENSORS)
 def test_odd_calls_work_or_are_refused_but_never_crash(op):
     """The native loops work on bare addresses, so whatever passes the checks must be safe."""

@@ -31,7 +31,7 @@ def exactly(value, dtype):
     return value != 0 if dtype.kind == "b" else min(max(value, np.iinfo(dtype).min), np.iinfo(dtype).max)
 
 
-@pytest.mark.many_kernels
+@pytest.mark.slow
 @pytest.mark.parametrize("source", TYPES, ids=str)
 def test_every_conversion_rounds_and_saturates(device, source):
     values = values_of(source)

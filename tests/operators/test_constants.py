@@ -55,6 +55,7 @@ def test_json_may_have_numbers_and_lists_as_inputs():
     assert output.as_array().tolist() == [[1, 1.5]] * 2
 
 
+@pytest.mark.many_kernels
 def test_every_kind_of_operator_reads_a_constant(device):
     image = spread(np.random.default_rng(0), (20, 30, 3), "uint8")
     encoded = np.fromfile(PHOTOS / "rocket.jpg", np.uint8)

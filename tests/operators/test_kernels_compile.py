@@ -41,6 +41,7 @@ def test_the_recipe_on_other_architectures(architecture):
     assert_compiles(map_kernel((U8, U8, F16, F16), True, True, True, 3), architecture)
 
 
+@pytest.mark.slow
 def test_every_kernel_of_the_tensor_operators_on_the_oldest_and_the_newest_gpus():
     def graph(x):
         filters = (fn.filter(x, np.ones((side, side), np.float32)) for side in (3, 9))

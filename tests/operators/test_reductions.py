@@ -27,7 +27,8 @@ def cases(dtype):
             yield samples, tuple(axes), bool(random.integers(2))
 
 
-@pytest.mark.parametrize("dtype", ["uint8", pytest.param("int16", marks=pytest.mark.many_kernels), "float32"])
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32"])
+@pytest.mark.many_kernels
 def test_sum_matches_numpy(device, dtype):
     wide = {"uint8": np.uint64, "int16": np.int64, "float32": np.float64}[dtype]
     for samples, axes, keep in cases(dtype):
@@ -82,6 +83,7 @@ def test_min_and_max_pass_over_nan(device):
     assert (low, high) == ([-3, -3], [2, 2])
 
 
+@pytest.mark.many_kernels
 def test_a_float_sum_of_a_hundred_million_is_the_nearest_float32(device):
     pattern = np.random.default_rng(0).random(10_000, np.float32)
     (total,) = outputs_of(

@@ -5,6 +5,8 @@ import feedline
 from feedline import fn, newaxis, types
 from tests.support import assert_same, compute, outputs_of, run_on, source, spread
 
+pytestmark = pytest.mark.many_kernels
+
 # The larger ones take several of a GPU's jobs, and several of the CPU's strips.
 SHAPES = [(1, 1, 1), (4, 5, 3), (37, 300, 3), (2, 0, 4), (270, 19, 2)]
 PADDING = {"pad": "constant", "edge": "edge", "reflect": "symmetric", "reflect_101": "reflect", "wrap": "wrap"}
