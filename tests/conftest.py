@@ -9,7 +9,12 @@ pytest.register_assert_rewrite("tests.support", "tests.service.harness")
 
 from tests.emulation import emulated_gpu  # noqa: E402
 from tests.leftovers import ending_pipelines  # noqa: E402
+from tests.native.guard import guard_native_arrays  # noqa: E402
 from tests.support import make_dataset  # noqa: E402
+
+
+def pytest_configure():
+    guard_native_arrays()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,7 +1,7 @@
-"""Numba's decorators, with a cache on disk that outlasts upgrades and that processes can share.
+"""Numba's decorators, with the compiler of lifetimes.py and a cache on disk that outlasts upgrades and can be shared.
 
-Numba's own holds a function for current while its own file is, though the machine code includes what it calls in other
-files. It also numbers entries without a lock, so two processes can each end up with the other's code.
+Numba's own cache holds a function for current while its own file is, though the machine code includes what it calls in
+other files. It also numbers entries without a lock, so two processes can each end up with the other's code.
 """
 
 import functools
@@ -14,27 +14,43 @@ from typing import Any
 from numba import njit
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.ccallback import CFunc
+from numba.extending import register_jitable
+
+from feedline_server.lifetimes import Compiler
 
 _PACKAGE = Path(__file__).parent
 # Parsing would slow every start. The package imports itself in this form only.
 _IMPORT = re.compile(rb"^ *from feedline_server([\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 
 
+def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`njit`, for what only native code calls. It is cached within its callers."""
+    # Without an entry from Python it compiles sooner.
+    return njit(pipeline_class=Compiler, no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)
+
+
+def jitable(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`register_jitable`, which does not compile a function again for each constant that it is called with."""
+    return register_jitable(pipeline_class=Compiler, **options)
+
+
 def cached_jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """`njit`, with these options."""
+    """`njit`, for what Python calls."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        dispatcher = njit(**options)(function)
+        dispatcher = njit(pipeline_class=Compiler, **options)(function)
         dispatcher._cache = _Cache(function)
         return dispatcher
 
     return decorate
 
 
-def cached_cfunc(function: Callable[..., Any], signature: Any, **options: Any) -> Any:
-    """`cfunc`, which compiles at once."""
-    callback: Any = CFunc(function, (signature.args, signature.return_type), locals={}, options=options)
-    callback._cache = _Cache(function)
+def cfunc(function: Callable[..., Any], signature: Any, cached: bool = True, **options: Any) -> Any:
+    """Compiles at once. Only a function from a file can be cached."""
+    types = signature.args, signature.return_type
+    callback: Any = CFunc(function, types, locals={}, options=options, pipeline_class=Compiler)
+    if cached:
+        callback._cache = _Cache(function)
     callback.compile()
     return callback
 

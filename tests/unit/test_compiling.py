@@ -41,7 +41,8 @@ print(*[loop(eval(value)) for value in sys.argv[1:]], "loaded", sum(loop.stats.c
 @pytest.fixture
 def package(tmp_path):
     (folder := tmp_path / "feedline_server").mkdir()
-    shutil.copy(SERVER / "compiling.py", folder)
+    for name in ("compiling.py", "lifetimes.py"):
+        shutil.copy(SERVER / name, folder)
     for name, source in (MODULES | {"__init__": ""}).items():
         (folder / f"{name}.py").write_text(source)
     return folder

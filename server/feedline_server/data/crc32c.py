@@ -8,7 +8,9 @@ from typing import Any
 import google_crc32c
 import numpy as np
 from llvmlite import binding
-from numba import int64, njit, types, uint32
+from numba import int64, types, uint32
+
+from feedline_server.compiling import jit
 
 _SYMBOL = "feedline_crc32c"
 _MASK_DELTA = 0xA282EAD8
@@ -32,7 +34,7 @@ def _through_python(address: int, size: int) -> int:
     return google_crc32c.value(ctypes.string_at(address, size))
 
 
-@njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+@jit()
 def little_endian(data: np.ndarray, at: int, end: int) -> int:
     value = 0
     for i in range(end - at):
@@ -40,7 +42,7 @@ def little_endian(data: np.ndarray, at: int, end: int) -> int:
     return value
 
 
-@njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+@jit()
 def checksum_holds(data: np.ndarray, at: int, end: int) -> bool:
     """Whether the four bytes from `end` on are the masked CRC-32C of data[at:end]."""
     crc = int64(_crc32c(int64(data.ctypes.data) + at, end - at))

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import int64, njit
+from numba import int64
 
-from feedline_server.compiling import cached_jit
+from feedline_server.compiling import cached_jit, jit
 from feedline_server.data.crc32c import checksum_holds, link_crc32c
 from feedline_server.graph.context import as_single, refuse_rows
 from feedline_server.graph.ragged import Extents, Ragged, Spec
@@ -37,7 +37,7 @@ _FAULTS = {
 _PLACE = np.dtype([(field, np.int64) for field in ("kind", "start", "end", "count")])
 
 _native = cached_jit(nogil=True)
-_inner = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_inner = jit()
 
 
 @dataclass(frozen=True)

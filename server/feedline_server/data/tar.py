@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numba import int8, int64, njit
+from numba import int8, int64
 
 from feedline.errors import DataError
-from feedline_server.compiling import cached_jit
+from feedline_server.compiling import cached_jit, jit
 from feedline_server.data.shards import LARGEST_WINDOW, Shard
 
 FILE, HARD_LINK, SYMBOLIC_LINK, SPARSE = range(4)
@@ -37,7 +37,7 @@ _USTAR, _PAX_PATH, _PAX_LINK, _PAX_SIZE, _PAX_SPARSE, _PAX_SPARSE_NAME = (
     for text in (b"ustar\0", b"path=", b"linkpath=", b"size=", b"GNU.sparse.", b"GNU.sparse.name=")
 )
 
-_inner = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_inner = jit()
 
 
 class Member(NamedTuple):

@@ -9,9 +9,8 @@ import os
 from collections.abc import Sequence
 
 import numpy as np
-from numba import njit
 
-from feedline_server.compiling import cached_jit
+from feedline_server.compiling import cached_jit, jit
 from feedline_server.data.tar import Members
 
 MAX_EXTENSIONS = 63
@@ -20,7 +19,7 @@ _SLASH, _DOT, _UPPER_A, _UPPER_Z = b"/.AZ"
 _MACOS_FOLDER = np.frombuffer(b"__MACOSX/", np.uint8)
 _FNV_PRIME = 0x100000001B3
 
-_inner = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_inner = jit()
 
 
 class Keys:

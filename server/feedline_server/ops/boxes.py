@@ -1,8 +1,8 @@
 """Copies strided blocks of memory on the CPU, whatever their type. Steps count bytes, and may be 0 or negative."""
 
 import numpy as np
-from numba import njit
 
+from feedline_server.compiling import jit
 from feedline_server.ops.native import copy_bytes, native
 
 # Below this many items, a loop's set-up outweighs its work.
@@ -11,7 +11,7 @@ _SHORT = 16
 _STRIP = 256
 
 
-@njit(inline="always")
+@jit(inline="always")
 def _copy_ends(target: int, target_step: int, source: int, source_step: int, count: int, width: int, end: int) -> None:
     """Two moves of a constant size, which may overlap, cover any width up to twice that size."""
     for item in range(count):

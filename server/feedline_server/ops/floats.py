@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import float32, uint16
 
-from feedline_server.compiling import cached_cfunc
+from feedline_server.compiling import cfunc
 from feedline_server.ops.native import (
     LOOP,
     call_loop,
@@ -44,7 +44,7 @@ def converter(source: np.dtype, target: np.dtype) -> Any:
         loop = (_plain if target.kind == "f" else _rounding)(source.type, target.type)
         # Numba names the machine code and its file in the cache after this.
         loop.__qualname__ = f"{source}_to_{target}"
-    return cached_cfunc(loop, LOOP, error_model="numpy")
+    return cfunc(loop, LOOP, error_model="numpy")
 
 
 def _plain(source_type: Any, target_type: Any) -> Callable[[Any, int], None]:

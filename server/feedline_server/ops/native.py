@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import float32, njit, types, uint16, uint32
+from numba import float32, types, uint16, uint32
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from feedline_server.compiling import cached_jit
+from feedline_server.compiling import cached_jit, jit
 
 native = cached_jit(nogil=True, error_model="numpy")
 # For planning. It keeps the GIL: getting that back would take longer than the loop does.
 brief = cached_jit(error_model="numpy")
-# For what only native code calls. It is cached within its callers, and compiles sooner with no entry from Python.
-inner = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# For what only native code calls.
+inner = jit(error_model="numpy")
 # An inner loop that is compiled for one case, and called through its address by a driver that serves all cases.
 LOOP = types.void(types.CPointer(types.int64), types.int64)
 

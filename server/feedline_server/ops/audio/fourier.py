@@ -195,8 +195,9 @@ def transform_frames(
                     there[i] = np.sqrt(there[i])
             address = sample.target + 4 * first * sample.frame_stride
             if lanes == _LANES and sample.frame_stride == 1:
+                powers = there.ctypes.data
                 for bin in range(bins):
-                    copy_bytes(address + 4 * bin * sample.bin_stride, there.ctypes.data + 4 * _LANES * bin, 4 * _LANES)
+                    copy_bytes(address + 4 * bin * sample.bin_stride, powers + 4 * _LANES * bin, 4 * _LANES)
                 continue
             target = pointer(address, float32)
             for lane in range(lanes):

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 from numba import int64
-from numba.extending import register_jitable
 
-from feedline_server.compiling import cached_jit
+from feedline_server.compiling import cached_jit, jitable
 from feedline_server.graph.context import refuse_rows
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.audio import library
@@ -46,8 +45,7 @@ _FLAC_BITS = np.array([0, 8, 12, -1, 16, 20, 24, 32])
 # A packet of Opus holds up to 120 ms at 48 kHz, and one of Vorbis less.
 _MOST_FRAMES_A_PACKET = 5760
 
-# Unlike njit, this does not compile a function again for each constant that it is called with.
-_checked = register_jitable(boundscheck=True, error_model="numpy", no_cfunc_wrapper=True)
+_checked = jitable(boundscheck=True, error_model="numpy", no_cfunc_wrapper=True)
 
 
 def _crc_table(polynomial: int, bits: int) -> np.ndarray:

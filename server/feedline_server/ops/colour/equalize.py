@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numba import njit, uint8
+from numba import uint8
 
 from feedline.errors import ArgumentError
+from feedline_server.compiling import jit
 from feedline_server.graph.context import Batch, refuse_rows
 from feedline_server.graph.declaration import Input, KernelOperator, Output, Plan, operator
 from feedline_server.graph.kernel import Kernel, Stream, grid_for
@@ -105,7 +106,7 @@ def _fill_tables(tables: np.ndarray, counts: np.ndarray, first: int, step: int, 
             tables[row, level] = value
 
 
-@njit(inline="always")
+@jit(inline="always")
 def _equalize_run(
     target: Any, source: Any, count: int, stride: int, channels: int, counts: np.ndarray, tables: np.ndarray
 ) -> None:

@@ -140,8 +140,8 @@ def _decode_all(
         top, left, width, channels = corners[row, 0], corners[row, 1], windows[row, 1], windows[row, 2]
         height, stored, to = shapes[row, 0], shapes[row, 2], offsets[row]
         stride = 1 + shapes[row, 1] * stored  # each line starts with its filter's number
-        lines, packed = np.empty(height * stride, np.uint8), np.empty(sizes[row], np.uint8)
-        done[row] = _inflate(data[starts[row] : starts[row] + sizes[row]], packed, lines)
+        lines = np.empty(height * stride, np.uint8)
+        done[row] = _inflate(data[starts[row] : starts[row] + sizes[row]], lines)
         for y in range(height):
             done[row] = done[row] and lines[y * stride] <= _PAETH
         for y in range(top + windows[row, 0] if done[row] else 0):
@@ -160,12 +160,9 @@ def _decode_all(
 
 
 @inner
-def _inflate(file: np.ndarray, packed: np.ndarray, lines: np.ndarray) -> bool:
-    """Whether the pixels of a file with plain chunks just fill `lines`, and their checksum holds.
-
-    `packed` is room for the file. It is the caller's, since Numba would free it here as soon as its address is taken.
-    """
-    length, at = 0, int64(_IHDR_END)
+def _inflate(file: np.ndarray, lines: np.ndarray) -> bool:
+    """Whether the pixels of a file with plain chunks just fill `lines`, and their checksum holds."""
+    packed, length, at = np.empty(len(file), np.uint8), 0, int64(_IHDR_END)
     while _word(file, at + 4) != _IEND:
         size = _word(file, at)
         if _word(file, at + 4) == _IDAT:

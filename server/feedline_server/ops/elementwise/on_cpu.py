@@ -7,9 +7,9 @@ feeds it, and first writes out each broadcast operand, a block at a time.
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
 
+from feedline_server.compiling import cfunc
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.boxes import copy_box
 from feedline_server.ops.elementwise.expression import Access, Broadcast, Expression, type_name
@@ -51,7 +51,7 @@ def _loop_for(expression: Expression) -> Any:
     ]
     scope = dict(NAMES)
     exec("\n".join(lines), scope)  # noqa: S102, for an Expression holds no text of a user's
-    return numba.cfunc(LOOP, error_model="numpy")(scope["loop"])
+    return cfunc(scope["loop"], LOOP, cached=False, error_model="numpy")
 
 
 def _stored_as(dtype: np.dtype) -> str:

@@ -8,11 +8,12 @@ import numpy as np
 from llvmlite import ir
 from numba import int64, types, uint64
 from numba.core import cgutils
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 
+from feedline_server.compiling import jitable
 from feedline_server.ops import native
 
-_inlined = register_jitable(error_model="numpy")
+_inlined = jitable(error_model="numpy")
 
 
 @intrinsic

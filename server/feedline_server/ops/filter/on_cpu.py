@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import float32, int8, int16, njit, types, uint8, uint16
+from numba import float32, int8, int16, types, uint8, uint16
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from feedline_server.compiling import jit
 from feedline_server.ops.borders import fold
 from feedline_server.ops.filter.parts import TYPES
 from feedline_server.ops.native import copy_bytes, from_half, native, pointer, to_half
@@ -47,7 +48,7 @@ def correlate_run(typing: Any, target: Any, taps: Any, weights: Any, count: Any,
     return types.void(*[types.int64] * 5), generate
 
 
-@njit(inline="always")
+@jit(inline="always")
 def _widen(target: Any, source: Any, count: int) -> None:
     for i in range(count):
         target[i] = source[i]
@@ -72,7 +73,7 @@ def _read(address: int, source: int, kind: int, count: int) -> None:
         copy_bytes(address, source, 4 * count)
 
 
-@njit(inline="always")
+@jit(inline="always")
 def _round(target: Any, sums: Any, count: int, least: int, greatest: int) -> None:
     low, high = float32(least), float32(greatest)
     for i in range(count):

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import float32, int32, njit, uint64
+from numba import float32, int32, uint64
 
+from feedline_server.compiling import jit
 from feedline_server.data.keys import hashed
 from feedline_server.graph.context import Batch, PerSample
 from feedline_server.graph.declaration import Arg, operator
@@ -33,7 +34,7 @@ class GaussianNoise(Noise):
         _add_noise(placed(params, inputs[0], out), *through_floats(out.dtype))
 
 
-@njit(inline="always", error_model="numpy")
+@jit(inline="always", error_model="numpy")
 def _standard_normal(bits: Any) -> Any:
     """Box and Muller's method. Series replace the libraries' log and sin: they vectorise, and agree on every device."""
     fraction = (float32(int32(bits >> uint64(33))) + float32(0.5)) * float32(2.0**-31)

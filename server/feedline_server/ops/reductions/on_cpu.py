@@ -7,10 +7,9 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba import float32, float64, int64, njit, uint8, uint16, uint32, uint64
-from numba.extending import register_jitable
+from numba import float32, float64, int64, uint8, uint16, uint32, uint64
 
-from feedline_server.compiling import cached_cfunc
+from feedline_server.compiling import cfunc, jit, jitable
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.native import LOOP, call_loop, compiled_once, native, pointer
 from feedline_server.ops.reductions.folding import MAX, MIN, SQUARES, SUM, Folding
@@ -45,7 +44,7 @@ def reduce_on_cpu(folding: Folding, source: Ragged, centres: Ragged | None, out:
     _reduce(loops, source.dtype.itemsize, folding.kind, identity, samples, folding.extents, divisors, result)
 
 
-@register_jitable
+@jitable()
 def _included(kind: int, total: Any, value: Any, centre: Any) -> Any:
     if kind == SUM:
         return total + value
@@ -81,7 +80,7 @@ def _loop(element_name: str, total_name: str) -> Any:
 
     # Numba names the machine code and its file in the cache after this.
     loop.__qualname__ = f"include_{element_name}_in_{total_name}"
-    return cached_cfunc(loop, LOOP)
+    return cfunc(loop, LOOP)
 
 
 @native
@@ -158,7 +157,7 @@ def _reduce(
                 _write(samples[row, 1] + done * result[0], totals[: lines * columns], divisors[row], result)
 
 
-@njit(inline="always")
+@jit(inline="always")
 def _store(target: Any, values: Any, count: int) -> None:
     for i in range(count):
         target[i] = values[i]

@@ -98,5 +98,3 @@ def _filter(pieces: np.ndarray, weights: int, terms: int, read: int, write: int,
                         taps[term] = sums + term * pitch
                     _correlate(sums, taps, np.int64(scales.ctypes.data), terms, count)
                 move(write, ends, piece.target + (image * height + y) * count * result_size, sums, count)
-        # Only its address was in use, so without this Numba would free it early.
-        memory[0] = 0

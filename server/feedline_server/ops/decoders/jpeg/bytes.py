@@ -1,13 +1,12 @@
 """Reading untrusted bytes in native code."""
 
 import numpy as np
-from numba import njit
 
-from feedline_server.compiling import cached_jit
+from feedline_server.compiling import cached_jit, jit
 
 # The parsers check their own lengths. Should one miss a case, it raises and does not read foreign memory.
 checked_entry = cached_jit(nogil=True, boundscheck=True)
-checked = njit(boundscheck=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+checked = jit(boundscheck=True)
 
 
 def text(value: bytes) -> np.ndarray:
