@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from feedline._endpoint import Endpoint
 from feedline._link import Responses
+from feedline._memfd import has_memfd
 from feedline._status import decode_error
 from feedline.errors import TransportError
 from feedline.v1 import worker_pb2 as wire
@@ -76,7 +77,7 @@ class HelperLink:
     """A Link whose call runs in a helper. Batches of the grpc transport arrive in segments that `claim` gives out."""
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
-        if not hasattr(os, "memfd_create"):
+        if not has_memfd():
             raise HelperError("this system has no memfd.")
         if getattr(sys, "frozen", False) or not sys.executable:
             raise HelperError("this program has no Python interpreter that it could start.")

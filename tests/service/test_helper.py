@@ -128,7 +128,7 @@ def ends_before_it_is_told_anything(patch):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda patch: patch.delattr(os, "memfd_create"), "no memfd"),
+        (lambda patch: patch.setattr("feedline._memfd._libc", object()), "no memfd"),
         (lambda patch: patch.setattr(sys, "frozen", True, raising=False), "no Python interpreter"),
         (lambda patch: patch.setattr(sys, "executable", "/missing/python"), "did not start.*/missing/python"),
         (lambda patch: patch.setattr(sys, "executable", "/bin/false"), "ended with status 1"),

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from feedline._memfd import sealed_memfd
+from feedline._memfd import has_memfd, sealed_memfd
 from feedline.errors import LimitError, TransportError
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.device import Gpu
@@ -37,7 +37,7 @@ def allocator_for(transport: int, gpu: Gpu | None) -> Allocator:
     if transport == wire.TRANSPORT_GRPC:
         return lambda size: Segment(size, gpu.pinned(size) if gpu else _host_bytes(-1, size), None)
     if transport == wire.TRANSPORT_SHM:
-        if not hasattr(os, "memfd_create"):
+        if not has_memfd():
             raise TransportError("the worker's system has no memfd.")
         return lambda size: _shared_segment(size, gpu)
     if transport == wire.TRANSPORT_CUDA:

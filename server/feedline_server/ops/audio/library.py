@@ -2,12 +2,12 @@
 
 import contextlib
 import io
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from feedline._memfd import has_memfd, memfd
 from feedline_server.graph.context import SampleError
 from feedline_server.graph.ragged import Ragged
 
@@ -36,10 +36,10 @@ def decode(files: Ragged, row: int, out: np.ndarray) -> None:
 @contextlib.contextmanager
 def _as_file(contents: np.ndarray) -> Iterator[Any]:
     """A path, if possible: each read of a Python object would have to wait for the GIL."""
-    if not hasattr(os, "memfd_create"):
+    if not has_memfd():
         yield io.BytesIO(contents.data)
         return
-    with open(os.memfd_create("sound"), "wb") as file:
+    with open(memfd("sound"), "wb") as file:
         file.write(contents.data)
         file.flush()
         yield f"/proc/self/fd/{file.fileno()}"
