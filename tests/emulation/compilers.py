@@ -1,76 +1,77 @@
 """Compiles a kernel for a real GPU with NVRTC, and for the host with g++."""
 
-import concurrent.futures
 import ctypes
 import functools
-import hashlib
-import os
+import re
 import subprocess
-import tempfile
 from pathlib import Path
 
 from cuda.bindings import nvrtc
 
-HEADER = Path(__file__).with_name("host_cuda.hpp")
-CACHE = Path(__file__).parents[2] / "build" / "emulation"
-ENTRY = """
-extern "C" bool launch(unsigned x, unsigned y, unsigned threads, void** values, const size_t* sizes, size_t count) {{
-  return emulation::launch<{name}>({{x, y, 1}}, threads, values, sizes, count, {barriers});
-}}
-"""
-GXX = [
-    "g++",
-    "-std=c++17",
-    "-O1",
-    "-shared",
-    "-fPIC",
-    "-ffp-contract=off",
-    "-fno-gnu-unique",
-    "-fcf-protection=none",  # or a jump between fibers would try to unwind a shadow stack
-    "-fno-strict-aliasing",
-    # A GPU faults on a misaligned access, which this CPU would let pass.
-    "-fsanitize=alignment",
-    "-fsanitize-undefined-trap-on-error",
-    "-x",
-    "c++",
-    "-",
-]
+from tests.emulation import runtime
+from tests.gxx import shared_library
+
+HEADER = Path(__file__).with_name("cuda.hpp")
+# What CuPy 14 adds to a RawKernel's options, besides the architecture and its folders of headers.
+CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
+GXX = ("-g1", "-fno-plt", "-fvisibility-inlines-hidden", "-ffp-contract=off", "-fno-gnu-unique", "-fcf-protection=none", "-fno-strict-aliasing")
+# These make the kernel call runtime/accesses.cpp.
+CHECKED = (
+    "-fsanitize=thread,alignment",
+    "--param=tsan-distinguish-volatile=1",
+    "--param=tsan-instrument-func-entry-exit=0",
+)
+UNCHECKED = ("-fsanitize=alignment",)
+
+
+class KernelFaultError(RuntimeError):
+    pass
 
 
 def compile_for_gpu(source, options, architecture="sm_90"):
-    """Return the machine code. This needs no GPU."""
+    """Return the machine code, or PTX for an architecture such as compute_90. This needs no GPU."""
+
+    def fetched(part):
+        contents = bytearray(getattr(nvrtc, f"nvrtcGet{part}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{part}")(program, contents)
+        return contents
+
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
-        flags = [flag.encode() for flag in (*options, f"--gpu-architecture={architecture}")]
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-        nvrtc.nvrtcGetProgramLog(program, log)
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise RuntimeError(f"NVRTC: {log.decode()}")
-        code = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, code)
-        return code
+        flags = [flag.encode() for flag in (*options, *CUPY_OPTIONS, f"-arch={architecture}")]
+        if nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(f"NVRTC: {fetched('ProgramLog').decode().rstrip(chr(0))}")
+        return fetched("CUBIN" if architecture.startswith("sm") else "PTX")
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-@functools.cache
-def compile_for_host(source, name, options, flags=()):
-    """`options` are for NVRTC, and `flags` for g++."""
-    command = [*GXX, *flags]
-    text = HEADER.read_text() + source + ENTRY.format(name=name, barriers=int("__syncthreads" in source))
-    library = CACHE / f"{hashlib.sha256(repr((text, options, command)).encode()).hexdigest()[:24]}.so"
-    if not library.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch, concurrent.futures.ThreadPoolExecutor(1) as pool:
-            built = Path(scratch) / "kernel.so"
-            building = pool.submit(subprocess.run, [*command, "-o", built], input=text, capture_output=True, text=True)
-            compile_for_gpu(source, options)
-            result = building.result()
-            if result.returncode:
-                raise RuntimeError(f"g++: {result.stderr}")
-            os.replace(built, library)
-    launch = ctypes.CDLL(str(library)).launch
-    launch.argtypes = [ctypes.c_uint] * 3 + [ctypes.c_void_p] * 2 + [ctypes.c_size_t]
-    launch.restype = ctypes.c_bool
-    return launch
+class HostKernel:
+    """`options` are for NVRTC, which must accept the kernel too. `flags` and `link` are for g++."""
+
+    def __init__(self, source, name, options, architecture="sm_90", flags=CHECKED, link=()):
+        # NVRTC's options are in the text so that they count in the cache's key.
+        text = f"// {options} {CUPY_OPTIONS} {architecture}\n{HEADER.read_text()}{source}\nEMULATION_EXPORT({name})"
+        self._name, self._text = name, re.sub(r"^#line .*", "", text, flags=re.M)
+        self._path = shared_library(
+            self._text, (*GXX, *flags), (*link, runtime.path()), lambda: compile_for_gpu(source, options, architecture)
+        )
+        self._record = (ctypes.c_char_p * 2).in_dll(ctypes.CDLL(self._path), "emulated_kernel")
+
+    def run(self, grid, threads, arguments, backwards=False):
+        """`arguments` are NumPy scalars. Only one kernel may run at a time."""
+        if bytes(argument.nbytes for argument in arguments) != self._record[1]:
+            raise TypeError(f"the arguments do not fit the parameters of {self._name}")
+        slots, (x, y) = b"".join(argument.tobytes().ljust(8, b"\0") for argument in arguments), (*grid, 1)[:2]
+        fault = runtime.library().emulated_launch(ctypes.addressof(self._record), x, y, threads, slots, backwards)
+        if fault.what:
+            raise KernelFaultError(f"{fault.what.decode()} in {self._name}:\n{self._lines_at(fault.code)}")
+
+    def _lines_at(self, code):
+        """The line, and those that it was inlined into."""
+        places = subprocess.check_output(["addr2line", "--inlines", "--exe", self._path, hex(code)], text=True)
+        lines = self._text.splitlines()
+        return "\n".join(lines[int(number) - 1] for number in re.findall(r":([1-9]\d*)", places))
+
+
+compile_for_host = functools.cache(HostKernel)

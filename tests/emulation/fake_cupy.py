@@ -2,89 +2,81 @@
 
 import contextlib
 import ctypes
-import mmap
 import os
-import sys
 import weakref
 from types import SimpleNamespace
 
 import numpy as np
 
-from tests.emulation import streams
-from tests.emulation.compilers import compile_for_host
+from tests.emulation import captures, memory, streams
+from tests.emulation.compilers import CHECKED, UNCHECKED, compile_for_host
+
+_POOL_UNIT = 512
 
 
-def _garbage(nbytes):
-    memory = np.frombuffer(mmap.mmap(-1, max(nbytes, 1)), np.uint8)[:nbytes]
-    memory.fill(0xCD)
-    return memory
-
-
-# What the runtime has allocated, by address.
-on_device, pinned = {}, {}
-# The sizes of what the driver has mapped, by address.
-mapped = {}
-
-
-def is_full(nbytes):
-    """Whether that much more would pass the bytes in EMULATED_GPU_FREE. It says so, since a caller may go on."""
-    if (free := os.environ.get("EMULATED_GPU_FREE")) is None:
-        return False
-    taken = sum(memory.nbytes for memory in on_device.copy().values()) + sum(mapped.copy().values())
-    if full := taken + nbytes > int(free):
-        print("the emulated GPU is out of memory", file=sys.stderr)
-    return full
-
-
-def _allocate(kind, nbytes):
-    assert nbytes > 0, "CUDA would give a null pointer"
-    if kind is on_device and is_full(nbytes):
+def _malloc(nbytes):
+    captures.unsafe_call()
+    if memory.is_full(nbytes):
         raise RuntimeError("cudaErrorMemoryAllocation: out of memory")
-    memory = _garbage(nbytes)
-    kind[memory.ctypes.data] = memory
-    return memory.ctypes.data
+    return memory.allocate(nbytes)
 
 
-def copy_later(target, source, nbytes, stream):
-    streams.by_handle[stream].pending.append(lambda: ctypes.memmove(target, source, nbytes))
+def _free(address):
+    captures.unsafe_call()
+    # A GPU waits for every stream. Feedline must not count on that for its own.
+    streams.default.run_until(lambda: not streams.default.pending)
+    memory.free(address)
 
 
 def _set_later(target, value, nbytes, stream):
+    assert not nbytes or memory.is_on_device(target, nbytes)
     streams.by_handle[stream].pending.append(lambda: ctypes.memset(target, value, nbytes))
 
 
-def _require_device(ordinal):
-    if ordinal != 0:
-        raise RuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
-    return contextlib.nullcontext()
+def _unsafe(function):
+    return lambda *arguments: captures.unsafe_call() or function(*arguments)
+
+
+class Device(contextlib.nullcontext):
+    def __init__(self, ordinal=0):
+        if ordinal != 0:
+            raise RuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
+        super().__init__()
+
+    def synchronize(self):
+        captures.conflicting_call()
+        streams.default.synchronize()
 
 
 cuda = SimpleNamespace(
-    Device=_require_device,
+    Device=Device,
     Stream=streams.Stream,
     Event=streams.Event,
     get_current_stream=streams.get_current_stream,
     get_elapsed_time=streams.get_elapsed_time,
     runtime=SimpleNamespace(
         getDevice=lambda: 0,
-        getDeviceProperties=lambda ordinal: {"name": b"emulated on the host", "totalGlobalMem": 16 << 30},
-        malloc=lambda nbytes: _allocate(on_device, nbytes),
-        free=on_device.pop,
-        hostAlloc=lambda nbytes, flags: _allocate(pinned, nbytes),
+        getDeviceProperties=lambda ordinal: {"name": b"emulated on the host", "totalGlobalMem": memory.TOTAL_BYTES},
+        memGetInfo=lambda: (memory.TOTAL_BYTES - memory.taken(), memory.TOTAL_BYTES),
+        malloc=_malloc,
+        free=_free,
+        hostAlloc=_unsafe(lambda nbytes, flags: memory.allocate_pinned(nbytes)),
         hostAllocPortable=1,
-        freeHost=pinned.pop,
-        hostRegister=lambda address, nbytes, flags: None,
-        hostUnregister=lambda address: None,
+        freeHost=_unsafe(memory.free_pinned),
+        hostRegister=_unsafe(lambda address, nbytes, flags: None),
+        hostUnregister=_unsafe(lambda address: None),
         memsetAsync=_set_later,
         memcpyDefault=4,
-        memcpyAsync=lambda target, source, nbytes, kind, stream: copy_later(target, source, nbytes, stream),
+        memcpyAsync=lambda target, source, nbytes, kind, stream: streams.copy_later(target, source, nbytes, stream),
+        streamCaptureModeGlobal=0,
     ),
 )
 
 
 class RawKernel:
     def __init__(self, code, name, options=()):
-        self.key = code, name, options
+        flags = UNCHECKED if os.environ.get("EMULATED_GPU_UNCHECKED") else CHECKED
+        self.key = code, name, options, os.environ.get("EMULATED_GPU_ARCHITECTURE", "sm_90"), flags
 
     def compile(self):
         return compile_for_host(*self.key)
@@ -93,15 +85,8 @@ class RawKernel:
         x, y = (*grid, 1)[:2]
         assert 0 < x < 2**31 and 0 < y < 2**16 and 0 < block[0] <= 1024, "CUDA would refuse this launch"
         assert all(isinstance(arg, np.generic) for arg in args), "CuPy would choose this argument's type"
-        launch, values = self.compile(), [np.array(arg) for arg in args]
-
-        def run():
-            addresses = np.array([value.ctypes.data for value in values], np.uint64)
-            sizes = np.array([value.nbytes for value in values], np.uint64)
-            if not launch(x, y, block[0], addresses.ctypes.data, sizes.ctypes.data, len(values)):
-                raise TypeError(f"the arguments do not fit the parameters of {self.key[1]}")
-
-        streams.get_current_stream().pending.append(run)
+        kernel = self.compile()
+        streams.get_current_stream().pending.append(lambda: kernel.run(grid, block[0], args))
 
 
 class ndarray:
@@ -118,7 +103,7 @@ class ndarray:
         return len(self._values)
 
     def __getitem__(self, key):
-        return ndarray(self._values[key])
+        return ndarray(self._values[*np.index_exp[key], ...])  # with `...`, NumPy reads no element
 
     def reshape(self, *shape):
         return ndarray(self._values.reshape(*shape))
@@ -128,20 +113,31 @@ class ndarray:
 
     def get(self):
         streams.get_current_stream().synchronize()
-        return self._values.copy()
+        with memory.accessible():
+            return self._values.copy()
+
+
+class _Exporter:
+    def __init__(self, interface, owner=None):
+        self.__array_interface__, self.owner = interface, owner
 
 
 def empty(count, dtype):
-    memory = _garbage(count * np.dtype(dtype).itemsize)
+    dtype = np.dtype(dtype)
+    address = memory.allocate(max(1, -(-count * dtype.itemsize // _POOL_UNIT)) * _POOL_UNIT)
+    exporter = _Exporter({"shape": (count,), "typestr": dtype.str, "data": (address, False), "version": 3})
     # CuPy's pool is ordered by stream, so freed memory stays valid for work that is already queued there.
-    weakref.finalize(memory.base, streams.default.pending.append, lambda pages=memory.base.base: None)
-    return ndarray(memory.view(dtype))
+    weakref.finalize(exporter, streams.get_current_stream().pending.append, lambda: memory.free(address))
+    return ndarray(np.asarray(exporter))
 
 
 def asarray(source):
-    if isinstance(source, np.ndarray):
-        return ndarray(source.copy())
-    return ndarray(np.asarray(SimpleNamespace(__array_interface__=source.__cuda_array_interface__, owner=source)))
+    if not isinstance(source, np.ndarray):
+        return ndarray(np.asarray(_Exporter(source.__cuda_array_interface__, source)))
+    array = empty(source.size, source.dtype).reshape(source.shape)
+    with memory.accessible():
+        array._values[...] = source
+    return array
 
 
 def asnumpy(array):

@@ -1,41 +1,22 @@
 """The driver calls that Feedline makes. Shared GPU memory is a memfd; types and constants are the real ones."""
 
-import ctypes
 import functools
-import mmap
 import os
 from types import SimpleNamespace
 
 from cuda.bindings import driver as real
 
-from tests.emulation import streams
-from tests.emulation.fake_cupy import copy_later, is_full, mapped
+from feedline._memfd import memfd
+from tests.emulation import captures, memory, streams
 
 GRANULARITY = 1 << 21
-MAP_FIXED = 0x10
 DESCRIPTOR = real.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 ON_DEVICE = real.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+MODES = real.CUstreamCaptureMode
 
-libc = ctypes.CDLL(None)
-libc.mmap.restype = ctypes.c_void_p
-libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-
-
-# Sizes by address: memory from cuMemAlloc, and host memory that is pinned.
-allocated, pinned = {}, {}
+# The addresses of memory from cuMemAlloc.
+allocated = set()
 side_streams = set()
-
-
-def _inside(ranges, address, nbytes):
-    return any(start <= address and address + nbytes <= start + size for start, size in list(ranges.items()))
-
-
-def _garbage(size):
-    address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
-    ctypes.memset(address, 0xCD, size)
-    return address
 
 
 def __getattr__(name):
@@ -44,20 +25,26 @@ def __getattr__(name):
     raise AttributeError(name)
 
 
-def call(function, needs_context=True):
+def call(function, needs_context=True, is_unsafe=False):
     assert hasattr(real, function.__name__)
 
     @functools.wraps(function)
     def answer(*args):
         if needs_context and not getattr(streams.local, "contexts", 0):
             return (real.CUresult.CUDA_ERROR_INVALID_CONTEXT,)
-        result = function(*args)
+        try:
+            if is_unsafe:
+                captures.unsafe_call()
+            result = function(*args)
+        except captures.CaptureError:
+            result = real.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
         return (result,) if isinstance(result, real.CUresult) else (real.CUresult.CUDA_SUCCESS, result)
 
     return answer
 
 
 call_without_context = functools.partial(call, needs_context=False)
+unsafe_call = functools.partial(call, is_unsafe=True)
 
 
 @call_without_context
@@ -97,6 +84,7 @@ def cuCtxPopCurrent():
 
 @call
 def cuCtxSynchronize():
+    captures.conflicting_call()
     streams.default.synchronize()
 
 
@@ -105,13 +93,13 @@ def cuMemGetAllocationGranularity(properties, option):
     return GRANULARITY
 
 
-@call
+@unsafe_call
 def cuMemCreate(size, properties, flags):
     assert size % GRANULARITY == 0
     assert (properties.requestedHandleTypes, properties.location.type) == (DESCRIPTOR, ON_DEVICE)
-    if is_full(size):
+    if memory.is_full(size):
         return real.CUresult.CUDA_ERROR_OUT_OF_MEMORY
-    handle = os.memfd_create("emulated-gpu")
+    handle = memfd("emulated-gpu")
     os.ftruncate(handle, size)
     return handle
 
@@ -121,93 +109,91 @@ def cuMemExportToShareableHandle(handle, kind, flags):
     return os.dup(handle)
 
 
-@call
+@unsafe_call
 def cuMemImportFromShareableHandle(descriptor, kind):
     return os.dup(descriptor)
 
 
-@call
+@unsafe_call
 def cuMemRelease(handle):
     os.close(handle)
 
 
 @call
 def cuMemAddressReserve(size, alignment, address, flags):
-    return libc.mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    return memory.reserve(size)
 
 
-@call
+@unsafe_call
 def cuMemMap(pointer, size, offset, handle, flags):
-    assert size == os.fstat(handle).st_size
-    assert libc.mmap(pointer, size, 0, mmap.MAP_SHARED | MAP_FIXED, handle, offset) == pointer
-    mapped[pointer] = size
+    assert (offset, size) == (0, os.fstat(handle).st_size)
+    memory.map_file(pointer, size, handle)
 
 
 @call
 def cuMemSetAccess(pointer, size, descriptions, count):
     assert descriptions[0].location.type == ON_DEVICE and count == 1
-    libc.mprotect(pointer, size, mmap.PROT_READ | mmap.PROT_WRITE)
+    memory.add(pointer, size)
 
 
-@call
+@unsafe_call
 def cuMemUnmap(pointer, size):
-    libc.mprotect(pointer, size, 0)
-    del mapped[pointer]
+    assert memory.remove(pointer) == size
 
 
 @call
 def cuMemAddressFree(pointer, size):
-    libc.munmap(pointer, size)
+    memory.unreserve(pointer, size)
 
 
 @call
 def cuMemcpyDtoDAsync(target, source, nbytes, stream):
-    copy_later(target, source, nbytes, stream)
+    streams.copy_later(target, source, nbytes, stream)
 
 
 @call
 def cuMemcpyDtoHAsync(target, source, nbytes, stream):
-    copy_later(target, source, nbytes, stream)
+    streams.copy_later(target, source, nbytes, stream)
 
 
 @call
 def cuMemcpyHtoDAsync(target, source, nbytes, stream):
-    assert _inside(pinned, source, nbytes), "a copy from pageable memory is not asynchronous"
-    assert _inside(allocated, target, nbytes) and stream in side_streams
-    copy_later(target, source, nbytes, stream)
+    assert memory.is_pinned(source, nbytes), "a copy from pageable memory is not asynchronous"
+    assert memory.is_on_device(target, nbytes) and stream in side_streams
+    streams.copy_later(target, source, nbytes, stream)
 
 
-@call
+@unsafe_call
 def cuMemAlloc(size):
-    allocated[address := _garbage(size)] = size
+    allocated.add(address := memory.allocate(size))
     return address
 
 
-@call
+@unsafe_call
 def cuMemFree(address):
-    libc.munmap(address, allocated.pop(address))
+    allocated.remove(address)
+    memory.free(address)
 
 
-@call
+@unsafe_call
 def cuMemHostAlloc(size, flags):
-    pinned[address := _garbage(size)] = size
-    return address
+    return memory.allocate_pinned(size)
 
 
-@call
+@unsafe_call
 def cuMemFreeHost(address):
-    libc.munmap(address, pinned.pop(address))
+    memory.free_pinned(address)
 
 
-@call
+@unsafe_call
 def cuMemHostRegister(address, size, flags):
-    assert address not in pinned, "it was unmapped while it was pinned"
-    pinned[address] = size
+    assert address not in memory.pinned, "it was unmapped while it was pinned"
+    memory.pinned[address] = size
 
 
-@call
+@unsafe_call
 def cuMemHostUnregister(address):
-    del pinned[address]
+    del memory.pinned[address]
 
 
 @call
@@ -229,7 +215,14 @@ def cuStreamDestroy(stream):
 
 @call
 def cuThreadExchangeStreamCaptureMode(mode):
-    assert isinstance(mode, real.CUstreamCaptureMode)
+    assert isinstance(mode, MODES)
+    was_relaxed, captures.thread.is_relaxed = captures.thread.is_relaxed, mode == MODES.CU_STREAM_CAPTURE_MODE_RELAXED
+    return MODES.CU_STREAM_CAPTURE_MODE_RELAXED if was_relaxed else MODES.CU_STREAM_CAPTURE_MODE_GLOBAL
+
+
+@call
+def cuStreamIsCapturing(stream):
+    return real.CUstreamCaptureStatus(int(streams.by_handle[stream] in captures.valid))
 
 
 @call
@@ -244,7 +237,7 @@ def cuEventRecord(event, stream):
 
 @call
 def cuEventQuery(event):
-    return None if event.done else real.CUresult.CUDA_ERROR_NOT_READY
+    return None if event.query() else real.CUresult.CUDA_ERROR_NOT_READY
 
 
 @call

@@ -1,9 +1,12 @@
 """Streams whose work runs as late as it may: when something waits for it."""
 
 import collections
+import ctypes
 import itertools
 import threading
 import time
+
+from tests.emulation import captures, memory
 
 local = threading.local()
 by_handle = {}
@@ -18,10 +21,22 @@ class Stream:
         self.pending = collections.deque()
         by_handle[self.ptr] = self
 
+    def run_until(self, is_done):
+        if not is_done():
+            with _running, memory.accessible():
+                while not is_done():
+                    self.pending.popleft()()
+
     def synchronize(self):
-        with _running:
-            while self.pending:
-                self.pending.popleft()()
+        captures.unsafe_call()
+        with _running:  # another thread may be in the middle of the last item
+            self.run_until(lambda: not self.pending)
+
+    def begin_capture(self, mode):
+        captures.begin(self)
+
+    def end_capture(self):
+        captures.end(self)
 
     def __enter__(self):
         vars(local).setdefault("stack", []).append(self)
@@ -38,9 +53,14 @@ def get_current_stream():
     return (getattr(local, "stack", None) or [default])[-1]
 
 
+def copy_later(target, source, nbytes, stream):
+    assert memory.is_on_device(target, nbytes) | memory.is_on_device(source, nbytes), "neither is the device's"
+    by_handle[stream].pending.append(lambda: ctypes.memmove(target, source, nbytes))
+
+
 class Event:
     def __init__(self, block=False, disable_timing=False):
-        self.done, self.timed = True, not disable_timing
+        self.done, self.timed, self.stream, self.captured = True, not disable_timing, default, False
 
     def record(self, stream):
         # On an idle stream it happens at once, though nothing can tell before a wait.
@@ -49,13 +69,16 @@ class Event:
         def happen():
             self.done, self.time = True, at_once or time.perf_counter()
 
-        self.stream, self.done = stream, False
+        self.stream, self.done, self.captured = stream, False, stream in captures.valid
         stream.pending.append(happen)
 
+    def query(self):
+        captures.conflicting_call() if self.captured else captures.unsafe_call()
+        return self.done
+
     def synchronize(self):
-        with _running:
-            while not self.done:
-                self.stream.pending.popleft()()
+        self.query()
+        self.stream.run_until(lambda: self.done)
 
 
 def get_elapsed_time(start, end):

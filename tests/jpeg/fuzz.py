@@ -32,7 +32,7 @@ from tests.emulation.compilers import compile_for_host
 from tests.jpeg.writer import FULL, GRAY, QUARTER, exif, with_segments, write_jpeg, xmp
 from tests.support import DATA, ROOT
 
-FLAGS = ("-g", "-DBACKWARDS", "-fsanitize=address,undefined", "-fno-sanitize-undefined-trap-on-error")
+FLAGS = ("-g", "-fsanitize=address,undefined")
 libc = ctypes.CDLL(None)
 libc.malloc.restype, libc.malloc.argtypes, libc.free.argtypes = ctypes.c_size_t, [ctypes.c_size_t], [ctypes.c_size_t]
 
@@ -54,7 +54,7 @@ def sanitized(*arguments, **options):
 def _compiled(kernel):
     # Without LD_PRELOAD, or the compiler itself would run under the sanitizer.
     os.environ.pop("LD_PRELOAD", None)
-    return compile_for_host(kernel.source(), kernel.name, COMPILE_OPTIONS, FLAGS)
+    return compile_for_host(kernel.source(), kernel.name, COMPILE_OPTIONS, flags=FLAGS, link=FLAGS)
 
 
 class ExactStream:
@@ -78,9 +78,7 @@ class ExactStream:
         ctypes.memset(target, 0, nbytes)
 
     def launch(self, kernel, grid, threads, args):
-        values = np.array(args, np.int64)
-        addresses, sizes = values.ctypes.data + 8 * np.arange(len(args)), np.full(len(args), 8)
-        assert _compiled(kernel)(grid[0], 1, threads, addresses.ctypes.data, sizes.ctypes.data, len(args))
+        _compiled(kernel).run(grid, threads, np.array(args, np.int64), backwards=True)
 
     def close(self):
         for block in self.blocks:

@@ -16,7 +16,7 @@ from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.program import Program, task_for
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops import operators
-from tests.emulation import emulated_gpu, fake_cupy
+from tests.emulation import emulated_gpu, streams
 from tests.support import assert_same, compute, outputs_of, run_on, spread
 
 
@@ -92,8 +92,8 @@ def test_a_constant_is_stored_once():
 
 
 def test_a_constant_is_uploaded_once(monkeypatch):
-    sizes, copy_later = [], fake_cupy.copy_later
-    monkeypatch.setattr(fake_cupy, "copy_later", lambda *copy: (sizes.append(copy[2]), copy_later(*copy)))
+    sizes, copy_later = [], streams.copy_later
+    monkeypatch.setattr(streams, "copy_later", lambda *copy: (sizes.append(copy[2]), copy_later(*copy)))
     array = np.arange(5003, dtype=np.float32)
     with emulated_gpu():
         pipeline = feedline.Pipeline(8)

@@ -8,8 +8,7 @@ import pytest
 
 from feedline import fn
 from feedline._schema import ENUMS
-from feedline_server.engine.device import COMPILE_OPTIONS, Gpu, GpuStream
-from feedline_server.graph.kernel import Kernel
+from feedline_server.engine.device import COMPILE_OPTIONS, GpuStream
 from feedline_server.ops.decoders.jpeg.launch import kernels_for
 from feedline_server.ops.image.map_gpu import map_kernel
 from tests.emulation import emulated_gpu
@@ -80,22 +79,3 @@ def test_every_kernel_of_the_tensor_operators_on_the_oldest_and_the_newest_gpus(
 def test_a_broken_kernel_is_reported():
     with pytest.raises(RuntimeError, match="undefined"):
         compile_for_gpu('extern "C" __global__ void k() { nothing(); }', COMPILE_OPTIONS)
-
-
-def test_the_emulation_honours_barriers_and_runs_work_late(tmp_path):
-    (tmp_path / "reverse.cu").write_text("""
-        extern "C" __global__ void reverse(T* data) {
-          __shared__ T tile[64];
-          tile[threadIdx.x] = data[blockIdx.x * 64 + threadIdx.x];
-          __syncthreads();
-          data[blockIdx.x * 64 + threadIdx.x] = tile[63 - threadIdx.x];
-        }""")
-    values, result = np.arange(128, dtype=np.float32), np.zeros(128, np.float32)
-    with emulated_gpu():
-        stream = Gpu(0).stream()
-        data = stream.upload(values)
-        stream.launch(Kernel.of(tmp_path / "reverse.cu", "reverse", T=F32), (2,), 64, [data])
-        stream.copy(result, data, result.nbytes)
-        assert not result.any()
-        stream.wait()
-    np.testing.assert_array_equal(result, values.reshape(2, 64)[:, ::-1].ravel())

@@ -96,6 +96,7 @@ class Service(contextlib.ExitStack):
         options = ["--control", self.url, "--data-root", self.data_root, "--socket-dir", self.folder, *arguments]
         program = program or (EMULATED if device == "emulated" else FEEDLINE)
         kind, env = "cpu" if device == "cpu" else "gpu", self._env | (env or {})
+        env = {"EMULATED_GPU_UNCHECKED": "1"} | env  # the tests of the operators check the same kernels
         self.worker = self.enter_context(Daemon("worker", *options, "--device", kind, program=program, env=env))
         self.address = self.worker.address = self.worker.wait_for(r"worker at (\S+)")[1]
         eventually(lambda: self.address in [worker["address"] for worker in self.client.workers()])

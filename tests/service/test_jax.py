@@ -14,7 +14,7 @@ import pytest
 import feedline
 from feedline import fn, pipeline_def, types
 from feedline._dlpack import GpuTensor, flat_at
-from tests.emulation import emulated_gpu
+from tests.emulation import emulated_gpu, memory
 from tests.service.test_delivery import whole_images
 from tests.service.test_pytorch_iterator import from_source, numbered
 from tests.support import ROOT, assert_same
@@ -140,13 +140,13 @@ def test_64_bit_values_never_wrap_round(jax, plugin, dtype, large):
 
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
 def gpu(request, jax, monkeypatch):
-    """The emulated GPU's memory is the host's, so JAX's first CPU device can stand in for it."""
+    """JAX's first CPU device stands in for the emulated GPU, and so may read its memory."""
     if request.param == "gpu":
         yield
         return
     monkeypatch.setattr("feedline._jax._cuda_devices", lambda jax: jax.devices("cpu")[:1])
     monkeypatch.setattr("feedline._dlpack.DEVICE_TYPE", 1)
-    with emulated_gpu():
+    with emulated_gpu(), memory.accessible():
         yield
         gc.collect()
 

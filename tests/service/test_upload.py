@@ -13,7 +13,7 @@ from cuda.bindings import driver
 import feedline
 from feedline import errors
 from feedline.plugin.base_iterator import BaseIterator, LastBatchPolicy
-from tests.emulation import emulated_gpu, fake_driver
+from tests.emulation import emulated_gpu, fake_driver, memory
 from tests.service.harness import contents, eventually, to_numpy
 from tests.service.test_delivery import whole_images
 from tests.support import assert_same, recipe
@@ -49,7 +49,7 @@ def uploads(cupy, monkeypatch):
 
 
 def held():
-    return len(fake_driver.allocated), len(fake_driver.pinned)
+    return len(fake_driver.allocated), len(memory.pinned)
 
 
 @both_transports

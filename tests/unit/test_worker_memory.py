@@ -15,7 +15,7 @@ from feedline_server.engine.arenas import Arena, Arenas, Block, host_block
 from feedline_server.worker import slots
 from feedline_server.worker.feed import SPARE_SLOTS, queue_depth
 from feedline_server.worker.segments import Segment
-from tests.emulation import emulated_gpu, fake_cupy
+from tests.emulation import emulated_gpu, memory
 from tests.service.harness import eventually
 
 
@@ -44,26 +44,20 @@ def test_ragged_batches_neither_overlap_nor_outgrow_the_budget():
     assert not blocks
 
 
-def test_a_gpus_memory_is_used_again_and_goes_with_its_pipeline(tmp_path):
+def test_a_gpus_memory_is_used_again_and_goes_with_its_pipeline(tmp_path, monkeypatch):
     for number in range(8):
         (tmp_path / f"{number}.jpg").write_bytes(bytes(1000 * number))
 
-    def own():
-        return {
-            address for address, memory in (fake_cupy.on_device | fake_cupy.pinned).items() if id(memory) not in old
-        }
-
-    old = {id(memory): memory for memory in (fake_cupy.on_device | fake_cupy.pinned).values()}
+    made, garbage = [], memory._garbage
+    monkeypatch.setattr(memory, "_garbage", lambda nbytes: made.append(garbage(nbytes)) or made[-1])
     with emulated_gpu():
         pipeline = feedline.Pipeline(8, prefetch_queue_depth=1)
         pipeline.set_outputs(fn.copy(fn.readers.file(file_root=tmp_path)[0].gpu()))
-        seen = set()
         for _ in range(100):
             pipeline.run()
-            seen |= own()
-        assert 0 < len(seen) < 30
+        assert 0 < len(made) < 30
         del pipeline
-        eventually(lambda: gc.collect() is not None and not own())
+        eventually(lambda: gc.collect() is not None and not (memory.on_device | memory.pinned).keys() & made)
 
 
 @pytest.fixture

@@ -52,7 +52,9 @@ class SpanBits {
       }
     }
     // The file ends here, or fill bytes hide the next marker.
-    if (kept < own + OVERLAP) put(kept, HIDDEN_MARKER, true);
+    if (kept < own + OVERLAP) put(kept++, HIDDEN_MARKER, true);
+    // `window` reads whole words, and must not see what another block left here.
+    while (kept < (own + 3) / 4 * 4 + OVERLAP) byte(kept++) = 0;
     tile.lengths[span] = own;
   }
 

@@ -67,7 +67,8 @@ extern "C" __global__ void __launch_bounds__(SPANS_A_TILE)
   __shared__ Workspace space;
   const int owner = owners[blockIdx.x];
   const Image& image = images[owner];
-  if (verdicts[owner] & UNSETTLED) return;
+  // Volatile, since other blocks are setting other bits. This one is from the launch before.
+  if (static_cast<const volatile unsigned*>(verdicts)[owner] & UNSETTLED) return;
   const Span span = spans[(long long)blockIdx.x * SPANS_A_TILE + threadIdx.x];
   space.accumulate(span.tally);
   const Tally before = tiles[blockIdx.x].before.then(threadIdx.x ? space.tallies[threadIdx.x - 1] : Tally{});
