@@ -14,7 +14,15 @@ from tests.gxx import shared_library
 HEADER = Path(__file__).with_name("cuda.hpp")
 # What CuPy 14 adds to a RawKernel's options, besides the architecture and its folders of headers.
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
-GXX = ("-g1", "-fno-plt", "-fvisibility-inlines-hidden", "-ffp-contract=off", "-fno-gnu-unique", "-fcf-protection=none", "-fno-strict-aliasing")
+GXX = (
+    "-g1",
+    "-fno-plt",
+    "-fvisibility-inlines-hidden",
+    "-ffp-contract=off",
+    "-fno-gnu-unique",
+    "-fcf-protection=none",
+    "-fno-strict-aliasing",
+)
 # These make the kernel call runtime/accesses.cpp.
 CHECKED = (
     "-fsanitize=thread,alignment",

@@ -67,6 +67,8 @@ constexpr int BLOCKS_AT_ONCE = TAPS_Z * TAPS_Y * TAPS_X <= 9 && TAPS_Z == 1 ? 3 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE)
     filter_unrolled(const Part* __restrict__ parts, long long border) {
   __shared__ Move<16> shared[MOVES];
+  // Columns beyond the result's are not loaded, yet are summed with the others before they are dropped.
+  for (int move = threadIdx.x; move < MOVES; move += THREADS) shared[move] = {};
   const Part& part = parts[blockIdx.x];
   const int own_row = threadIdx.x / 32 * ROWS, own_column = threadIdx.x % 32 * COLUMNS;
   float weights[TAPS_Z][TAPS_Y][TAPS_X];
