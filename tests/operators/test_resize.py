@@ -112,6 +112,14 @@ def test_decode_and_resize_stay_close_to_pillow(device):
     assert np.abs(np.stack(got).astype(int) - np.stack(want)).mean() < 0.3
 
 
+@pytest.mark.parametrize(("length", "size"), [(12, 9), (10, 15), (3_000_000, 1_000_003), (900_000, 1_350_000)])
+def test_nearest_picks_the_exact_pixel_along_any_length(device, length, size):
+    """Many centres lie on a pixel's edge, and a rounded step would add up."""
+    row = np.arange(length, dtype=np.float32).reshape(1, -1, 1)
+    (got,) = apply(device, lambda x: fn.resize(x, size=[1, size], interp_type=types.INTERP_NN), [row])
+    np.testing.assert_array_equal(got.ravel(), (2 * np.arange(size) + 1) * length // (2 * size))
+
+
 def test_random_resized_crop_shows_a_window_within_the_limits(device):
     y, x = np.mgrid[:200, :300].astype(np.float32)
     options = {"size": 50, "random_area": [0.2, 0.5], "random_aspect_ratio": [0.5, 1.0], "antialias": False}

@@ -18,15 +18,19 @@ struct Taps {
   float t, dt;  // the first tap's distance from the centre and the taps' spacing, in filter widths
 
   __device__ Taps(const Sample& sample, int axis, Offset index) {
-    // Double precision, so that the CPU and the GPU pick the same taps.
-    const double centre = sample.origin[axis] + index * sample.step[axis], spread = sample.spread[axis];
+    // With 32 bits behind the point, it picks the taps that the CPU does in double precision.
+    constexpr long long ONE = 1ll << 32;
+    const long long support = sample.fixed_support[axis];
+    const long long centre =
+        sample.fixed_origin[axis] + index * sample.fixed_step[axis] + (index * sample.fixed_step_rest[axis] >> 32);
     kind = sample.filter[axis];
     last_index = sample.source_extents[axis + 1] - 1;
-    const double support = spread * (kind == CUBIC ? 2 : kind == LANCZOS ? 3 : 1) - 1e-7;  // as in map_loops.py
-    first = kind == NEAREST ? int(floor(centre)) : int(floor(centre - 0.5 - support)) + 1;
-    count = kind == NEAREST ? 1 : int(ceil(centre - 0.5 + support)) - first;
-    dt = 1 / float(spread);
-    t = float(first + 0.5 - centre) * dt;
+    const int whole = centre >> 32;
+    first = kind == NEAREST ? whole : int((centre - ONE / 2 - support) >> 32) + 1;
+    count = kind == NEAREST ? 1 : int((centre - ONE / 2 + support + ONE - 1) >> 32) - first;
+    dt = sample.tap_spacing[axis];
+    // In two parts, since converting from 64 bits is as slow as a double.
+    t = fmaf(float(unsigned(centre)), -1.0f / ONE, float(first - whole) + 0.5f) * dt;
   }
 
   __device__ int index(int k) const { return min(max(first + k, 0), last_index); }

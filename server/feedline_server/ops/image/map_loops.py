@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import uint64
 
-from feedline_server.ops.image.mapping import CHANNEL, CUBIC, FRAME, GAUSSIAN, LANCZOS, NEAREST, WIDTH
+from feedline_server.ops.image.mapping import CHANNEL, CUBIC, FRAME, GAUSSIAN, LANCZOS, NEAREST, WIDTH, support_of
 from feedline_server.ops.native import inner, native
 from feedline_server.ops.vectors import Memory, Total, Value, joined, steps, vectorised
 
@@ -39,8 +39,7 @@ def _taps(sample: Any, axis: np.int64) -> tuple[np.ndarray, np.ndarray]:
     Taps beyond an edge are added to the edge's, so the loops that use these need no clamping.
     """
     kind, spread, extent = sample.filter[axis], sample.spread[axis], sample.source_extents[axis + 1]
-    # A little short, so that rounding does not decide on a tap at the very edge, where the Gaussian is not 0.
-    support = spread * (2 if kind == CUBIC else 3 if kind == LANCZOS else 1) - 1e-7
+    support = support_of(kind, spread)
     count = 1 if kind == NEAREST else min(extent, math.ceil(2 * support))
     length = sample.valid_end[axis] - sample.valid_begin[axis]
     firsts, weights, row = np.empty(length, np.int64), np.empty((length, count), np.float32), np.empty(count)

@@ -9,6 +9,7 @@ offsets count elements.
 """
 
 import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,13 +17,14 @@ import numpy as np
 from feedline_server.graph.kernel import copied
 from feedline_server.graph.ragged import Extents
 from feedline_server.ops.convert import convert
-from feedline_server.ops.native import brief
+from feedline_server.ops.native import brief, inner
 
 AXES = "FDHWC"
 FRAME, DEPTH, HEIGHT, WIDTH, CHANNEL = range(5)
 SPATIAL = slice(DEPTH, CHANNEL)
 
 NEAREST, TRIANGLE, CUBIC, LANCZOS, GAUSSIAN = range(5)
+ONE = 1 << 32
 
 # What the kernels read of one sample. Fields of three are for D, H and W.
 SAMPLE = np.dtype(
@@ -44,6 +46,12 @@ SAMPLE = np.dtype(
         ("step", np.float64, 3),
         ("spread", np.float64, 3),
         ("filter", np.int64, 3),
+        # The same for a GPU, in units of 1 / ONE, since most GPUs are 32 to 64 times slower at float64 than at float32.
+        ("fixed_origin", np.int64, 3),
+        ("fixed_step", np.int64, 3),
+        ("fixed_step_rest", np.int64, 3),  # in units of 1 / ONE**2, or its rounding would add up along a long axis
+        ("fixed_support", np.int64, 3),
+        ("tap_spacing", np.float32, 4),  # 1 / spread. The fourth only fills the struct.
     ]
 )
 
@@ -183,6 +191,13 @@ def _start(table: np.ndarray, shapes: np.ndarray, axes: np.ndarray) -> None:
             sample.origin[axis] = sample.step[axis] = sample.spread[axis] = sample.filter[axis] = 0
 
 
+@inner
+def support_of(kind: int, spread: float) -> float:
+    """How far from its centre a filter has taps."""
+    # A little short, so that rounding does not decide on a tap at the very edge, where the Gaussian is not 0.
+    return spread * (2 if kind == CUBIC else 3 if kind == LANCZOS else 1) - 1e-7
+
+
 @brief
 def _flip(table: np.ndarray, flipped: np.ndarray) -> None:
     for row in range(len(table)):
@@ -221,6 +236,12 @@ def _resample(
             sample.step[axis], sample.spread[axis], sample.filter[axis] = step, max(abs(step) * widen, 1.0), kind
             # A centre that falls on a pixel's edge belongs to that pixel, whichever way the arithmetic rounds.
             sample.origin[axis] = low[row, axis] + step / 2 + 1e-8 * (kind == NEAREST)
+
+            sample.fixed_origin[axis] = round(sample.origin[axis] * ONE)
+            sample.fixed_step[axis] = math.floor(step * ONE)
+            sample.fixed_step_rest[axis] = (step * ONE - sample.fixed_step[axis]) * ONE
+            sample.fixed_support[axis] = round(support_of(kind, sample.spread[axis]) * ONE)
+            sample.tap_spacing[axis] = 1 / sample.spread[axis]
 
 
 @brief
