@@ -2,6 +2,7 @@ import functools
 import importlib.util
 import os
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -68,7 +69,8 @@ def _no_settings_from_outside():
 def device(request):
     """Runs a test on the CPU, on the emulated GPU and, under `-m gpu`, on a real one."""
     if request.param == "emulated":
-        with emulated_gpu():
+        # With nothing to spare, each piece of a first batch is an allocation, whose end the emulation guards.
+        with emulated_gpu(), mock.patch("feedline_server.engine.arenas._MOST_SPARE_BYTES", 0):
             yield request.param
     else:
         yield request.param

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import gc
+import itertools
 import weakref
 
 import numpy as np
@@ -124,3 +125,15 @@ def test_an_arena_that_dies_in_a_cycle_gives_back_a_block_that_is_not_freed():
     del cycle
     gc.collect()
     assert len(source.idle) == 1 and not freed
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_first_batch_takes_few_allocations_and_at_most_twice_its_bytes(seed):
+    made, random = [], np.random.default_rng(seed)
+    arena = Arena(Arenas(lambda nbytes: made.append(nbytes) or Block(sum(made[:-1]), nbytes)))
+    sizes, pieces = (256 * 2 ** random.integers(0, 13, 400)).tolist(), []
+    for size in sizes:
+        pieces.append((arena.allocate(size), size))
+        assert sum(made) <= 2 * sum(size for _, size in pieces)
+    assert len(made) <= 16
+    assert all(start + size <= after for (start, size), (after, _) in itertools.pairwise(sorted(pieces)))

@@ -18,6 +18,8 @@ from feedline_server.engine.turns import FairQueue
 
 # CUDA's allocation alignment, which kernels and frameworks assume of an array's start.
 ALIGNMENT = 256
+# What an arena may allocate beyond a piece, for the pieces to come.
+_MOST_SPARE_BYTES = 64 << 20
 
 
 @dataclass(eq=False)
@@ -89,33 +91,37 @@ class Workspace(NamedTuple):
 
 
 class Arena:
-    """One batch's memory. What its block has no room for is allocated apart, and later blocks are larger."""
+    """One batch's memory. If its block runs out it adds others, up to twice its need, and later blocks are larger."""
 
     def __init__(self, source: Arenas) -> None:
         self._source = source
-        self._block: Block | None = None
-        self._beyond: list[Block] = []
+        self._filled: dict[Block, int] = {}  # the bytes taken from each block; the first is from `source`
         self._used = 0
         self._lock = threading.Lock()
 
     def allocate(self, nbytes: int) -> int:
         nbytes += -nbytes % ALIGNMENT if nbytes else ALIGNMENT
         with self._lock:
-            source, start = self._source, self._used
-            block = self._block = self._block or source.block()
-            source.lent.add(block)
-            if start + nbytes > block.nbytes:
-                self._beyond.append(source.make(nbytes))
-            self._used += nbytes
-            source.largest = max(source.largest, self._used)
-            return self._beyond[-1].address if self._beyond else block.address + start
+            source, used = self._source, self._used + nbytes
+            if not self._filled:
+                source.lent.add(block := source.block())
+                self._filled[block] = 0
+            for block, start in self._filled.items():
+                if start + nbytes <= block.nbytes:
+                    break
+            else:
+                allowed = 2 * used - sum(each.nbytes for each in self._filled)
+                block, start = source.make(max(nbytes, min(allowed, nbytes + _MOST_SPARE_BYTES))), 0
+            self._filled[block], self._used = start + nbytes, used
+            source.largest = max(source.largest, used)
+            return block.address + start
 
     def array(self, nbytes: int) -> np.ndarray:
         """For host memory."""
         return host_array(self, self.allocate(nbytes), nbytes)
 
     def __del__(self) -> None:
-        if self._block:
-            self._source.lent.discard(self._block)
-            if not self._beyond:
-                self._source.idle.append(self._block)
+        if block := next(iter(self._filled), None):
+            self._source.lent.discard(block)
+            if len(self._filled) == 1:
+                self._source.idle.append(block)
