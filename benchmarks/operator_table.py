@@ -96,9 +96,9 @@ def kernel_seconds(gpu: Gpu, pipeline: feedline.Pipeline) -> float:
     """Notes the launch for one batch, and then makes it over and over."""
     run = pipeline._built()
     batch = run._engine._prepare(run._sources.read())
-    stream, destination = gpu.stream(), gpu.array(batch.nbytes)
+    stream, destination = gpu.stream(), gpu.block(batch.nbytes)
     with mock.patch.object(stream, "launch") as noted:
-        queue_work(stream, batch, int(destination.data.ptr))
+        queue_work(stream, batch, destination.address)
     _tables = list(stream._in_use)  # or `wait` would free them
     stream.wait()
     (launch,) = noted.call_args_list
@@ -108,8 +108,8 @@ def kernel_seconds(gpu: Gpu, pipeline: feedline.Pipeline) -> float:
 def copy_rate(gpu: Gpu | None, nbytes: int) -> float:
     """Bytes read and written a second, by the GPU or by all cores."""
     if gpu:
-        source, target = gpu.array(nbytes), gpu.array(nbytes)
-        return 2 * nbytes / seconds_on(gpu, lambda stream: stream.copy(target.data.ptr, source.data.ptr, nbytes))
+        source, target = gpu.block(nbytes), gpu.block(nbytes)
+        return 2 * nbytes / seconds_on(gpu, lambda stream: stream.copy(target.address, source.address, nbytes))
     sources, targets = np.ones((2, usable_cores(), nbytes // usable_cores()), np.uint8)
     with concurrent.futures.ThreadPoolExecutor(usable_cores()) as pool:
         times = []

@@ -4,9 +4,11 @@ Memory crosses processes as a virtual-memory allocation's file descriptor. It li
 maps it, so a trainer's batch survives the worker.
 """
 
+import _thread
 import contextlib
 import ctypes
 import functools
+import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,6 +20,8 @@ from feedline.errors import DeviceError
 
 # Tells whether some queued work is done, after waiting for it if given True. Once it has said so, it is spent.
 Fence = Callable[[bool], bool]
+
+_CAPTURE_POLL_SECONDS = 0.01
 
 
 class CudaDevice:
@@ -32,11 +36,24 @@ class CudaDevice:
         self._driver = driver
         self._call("cuInit", 0)
         self._device = self._call("cuDeviceGet", ordinal)
-        self.uuid = f"GPU-{uuid.UUID(bytes=bytes(self._call('cuDeviceGetUuid', self._device).bytes))}"
+        # In CUDA 12 the call without a suffix gives every MIG instance the UUID of the whole card.
+        get_uuid = "cuDeviceGetUuid_v2" if hasattr(driver, "cuDeviceGetUuid_v2") else "cuDeviceGetUuid"
+        self.uuid = f"GPU-{uuid.UUID(bytes=bytes(self._call(get_uuid, self._device).bytes))}"
         self._descriptor_type = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+        self._sizes: dict[object, int] = {}  # of what `own` has been given and has not freed
+
+    @property
+    def allocated(self) -> int:
+        """The bytes that this process holds on the GPU through `own`."""
+        return sum(self._sizes.copy().values())
 
     def device_count(self) -> int:
         return int(self._call("cuDeviceGetCount"))
+
+    def version(self) -> str:
+        """The newest CUDA that the driver supports, such as "13.0"."""
+        major, rest = divmod(int(self._call("cuDriverGetVersion")), 1000)
+        return f"{major}.{rest // 10}"
 
     def create_shared(self, least: int) -> tuple["DeviceMemory", int]:
         """New memory of at least this size, and a descriptor for it that the caller must close."""
@@ -60,10 +77,17 @@ class CudaDevice:
                 return self._map(handle, size)
 
     def allocate(self, size: int) -> "DeviceMemory":
-        with self.current(), contextlib.ExitStack() as undo:
+        with self.current():
             pointer = int(self._call("cuMemAlloc", size))
-            undo.callback(self._call, "cuMemFree", pointer)
-            return self._owned(pointer, size, undo)
+            return self.own(pointer, size, functools.partial(self._call, "cuMemFree", pointer))
+
+    def own(self, pointer: int, size: int, free: Callable[[], object]) -> "DeviceMemory":
+        """Memory that `free` gives back."""
+        memory, key = DeviceMemory(pointer, size), object()
+        self._sizes[key] = size
+        memory.unmap = weakref.finalize(memory, self._free_when_read, key, free, memory.readers)
+        memory.unmap.atexit = False
+        return memory
 
     def allocate_pinned(self, size: int) -> np.ndarray:
         """Host bytes that the GPU reads without help from the CPU. They last until `free_pinned`."""
@@ -93,12 +117,6 @@ class CudaDevice:
     def destroy_stream(self, stream: int) -> None:
         with self.current():
             self._call("cuStreamDestroy", stream)
-
-    def leave_captures_alone(self) -> None:
-        """Without this, a wait on the calling thread would break a CUDA graph that another is capturing."""
-        with self.current():
-            relaxed = self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            self._call("cuThreadExchangeStreamCaptureMode", relaxed)
 
     def upload(self, target: int, source: int, nbytes: int, stream: int) -> None:
         """Copy from pinned memory, and wait for it."""
@@ -132,6 +150,18 @@ class CudaDevice:
             self._call("cuEventRecord", event, stream)
             return event
 
+    def fence_from_aside(self, stream: int) -> Fence:
+        """Behind all that is queued on another thread's stream. It waits while a graph is being captured there."""
+        with self.current():
+            while True:
+                if not self._is_capturing(stream):
+                    event = self.record(stream, sleep=True)
+                    # A capture that began just before would be broken by a wait for this event.
+                    if not self._is_capturing(stream):
+                        return functools.partial(self.passed, event)
+                    self._call("cuEventDestroy", event)
+                time.sleep(_CAPTURE_POLL_SECONDS)
+
     def passed(self, event: Any, wait: bool) -> bool:
         with self.current():
             if not wait and self._driver.cuEventQuery(event)[0] == self._driver.CUresult.CUDA_ERROR_NOT_READY:
@@ -159,10 +189,18 @@ class CudaDevice:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Make this the thread's device for the block, without touching any other."""
+        """Make this the thread's device for the block, without touching any other.
+
+        Outside such a block, allocating, freeing or waiting would break a CUDA graph that any thread is capturing.
+        """
         self._call("cuCtxPushCurrent", self._context)
         try:
-            yield
+            relaxed = self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            mode = self._call("cuThreadExchangeStreamCaptureMode", relaxed)
+            try:
+                yield
+            finally:
+                self._call("cuThreadExchangeStreamCaptureMode", mode)
         finally:
             self._call("cuCtxPopCurrent")
 
@@ -184,19 +222,29 @@ class CudaDevice:
             self._call("cuMemMap", pointer, size, 0, handle, 0)
             undo.callback(self._call, "cuMemUnmap", pointer, size)
             self._call("cuMemSetAccess", pointer, size, [access], 1)
-            return self._owned(pointer, size, undo)
+            return self.own(pointer, size, undo.pop_all().close)
 
-    def _owned(self, pointer: int, size: int, undo: contextlib.ExitStack) -> "DeviceMemory":
-        memory = DeviceMemory(pointer, size)
-        memory.unmap = weakref.finalize(memory, self._unmap, undo.pop_all())
-        memory.unmap.atexit = False
-        return memory
+    def _free_when_read(self, key: object, free: Callable[[], object], readers: list[Callable[[], object]]) -> None:
+        def wait_and_free() -> None:
+            # These fail only in a forked child or a broken context, where nothing runs and nothing is left to free.
+            for wait in readers:
+                with contextlib.suppress(Exception):
+                    wait()
+            with contextlib.suppress(Exception), self.current():
+                free()
+                del self._sizes[key]
 
-    def _unmap(self, undo: contextlib.ExitStack) -> None:
-        # This fails only in a forked child or a broken context, where there is nothing left to free.
-        with contextlib.suppress(DeviceError), self.current():
-            self._call("cuCtxSynchronize")  # unlike cudaFree, unmapping does not wait for queued readers
-            undo.close()
+        if readers:
+            # A finalizer must not wait, since its thread may be capturing. Nor may it take the locks of `threading`.
+            _thread.start_new_thread(wait_and_free, ())
+        else:
+            wait_and_free()
+
+    def _is_capturing(self, stream: int) -> bool:
+        status, *capture = self._driver.cuStreamIsCapturing(stream)
+        if status == self._driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:  # one that takes turns with it is
+            return True
+        return bool(capture) and bool(capture[0])
 
     def _locate(self, location: Any) -> None:
         location.type = self._driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -213,13 +261,18 @@ class CudaDevice:
 
 
 class DeviceMemory:
-    """GPU memory, or a mapping of another process's. It ends with `unmap()` or with this object."""
+    """GPU memory, or a mapping of another process's. It ends with `unmap()` or with this object.
+
+    Freeing does not wait for the GPU. Whoever queues work on the memory and may let go of it sooner puts a call in
+    `readers` that waits for that work.
+    """
 
     unmap: weakref.finalize
 
     def __init__(self, pointer: int, size: int) -> None:
         self.pointer = pointer
         self.size = size
+        self.readers: list[Callable[[], object]] = []
 
 
 @functools.cache

@@ -3,8 +3,8 @@
 import functools
 import importlib
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,11 @@ from feedline._cuda import CudaDevice, Fence
 from feedline._schema import brief
 from feedline._span import Span
 from feedline.errors import ArgumentError
+
+
+class Stream(NamedTuple):
+    handle: int
+    owner: object  # the framework's object, with which the stream may end
 
 
 class Framework:
@@ -62,7 +67,7 @@ class Framework:
     def copy_on_gpu(self, gpu: CudaDevice, address: int, span: Span) -> Any:
         """An output in the framework's own memory. The source must last until the next `fence` has passed."""
         flat, target = self._empty_on_gpu(gpu.ordinal, span.size, span.dtype)
-        gpu.copy(target, address, span.nbytes, self._current_stream(gpu.ordinal))
+        gpu.copy(target, address, span.nbytes, self._current_stream(gpu.ordinal).handle)
         return span.cut(flat)
 
     def view_on_gpu(self, ordinal: int, exporter: object) -> Any:
@@ -71,13 +76,18 @@ class Framework:
 
     def fence(self, gpu: CudaDevice) -> Fence:
         """Behind all that the trainer has queued so far."""
-        return functools.partial(gpu.passed, gpu.record(self._current_stream(gpu.ordinal)))
+        return functools.partial(gpu.passed, gpu.record(self._current_stream(gpu.ordinal).handle))
+
+    def reader(self, gpu: CudaDevice) -> Callable[[], object]:
+        """A call for another thread. It waits for what will have been queued by then, on this stream or the default."""
+        stream = self._current_stream(gpu.ordinal)
+        return lambda: [gpu.fence_from_aside(handle)(True) for handle in {stream.handle, 0}]
 
     def _empty_on_gpu(self, ordinal: int, count: int, dtype: np.dtype) -> tuple[Any, int]:
         """A flat array and its address."""
         raise NotImplementedError
 
-    def _current_stream(self, ordinal: int) -> int:
+    def _current_stream(self, ordinal: int) -> Stream:
         raise NotImplementedError
 
     def _current_gpu(self) -> int:

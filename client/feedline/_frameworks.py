@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._framework import Framework
+from feedline._framework import Framework, Stream
 from feedline._jax import Jax
 from feedline._schema import check_value
 from feedline._span import Span
@@ -45,8 +45,9 @@ class _Torch(Framework):
     def view_on_gpu(self, ordinal: int, exporter: object) -> Any:
         return self._import().as_tensor(exporter, device=f"cuda:{ordinal}")
 
-    def _current_stream(self, ordinal: int) -> int:
-        return self._import().cuda.current_stream(ordinal).cuda_stream
+    def _current_stream(self, ordinal: int) -> Stream:
+        stream = self._import().cuda.current_stream(ordinal)
+        return Stream(stream.cuda_stream, stream)
 
     def _current_gpu(self) -> int:
         cuda = self._import().cuda
@@ -81,9 +82,10 @@ class _CuPy(Framework):
         with self._on(ordinal) as cupy:
             return cupy.asarray(exporter)
 
-    def _current_stream(self, ordinal: int) -> int:
+    def _current_stream(self, ordinal: int) -> Stream:
         with self._on(ordinal) as cupy:
-            return cupy.cuda.get_current_stream().ptr
+            stream = cupy.cuda.get_current_stream()
+        return Stream(stream.ptr, stream)
 
     def _current_gpu(self) -> int:
         try:

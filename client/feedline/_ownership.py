@@ -6,6 +6,7 @@ An upload buffer counts as a GPU slot.
 """
 
 import collections
+import functools
 import queue
 import weakref
 from collections.abc import Callable, Sequence
@@ -74,13 +75,19 @@ class Ownership:
         viewed = self._viewed()  # counted first, so a view that dies just now is not missed altogether
         while not self._dropped.empty():
             slot = self._dropped.get()
-            self._draining.append((slot, self._framework.fence(slot.gpu)))
+            self._draining.append((slot, fence := self._framework.fence(slot.gpu)))
+            slot.memory.readers[:] = [functools.partial(fence, True)]
         while self._draining:
             slot, passed = self._draining[0]
             if not passed(everything or viewed + len(self._draining) > self._spare_slots):
                 break
             self._draining.popleft()
+            slot.memory.readers.clear()
             slot.release()
+
+    def close(self) -> None:
+        self.settle(everything=True)
+        self._dropped = queue.SimpleQueue()  # so that the slots of the remaining views end with them
 
     def _take_from_gpu(self, slot: _GpuSlot, spans: Sequence[Span]) -> list[Any]:
         framework, gpu, outputs = self._framework, slot.gpu, []
@@ -91,6 +98,8 @@ class Ownership:
                 slot.release()
         lease, view = _Lease(), self._zero_copy and framework.gives_gpu_views and self._may_view()
         self._views.append(weakref.finalize(lease, self._dropped.put, slot))
+        if view:  # it may outlive the loader, and then no `settle` comes
+            slot.memory.readers[:] = [framework.reader(gpu)]
         try:
             for span in spans:
                 address = slot.memory.pointer + span.offset
@@ -102,7 +111,7 @@ class Ownership:
                     outputs.append(framework.copy_on_gpu(gpu, address, span))
         finally:
             del lease
-        self.settle()  # so that the fence of a copy lies right behind it, on the same stream
+            self.settle()  # so that the fence of a copy lies right behind it, on the same stream
         return outputs
 
     def _download(self, slot: _GpuSlot, span: Span) -> Any:

@@ -121,7 +121,7 @@ class WorkerPool:
             for stream in self.streams:
                 stack.callback(stream.close)
             for ownership in self._streams.values():
-                ownership.settle(everything=True)
+                ownership.close()
 
     def _best_streams(self) -> list[WorkerStream]:
         """Those that get steps. While one has been timed, a newcomer first gets a trial."""
@@ -210,6 +210,6 @@ class WorkerPool:
         ownership = self._streams.pop(stream)
         self.nearest = next(iter(self._streams))
         try:
-            ownership.settle(everything=True)
+            ownership.close()
         finally:
             stream.abandon()

@@ -87,7 +87,6 @@ class Uploader:
 
     def _begin(self) -> int:
         if self._stream is None:
-            self.gpu.leave_captures_alone()
             self._stream = self.gpu.create_stream()
         return self._stream
 

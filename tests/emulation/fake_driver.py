@@ -53,6 +53,11 @@ def cuInit(flags):
 
 
 @call_without_context
+def cuDriverGetVersion():
+    return 13000
+
+
+@call_without_context
 def cuDeviceGetCount():
     return 1
 

@@ -3,11 +3,15 @@
 Device memory is passed around as plain addresses. Tests run this module on a stand-in for CuPy.
 """
 
+import collections
 import contextlib
+import functools
 import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +45,7 @@ class Gpu:
         self._cupy = cupy
         self.ordinal = ordinal
         self._kernels: dict[Kernel, Any] = {}
-        self._compiling = threading.Lock()
+        self._compiling: dict[Kernel, threading.Lock] = {}
         self._in_this_thread = threading.local()
         self._residents: dict[int, Block] = {}  # by the id of the host array
         self._uploading = threading.Lock()
@@ -67,7 +71,8 @@ class Gpu:
     def block(self, nbytes: int) -> Block:
         """Device memory. Getting and dropping it is slow."""
         runtime = self._cupy.cuda.runtime
-        return self._owned(self._call(runtime.malloc, nbytes), nbytes, runtime.free)
+        address = self._call(runtime.malloc, nbytes)
+        return Block(address, nbytes, self.driver.own(address, nbytes, functools.partial(runtime.free, address)))
 
     def pinned(self, nbytes: int) -> np.ndarray:
         """Host bytes that the GPU can copy without help from the CPU. Getting and dropping them is slow."""
@@ -83,24 +88,15 @@ class Gpu:
             return lambda: None  # copies still work, only slower
         return lambda: _release(self.driver, runtime.hostUnregister, address)
 
-    def array(self, nbytes: int) -> Any:
-        """Device bytes as a CuPy array, to be written on any stream."""
-
-        def empty() -> Any:
-            array = self._cupy.empty(nbytes, np.uint8)
-            # The pool may hand out memory that work queued by its last owner still reads.
-            self._cupy.cuda.get_current_stream().synchronize()
-            return array
-
-        return self._call(empty)
+    def array(self, owner: object, address: int, nbytes: int) -> Any:
+        """Device bytes as a CuPy array, which keeps `owner` alive for as long as any view of it lives."""
+        interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 3}
+        return self._call(self._cupy.asarray, SimpleNamespace(__cuda_array_interface__=interface, owner=owner))
 
     def _pinned_block(self, nbytes: int) -> Block:
         runtime = self._cupy.cuda.runtime
-        return self._owned(self._call(runtime.hostAlloc, nbytes, runtime.hostAllocPortable), nbytes, runtime.freeHost)
-
-    def _owned(self, address: int, nbytes: int, free: Callable[[int], None]) -> Block:
-        block = Block(address, nbytes)
-        weakref.finalize(block, _release, self.driver, free, address).atexit = False
+        block = Block(self._call(runtime.hostAlloc, nbytes, runtime.hostAllocPortable), nbytes)
+        weakref.finalize(block, _release, self.driver, runtime.freeHost, block.address).atexit = False
         return block
 
     def _resident(self, array: np.ndarray) -> int:
@@ -117,10 +113,13 @@ class Gpu:
             return self._residents[id(array)].address
 
     def _compiled(self, kernel: Kernel) -> Any:
-        with self._compiling:
+        if (compiled := self._kernels.get(kernel)) is not None:
+            return compiled
+        # A lock for each kernel, so that only those who need this one wait for it.
+        with self._compiling.setdefault(kernel, threading.Lock()):
             if kernel not in self._kernels:
                 compiled = self._cupy.RawKernel(kernel.source(), kernel.name, options=COMPILE_OPTIONS)
-                compiled.compile()
+                self._call(compiled.compile)
                 self._kernels[kernel] = compiled
             return self._kernels[kernel]
 
@@ -157,7 +156,10 @@ def _release(driver: CudaDevice, free: Callable[[int], None], address: int) -> N
 
 
 class GpuStream:
-    """One batch's work. It keeps every buffer that the work touches until `wait` has returned."""
+    """One batch's work. It keeps every buffer that the work touches until `wait` has returned.
+
+    From a call of `after` on, calls to CUDA are held back, and made by the thread that finishes the host's work.
+    """
 
     def __init__(self, gpu: Gpu, lane: _Lane, workspace: Workspace) -> None:
         self._gpu = gpu
@@ -166,6 +168,9 @@ class GpuStream:
         self._scratch, self._tables = Arena(workspace.scratch), Arena(workspace.tables)
         self._in_use: list[object] = [self._scratch, self._tables]
         self._is_closed = False
+        self._held = collections.deque[Future[None] | Callable[[], object]]()
+        self._all_queued = threading.Event()
+        self._errors: list[FeedlineError] = []  # of calls that were held back
         gpu._call(lane.began.record, lane.stream)
 
     def allocate(self, nbytes: int) -> int:
@@ -191,31 +196,37 @@ class GpuStream:
         self._in_use += [target, source]
         to = target if isinstance(target, int) else target.ctypes.data
         start = source if isinstance(source, int) else source.ctypes.data
-        self._gpu._call(self._runtime.memcpyAsync, to, start, nbytes, self._runtime.memcpyDefault, self._stream.ptr)
+        self._queue(self._runtime.memcpyAsync, to, start, nbytes, self._runtime.memcpyDefault, self._stream.ptr)
 
     def clear(self, target: int, nbytes: int) -> None:
-        self._gpu._call(self._runtime.memsetAsync, target, 0, nbytes, self._stream.ptr)
+        self._queue(self._runtime.memsetAsync, target, 0, nbytes, self._stream.ptr)
 
     def launch(self, kernel: Kernel, grid: tuple[int, ...], threads: int, args: Sequence[int | np.generic]) -> None:
-        def queue_kernel() -> None:
+        def queue_kernel(compiled: Any) -> None:
             with self._stream:
-                self._gpu._compiled(kernel)(grid, (threads,), values)
+                compiled(grid, (threads,), values)
 
         if all(grid):
             values = tuple([np.int64(arg) if isinstance(arg, int) else arg for arg in args])
-            self._gpu._call(queue_kernel)
+            self._queue(queue_kernel, self._gpu._compiled(kernel))
+
+    def after(self, host_work: Future[None]) -> None:
+        if not host_work.done():
+            self._held.append(host_work)
 
     def close(self) -> None:
         """Nothing more will be queued. Without this, the time until `wait` is called counts as the GPU's."""
         if not self._is_closed:
-            self._gpu._call(self._lane.ended.record, self._stream)
+            self._queue(self._lane.ended.record, self._stream)
             self._is_closed = True
+            self._queue_held()
 
     def wait(self) -> float:
         """Returns the seconds from the start of the work to its end, by the GPU's clock."""
 
         def milliseconds() -> float:
             self.close()
+            self._all_queued.wait()
             self._lane.ended.synchronize()
             return self._gpu._cupy.cuda.get_elapsed_time(self._lane.began, self._lane.ended)
 
@@ -223,4 +234,25 @@ class GpuStream:
         del self._scratch, self._tables
         self._in_use.clear()
         self._gpu._idle_lanes.put(self._lane)
+        if self._errors:
+            raise self._errors.pop(0)
         return elapsed / 1000
+
+    def _queue(self, function: Callable[..., Any], *args: object) -> None:
+        if self._held:
+            self._held.append(functools.partial(self._gpu._call, function, *args))
+        else:
+            self._gpu._call(function, *args)
+
+    def _queue_held(self, _finished: object = None) -> None:
+        while self._held:
+            item = self._held.popleft()
+            if isinstance(item, Future):
+                if item.done():
+                    continue
+                return item.add_done_callback(self._queue_held)
+            try:
+                item()
+            except FeedlineError as error:  # the last call is still made, so that `wait` waits for what was queued
+                self._errors.append(type(error)(*error.args))
+        self._all_queued.set()

@@ -19,7 +19,8 @@ from feedline_server.engine.cursor import Cursor
 from feedline_server.engine.dataset import list_dataset
 from feedline_server.engine.prefetch import Job, Prefetcher
 from feedline_server.engine.program import BadSampleError, Prepared, Program, task_for
-from feedline_server.engine.recycling import Recycler
+from feedline_server.engine.recycling import GpuRecycler, Recycler
+from feedline_server.engine.self_test import choose_gpu
 from feedline_server.engine.user_code import learn_types, load_code, typed_for
 from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import DeviceRagged, Ragged, Spec, Stored
@@ -89,7 +90,7 @@ class LocalRun:
     def _begin(self, epoch: int, order: Iterator[Rows] | None) -> None:
         depth, gpu = self._graph.document.depth, self._engine.gpu
         self._next_rows = Cursor(self._graph, epoch).take if order is None else lambda _: [*itertools.islice(order, 1)]
-        allocate = gpu.array if gpu else Recycler(depth.gpu_size).allocate
+        allocate = (GpuRecycler(gpu, depth.gpu_size) if gpu else Recycler(depth.gpu_size)).allocate
         in_turn = bool(self.external_sources)
         self._prefetcher = Prefetcher(self._engine, depth, lambda nbytes: _Buffer(allocate(nbytes)), in_turn)
         self.stop = self._prefetcher.stop

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -69,6 +70,9 @@ class Stream(Protocol):
 
     def launch(self, kernel: Kernel, grid: tuple[int, ...], threads: int, args: Sequence[int | np.generic]) -> None:
         """Queue a kernel. A Python int is passed as 64 bits, which suits addresses and sizes."""
+
+    def after(self, host_work: Future[None]) -> None:
+        """What is queued from now on starts when this has ended, well or not. The caller does not wait."""
 
 
 @dataclass(frozen=True)

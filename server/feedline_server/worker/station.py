@@ -84,6 +84,7 @@ class Station:
             "memory_budget": self.memory.limit + self._file_bytes,
             "gpu_memory_used": self.gpu_memory.used,
             "gpu_memory_budget": self.gpu_memory.limit,
+            "gpu_memory_allocated": self.engine.gpu.driver.allocated if self.engine.gpu else 0,
         }
 
     def turn_of(self, caller: str) -> FairQueue:

@@ -46,8 +46,8 @@ class GpuDecoding:
         if len(self._layout.rows):
             queue_decoding(stream, self._layout, self._pictures.output_type, files, out, self._verdicts)
         for rows, pixels, decoding in self._jobs:
-            if decoding.exception() is None:
-                stream.copy(out.pointer + int(out.offsets[rows.start]) * out.dtype.itemsize, pixels.data, pixels.nbytes)
+            stream.after(decoding)
+            stream.copy(out.pointer + int(out.offsets[rows.start]) * out.dtype.itemsize, pixels.data, pixels.nbytes)
 
     def review(self) -> bool:
         """Raise for a bad file. Return whether the batch must be queued again."""
