@@ -34,6 +34,7 @@ from feedline_server.engine.dataset import list_dataset
 from feedline_server.engine.device import Gpu
 from feedline_server.engine.prefetch import Prefetcher
 from feedline_server.engine.program import Program, task_for
+from feedline_server.worker.feed import queue_depth
 
 PEER = "Python loop, reads only"
 
@@ -64,7 +65,7 @@ def worker(engine: Engine, folder: Path, pipeline: feedline.Pipeline, reviews: b
     if not reviews:  # kernels that have not run leave nothing to review
         for op in program.operators:
             vars(op)["review"] = lambda params: False
-    depth, rows = graph.document.depth, graph.document.batch_size
+    depth, rows = queue_depth(graph.document.depth, on_gpu=True), graph.document.batch_size
     slot = functools.cache(engine.gpu.workspace().scratch.make)
     prefetcher = Prefetcher[Any](engine, depth, lambda nbytes: SimpleNamespace(target=slot(nbytes).address))
     upcoming = (Rows(0, e, start, rows) for e in itertools.count() for start in range(0, len(listing) - rows + 1, rows))
@@ -120,7 +121,7 @@ def measure(run: Contender, batches: int) -> tuple[float, float, float]:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--batch-size", type=int, default=256)
-    parser.add_argument("--depth", type=int, default=4, help="the pipeline's prefetch_queue_depth")
+    parser.add_argument("--depth", type=int, default=queue_depth(None, on_gpu=True).gpu_size, help="of the queues")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--batches", type=int, default=100, help="for each contender in each round")
     options = parser.parse_args()

@@ -22,6 +22,7 @@ from workload import jpeg_files, parser_for, recipe
 
 import feedline
 from feedline_server.cli.local_service import local_service
+from feedline_server.worker.feed import queue_depth
 from feedline_server.worker.settings import WorkerSettings
 
 MIB = 1 << 20
@@ -94,7 +95,7 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--batch-size", type=int, help="default: 256 on a GPU and 8 on the CPU")
     parser.add_argument("--batches", type=int, default=10_000)
-    parser.add_argument("--depth", type=int, default=2, help="the pipeline's prefetch_queue_depth")
+    parser.add_argument("--depth", type=int, help="the pipeline's prefetch_queue_depth; default: the worker's choice")
     parser.add_argument("--samples", type=int, default=50_000, help="in the smaller data set")
     parser.add_argument("--cache-mib", type=int, default=0, help="the worker's --file-cache")
     options = parser.parse_args()
@@ -122,7 +123,8 @@ def main() -> None:
         with warm_worker(scratch / "x10", pipeline, options.device, cache) as (_, worker):
             larger = memory_of(worker, on_gpu)["Host"]
 
-    print(f"Batch {rows}, depth {options.depth}, device {options.device}. MiB: a base, and the growth from it\n")
+    depth = queue_depth(None, on_gpu).gpu_size if options.depth is None else options.depth
+    print(f"Batch {rows}, depth {depth}, device {options.device}. MiB: a base, and the growth from it\n")
     titles = ["Base", *(f"Batch {mark:,}" for mark in marks), "Highest", "Budget", "Loader closed"]
     print(f"| | {' | '.join(titles)} |\n{'|---' * (len(titles) + 1)}|")
     highest = {kind: max(each[kind] for each in seen.values()) - base[kind] for kind in base}

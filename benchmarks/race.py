@@ -23,8 +23,10 @@ from pathlib import Path
 from typing import Any
 
 import feedline
+from feedline._settings import DEFAULT_DEPTH
 from feedline_server.cli.local_service import local_service
 from feedline_server.engine.cpu import usable_cores
+from feedline_server.worker.feed import queue_depth
 from feedline_server.worker.settings import WorkerSettings
 
 
@@ -34,13 +36,14 @@ class Settings:
 
     threads: int
     pipelines: int = 1
-    depth: int = 2
+    depth: int | None = None  # None leaves it to the package
     mmap: bool = True
     hardware_load: float | None = None  # the share of a GPU's JPEG engines; None on the CPU
 
     def for_pipeline(self) -> dict[str, Any]:
         device_id = None if self.hardware_load is None else 0
-        return {"num_threads": self.threads, "prefetch_queue_depth": self.depth, "device_id": device_id}
+        depth = {} if self.depth is None else {"prefetch_queue_depth": self.depth}
+        return {"num_threads": self.threads, "device_id": device_id, **depth}
 
 
 # Builds one definition with Feedline or with DALI. It crosses to other processes, so it must pickle.
@@ -75,7 +78,7 @@ class Race:
             os.sched_setaffinity(0, allowed[: options.cores])  # which every process started from here inherits
         self._options, self._on_gpu = options, on_gpu
         self.cores = usable_cores()
-        self._plain = Settings(self.cores, depth=4, hardware_load=0.65) if on_gpu else Settings(self.cores)
+        self._plain = Settings(self.cores, hardware_load=0.65 if on_gpu else None)
         print(f"batch {options.batch_size}, {self.cores} cores, {'GPU' if on_gpu else 'CPU'}")
 
     def has_peer(self, module: str) -> bool:
@@ -95,7 +98,7 @@ class Race:
             local_service([folder], Path(state), settings, quiet=True) as service,
         ):
             feedline.connect(service.url).register("race", graph(feedline, self._plain))
-            ahead = 2 * self._plain.depth
+            ahead = queue_depth(None, self._on_gpu).total
             yield [Contender(f"Feedline over {way}", partial(_loader, service.url, way), ahead) for way in transports]
             if hits := sum(worker["usage"]["cache_hits"] for worker in feedline.connect(service.url).workers()):
                 raise RuntimeError(f"the rates through the service are void: {hits} batches came from its cache")
@@ -152,7 +155,9 @@ class Race:
 
 def _in_process(name: str, package: str, graph: Graph, settings: Settings) -> Contender:
     queues = 2 if package == "feedline" else 1  # which has one of that depth behind each stage
-    return Contender(name, partial(_pipelines, package, graph, settings), queues * settings.depth)
+    return Contender(
+        name, partial(_pipelines, package, graph, settings), queues * (settings.depth or DEFAULT_DEPTH.gpu_size)
+    )
 
 
 def _pipelines(package: str, graph: Graph, settings: Settings) -> list[Iterator[Any]]:

@@ -30,6 +30,10 @@ class QueueDepth(NamedTuple):
         return self.cpu_size + self.gpu_size
 
 
+# For a pipeline that names none, except on a GPU worker.
+DEFAULT_DEPTH = QueueDepth(2, 2)
+
+
 def check_batch_size(value: Any) -> int:
     return check_value("batch_size", value, "int", minimum=1, maximum=MAX_BATCH_SIZE)
 
@@ -38,10 +42,12 @@ def check_seed(value: Any) -> int:
     return 0 if value is None else max(0, check_value("seed", value, "int", minimum=-1))
 
 
-def check_queue_depth(value: Any) -> QueueDepth:
+def check_queue_depth(value: Any) -> QueueDepth | None:
     def size(name: str, item: Any) -> int:
         return check_value(name, item, "int", minimum=1, maximum=MAX_QUEUE_DEPTH)
 
+    if value is None:
+        return None
     if not isinstance(value, Mapping):
         both = size("prefetch_queue_depth", value)
         return QueueDepth(both, both)

@@ -64,6 +64,7 @@ class Pipeline:
         device_id: The GPU for an in-process run of a graph with `device=` or `.gpu()` hints.
         seed: Fixes the order and every random draw. None and -1 mean 0.
         prefetch_queue_depth: Batches to prepare ahead: one number, or `{"cpu_size": n, "gpu_size": m}`.
+            The default is 4 on a GPU worker, and otherwise 2.
         output_names: Names by which a Batch gives its outputs.
         output_dtype: The type that every output must have, or a list with a type or None for each.
         output_ndim: The same for the number of axes of their samples.
@@ -80,7 +81,7 @@ class Pipeline:
         device_id: int | None = None,
         seed: int | None = None,
         *,
-        prefetch_queue_depth: int | Mapping[str, int] = 2,
+        prefetch_queue_depth: int | Mapping[str, int] | None = None,
         output_names: Sequence[str] | None = None,
         output_dtype: Any = None,
         output_ndim: int | Sequence[int | None] | None = None,
@@ -137,7 +138,7 @@ class Pipeline:
             "format": PIPELINE_FORMAT,
             "batch_size": self.batch_size,
             "seed": self.seed,
-            "prefetch_queue_depth": self._depth._asdict(),
+            **({} if self._depth is None else {"prefetch_queue_depth": self._depth._asdict()}),
             **({} if self._names is None else {"output_names": self._names}),
             **self._structure,
         }

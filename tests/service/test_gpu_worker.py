@@ -68,7 +68,7 @@ def test_zero_copy_gives_views_of_a_few_slots(gpu_service, framework):
         for batch in loader:
             slots = [memory.pointer for _, memory in list(loader._pool.nearest._receiver._by_slot.values())]
             assert batch[0].__cuda_array_interface__["data"][0] in slots
-        assert len(slots) <= 4
+        assert len(slots) <= 6  # the depth of 4, and the two that a trainer may hold
 
 
 def test_ragged_batches_outgrow_their_slots(gpu_service, data_root, framework):

@@ -68,7 +68,7 @@ def threads():
 
 
 def slots_for(burst):
-    count = queue_depth(QueueDepth(1, 1), burst).gpu_size + SPARE_SLOTS
+    count = queue_depth(QueueDepth(1, 1), False, burst).gpu_size + SPARE_SLOTS
     vault = type("Vault", (), {"deposit": lambda self, segment: b""})()
     return count, slots.SlotPool(count, lambda size: Segment(size, 0, None), vault, burst)
 

@@ -13,7 +13,14 @@ from feedline._bad_samples import Skips
 from feedline._checkpoint import check_counter
 from feedline._client import Client, _as_json
 from feedline._schema import brief, check_value
-from feedline._settings import MAX_QUEUE_DEPTH, QueueDepth, check_batch_size, check_pipeline_name, check_seed
+from feedline._settings import (
+    DEFAULT_DEPTH,
+    MAX_QUEUE_DEPTH,
+    QueueDepth,
+    check_batch_size,
+    check_pipeline_name,
+    check_seed,
+)
 from feedline._transports import TRANSPORTS
 from feedline.errors import ArgumentError, DeviceError
 from feedline.pipeline import Pipeline
@@ -251,7 +258,9 @@ def _source(
     settings = {key: options[key] for key in ("batch_size", "seed") if key in options}
     if not isinstance(pipeline, Pipeline):
         pipeline = Pipeline.deserialize(_as_json(pipeline), **settings)
-    pipeline = pipeline._with(prefetch_queue_depth={**pipeline._depth._asdict(), **depth}, **settings, **local)
+    if depth:
+        settings["prefetch_queue_depth"] = {**(pipeline._depth or DEFAULT_DEPTH)._asdict(), **depth}
+    pipeline = pipeline._with(**settings, **local)
     if client is None:
         return local_source(pipeline)
     name = stable_name(pipeline)

@@ -11,6 +11,7 @@ import numpy as np
 
 from feedline._external_source import Samples
 from feedline._order import Rows
+from feedline._settings import DEFAULT_DEPTH
 from feedline.errors import DataError
 from feedline_server.data.roots import Roots
 from feedline_server.engine.analysis import CheckedGraph
@@ -63,7 +64,8 @@ class LocalRun:
             gpu, reason = choose_gpu("auto", device_id or 0)
             log.info("the pipeline runs on %s", reason)
         self.external_sources = graph.external_sources
-        self.window = graph.document.depth.total
+        self._depth = graph.document.depth or DEFAULT_DEPTH
+        self.window = self._depth.total
         self._engine = Engine(gpu, threads)
         learn_types(graph, self._engine)
         self._workspace = self._engine.workspace()
@@ -88,7 +90,7 @@ class LocalRun:
         }
 
     def _begin(self, epoch: int, order: Iterator[Rows] | None) -> None:
-        depth, gpu = self._graph.document.depth, self._engine.gpu
+        depth, gpu = self._depth, self._engine.gpu
         self._next_rows = Cursor(self._graph, epoch).take if order is None else lambda _: [*itertools.islice(order, 1)]
         allocate = (GpuRecycler(gpu, depth.gpu_size) if gpu else Recycler(depth.gpu_size)).allocate
         in_turn = bool(self.external_sources)

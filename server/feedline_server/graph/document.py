@@ -50,7 +50,7 @@ class Node:
 class Document:
     batch_size: int
     seed: int
-    depth: QueueDepth
+    depth: QueueDepth | None  # None leaves it to whoever runs the pipeline
     nodes: list[Node]  # as written
     running_order: list[Node]  # only those that an output depends on, producers first
     outputs: list[str]
@@ -61,7 +61,7 @@ class Document:
             "format": PIPELINE_FORMAT,
             "batch_size": self.batch_size,
             "seed": self.seed,
-            "prefetch_queue_depth": self.depth._asdict(),
+            **({} if self.depth is None else {"prefetch_queue_depth": self.depth._asdict()}),
             "outputs": self.outputs,
             **({} if self.output_names == self.outputs else {"output_names": self.output_names}),
             "nodes": [node.to_json() for node in self.nodes],
@@ -117,7 +117,7 @@ def parse_document(data: Mapping[str, Any], schemas: Mapping[str, OperatorSchema
         names = check_value("output_names", data["output_names"], "str", many=True)
         if len(set(names)) != len(outputs) or len(names) != len(outputs):
             raise ArgumentError(f"'output_names' must hold {len(outputs)} different names, not {brief(names)}.")
-    depth = check_queue_depth(data.get("prefetch_queue_depth", 2))
+    depth = check_queue_depth(data.get("prefetch_queue_depth"))
     return Document(batch_size, check_seed(data.get("seed")), depth, nodes, _order(nodes, outputs), outputs, names)
 
 

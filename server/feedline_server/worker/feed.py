@@ -13,7 +13,7 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from feedline._order import Rows
-from feedline._settings import MAX_BATCH_SIZE, QueueDepth, check_pipeline_name
+from feedline._settings import DEFAULT_DEPTH, MAX_BATCH_SIZE, QueueDepth, check_pipeline_name
 from feedline._status import encode_error
 from feedline.errors import ArgumentError, FeedlineError, LimitError
 from feedline.v1 import worker_pb2 as wire
@@ -33,6 +33,8 @@ log = logging.getLogger("feedline.worker")
 
 MAX_COUNTER = 1 << 62
 _MOST_TRANSPORTS = 16
+# A batch's Huffman decoding lasts as long as its slowest file, and leaves most of a GPU idle unless others overlap it.
+_GPU_DEPTH = QueueDepth(4, 4)
 
 _Message = TypeVar("_Message", bound=Message)
 
@@ -53,7 +55,7 @@ def serve_feed(requests: Iterator[wire.FeedRequest], station: Station) -> Genera
                 "Use client.runner."
             )
         member = stack.enter_context(station.sharing.joining((program, on_error)))
-        depth = queue_depth(program.graph.document.depth, engine.burst)
+        depth = queue_depth(program.graph.document.depth, engine.gpu is not None, engine.burst)
         with contextlib.ExitStack() as probes:
             yield wire.FeedResponse(
                 opened=wire.Opened(
@@ -85,8 +87,9 @@ def parser_of(kind: type[_Message]) -> Callable[[bytes], _Message]:
     return parse
 
 
-def queue_depth(asked: QueueDepth, burst: int) -> QueueDepth:
+def queue_depth(asked: QueueDepth | None, on_gpu: bool, burst: int = 1) -> QueueDepth:
     """A burst needs its batches prepared, and a slot for the batch that the trainer takes while they run."""
+    asked = asked or (_GPU_DEPTH if on_gpu else DEFAULT_DEPTH)
     return QueueDepth(max(asked.cpu_size, burst), max(asked.gpu_size, burst + 1)) if burst > 1 else asked
 
 
