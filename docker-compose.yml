@@ -18,7 +18,7 @@ x-mounts:
   - &tokens tokens:/var/lib/feedline-tokens:ro
   - &data
     type: bind
-    source: ${FEEDLINE_DATA:-./server/feedline_server/cli/photos}
+    source: ${FEEDLINE_DATA:-./server/feedline_server/photos}
     target: /data
     read_only: true
     bind: {create_host_path: false}

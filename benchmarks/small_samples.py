@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 from race import Race, Settings, parser_for
 
-from feedline_server.cli.demo import PHOTOS
+from feedline_server.recipe import PHOTOS
 
 MEAN, STD = [125.3, 123.0, 113.9], [63.0, 62.1, 66.7]
 _EPOCH = 50_000  # CIFAR's

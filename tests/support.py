@@ -9,7 +9,7 @@ from PIL import Image
 
 import feedline
 from feedline import fn, pipeline_def, types
-from feedline_server.cli.demo import PHOTOS
+from feedline_server.recipe import PHOTOS
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(__file__).parent / "data"

@@ -21,8 +21,8 @@ from playwright.sync_api import sync_playwright
 import feedline
 from feedline import fn, pipeline_def, types
 from feedline.auto_aug import rand_augment
-from feedline_server.cli.demo import PHOTOS
 from feedline_server.cli.local_service import local_service
+from feedline_server.recipe import PHOTOS
 from feedline_server.worker.settings import WorkerSettings
 
 PICTURE = Path(__file__).parent.parent / "docs" / "page.png"

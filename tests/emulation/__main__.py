@@ -1,14 +1,8 @@
-"""`python -m tests.emulation ARGS` is `feedline ARGS` on an emulated GPU, or runs a script if ARGS start with one."""
+"""`python -m tests.emulation COMMAND...` runs a command, and all that it starts, on the emulated GPU."""
 
-import runpy
+import os
 import sys
 
-from feedline_server.cli import main
-from tests.emulation import emulated_gpu
+from tests.emulation import environment
 
-with emulated_gpu():
-    if sys.argv[1].endswith(".py"):
-        del sys.argv[0]
-        runpy.run_path(sys.argv[0], run_name="__main__")
-    else:
-        main()
+os.execvpe(sys.argv[1], sys.argv[1:], os.environ | environment())

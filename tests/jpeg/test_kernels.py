@@ -9,10 +9,10 @@ from PIL import Image, ImageOps
 
 import feedline
 from feedline import fn, types
-from feedline_server.cli.demo import PHOTOS
 from feedline_server.ops.decoders import on_gpu
 from feedline_server.ops.decoders.jpeg.layout import SPAN_BYTES, SPANS_A_TILE
 from feedline_server.ops.decoders.jpeg.verdicts import COMPLETE, IRREGULAR, UNSETTLED
+from feedline_server.recipe import PHOTOS
 from tests.emulation import emulated_gpu
 from tests.jpeg.writer import FULL, GRAY, HALF_WIDTH, QUARTER, exif, with_segments, write_jpeg
 from tests.support import DATA, apply, assert_same

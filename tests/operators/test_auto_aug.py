@@ -11,7 +11,7 @@ import feedline
 from feedline import fn, types
 from feedline.auto_aug import augmentations, auto_augment, mixing, rand_augment, trivial_augment
 from feedline.auto_aug.core import Policy, augmentation, signed_bin
-from feedline_server.cli.demo import PHOTOS
+from feedline_server.recipe import PHOTOS
 from tests.support import assert_same, compute, noise, outputs_of
 
 pytestmark = pytest.mark.slow

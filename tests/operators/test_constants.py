@@ -10,12 +10,12 @@ import pytest
 import feedline
 from feedline import fn, types
 from feedline._order import Rows
-from feedline_server.cli.demo import PHOTOS
 from feedline_server.engine import core
 from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.program import Program, task_for
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops import operators
+from feedline_server.recipe import PHOTOS
 from tests.emulation import emulated_gpu, streams
 from tests.support import assert_same, compute, outputs_of, run_on, spread
 

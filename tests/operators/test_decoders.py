@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 
 import feedline
 from feedline import fn, pipeline_def, types
-from feedline_server.cli.demo import PHOTOS
+from feedline_server.recipe import PHOTOS
 from tests.support import DATA, apply, assert_same, noise, run_on
 
 FIELD = DATA / "field-inputs"

@@ -13,13 +13,13 @@ from PIL import Image
 
 import feedline
 from feedline import fn
-from feedline_server.cli.demo import PHOTOS
 from feedline_server.graph.context import SampleError
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.decoders import codecs, library, on_cpu
 from feedline_server.ops.decoders.cpu_jpeg.window import decode_jpegs
 from feedline_server.ops.decoders.jpeg.verdicts import DAMAGED
 from feedline_server.ops.decoders.pictures import Pictures, read_headers
+from feedline_server.recipe import PHOTOS
 from tests.jpeg.fuzz import mutate, seeds
 from tests.jpeg.test_kernels import ONE, SAMPLINGS, pillow
 from tests.jpeg.writer import FULL, GRAY, write_jpeg

@@ -4,7 +4,7 @@ from PIL import Image
 
 import feedline
 from feedline import fn, types
-from feedline_server.cli.demo import PHOTOS
+from feedline_server.recipe import PHOTOS
 from tests.support import apply, assert_same, noise
 
 SHAPES = [(37, 53, 3), (120, 31, 3), (1, 1, 3), (9, 300, 3)]

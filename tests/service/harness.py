@@ -17,7 +17,7 @@ from tests.service.proxy import Proxy, free_port
 from tests.support import ROOT
 
 FEEDLINE = [sys.executable, "-m", "feedline_server"]
-EMULATED = [sys.executable, "-m", "tests.emulation"]
+EMULATED = [sys.executable, "-m", "tests.emulation", *FEEDLINE]
 
 
 def eventually(condition, seconds=60):

@@ -1,14 +1,16 @@
 """A GPU worker in its own process: emulated here, and real under `-m gpu`."""
 
 import contextlib
+import sys
 
 import numpy as np
 import pytest
 
 import feedline
-from tests.emulation import emulated_gpu
+from tests.emulation import emulated_gpu, environment
 from tests.service.harness import Service, contents, eventually, to_numpy
 from tests.service.test_delivery import whole_images
+from tests.service.usage import gpu_memory_falls_to, usage_when
 from tests.support import STD, assert_same, recipe
 
 
@@ -90,6 +92,43 @@ def test_segments_are_freed_with_their_stream(gpu_service, framework):
 
     before = descriptors_after(1)
     assert descriptors_after(10) <= before + 2
+
+
+@pytest.mark.parametrize("transport", ["cuda", "shm", "grpc"])
+def test_a_worker_frees_its_gpu_memory_when_a_loader_ends(gpu_service, transport):
+    with gpu_service.client.loader("train", transport=transport) as loader:
+        next(iter(loader))
+        busy = usage_when(gpu_service, lambda usage: usage["gpu_memory_allocated"], loaders=1)
+    gpu_memory_falls_to(gpu_service, 0, busy["computed_batches"])
+
+
+LEAKING = """
+from feedline_server import cli
+from feedline_server.worker import segments
+leaked, allocate = [], segments._cuda_segment
+segments._cuda_segment = lambda size, gpu: leaked.append(gpu.block(1000) if not leaked else None) or allocate(size, gpu)
+cli.main()
+"""
+
+
+def test_a_leak_of_gpu_memory_is_seen(kind, own_service):
+    own_service.add_worker(
+        kind, program=[sys.executable, "-c", LEAKING], env=environment() if kind == "emulated" else {}
+    )
+    own_service.client.register("train", recipe())
+    with own_service.client.loader("train", transport="cuda") as loader:
+        next(iter(loader))
+    gpu_memory_falls_to(own_service, 1000, batches=1)
+
+
+@pytest.mark.parametrize(("asked", "credits"), [(None, 8), (2, 4), ({"cpu_size": 1, "gpu_size": 2}, 3)])
+def test_a_gpu_worker_chooses_a_greater_depth_unless_one_is_named(gpu_service, client, asked, credits):
+    def credits_from(client):
+        client.register("queued", recipe(prefetch_queue_depth=asked))
+        with client.loader("queued") as loader:
+            return loader._pool.nearest.credits
+
+    assert (credits_from(gpu_service.client), credits_from(client)) == (credits, min(credits, 4))
 
 
 def test_a_view_outlives_its_worker(kind, own_service, want, framework):

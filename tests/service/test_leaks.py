@@ -1,11 +1,14 @@
 """Whatever trainers do, the worker gets its memory, threads and descriptors back."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 
+from tests.emulation import environment
 from tests.service.harness import eventually
+from tests.service.usage import gpu_memory_falls_to
 from tests.support import recipe
 
 COUNTS = [40, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.timeout(1200)])]
@@ -15,15 +18,16 @@ KILLED_TRAINERS = """
 import os, signal, sys, feedline
 for number in range(int(sys.argv[2])):
     if (child := os.fork()) == 0:
-        loader = feedline.connect(sys.argv[1]).loader("train", transport=["shm", "grpc"][number % 2])
+        loader = feedline.connect(sys.argv[1]).loader("train", transport=sys.argv[3:][number % len(sys.argv[3:])])
         held = [batch for _, batch in zip(range(number % 5), loader)]
         os.kill(os.getpid(), signal.SIGKILL)
     assert os.waitpid(child, 0)[1] == signal.SIGKILL
 """
 
 
-def killed_trainers(service, count):
-    subprocess.run([sys.executable, "-c", KILLED_TRAINERS, service.url, str(count)], check=True)
+def killed_trainers(service, count, transports=("shm", "grpc"), env=None):
+    command = [sys.executable, "-c", KILLED_TRAINERS, service.url, str(count), *transports]
+    subprocess.run(command, check=True, env=os.environ | (env or {}))
 
 
 def abandoned_iterators(service, count):
@@ -55,3 +59,11 @@ def test_the_worker_stays_flat(own_service, misuse, count):
     assert after["threads"] - before["threads"] <= 6
     assert after["descriptors"] - before["descriptors"] <= 2
     assert "Traceback" not in worker.log
+
+
+@pytest.mark.parametrize("kind", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_gpu_worker_gets_its_gpu_memory_back_from_killed_trainers(own_service, kind):
+    own_service.add_worker(kind)
+    own_service.client.register("train", recipe())
+    killed_trainers(own_service, 15, ("cuda", "shm", "grpc"), environment() if kind == "emulated" else {})
+    gpu_memory_falls_to(own_service, 0, batches=4)

@@ -13,3 +13,8 @@ def usage_when(service, condition=lambda usage: True, **values):
         return values.items() <= usage.items() and condition(usage) and usage
 
     return eventually(look)
+
+
+def gpu_memory_falls_to(service, nbytes, batches):
+    """Wait until the idle worker holds that much on its GPU. Its count of `batches` rules out an earlier report."""
+    usage_when(service, lambda usage: usage["computed_batches"] >= batches, loaders=0, gpu_memory_allocated=nbytes)

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from feedline.errors import DeviceError
 from feedline_server.engine.arenas import Arena, Block, Workspace, host_array, host_block
 from feedline_server.engine.branches import Branches
 from feedline_server.engine.budget import Allowance, usable_memory
@@ -198,16 +197,3 @@ def _regroup(program: Program, batch: Batch, op: Regroup, branches: Branches) ->
         values[name] = step.result
         return step
     return None
-
-
-def choose_gpu(device: str, ordinal: int) -> tuple[Gpu | None, str]:
-    """The GPU for "auto", "cpu" or "gpu", or None for the CPU; and the reason."""
-    if device == "cpu":
-        return None, "the CPU, as asked"
-    try:
-        gpu = Gpu(ordinal)
-    except DeviceError as error:
-        if device == "gpu":
-            raise DeviceError(f"a GPU was asked for, but none can be used: {error}") from None
-        return None, f"the CPU, because no GPU can be used: {error}"
-    return gpu, f"GPU {ordinal} ({gpu.name}), {'as asked' if device == 'gpu' else 'because it is there'}"

@@ -15,7 +15,7 @@ from feedline._settings import DEFAULT_DEPTH
 from feedline.errors import DataError
 from feedline_server.data.roots import Roots
 from feedline_server.engine.analysis import CheckedGraph
-from feedline_server.engine.core import Engine, choose_gpu
+from feedline_server.engine.core import Engine
 from feedline_server.engine.cursor import Cursor
 from feedline_server.engine.dataset import list_dataset
 from feedline_server.engine.prefetch import Job, Prefetcher

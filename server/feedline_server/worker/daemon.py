@@ -15,7 +15,7 @@ from feedline._rest import ControlPlane
 from feedline.errors import ArgumentError
 from feedline_server.access import Access
 from feedline_server.data.roots import Roots
-from feedline_server.engine.core import choose_gpu
+from feedline_server.engine.self_test import choose_gpu
 from feedline_server.network import WILDCARDS, bind, host_and_port
 from feedline_server.ops.user.packages import Packages
 from feedline_server.worker.grpc_server import GrpcServer, check_listening
