@@ -1,13 +1,14 @@
 """NVRTC needs no GPU. The emulation also passes it every variant that a test runs."""
 
 import itertools
+import re
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from feedline import fn
 from feedline._schema import ENUMS
+from feedline_server.cli.doctor.kernels import FAMILIES
 from feedline_server.engine.device import COMPILE_OPTIONS, GpuStream
 from feedline_server.ops.decoders.jpeg.launch import kernels_for
 from feedline_server.ops.image.map_gpu import map_kernel
@@ -46,30 +47,16 @@ def test_the_recipe_on_other_architectures(architecture):
 
 @pytest.mark.slow
 def test_every_kernel_of_the_tensor_operators_on_the_oldest_and_the_newest_gpus():
+    """They are taken from `feedline doctor`, so this also shows that it leaves none out."""
+
     def graph(x):
-        filters = (fn.filter(x, np.ones((side, side), np.float32)) for side in (3, 9))
-        joins = fn.cat(x, x), fn.stack(x, x, axis=-1)
-        colours = fn.hue(x), fn.equalize(x), fn.noise.gaussian(x), fn.noise.shot(x), fn.noise.salt_and_pepper(x)
-        moves = fn.rotate(x, angle=5), fn.gaussian_blur(x, sigma=1), fn.grid_mask(x), fn.multi_paste(x, x)
-        sound = fn.preemphasis_filter(fn.audio_resample(fn.reshape(x, shape=[-1]), scale=0.9, dtype="float32"))
-        bands = fn.mel_filter_bank(fn.spectrogram(sound))
-        return (
-            *filters,
-            *joins,
-            *colours,
-            *moves,
-            bands,
-            fn.reductions.sum(x),
-            x * [1, 2, 3],
-            x[::-1],
-            fn.lookup_table(x),
-        )
+        return tuple(output for family in FAMILIES.values() if not family.takes_files for output in family.graph(x))
 
     with emulated_gpu(), mock.patch.object(GpuStream, "launch") as launch:
-        compute("emulated", graph, noise([(30, 30, 3)]), layout="HWC", prefetch_queue_depth=1)
+        compute("emulated", graph, noise([(40, 40, 3)]), layout="HWC", prefetch_queue_depth=1)
     kernels = {call.args[0] for call in launch.call_args_list}
-    assert len({kernel.name for kernel in kernels}) == 22  # one for each operator, and two for equalize
-    assert {kernel.file.name for kernel in (*kernels, *kernels_for("rgb", U8))} | {"map.cu"} == {
+    assert len({kernel.name for kernel in kernels}) == 23  # one for each operator, and two for equalize
+    assert {kernel.file.name for kernel in (*kernels, *kernels_for("rgb", U8))} == {
         path.name for path in (ROOT / "server").rglob("*.cu")
     }
     for kernel, architecture in itertools.product(kernels, ["sm_75", "sm_120"]):
@@ -79,3 +66,11 @@ def test_every_kernel_of_the_tensor_operators_on_the_oldest_and_the_newest_gpus(
 def test_a_broken_kernel_is_reported():
     with pytest.raises(RuntimeError, match="undefined"):
         compile_for_gpu('extern "C" __global__ void k() { nothing(); }', COMPILE_OPTIONS)
+
+
+def test_resizing_uses_no_double_precision():
+    """An L4 or a T4 has a 32nd or a 64th of its float32 rate for that, and for conversions from 64 bits."""
+    for triangles, compact in itertools.product(FLAGS, repeat=2):
+        kernel = map_kernel((U8, U8, F16, F16), True, triangles, True, 3, compact)
+        code = compile_for_gpu(kernel.source(), COMPILE_OPTIONS, "compute_75").decode()
+        assert "fma.rn.ftz.f32" in code and not re.search(r"\.f64|\.f32\.[su]64", code)

@@ -20,7 +20,7 @@ def feedline_says(*arguments, status=0, **variables):
     return result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("command", ["demo", "serve", "control", "worker", "register", "list", "bench"])
+@pytest.mark.parametrize("command", ["demo", "serve", "control", "worker", "register", "list", "bench", "doctor"])
 def test_every_flag_has_help_and_a_variable(command):
     text = " ".join(feedline_says(command, "--help").partition("Options:")[2].split())
     flags = set(re.findall(r"--([a-z-]+)", text)) - {"help"}

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import feedline
-from feedline_server.cli import bench, check, daemons, demo, pipelines, preview
+from feedline_server.cli import bench, check, daemons, demo, doctor, pipelines, preview
 
 
 def _show_version(wanted: bool) -> None:
@@ -28,7 +28,7 @@ def build_app() -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
     commands = demo.demo, daemons.serve, daemons.control, daemons.worker, pipelines.register, check.check, bench.bench
-    for command in (*commands, preview.preview):
+    for command in (*commands, preview.preview, doctor.doctor):
         app.command()(command)
     app.command("list")(pipelines.list_pipelines)
     return app
