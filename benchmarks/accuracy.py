@@ -6,6 +6,7 @@ It then overwrites 64 random bytes in the second half of each file, and counts t
 import argparse
 import contextlib
 import io
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -45,9 +46,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--most", type=int, help="look at only so many files")
     options = parser.parse_args()
     gpu, where = choose_gpu(options.device, 0)
-    files = files_in(options.folder)
+    files = files_in(options.folder)[: options.most]
     print(f"{len(files)} files on {where}")
 
     pipeline = feedline.Pipeline(1)
@@ -75,6 +77,8 @@ def main() -> None:
         damaged = file[:at] + random.integers(0, 255, 64, np.uint8).tobytes() + file[at + 64 :]
         refused += refuses(decode, damaged), refuses(pillow, damaged)
     print(f"refused once damaged: {refused[0]}, and by Pillow {refused[1]}")
+    if exact < len(files):
+        sys.exit(f"{len(files) - exact} files were not decoded as Pillow does.")
 
 
 if __name__ == "__main__":

@@ -88,6 +88,9 @@ def main() -> None:
     options = parser.parse_args()
 
     rows, device = options.batch_size, "cuda" if options.device == "gpu" else "cpu"
+    if device == "cuda" and not torch.cuda.is_available():
+        print("Nothing is measured: this PyTorch sees no GPU.")
+        return
     pipeline = recipe(jpeg_files(options.folder, 400 * rows), options.size, "HWC", batch_size=rows)
     images = torch.randn(rows, options.size, options.size, 3, device=device).half()
     synthetic = images, torch.randint(1000, (rows, 1), dtype=torch.int32, device=device)

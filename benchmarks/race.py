@@ -13,6 +13,7 @@ import itertools
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -77,6 +78,7 @@ class Race:
                 parser.error(f"--cores must be from 1 to {len(allowed)}, not {options.cores}")
             os.sched_setaffinity(0, allowed[: options.cores])  # which every process started from here inherits
         self._options, self._on_gpu = options, on_gpu
+        self._failed: list[str] = []
         self.cores = usable_cores()
         self._plain = Settings(self.cores, hardware_load=0.65 if on_gpu else None)
         print(f"batch {options.batch_size}, {self.cores} cores, {'GPU' if on_gpu else 'CPU'}")
@@ -107,18 +109,20 @@ class Race:
         """Print a table of the graph in-process, on Feedline and on DALI, and of the others."""
         contenders = [*others, _in_process("Feedline in-process", "feedline", graph, self._plain)]
         if self.has_peer("nvidia.dali"):
-            trials = [_in_process(str(one), "nvidia.dali", graph, one) for one in self._dali_settings()]
+            trials = [_in_process(f"DALI with {one}", "nvidia.dali", graph, one) for one in self._dali_settings()]
             tried = self._rates(trials, min(self._options.rounds, 3), self._options.seconds / 2)
-            for name, own in tried.items():
-                print(f"DALI with {name}: {statistics.median(own):,.0f} {unit}/s")
-            best = max(trials, key=lambda trial: statistics.median(tried[trial.name]))
-            contenders.append(replace(best, name="DALI"))
+            finished = [trial for trial in trials if trial.name in tried]
+            if best := max(finished, key=lambda trial: statistics.median(tried[trial.name]), default=None):
+                print(f"the fastest is {best.name}")
+                contenders.append(replace(best, name="DALI"))
         rates = self._rates(contenders, self._options.rounds, self._options.seconds)
         print(f"\n| | {unit}/s | Range | Ratio to DALI |\n|---|---|---|---|")
         for name, own in rates.items():
             ratios = [rate / peer for rate, peer in zip(own, rates.get("DALI", []), strict=False)]
             ratio = f"{statistics.median(ratios):.2f}" if ratios else ""
             print(f"| {name} | {statistics.median(own):,.0f} | {min(own):,.0f} to {max(own):,.0f} | {ratio} |")
+        if self._failed:
+            sys.exit(f"These failed: {', '.join(self._failed)}")
 
     def _dali_settings(self) -> list[Settings]:
         cores, half, third = self.cores, -(-self.cores // 2), -(-self.cores // 3)
@@ -136,21 +140,45 @@ class Race:
         return [self._plain, *(Settings(threads, count, depth, False) for threads, count, depth in unmapped)]
 
     def _rates(self, contenders: Sequence[Contender], rounds: int, seconds: float) -> dict[str, list[float]]:
-        context, lanes = multiprocessing.get_context("spawn"), {}
+        """Prints each turn's rate as it comes. A contender that fails is left out, and noted in `_failed`."""
+        rates: dict[str, list[float]] = {contender.name: [] for contender in contenders}
         with contextlib.ExitStack() as stack:
-            for contender in contenders:
-                lanes[contender.name], theirs = context.Pipe()
-                process = context.Process(target=_contend, args=(contender, self._on_gpu, theirs))
-                process.start()
-                theirs.close()
-                stack.callback(process.join)
-                stack.callback(lanes[contender.name].close)
-            rates: dict[str, list[float]] = {name: [] for name in lanes}
-            for number in range(rounds + 1):
-                for name, lane in lanes.items():
-                    lane.send(seconds if number else 0)
-                    rates[name].append(lane.recv() * self._options.batch_size)
-        return {name: measured[1:] for name, measured in rates.items()}  # the first round only warms up
+            lanes: dict[str, Connection] = {}
+            for number, contender in itertools.product(range(rounds), contenders):
+                if (name := contender.name) not in rates:
+                    continue
+                try:
+                    if not number:
+                        lanes[name] = stack.enter_context(_started(contender, self._on_gpu))
+                        _turn(lanes[name], 0)  # to warm up
+                    rates[name].append(_turn(lanes[name], seconds) * self._options.batch_size)
+                    print(f"round {number + 1}, {name}: {rates[name][-1]:,.0f} a second", flush=True)
+                except (EOFError, ConnectionError):
+                    print(f"round {number + 1}, {name}: failed", flush=True)
+                    self._failed.append(name)
+                    del rates[name]
+        return rates
+
+
+@contextlib.contextmanager
+def _started(contender: Contender, on_gpu: bool) -> Iterator[Connection]:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_contend, args=(contender, on_gpu, theirs))
+    with ours, theirs:
+        process.start()
+        theirs.close()
+        try:
+            yield ours
+        except BaseException:
+            process.kill()  # it may be the one that hangs
+            raise
+    process.join()
+
+
+def _turn(lane: Connection, seconds: float) -> float:
+    lane.send(seconds)
+    return lane.recv()
 
 
 def _in_process(name: str, package: str, graph: Graph, settings: Settings) -> Contender:

@@ -8,6 +8,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support", "tests.service.harness")
 
+from feedline_server.engine.self_test import choose_gpu  # noqa: E402
 from tests.emulation import emulated_gpu  # noqa: E402
 from tests.leftovers import ending_pipelines  # noqa: E402
 from tests.native.guard import guard_native_arrays  # noqa: E402
@@ -28,9 +29,29 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.slow)
 
 
+class _ModuleOnABareHost(pytest.Module):
+    """A GPU host need not have what only other tests import. tests/test_bare_host.py sees that no GPU test is lost."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            cause = error.__cause__
+            if isinstance(cause, ModuleNotFoundError) and not cause.name.startswith(("feedline", "tests")):
+                pytest.skip(f"{cause.name} is not installed", allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if parent.config.option.markexpr.split()[:1] == ["gpu"]:
+        return _ModuleOnABareHost.from_parent(parent, path=module_path)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("frameworks"):
         _divide_the_cpu()
+    if item.get_closest_marker("gpu"):
+        choose_gpu("gpu", 0)  # its self-test runs once, and must not be seen by a test's patches
 
 
 @pytest.hookimpl(wrapper=True)

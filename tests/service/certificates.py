@@ -1,10 +1,10 @@
 """Certificates in files, as an operator would have them."""
 
-import trustme
-
 
 class Authority:
     def __init__(self, folder, ca=None):
+        import trustme  # only here, since a module with GPU tests imports this one
+
         folder.mkdir(exist_ok=True)
         self._folder, self._ca = folder, ca or trustme.CA()
         self.path = str(folder / "ca.pem")
