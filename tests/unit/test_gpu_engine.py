@@ -19,7 +19,7 @@ from feedline_server.engine.device import Gpu
 from feedline_server.graph.kernel import Kernel
 from feedline_server.ops.decoders import on_gpu
 from feedline_server.recipe import PHOTOS
-from tests.emulation import emulated_gpu, fake_driver, memory, streams
+from tests.emulation import captures, emulated_gpu, fake_driver, memory, streams
 from tests.service.harness import eventually
 
 
@@ -126,3 +126,20 @@ def test_a_mig_instance_has_its_own_uuid_under_cuda_12(monkeypatch):
     card, instance = CudaDevice(0).uuid, SimpleNamespace(bytes=bytes(range(16)))
     monkeypatch.setattr(fake_driver, "cuDeviceGetUuid_v2", lambda _: (driver.CUresult.CUDA_SUCCESS, instance), False)
     assert card != CudaDevice(0).uuid == "GPU-00010203-0405-0607-0809-0a0b0c0d0e0f"
+
+
+@pytest.mark.parametrize("begins", ["before", "just as the event is recorded"])
+def test_a_wait_from_another_thread_lets_a_capture_end_first(cupy, monkeypatch, begins):
+    def record(event, handle, original=fake_driver.cuEventRecord):
+        if begins != "before" and not ended:
+            stream.begin_capture(0)
+        return original(event, handle)
+
+    stream, ended, done = cupy.cuda.Stream(), [], []
+    stream.pending.append(lambda: done.append(True))
+    monkeypatch.setattr(fake_driver, "cuEventRecord", record)
+    monkeypatch.setattr("feedline._cuda.time", SimpleNamespace(sleep=lambda _: ended.append(stream.end_capture())))
+    monkeypatch.setattr(captures, "valid", {})
+    if begins == "before":
+        stream.begin_capture(0)
+    assert CudaDevice(0).fence_from_aside(stream.ptr)(True) and ended and done

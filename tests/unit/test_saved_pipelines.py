@@ -4,6 +4,7 @@ import pytest
 
 import feedline
 from feedline import fn
+from feedline.plugin._naming import stable_name
 
 
 @pytest.mark.parametrize("encoding", [None, "utf-8", "utf-16-le", "utf-16-be"])
