@@ -1,6 +1,7 @@
 """The Loader and the iterators as Lightning's dataloaders."""
 
 import contextlib
+import importlib.util
 import json
 import subprocess
 import sys
@@ -81,7 +82,10 @@ def test_reloaded_and_shortened_epochs_follow_lightning(parts, client, two_epoch
     assert model.trained == [[epoch, epoch, step[0]] for epoch in range(2) for step in two_epochs[epoch][:2]]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+without_lightning = pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="a GPU host need not have it")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=[pytest.mark.gpu, without_lightning])])
 def test_lightning_moves_a_batch(parts, client, device):
     with client.loader("train", framework="torch", ragged="labels") as loader:
         batch = next(iter(loader))
