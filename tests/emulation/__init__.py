@@ -17,7 +17,7 @@ from unittest import mock
 import cuda.bindings
 
 from feedline._cuda import cuda_device
-from tests.emulation import fake_cupy, fake_driver
+from tests.emulation import fake_cupy, fake_driver, streams
 
 
 @contextlib.contextmanager
@@ -27,6 +27,7 @@ def installed():
     try:
         with mock.patch.object(cuda.bindings, "driver", fake_driver, create=True):
             yield fake_cupy
+            streams.default.run_all()  # so that a fault in what was left queued is not blamed on a later test
     finally:
         cuda_device.cache_clear()
         del sys.modules["cupy"]

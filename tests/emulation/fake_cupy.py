@@ -24,7 +24,8 @@ def _malloc(nbytes):
 def _free(address):
     captures.unsafe_call()
     # A GPU waits for every stream. Feedline must not count on that for its own.
-    streams.default.run_until(lambda: not streams.default.pending)
+    if not streams.is_running():
+        streams.default.run_all()
     memory.free(address)
 
 

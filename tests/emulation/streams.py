@@ -24,13 +24,20 @@ class Stream:
     def run_until(self, is_done):
         if not is_done():
             with _running, memory.accessible():
-                while not is_done():
-                    self.pending.popleft()()
+                was_running, local.is_running = is_running(), True
+                try:
+                    while not is_done():
+                        self.pending.popleft()()
+                finally:
+                    local.is_running = was_running
+
+    def run_all(self):
+        self.run_until(lambda: not self.pending)
 
     def synchronize(self):
         captures.unsafe_call()
         with _running:  # another thread may be in the middle of the last item
-            self.run_until(lambda: not self.pending)
+            self.run_all()
 
     def begin_capture(self, mode):
         captures.begin(self)
@@ -47,6 +54,11 @@ class Stream:
 
 
 default = Stream()
+
+
+def is_running():
+    """Whether this thread is in the middle of some stream's work, as a finalizer's may be."""
+    return getattr(local, "is_running", False)
 
 
 def get_current_stream():

@@ -1,5 +1,8 @@
+import contextlib
+
 import pytest
 
+from tests.emulation import emulated_gpu
 from tests.service.harness import Service, contents
 from tests.support import recipe
 
@@ -22,6 +25,21 @@ def client(service):
 def two_epochs(service):
     with service.client.loader("train", zero_copy=False) as loader:
         return [contents(loader), contents(loader)]
+
+
+@pytest.fixture(scope="module", params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def kind(request):
+    """The GPU that this process and `gpu_service` have."""
+    with emulated_gpu() if request.param == "emulated" else contextlib.nullcontext():
+        yield request.param
+
+
+@pytest.fixture(scope="module")
+def gpu_service(kind, data_root):
+    with Service(data_root) as running:
+        running.add_worker(kind)
+        running.client.register("train", recipe(size=96))
+        yield running
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """A GPU worker in its own process: emulated here, and real under `-m gpu`."""
 
-import contextlib
 import sys
 
 import numpy as np
@@ -8,24 +7,10 @@ import pytest
 
 import feedline
 from tests.emulation import emulated_gpu, environment
-from tests.service.harness import Service, contents, eventually, to_numpy
+from tests.service.harness import contents, eventually, to_numpy
 from tests.service.test_delivery import whole_images
 from tests.service.usage import gpu_memory_falls_to, usage_when
 from tests.support import STD, assert_same, recipe
-
-
-@pytest.fixture(scope="module", params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
-def kind(request):
-    with emulated_gpu() if request.param == "emulated" else contextlib.nullcontext():
-        yield request.param
-
-
-@pytest.fixture(scope="module")
-def gpu_service(kind, data_root):
-    with Service(data_root) as running:
-        running.add_worker(kind)
-        running.client.register("train", recipe(size=96))
-        yield running
 
 
 @pytest.fixture(scope="module")

@@ -7,23 +7,14 @@ import numpy as np
 import pytest
 
 from feedline._cuda import cuda_device
-from tests.emulation import emulated_gpu, fake_driver, streams
-from tests.service.harness import Service, eventually
+from tests.emulation import fake_driver, streams
+from tests.service.harness import eventually
 from tests.support import recipe
 
 
-@pytest.fixture(scope="module", params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
-def kind(request):
-    with emulated_gpu() if request.param == "emulated" else contextlib.nullcontext():
-        yield request.param
-
-
-@pytest.fixture(scope="module")
-def gpu_client(kind, data_root):
-    with Service(data_root) as service:
-        service.add_worker(kind)
-        service.client.register("train", recipe(size=96))
-        yield service.client
+@pytest.fixture
+def gpu_client(gpu_service):
+    return gpu_service.client
 
 
 @pytest.fixture
@@ -98,6 +89,7 @@ def test_memory_is_unmapped_only_when_the_trainers_stream_has_read_it(cupy, gpu_
 def test_a_wait_that_fails_leaks_no_mapping(cupy, gpu_client, monkeypatch):
     with gpu_client.loader("train", framework="cupy", zero_copy=True) as loader:
         view = next(iter(loader))[0]
+    cupy.cuda.Device().synchronize()  # the copy of the labels, which a failed wait cannot protect
     monkeypatch.setattr(fake_driver, "cuEventCreate", lambda _: (fake_driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY,))
     assert cuda_device(0).allocated
     del view
