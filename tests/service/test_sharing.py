@@ -27,7 +27,7 @@ def sweep(request, tmp_path_factory, data_root):
     shutil.copytree(data_root / "train", root / "train")
     with Service(root) as running:
         running.add_worker(request.param, "--batch-cache", CACHE)
-        running.client.register("train", recipe(size=48))
+        running.client.register("train", recipe(size=48, prefetch_queue_depth=CREDITS // 2))
         yield running
 
 
