@@ -67,6 +67,7 @@ def parser_for(description: str | None, batch_size: int, seconds: float) -> argp
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=seconds, help="for each contender in each round")
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    parser.add_argument("--only", default="", help="of the contenders besides DALI, only those whose names hold this")
     return parser
 
 
@@ -108,6 +109,7 @@ class Race:
     def run(self, graph: Graph, others: Sequence[Contender] = (), unit: str = "images") -> None:
         """Print a table of the graph in-process, on Feedline and on DALI, and of the others."""
         contenders = [*others, _in_process("Feedline in-process", "feedline", graph, self._plain)]
+        contenders = [contender for contender in contenders if self._options.only in contender.name]
         if self.has_peer("nvidia.dali"):
             trials = [_in_process(f"DALI with {one}", "nvidia.dali", graph, one) for one in self._dali_settings()]
             tried = self._rates(trials, min(self._options.rounds, 3), self._options.seconds / 2)
