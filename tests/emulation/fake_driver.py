@@ -14,8 +14,8 @@ DESCRIPTOR = real.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRI
 ON_DEVICE = real.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
 MODES = real.CUstreamCaptureMode
 
-# The addresses of memory from cuMemAlloc.
-allocated = set()
+# Memory from cuMemAlloc: for each address, an object that no later allocation there will have.
+allocated = {}
 side_streams = set()
 
 
@@ -170,13 +170,13 @@ def cuMemcpyHtoDAsync(target, source, nbytes, stream):
 
 @unsafe_call
 def cuMemAlloc(size):
-    allocated.add(address := memory.allocate(size))
+    allocated[address := memory.allocate(size)] = object()
     return address
 
 
 @unsafe_call
 def cuMemFree(address):
-    allocated.remove(address)
+    del allocated[address]
     memory.free(address)
 
 

@@ -48,8 +48,9 @@ def uploads(cupy, monkeypatch):
     return threads
 
 
-def held():
-    return len(fake_driver.allocated), len(memory.pinned)
+def held(earlier):
+    """Device allocations and pinned ones. Those of `earlier` tests are left out, since other threads free them."""
+    return len(set(fake_driver.allocated.copy().values()) - earlier), len(memory.pinned)
 
 
 @both_transports
@@ -102,17 +103,18 @@ def test_batches_outgrow_their_buffers(client, data_root, on_gpu, transport):
 def test_memory_is_bounded_and_freed(client, uploads, transport, ending):
     client.register("deep", recipe(prefetch_queue_depth=6))
     gc.collect()  # what earlier tests left; this one's memory must go without a collection
-    before, threads, side_streams = held(), set(threading.enumerate()), set(fake_driver.side_streams)
+    earlier = set(fake_driver.allocated.copy().values())
+    before, threads, side_streams = held(earlier), set(threading.enumerate()), set(fake_driver.side_streams)
     loader = client.loader("deep", framework="cupy", transport=transport)
-    assert held() == before
+    assert held(earlier) == before
     next(iter(loader))
     eventually(lambda: len(uploads) == 4)  # the receiver now waits for a buffer
-    assert held()[0] == before[0] + 4
+    assert held(earlier)[0] == before[0] + 4
     if ending == "closed":
         loader.close()
     else:
         del loader
-    eventually(lambda: held() == before and set(threading.enumerate()) <= threads)
+    eventually(lambda: held(earlier) == before and set(threading.enumerate()) <= threads)
     assert fake_driver.side_streams == side_streams
 
 

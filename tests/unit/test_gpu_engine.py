@@ -64,11 +64,13 @@ def counting():
 
 
 def test_in_process_batches_do_not_wait_for_the_trainers_kernels(cupy):
-    pipeline, trained = counting(), []
+    gc.collect()
+    pipeline, waiters = counting(), set()
     kept = [pipeline.run() for _ in range(10)]  # by now the arenas have their size
-    streams.default.pending.append(lambda: trained.append(True))
+    streams.default.pending.append(lambda: waiters.add(threading.get_ident()))
     kept += [pipeline.run() for _ in range(10)]
-    assert not trained
+    # An earlier test's memory may still be being freed, on threads that `threading` does not list.
+    assert waiters.isdisjoint(thread.ident for thread in threading.enumerate())
 
 
 def test_a_dropped_batch_is_used_again_but_not_while_the_trainer_reads_it():
@@ -131,7 +133,7 @@ def test_a_mig_instance_has_its_own_uuid_under_cuda_12(monkeypatch):
 @pytest.mark.parametrize("begins", ["before", "just as the event is recorded"])
 def test_a_wait_from_another_thread_lets_a_capture_end_first(cupy, monkeypatch, begins):
     def record(event, handle, original=fake_driver.cuEventRecord):
-        if begins != "before" and not ended:
+        if begins != "before" and not ended and handle == stream.ptr:
             stream.begin_capture(0)
         return original(event, handle)
 
