@@ -16,6 +16,7 @@ from workload import jpeg_files, parser_for, recipe
 
 import feedline
 from feedline_server.cli.local_service import local_service
+from feedline_server.cli.trial import endless
 from feedline_server.worker.settings import WorkerSettings
 
 FAULTS = [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM]
@@ -37,7 +38,7 @@ def waits(root: Path, device: str, transport: str, batch_size: int, fault: int) 
         client, victim = feedline.connect(service.url), service.workers.processes[0]
         client.register("recipe", recipe(jpeg_files(root, 20_000), 224, batch_size=batch_size))
         with client.loader("recipe", transport=transport, workers=2) as loader:
-            batches = itertools.chain.from_iterable(itertools.repeat(loader))
+            batches = endless(loader)
             while len(counts := loader.stats()["workers"].values()) < 2 or min(counts) < 4:
                 next(batches)
             before = longest_wait(batches)

@@ -22,6 +22,7 @@ from workload import jpeg_files, parser_for, recipe
 
 import feedline
 from feedline_server.cli.local_service import local_service
+from feedline_server.cli.trial import endless
 from feedline_server.worker.feed import queue_depth
 from feedline_server.worker.settings import WorkerSettings
 
@@ -66,7 +67,7 @@ def memory_of(worker: psutil.Process, on_gpu: bool) -> dict[str, int]:
 
 def batches_of(client: feedline.Client, on_gpu: bool, count: int, **options: Any) -> Iterator[feedline.Batch]:
     with client.loader("recipe", framework="cupy" if on_gpu else "numpy", zero_copy=True, **options) as loader:
-        yield from itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), count)
+        yield from itertools.islice(endless(loader), count)
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from workload import jpeg_files, parser_for, recipe
 
 import feedline
 from feedline_server.cli.local_service import local_service
+from feedline_server.cli.trial import endless
 from feedline_server.worker.settings import WorkerSettings
 
 PEER = "Synthetic batch"
@@ -104,7 +105,7 @@ def main() -> None:
             client.register("recipe", pipeline)
             loader = stack.enter_context(client.loader("recipe", framework="torch", device=device, last_batch="drop"))
             name = f"Feedline over {loader.transport}, --burst {burst}"
-            contenders[name] = itertools.chain.from_iterable(itertools.repeat(loader))
+            contenders[name] = endless(loader)
         # A worker refills its queues during a turn, as it does in training, so a turn costs what it uses.
         train = trainer(device)
         for batches in contenders.values():

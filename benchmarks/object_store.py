@@ -15,12 +15,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from race import Contender, Race, endless, parser_for
+from race import Contender, Race, parser_for
 from slow_store import serve
 from workload import folder_of_jpegs, jpeg_files, recipe
 
 import feedline
 from feedline_server.cli.local_service import local_service
+from feedline_server.cli.trial import endless
 from feedline_server.worker.settings import WorkerSettings
 
 _BUCKET = "s3://images"

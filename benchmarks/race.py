@@ -26,6 +26,7 @@ from typing import Any
 import feedline
 from feedline._settings import DEFAULT_DEPTH
 from feedline_server.cli.local_service import local_service
+from feedline_server.cli.trial import endless
 from feedline_server.engine.cpu import usable_cores
 from feedline_server.worker.feed import queue_depth
 from feedline_server.worker.settings import WorkerSettings
@@ -198,10 +199,6 @@ def _loader(url: str, transport: str) -> list[Iterator[Any]]:
     framework = "cupy" if transport == "cuda" else "numpy"
     loader = feedline.connect(url).loader("race", transport=transport, framework=framework, last_batch="drop")
     return [endless(loader)]
-
-
-def endless(loader: Any) -> Iterator[Any]:
-    return itertools.chain.from_iterable(itertools.repeat(loader))
 
 
 def _contend(contender: Contender, on_gpu: bool, referee: Connection) -> None:

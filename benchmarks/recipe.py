@@ -9,8 +9,11 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from race import Contender, Race, Settings, endless, parser_for
-from workload import MEAN, STD, folder_of_jpegs, jpeg_files
+from race import Contender, Race, Settings, parser_for
+from workload import folder_of_jpegs, jpeg_files
+
+from feedline_server.cli.trial import endless
+from feedline_server.recipe import MEAN, STD
 
 # So that the end of an epoch is as rare as in training.
 _LEAST_EPOCH = 20_000

@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any
 
 import google_crc32c
-from workload import MEAN, STD, jpeg_files, parser_for
+from workload import jpeg_files, parser_for
 
 import feedline
 from feedline import fn, tfrecord, types
+from feedline_server.recipe import MEAN, STD
 
 PEER = "Loose files"
 SHARDS = 4

@@ -19,6 +19,7 @@ from workload import jpeg_files, parser_for, recipe
 
 import feedline
 from feedline_server.cli.local_service import local_service
+from feedline_server.cli.trial import endless
 from feedline_server.worker.settings import WorkerSettings
 
 # Twice what two workers may be asked for at once: after that, both have warmed up and been timed.
@@ -34,7 +35,7 @@ def pin(process: int, cores: Collection[int]) -> None:
 
 def images_a_second(url: str, transport: str, workers: int, seconds: float) -> float:
     with feedline.connect(url).loader("recipe", transport=transport, workers=workers, last_batch="drop") as loader:
-        batches = itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), SKIPPED_BATCHES, None)
+        batches = itertools.islice(endless(loader), SKIPPED_BATCHES, None)
         next(batches)
         started, images = time.perf_counter(), 0
         while (elapsed := time.perf_counter() - started) < seconds:

@@ -7,8 +7,7 @@ from typing import Any
 
 import feedline
 from feedline import fn, types
-
-MEAN, STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
+from feedline_server.recipe import MEAN, STD
 
 
 def parser_for(description: str | None, devices: Sequence[str] = ("cpu", "gpu")) -> argparse.ArgumentParser:

@@ -1,6 +1,5 @@
 """`bench`: a pipeline's rate, and what limits it."""
 
-import itertools
 import json
 import time
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from feedline._inputs import refuse_inputs
 from feedline._settings import check_pipeline_name
 from feedline_server.cli.access_options import connected_client
 from feedline_server.cli.options import flag, flag_group
+from feedline_server.cli.trial import endless
 
 # The first batches compile kernels and allocate memory, and more are prefetched in the meantime.
 _WARM_UP_BATCHES = 8
@@ -59,7 +59,7 @@ def bench(
 
 
 def _steps(loader: feedline.Loader, seconds: float) -> Iterator[None]:
-    for _ in itertools.chain.from_iterable(itertools.repeat(loader)):
+    for _ in endless(loader):
         if seconds:
             time.sleep(seconds)
         yield

@@ -1,4 +1,4 @@
-"""What `demo` and `doctor` share: a service of their own, and a rate."""
+"""Trying a pipeline out: a service of one's own, endless batches, and their rate."""
 
 import contextlib
 import itertools
@@ -6,12 +6,15 @@ import secrets
 import signal
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import feedline
 from feedline_server.access import Access
 from feedline_server.worker.settings import WorkerSettings
+
+_Batch = TypeVar("_Batch")
 
 # As many as a worker may have prefetched, which would flatter the rate.
 _SKIPPED_BATCHES = 8
@@ -36,7 +39,7 @@ def private_service(folder: Path, device: str) -> Iterator[feedline.Client]:
         yield feedline.connect(service.url, token=access.token, ca_cert="", client_cert="", client_key="")
 
 
-def endless(loader: feedline.Loader) -> Iterator[feedline.Batch]:
+def endless(loader: Iterable[_Batch]) -> Iterator[_Batch]:
     return itertools.chain.from_iterable(itertools.repeat(loader))
 
 
