@@ -26,6 +26,10 @@ class StorageError(SampleError):
     """The storage failed for longer than a read is retried. That says nothing of the sample, so it is never skipped."""
 
 
+class MismatchError(SampleError):
+    """The file is missing here, or is not what was listed. Another worker may have a sound copy."""
+
+
 def refuse_rows(bad: np.ndarray, explain: Callable[[int], str]) -> None:
     """Raise SampleError for the first row of `bad` that holds a True."""
     if bad.any():
