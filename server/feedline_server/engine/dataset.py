@@ -9,7 +9,10 @@ from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.graph.document import blaming
 
 
-def list_dataset(graph: CheckedGraph, roots: Roots, progress: Progress = lambda count: None) -> list[Listing]:
+def list_dataset(
+    graph: CheckedGraph, roots: Roots, progress: Progress = lambda count: None, earlier: Sequence[Listing] | None = None
+) -> list[Listing]:
+    """`earlier` is None in-process. For the service it has the listings of the name's earlier versions, if any."""
     listings = []
     for reader in graph.readers:
         with blaming(reader.node.label):
