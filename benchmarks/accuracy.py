@@ -52,7 +52,7 @@ def main() -> None:
     files = files_in(options.folder)[: options.most]
     print(f"{len(files)} files on {where}")
 
-    pipeline = feedline.Pipeline(1)
+    pipeline = feedline.Pipeline(1, seed=0)
     decoded = fn.decoders.image(fn.external_source(name="file"))
     pipeline.set_outputs(decoded, fn.resize(decoded, size=[224, 224], device=options.device))
 

@@ -60,7 +60,7 @@ ROWS = [
 
 
 def pipeline_of(package: Any, row: Row, data: Any, on_gpu: bool) -> Any:
-    @package.pipeline_def(batch_size=data.shape[0], num_threads=usable_cores(), device_id=0 if on_gpu else None)
+    @package.pipeline_def(batch_size=data.shape[0], num_threads=usable_cores(), device_id=0 if on_gpu else None, seed=0)
     def graph() -> Any:
         layout, device = "DHW" if row.is_volume else "HWC", "gpu" if on_gpu else "cpu"
         return row.graph(

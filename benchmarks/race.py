@@ -45,7 +45,7 @@ class Settings:
     def for_pipeline(self) -> dict[str, Any]:
         device_id = None if self.hardware_load is None else 0
         depth = {} if self.depth is None else {"prefetch_queue_depth": self.depth}
-        return {"num_threads": self.threads, "device_id": device_id, **depth}
+        return {"num_threads": self.threads, "device_id": device_id, "seed": 0, **depth}
 
 
 # Builds one definition with Feedline or with DALI. It crosses to other processes, so it must pickle.

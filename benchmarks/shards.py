@@ -84,7 +84,7 @@ def readers(folder: Path) -> dict[str, Callable[[], Any]]:
 
 def pipeline_for(reader: Callable[[], Any], decodes: bool, device: str, batch_size: int) -> feedline.Pipeline:
     jpegs, labels = reader()
-    pipeline = feedline.Pipeline(batch_size, prefetch_queue_depth=DEPTH)
+    pipeline = feedline.Pipeline(batch_size, prefetch_queue_depth=DEPTH, seed=0)
     if decodes:
         images = fn.decoders.image_random_crop(jpegs, device="mixed" if device == "gpu" else "cpu")
         images = fn.resize(images, size=[224, 224])

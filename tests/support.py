@@ -44,10 +44,10 @@ def run_on(device, pipeline):
     return outputs
 
 
-def outputs_of(device, results, batch_size, **settings):
+def outputs_of(device, results, batch_size, seed=0, **settings):
     """One batch of a node or a tuple of them."""
     results = results if isinstance(results, tuple) else (results,)
-    pipeline = feedline.Pipeline(batch_size, **settings)
+    pipeline = feedline.Pipeline(batch_size, seed=seed, **settings)
     pipeline.set_outputs(*(results if device == "cpu" else [fn.copy(result).gpu() for result in results]))
     return run_on(device, pipeline)
 
@@ -56,9 +56,9 @@ def source(samples, layout=""):
     return fn.external_source(lambda: samples, layout=layout)
 
 
-def apply(device, graph, samples, layout="HWC", **settings):
+def apply(device, graph, samples, layout="HWC", seed=0, **settings):
     """The samples that `graph` makes of these."""
-    pipeline = feedline.Pipeline(len(samples), **settings)
+    pipeline = feedline.Pipeline(len(samples), seed=seed, **settings)
     source = fn.external_source(lambda: samples, layout=layout)
     pipeline.set_outputs(graph(source if device == "cpu" else source.gpu()))
     return list(run_on(device, pipeline)[0])

@@ -69,6 +69,8 @@ class Client:
         """
         check_pipeline_name(name)
         _refuse_callbacks(pipeline)
+        if isinstance(pipeline, Pipeline):
+            pipeline._share()
         accepted = self._control.json(
             "PUT",
             f"/v1/pipelines/{name}",

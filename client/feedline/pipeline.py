@@ -3,7 +3,9 @@
 import functools
 import inspect
 import json
+import logging
 import os
+import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +21,8 @@ from feedline.errors import ArgumentError, StateError
 from feedline.types import CPU_ONLY_DEVICE_ID
 
 __all__ = ["DataNode", "Pipeline", "do_not_convert", "pipeline_def"]
+
+log = logging.getLogger("feedline")
 
 _SETTINGS = ("batch_size", "num_threads", "device_id", "seed", "prefetch_queue_depth", "output_names")
 # These tune DALI's executor and cannot change a result.
@@ -45,6 +49,8 @@ _DECLARATIONS = {
     "ndim": ArgSchema("output_ndim", "int", "", minimum=0),
     "layout": ArgSchema("output_layout", "str", ""),
 }
+# Whatever else takes a seed takes one of this size.
+_MAX_FRESH_SEED = 2**31 - 1
 
 
 class _Entered(threading.local):
@@ -62,7 +68,8 @@ class Pipeline:
         batch_size: Samples in a batch.
         num_threads: CPU threads for an in-process run. The default is one for each usable core.
         device_id: The GPU for an in-process run of a graph with `device=` or `.gpu()` hints.
-        seed: Fixes the order and every random draw. None and -1 mean 0.
+        seed: Fixes the order and every random draw. With None or -1, a run in this process takes a fresh one, and a
+            pipeline that is registered or divided among ranks takes 0.
         prefetch_queue_depth: Batches to prepare ahead: one number, or `{"cpu_size": n, "gpu_size": m}`.
             The default is 4 on a GPU worker, and otherwise 2.
         output_names: Names by which a Batch gives its outputs.
@@ -98,12 +105,32 @@ class Pipeline:
         self.num_threads = None if num_threads is None else check_value("num_threads", num_threads, "int", minimum=1)
         cpu_only = device_id in (None, CPU_ONLY_DEVICE_ID)
         self.device_id = None if cpu_only else check_value("device_id", device_id, "int", minimum=0)
-        self.seed = check_seed(seed)
+        self.seed = seed
+        self._chosen_seed: int | None = None  # in place of one that was not given
         self._depth = check_queue_depth(prefetch_queue_depth)
         self._names = None if output_names is None else check_value("output_names", output_names, "str", many=True)
         self._graph: Graph | None = None
         self._structure: dict[str, Any] | None = None
         self._run: InProcessRun | None = None
+
+    @property
+    def seed(self) -> int | None:
+        """The seed of a run in this process. Give it to another pipeline to repeat this one.
+
+        If none was given, it is None inside the function that defines the graph, since the graph decides.
+        """
+        if self._given_seed is not None or (self._structure is None and self in _entered.pipelines):
+            return self._given_seed
+        if _has_shards(self._structure or {}):
+            return 0
+        if self._chosen_seed is None:
+            self._chosen_seed = 1 + secrets.randbelow(_MAX_FRESH_SEED)
+        return self._chosen_seed
+
+    @seed.setter
+    def seed(self, value: int | None) -> None:
+        checked = check_seed(value)
+        self._given_seed = None if value in (None, -1) else checked
 
     @staticmethod
     def current() -> "Pipeline | None":
@@ -137,7 +164,7 @@ class Pipeline:
         return {
             "format": PIPELINE_FORMAT,
             "batch_size": self.batch_size,
-            "seed": self.seed,
+            "seed": self._given_seed or 0,  # never a fresh one, or each registration would make a new version
             **({} if self._depth is None else {"prefetch_queue_depth": self._depth._asdict()}),
             **({} if self._names is None else {"output_names": self._names}),
             **self._structure,
@@ -164,6 +191,8 @@ class Pipeline:
             raise ArgumentError("deserialize needs either serialized_pipeline or filename.")
         document = load_pipeline_json(serialized_pipeline)
         stored = {key: document.pop(key) for key in _SETTINGS if key in document}
+        if settings.get("seed") is None:
+            settings.pop("seed", None)
         pipeline = cls(**(stored | settings))
         pipeline._structure = document
         return pipeline
@@ -222,10 +251,18 @@ class Pipeline:
     def _with(self, **settings: Any) -> "Pipeline":
         """A copy that is not built, in which the settings that are not None replace this pipeline's."""
         own = {"num_threads": self.num_threads, "device_id": self.device_id}
+        own |= {"seed": -1} if self._given_seed is None else {}
         given = {key: value for key, value in settings.items() if value is not None}
         other = Pipeline.deserialize(self.serialize(), **(own | given))
         other._graph = self._graph  # it holds the external sources' callbacks
+        if other._given_seed is None and self._given_seed is None:
+            other._chosen_seed = self.seed
         return other
+
+    def _share(self) -> None:
+        """Others compute parts of the same epochs, so a seed that was not given is 0. A run under way keeps its own."""
+        if self._run is None:
+            self._chosen_seed = 0
 
     def _built(self) -> InProcessRun:
         if self._run is None:
@@ -233,8 +270,21 @@ class Pipeline:
             feeds = {graph.value_name(call): call.feed for call in graph.calls if call.feed} if graph else {}
             gpu_output = graph is not None and any(node.device == "gpu" for node in graph.outputs)
             code = {graph.value_name(c): c.code for c in graph.calls if c.code is not None} if graph else {}
-            self._run = InProcessRun(self.to_dict(), feeds, self.num_threads, self.device_id, gpu_output, code)
+            document = self.to_dict() | {"seed": self.seed}
+            self._run = InProcessRun(document, feeds, self.num_threads, self.device_id, gpu_output, code)
+            if self._given_seed is None:
+                log.info("the pipeline was given no seed, and runs with seed=%d", self.seed)
         return self._run
+
+
+def _has_shards(structure: Mapping[str, Any]) -> bool:
+    """Whether a reader divides its data set. A stored graph may be malformed, which `build` reports."""
+    nodes = structure.get("nodes")
+    for node in nodes if isinstance(nodes, list) else []:
+        match node:
+            case {"args": {"num_shards": int(count) | float(count)}} if count > 1:
+                return True
+    return False
 
 
 @overload

@@ -135,7 +135,7 @@ KINDS = ["slice", "index", "pad", "erase", "reshape", "reduce", "normalize", "jo
 def evaluate(package, expression, inputs):
     """The layout and the samples."""
 
-    @package.pipeline_def(batch_size=3, num_threads=1, device_id=None)
+    @package.pipeline_def(batch_size=3, num_threads=1, device_id=None, seed=0)
     def graph():
         scope = {"fn": package.fn, "types": package.types, "math": package.math, "np": np}
         for name, (samples, layout) in inputs.items():

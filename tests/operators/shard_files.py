@@ -15,7 +15,7 @@ from feedline_server.engine.dataset import list_dataset
 
 
 def pipeline_of(results, batch_size=1, **settings):
-    pipeline = feedline.Pipeline(batch_size, **settings)
+    pipeline = feedline.Pipeline(batch_size, **({"seed": 0} | settings))
     results = list(results.values()) if isinstance(results, dict) else results
     pipeline.set_outputs(*(results if isinstance(results, list) else [results]))
     return pipeline

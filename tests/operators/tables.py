@@ -10,7 +10,7 @@ from feedline_server.engine.dataset import list_dataset
 
 def pipeline_of(path, batch_size=1, **options):
     results = fn.readers.table(path=path, **options, name="table")
-    pipeline = feedline.Pipeline(batch_size, num_threads=2)
+    pipeline = feedline.Pipeline(batch_size, num_threads=2, seed=0)
     pipeline.set_outputs(*(results if isinstance(results, list) else [results]))
     return pipeline
 

@@ -146,7 +146,7 @@ def test_fusion_changes_no_byte(device, name, monkeypatch):
 def test_how_many_kernels_an_expression_takes(name):
     graph, count = EXPRESSIONS[name]
     results = graph(fn.random.uniform(shape=[5, 3], dtype=types.UINT8), fn.random.uniform(shape=[3]))
-    pipeline = feedline.Pipeline(1)
+    pipeline = feedline.Pipeline(1, seed=0)
     pipeline.set_outputs(*(results if isinstance(results, tuple) else [results]))
     program = Program(CheckedGraph(pipeline.to_dict()), on_gpu=True)
     assert len(set(program.operators) - program.in_host_stage) == count

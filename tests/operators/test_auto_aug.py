@@ -75,7 +75,7 @@ def test_every_augmentation_of_a_suite_is_dalis(module, function, args):
         suite = getattr(own, function)(*args)
         suite = sorted(suite if isinstance(suite, list) else suite.augmentations.values(), key=lambda one: one.name)
 
-        @root.pipeline_def(batch_size=4, num_threads=1, device_id=None)
+        @root.pipeline_def(batch_size=4, num_threads=1, device_id=None, seed=0)
         def graph():
             x = root.fn.external_source(lambda: IMAGES, layout="HWC")
             level, sign = (

@@ -71,7 +71,7 @@ REFUSED_GRAPHS = [
 @pytest.mark.parametrize(("graph", "message"), REFUSED_GRAPHS, ids=[message for _, message in REFUSED_GRAPHS])
 def test_refused_without_any_data(graph, message):
     with pytest.raises((feedline.ArgumentError, feedline.LimitError)) as refusal:
-        pipeline = feedline.Pipeline(1)
+        pipeline = feedline.Pipeline(1, seed=0)
         pipeline.set_outputs(graph())
         CheckedGraph(pipeline.to_dict())
     assert message in str(refusal.value)
@@ -171,7 +171,7 @@ def test_odd_calls_work_or_are_refused_but_never_crash(op):
     for _ in range(120):
         try:
             with warnings.catch_warnings(action="error", category=RuntimeWarning):
-                pipeline = feedline.Pipeline(3, num_threads=1, prefetch_queue_depth=1)
+                pipeline = feedline.Pipeline(3, num_threads=1, prefetch_queue_depth=1, seed=0)
                 pipeline.set_outputs(odd_call(pick, op))
                 (output,) = pipeline.run()
         except feedline.FeedlineError:

@@ -66,7 +66,7 @@ def setting(section, number, **fields):
 
 
 def reader(path, batch_size=3, package=feedline, **options):
-    pipeline = package.Pipeline(batch_size, 1, None)
+    pipeline = package.Pipeline(batch_size, 1, None, seed=0)
     with pipeline:
         pipeline.set_outputs(*package.fn.readers.coco(annotations_file=str(path), name="reader", **options))
     return pipeline

@@ -183,7 +183,7 @@ def test_a_draw_does_not_depend_on_the_other_rows_of_its_branch():
 
 def test_any_number_of_branches_costs_one_copy_in_and_one_out():
     x, n = fn.full(0, shape=[4]), fn.random.uniform(values=range(30), dtype=types.INT32)
-    pipeline = feedline.Pipeline(64)
+    pipeline = feedline.Pipeline(64, seed=0)
     pipeline.set_outputs(switch(n, [functools.partial(fn.pad, x, shape=[5 + case]) for case in range(30)]), n)
     padded, drawn = pipeline.run()
     assert [len(sample) - 5 for sample in padded] == drawn.as_array().tolist()
@@ -319,7 +319,7 @@ def test_a_permutation_must_suit_its_batch():
     ("repeats", "moves", "outcomes"), [(False, False, 6), (False, True, 2), (True, False, 27), (True, True, 8)]
 )
 def test_every_allowed_permutation_is_as_likely(repeats, moves, outcomes):
-    pipeline = feedline.Pipeline(3)
+    pipeline = feedline.Pipeline(3, seed=0)
     pipeline.set_outputs(*(fn.batch_permutation(allow_repetitions=repeats, no_fixed_points=moves) for _ in range(45)))
     counts = collections.Counter(tuple(out.as_array()) for _ in range(24) for out in pipeline.run())
     expected = 45 * 24 / outcomes

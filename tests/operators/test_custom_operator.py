@@ -53,7 +53,7 @@ def test_a_constant_stands_for_a_per_sample_argument():
 
 def test_one_launch_covers_a_batch():
     with emulated_gpu(), mock.patch.object(GpuStream, "launch") as launch:
-        pipeline = feedline.Pipeline(4)
+        pipeline = feedline.Pipeline(4, seed=0)
         x = fn.external_source(name="x")
         pipeline.set_outputs(fn.custom_operator(x, 0, operator=Repeat, kwargs={"times": 2}, device="gpu"))
         pipeline.run(x=ROWS)

@@ -16,7 +16,7 @@ GOOD = [case for case in CASES if case["expect"] == "ok"]
 PHOTO = (PHOTOS / "chelsea.jpg").read_bytes()
 
 
-@pipeline_def
+@pipeline_def(seed=0)
 def decode_files(files, device="cpu"):
     return fn.decoders.image(fn.readers.file(files=files)[0], device="cpu" if device == "cpu" else "mixed")
 
@@ -65,7 +65,7 @@ def test_a_cut_jpeg_with_an_end_marker_is_not_passed_off_as_a_picture():
 @pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 def test_damage_gives_a_picture_or_a_data_error():
     random, refused = np.random.default_rng(1), 0
-    pipeline = feedline.Pipeline(1)
+    pipeline = feedline.Pipeline(1, seed=0)
     pipeline.set_outputs(fn.decoders.image(fn.external_source(name="file")))
     for case in GOOD * 8:
         data = np.fromfile(FIELD / case["path"], np.uint8)

@@ -16,7 +16,7 @@ CASES = json.loads((FIELD / "expected.json").read_bytes())["cases"]
 
 
 def reader(batch_size=1, **options):
-    pipeline = feedline.Pipeline(batch_size)
+    pipeline = feedline.Pipeline(batch_size, seed=0)
     pipeline.set_outputs(*fn.readers.file(**options, name="reader"))
     return pipeline
 

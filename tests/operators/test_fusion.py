@@ -72,7 +72,7 @@ def test_fusion_changes_no_byte(device, chain, monkeypatch):
 
 @pytest.mark.parametrize("chain", CHAINS)
 def test_how_many_kernels_a_chain_takes(chain):
-    pipeline = feedline.Pipeline(1)
+    pipeline = feedline.Pipeline(1, seed=0)
     pipeline.set_outputs(graph_of(chain)(fn.decoders.image(fn.readers.file(file_root=".")[0])))
     program = Program(CheckedGraph(pipeline.to_dict()), on_gpu=True)
     assert len(set(program.operators) - program.in_host_stage) == 1 + CHAINS[chain]  # with the decoder
@@ -82,7 +82,7 @@ def test_a_value_with_several_readers_is_computed_for_all(device):
     images = noise([(6, 6, 3), (8, 7, 3)])
     source = fn.external_source(lambda: images, layout="HWC")
     flipped = fn.flip(source if device == "cpu" else source.gpu())
-    pipeline = feedline.Pipeline(2)
+    pipeline = feedline.Pipeline(2, seed=0)
     pipeline.set_outputs(flipped, fn.flip(flipped), flipped, source)
     mirrored = [image[:, ::-1] for image in images]
     for got, want in zip(run_on(device, pipeline), [mirrored, images, mirrored, images], strict=True):

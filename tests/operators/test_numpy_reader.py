@@ -41,7 +41,7 @@ def store(folder, samples):
 
 
 def reader(batch_size=1, **options):
-    pipeline = feedline.Pipeline(batch_size)
+    pipeline = feedline.Pipeline(batch_size, seed=0)
     pipeline.set_outputs(fn.readers.numpy(**options))
     return pipeline
 

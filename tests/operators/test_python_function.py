@@ -21,7 +21,7 @@ def call(function, *inputs, **options):
 
 
 def pipeline_of(*outputs, batch_size=4, **settings):
-    pipeline = feedline.Pipeline(batch_size, **settings)
+    pipeline = feedline.Pipeline(batch_size, **({"seed": 0} | settings))
     pipeline.set_outputs(*outputs)
     return pipeline
 
@@ -161,7 +161,7 @@ def test_types_follow_what_is_fed():
 
 
 def branching(function, data, limit, **options):
-    @feedline.pipeline_def(batch_size=4, enable_conditionals=True, prefetch_queue_depth=1)
+    @feedline.pipeline_def(batch_size=4, enable_conditionals=True, prefetch_queue_depth=1, seed=0)
     def graph():
         result = size = fn.python_function(data, function=lambda x: np.int64(x.size))
         if fn.python_function(size, function=lambda n: n % 2 == 0):

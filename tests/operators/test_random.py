@@ -53,7 +53,6 @@ def test_draws_follow_the_seed_and_the_position_but_not_the_batch_size():
     (whole,), (parts,) = draw(fn.random.normal(), batch_size=12), draw(fn.random.normal(), batch_size=4, runs=3)
     assert whole.tolist() == parts.tolist()
     assert not set(whole) & set(draw(fn.random.normal(), batch_size=12, seed=2)[0])
-    assert draw(fn.random.normal(), seed=None)[0].tolist() == draw(fn.random.normal(), seed=-1)[0].tolist()
 
 
 def test_nodes_draw_apart_unless_they_share_a_seed():

@@ -31,7 +31,7 @@ def counts(names):
 
 
 def pair(images, masks, batch_size=4):
-    pipeline = feedline.Pipeline(batch_size)
+    pipeline = feedline.Pipeline(batch_size, seed=0)
     pipeline.set_outputs(fn.readers.file(**images)[0], fn.readers.file(**masks)[0])
     return pipeline
 

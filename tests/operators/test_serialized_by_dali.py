@@ -27,7 +27,7 @@ def dali():
 
 
 def defined(package, graph, **settings):
-    settings = {"batch_size": 2, "num_threads": 1, "device_id": None} | settings
+    settings = {"batch_size": 2, "num_threads": 1, "device_id": None, "seed": 0} | settings
     return package.pipeline_def(lambda: graph(package), **settings)()
 
 
@@ -201,7 +201,7 @@ def test_an_error_in_the_data_cites_the_users_line(dali):
 
 
 def test_nested_conditions_with_numbers_and_draws_in_their_branches(dali):
-    @dali.pipeline_def(batch_size=6, num_threads=1, device_id=None, enable_conditionals=True)
+    @dali.pipeline_def(batch_size=6, num_threads=1, device_id=None, enable_conditionals=True, seed=0)
     def graph():
         x = dali.fn.external_source(name="x")
         if x[0] > 1 and not x[0] == 4:  # noqa: SIM201
@@ -219,7 +219,7 @@ def test_nested_conditions_with_numbers_and_draws_in_their_branches(dali):
 
 
 def test_a_permutation_in_a_branch_stays_in_it(dali):
-    @dali.pipeline_def(batch_size=6, num_threads=1, device_id=None, enable_conditionals=True)
+    @dali.pipeline_def(batch_size=6, num_threads=1, device_id=None, enable_conditionals=True, seed=0)
     def graph():
         x = dali.fn.external_source(name="x")
         if x > 0:

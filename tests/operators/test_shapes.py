@@ -202,7 +202,7 @@ def test_a_plan_serves_only_batches_of_its_shapes_and_arguments(device):
         lambda x, row: fn.reshape(fn.cat(x, x * 2, axis=1), shape=[-1]),
         lambda x, row: fn.reductions.sum(fn.filter(x, np.ones((4, 5), "f4"))),
     )
-    pipeline = feedline.Pipeline(2)
+    pipeline = feedline.Pipeline(2, seed=0)
     pipeline.set_outputs(*(graph(x if device == "cpu" else x.gpu(), row) for graph in graphs))
     for inputs in zip(batches, rows, strict=True):
         for got, graph in zip(run_on(device, pipeline), graphs, strict=True):

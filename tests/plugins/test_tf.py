@@ -38,7 +38,7 @@ def numbered(files, **reader):
     return fn.readers.file(files=files, **({"random_shuffle": True} | reader))[1]
 
 
-@pipeline_def(batch_size=4, output_names=["noise", "flip"])
+@pipeline_def(batch_size=4, output_names=["noise", "flip"], seed=0)
 def drawn(shape=(3, 5)):
     return fn.random.uniform(range=[0.0, 100.0], shape=list(shape)), fn.random.coin_flip()
 
@@ -49,6 +49,28 @@ def ids(batches):
 
 def run_ids(pipeline, steps):
     return ids(pipeline.run()[0].as_array() for _ in range(steps))
+
+
+def test_without_a_seed_a_dataset_takes_a_fresh_one_and_can_resume_with_it(make, files):
+    pipeline = numbered(files, seed=None)
+    first, other = make(pipeline, epochs=1), make(numbered(files, seed=None), epochs=1)
+    epochs = [ids(first), ids(first)]
+    assert first.seed == pipeline.seed != other.seed and ids(other) != epochs[0]
+    resumed = make(numbered(files, seed=None), epochs=1, seed=first.seed)
+    resumed.set_epoch(1)
+    assert ids(resumed) == epochs[1]
+    assert make(numbered(files), seed=-1).seed not in (0, 3) and make(numbered(files), seed=0).seed == 0
+
+
+def test_without_a_seed_ranks_share_one_epoch(make, files, monkeypatch):
+    pipelines = [numbered(files, seed=None) for _ in range(2)]
+    pipelines[1].run()
+    shares = [make(pipeline, epochs=1, rank=rank, world_size=2) for rank, pipeline in enumerate(pipelines)]
+    assert sorted(ids(shares[0]) + ids(shares[1])) == list(range(SAMPLES))
+    assert shares[0].seed == shares[1].seed == pipelines[0].seed == 0
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert ids(make(numbered(files, seed=None), epochs=1)) == ids(make(numbered(files, seed=0), epochs=1))
 
 
 def test_importing_feedline_leaves_tensorflow_out():
@@ -163,7 +185,7 @@ def test_a_pipeline_without_a_reader_is_an_endless_stream(tf, make):
 
 def test_every_dtype(tf, make):
     members = [member for member in types.DALIDataType if member != types.NO_TYPE]
-    pipeline = feedline.Pipeline(4)
+    pipeline = feedline.Pipeline(4, seed=0)
     noise = fn.random.uniform(range=[0.0, 100.0], shape=[6])
     pipeline.set_outputs(*(fn.cast(noise, dtype=member) for member in members))
     want = [output.as_array() for output in pipeline.run()]

@@ -193,6 +193,16 @@ def test_ranks_come_from_torch_distributed_first(service, tmp_path, monkeypatch)
     assert [rank.returncode for rank in ranks] == [0, 0]
 
 
+def test_a_registered_pipeline_without_a_seed_keeps_0_and_its_version(client):
+    unseeded = feedline.pipeline_def(lambda: fn.random.uniform(), batch_size=3)
+    ran, new = unseeded(), unseeded()
+    ran.run()
+    assert client.register("unseeded", ran)["version"] == client.register("unseeded", new)["version"]
+    with client.loader("unseeded") as loader:
+        assert loader.seed == new.seed == 0 != ran.seed
+        assert next(iter(loader))[0].tolist() == new.run()[0].as_array().tolist()
+
+
 def test_a_pipeline_without_a_reader_is_endless(client):
     pipeline = feedline.Pipeline(3)
     pipeline.set_outputs(fn.random.uniform())

@@ -233,6 +233,15 @@ def test_devices_give_what_pmap_takes(jax, plugin, data_root):
     assert jax.pmap(jax.numpy.sum, devices=devices)(numbers).tolist() == [0 + 1, 8 + 9]
 
 
+def test_without_a_seed_only_a_pipeline_that_is_divided_keeps_0(jax, plugin):
+    def first_draws(count):
+        devices = jax.devices("cpu")[:count]
+        create = plugin.data_iterator(lambda shard_id, num_shards: fn.random.uniform(), ["x"], 8, devices=devices)
+        return next(create(batch_size=4))["x"].tolist()
+
+    assert first_draws(2) == first_draws(2) and first_draws(1) != first_draws(1)
+
+
 @pytest.mark.dali
 @pytest.mark.parametrize(("shards", "pmap_compatible"), [(1, None), (1, True), (3, None)])
 @pytest.mark.parametrize("policy", ["FILL", "DROP"])

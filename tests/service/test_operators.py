@@ -26,7 +26,7 @@ def features(file_root="train"):
     return fn.transpose(joined, perm=[2, 0, 1]), targets, images.shape()[:2], fn.reductions.sum(images)
 
 
-@pipeline_def(batch_size=4)
+@pipeline_def(batch_size=4, seed=0)
 def synthetic():
     return types.Constant(0.5, shape=[3, 32, 32], dtype=types.FLOAT16), 7
 

@@ -66,7 +66,7 @@ def assert_shows(tiles, rows):
 
 
 def graph_of(*nodes, batch_size=4):
-    pipeline = feedline.Pipeline(batch_size, output_names=[f"out{number}" for number in range(len(nodes))])
+    pipeline = feedline.Pipeline(batch_size, output_names=[f"out{number}" for number in range(len(nodes))], seed=0)
     pipeline.set_outputs(*nodes)
     return pipeline
 

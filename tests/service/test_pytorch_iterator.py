@@ -24,7 +24,7 @@ def numbered(data_root, count, batch_size, library=feedline, **reader):
     """`library` may be DALI."""
     files = sorted(str(path) for path in data_root.glob("train/*/*.jpg"))[:count]
 
-    @library.pipeline_def(batch_size=batch_size, num_threads=1, device_id=None)
+    @library.pipeline_def(batch_size=batch_size, num_threads=1, device_id=None, seed=0)
     def pipeline():
         return library.fn.readers.file(files=files, labels=list(range(count)), name="Reader", **reader)[1]
 

@@ -205,13 +205,17 @@ def test_keras_takes_the_mask_as_sample_weights(tf, make):
 WORKER = """
 import json, sys
 import tensorflow as tf
+from feedline import Pipeline, fn
 from feedline.plugin.tf import FeedlineDataset
 
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
+unseeded = Pipeline(8)
+unseeded.set_outputs(fn.readers.file(files=sys.argv[2:], random_shuffle=True)[1])
 make = lambda **options: FeedlineDataset("tf.workers", service=sys.argv[1], epochs=1, **options)
 ways = [
     strategy.distribute_datasets_from_function(lambda context: make(input_context=context)),
     strategy.experimental_distribute_dataset(make()),
+    strategy.experimental_distribute_dataset(FeedlineDataset(unseeded, epochs=1)),
     strategy.experimental_distribute_dataset(make(rank=strategy.cluster_resolver.task_id, world_size=2)),
 ]
 shares = [tf.concat([strategy.experimental_local_results(step)[0] for step in way], 0) for way in ways]
@@ -227,12 +231,12 @@ def test_two_training_processes_share_an_epoch(service, files):
         trainers = []
         for index in range(2):
             config = {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})}
-            command = [sys.executable, "-c", WORKER, service.url]
+            command = [sys.executable, "-c", WORKER, service.url, *files]
             trainer = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | config))
             stack.callback(trainer.kill)
             trainers.append(trainer)
         first, second = (json.loads(trainer.communicate()[0]) for trainer in trainers)
-    assert [len(share) for share in first + second] == [27] * 3 + [26] * 3
+    assert [len(share) for share in first + second] == [27] * 4 + [26] * 4
     for one, other in zip(first, second, strict=True):
         assert sorted(one + other) == list(range(SAMPLES))
 

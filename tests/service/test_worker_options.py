@@ -36,7 +36,7 @@ def odd(tmp_path_factory, data_root):
 
 
 def pipeline_of(output, batch_size):
-    pipeline = feedline.Pipeline(batch_size)
+    pipeline = feedline.Pipeline(batch_size, seed=0)
     pipeline.set_outputs(output)
     return pipeline
 

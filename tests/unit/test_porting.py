@@ -57,7 +57,7 @@ def test_the_current_pipeline_is_this_threads_innermost():
     assert Pipeline.current() is None
 
 
-@pipeline_def(batch_size=2, enable_checkpointing=True)
+@pipeline_def(batch_size=2, enable_checkpointing=True, seed=0)
 def two_outputs():
     return fn.external_source(name="x", layout="W"), fn.random.uniform(range=[3, 4])
 

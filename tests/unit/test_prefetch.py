@@ -17,7 +17,7 @@ from tests.service.harness import eventually
 
 @pytest.mark.parametrize("depth", [QueueDepth(1, 1), QueueDepth(3, 2), QueueDepth(1, 4)], ids=str)
 def test_each_queue_fills_to_its_depth_and_no_further(depth):
-    pipeline = feedline.Pipeline(1)
+    pipeline = feedline.Pipeline(1, seed=0)
     pipeline.set_outputs(fn.random.uniform())
     engine, program = Engine(None, 1), Program(CheckedGraph(pipeline.to_dict()), on_gpu=False)
     prepared, started, before = [], [], set(threading.enumerate())

@@ -79,7 +79,7 @@ def translate(data: bytes) -> dict[str, Any]:
     depths = {"cpu_size": pipeline.prefetch_queue_depth_cpu or 2, "gpu_size": pipeline.prefetch_queue_depth_gpu or 2}
     return {
         "batch_size": pipeline.batch_size,
-        "seed": max(pipeline.seed, 0),
+        **({"seed": pipeline.seed} if pipeline.HasField("seed") and pipeline.seed >= 0 else {}),
         "prefetch_queue_depth": depths,
         "outputs": [names[value] for value in outputs],
         "nodes": [_node(step, names) for step in steps],

@@ -109,7 +109,8 @@ def local_source(pipeline: Pipeline) -> Source:
     description = run.describe()
     for label in description["fed"]:
         raise ArgumentError(f"{label}: a dataset cannot call feed_input. Give it a 'source', and pass the Pipeline.")
-    return (_ExternalSource if description["called"] else _LocalSource)(run, description, pipeline.to_dict())
+    graph = pipeline.to_dict() | {"seed": pipeline.seed}
+    return (_ExternalSource if description["called"] else _LocalSource)(run, description, graph)
 
 
 class _LocalSource(Source):

@@ -135,8 +135,12 @@ def data_iterator(
             calls = [keywords]
             if sharding is not None or devices is not None:
                 calls = _calls_for_shards(function, keywords, sharding, devices)
+            pipelines = [pipeline_def(function)(*args, **call) for call in calls]
+            if calls[0].get("num_shards", 1) != 1:
+                for pipeline in pipelines:
+                    pipeline._share()
             return FeedlineGenericIterator(
-                [pipeline_def(function)(*args, **call) for call in calls],
+                pipelines,
                 output_map,
                 size,
                 reader_name,

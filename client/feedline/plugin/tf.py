@@ -12,6 +12,7 @@ from tensorflow.python.eager import context as eager_context
 from feedline._bad_samples import Skips
 from feedline._checkpoint import check_counter
 from feedline._client import Client, _as_json
+from feedline._ranks import resolve_ranks
 from feedline._schema import brief, check_value
 from feedline._settings import (
     DEFAULT_DEPTH,
@@ -23,7 +24,7 @@ from feedline._settings import (
 )
 from feedline._transports import TRANSPORTS
 from feedline.errors import ArgumentError, DeviceError
-from feedline.pipeline import Pipeline
+from feedline.pipeline import Pipeline, _has_shards
 from feedline.plugin._naming import stable_name
 from feedline.plugin._tf_batches import Batches, Batching, plan_batches
 from feedline.plugin._tf_exit import gate
@@ -57,7 +58,7 @@ class FeedlineDataset(tf.data.Dataset):
         rank: This trainer's number, in place of `input_context`. The default is a loader's.
         world_size: How many trainers share each epoch; likewise.
         batch_size: For this rank. The default is the pipeline's.
-        seed: The default is the pipeline's.
+        seed: The default is the pipeline's. If that has none: a fresh one, or 0 with `service` or several ranks.
         version: Of a registered name. The default is the newest now, and the dataset stays on it.
         refresh: Have the service list the data set of an unnamed pipeline again.
         transport: As for a loader.
@@ -77,6 +78,7 @@ class FeedlineDataset(tf.data.Dataset):
 
     Attributes:
         classes: The class names in label order, if the data set names its classes.
+        seed: The one in use. Pass it again, with `set_epoch`, to resume in the same order.
         steps_per_epoch: The batches that one epoch takes, or None if no reader decides that.
     """
 
@@ -132,12 +134,14 @@ class FeedlineDataset(tf.data.Dataset):
                 raise ArgumentError("only a service skips bad samples. Pass service=URL, or leave out 'on_error'.")
             options |= {"on_error": on_error, "max_bad_share": max_bad_share}
         local = {"num_threads": num_threads, "device_id": device_id}
-        source = _source(pipeline, service, version, check_value("refresh", refresh, "bool"), depth, options, local)
+        local |= {"seed": seed}  # as it was given, since -1 asks for a fresh one
+        refresh = check_value("refresh", refresh, "bool")
+        source = _source(pipeline, service, version, refresh, depth, options, local, (rank, world_size))
 
         batching = plan_batches(source, epochs, last_batch, with_mask, rank, world_size)
         outputs = source.outputs + [Output("mask", np.dtype(np.bool_), ())] * with_mask
         signature = Signature(outputs, source.batch_size, batching.sizes, output_shapes, output_dtypes)
-        self.classes = source.classes
+        self.classes, self.seed = source.classes, source.seed
         self.steps_per_epoch = batching.schedule.steps()
         self._counter = _EpochCounter(epochs)
         # Nothing that TensorFlow calls may refer to `self`, or the cycle would delay the closing of loaders.
@@ -242,6 +246,7 @@ def _source(
     depth: Mapping[str, int],
     options: Mapping[str, Any],
     local: Mapping[str, Any],
+    ranks: tuple[int | None, int | None],
 ) -> Source:
     if not isinstance(service, Client | str | None):
         raise ArgumentError(f"'service' must be a URL or a Client, not {brief(service)}.")
@@ -255,16 +260,30 @@ def _source(
         return ServiceSource(client, name, None if version is None else check_value("version", version, "str"), options)
     if version is not None:
         raise ArgumentError("'version' chooses among the versions of a registered name. Leave it out, or pass a name.")
-    settings = {key: options[key] for key in ("batch_size", "seed") if key in options}
+    settings = {"batch_size": options["batch_size"]} if "batch_size" in options else {}
     if not isinstance(pipeline, Pipeline):
         pipeline = Pipeline.deserialize(_as_json(pipeline), **settings)
     if depth:
         settings["prefetch_queue_depth"] = {**(pipeline._depth or DEFAULT_DEPTH)._asdict(), **depth}
-    pipeline = pipeline._with(**settings, **local)
+    own = pipeline._with(**settings, **local)
+    if client or _is_divided(own, *ranks):
+        pipeline._share()
+        own._share()
     if client is None:
-        return local_source(pipeline)
-    name = stable_name(pipeline)
-    return ServiceSource(client, name, client.register(name, pipeline, refresh=refresh)["version"], options)
+        return local_source(own)
+    name = stable_name(own)
+    return ServiceSource(client, name, client.register(name, own, refresh=refresh)["version"], options)
+
+
+def _is_divided(pipeline: Pipeline, rank: int | None, world_size: int | None) -> bool:
+    """Whether other processes read parts of this dataset's epochs: as ranks, or by tf.distribute's auto-sharding."""
+    jobs = {tf.DeviceSpec.from_string(device.name).job for device in tf.config.list_logical_devices()}
+    if jobs - {None, "localhost"}:
+        return True
+    # Ranks divide neither a reader's shard nor an external source.
+    if _has_shards(pipeline.to_dict()) or (pipeline._graph and any(call.feed for call in pipeline._graph.calls)):
+        return False
+    return resolve_ranks(rank, world_size, 1)[1] > 1
 
 
 def _scoped_device(must_exist: bool) -> str | None:
