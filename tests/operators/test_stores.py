@@ -313,7 +313,7 @@ def test_an_open_object_behaves_as_a_file(store, scheme):
         file.seek(1)
         with pytest.raises(OSError, match="changed while"):
             file.readall()
-    assert (roots.size(f"{url}/a"), roots.size(f"{url}/empty")) == (len(content) - 1, 0)
+    assert (roots.status(f"{url}/a").size, roots.status(f"{url}/empty").size) == (len(content) - 1, 0)
     assert roots.read(f"{url}/empty", "it") == b"" and roots.is_file("empty") and not roots.is_file("gone")
     with pytest.raises(FileNotFoundError, match="No such file"):
         roots.open(f"{url}/gone")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from feedline.errors import DataError
 from feedline_server.data.retries import patiently
 from feedline_server.data.roots import Roots
+from feedline_server.data.status import Status, local_status
 from feedline_server.data.stores import urls
 from feedline_server.data.stores.store import is_refusal
 
@@ -26,7 +27,7 @@ SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN", "System Vo
 class Entries(NamedTuple):
     files: list[str]
     folders: list[str]
-    size: Callable[[int], int]  # of one of `files`, by its index. Raises DataError.
+    status: Callable[[int], Status]  # of one of `files`, by its index. Raises DataError.
 
 
 def is_folder(roots: Roots, folder: str) -> bool:
@@ -107,17 +108,17 @@ def _on_disk(roots: Roots, folder: str) -> Entries:
             if _is_visible(entry.name):
                 (folders if entry.is_dir() else files).append(entry.name)
     files.sort()
-    return Entries(files, sorted(folders), functools.partial(_size_on_disk, roots, os.path.join(folder, ""), files))
+    return Entries(files, sorted(folders), functools.partial(_status_on_disk, roots, os.path.join(folder, ""), files))
 
 
-def _size_on_disk(roots: Roots, prefix: str, files: list[str], index: int) -> int:
+def _status_on_disk(roots: Roots, prefix: str, files: list[str], index: int) -> Status:
     path, what = prefix + files[index], "it"
     try:
         status = patiently(os.lstat, path)
         if stat.S_ISLNK(status.st_mode):
             what = "the link's target"
             status = patiently(os.stat, roots.resolve(path))
-        return status.st_size
+        return local_status(status)
     except OSError as error:
         raise DataError(f"{path}: cannot read {what}: {error.strerror}. Repair or remove it.") from None
 
@@ -125,15 +126,21 @@ def _size_on_disk(roots: Roots, prefix: str, files: list[str], index: int) -> in
 def _in_bucket(roots: Roots, folder: str) -> Entries:
     files: list[str] = []
     folders: set[str] = set()
-    sizes = array("q")
+    sizes, times, tags = array("q"), array("q"), array("q")
     for objects, inner in roots.stores.bucket(folder).pages(folder):
         folders.update(os.fsdecode(name.encode()) for name in inner if _is_visible(name))
-        for name, size in objects:
+        for name, status in objects:
             if _is_visible(name):
                 files.append(os.fsdecode(name.encode()))
-                sizes.append(size)
+                sizes.append(status.size)
+                times.append(status.time)
+                tags.append(status.tag)
     # Some tools mark a folder with an empty object of its name, and not every store lists in order.
     kept = (i for i, name in enumerate(files) if sizes[i] or name not in folders)
     is_sorted = all(one < other for one, other in itertools.pairwise(files))
     order = array("q", kept if is_sorted else sorted(kept, key=files.__getitem__))
-    return Entries([files[i] for i in order], sorted(folders), lambda index: sizes[order[index]])
+
+    def status_of(index: int) -> Status:
+        return Status(*(column[order[index]] for column in (sizes, times, tags)))
+
+    return Entries([files[i] for i in order], sorted(folders), status_of)

@@ -49,7 +49,7 @@ def list_folder(roots: Roots, folder: str, is_sample: Filter, is_class: Filter, 
         before = len(builder)
         for index, name in enumerate(found.files):
             if is_sample(name):
-                builder.add(prefix + name, label, found.size(index))
+                builder.add_file(prefix + name, label, found.status(index))
             else:
                 unmatched[_extension(name)] += 1
         return len(builder) > before

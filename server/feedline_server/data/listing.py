@@ -3,10 +3,12 @@
 import os
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+
+from feedline_server.data.status import NO_TIME, Status
 
 # Told how many samples were just found. It may raise to stop the listing.
 Progress = Callable[[int], None]
@@ -19,6 +21,10 @@ class Packing:
     files: "Listing"  # their paths as the pipeline would write them, and their sizes
     file: np.ndarray  # int32: each sample's entry in `files`
     offsets: np.ndarray  # int64: where its bytes begin
+
+
+def _no_numbers() -> np.ndarray:
+    return np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -36,19 +42,34 @@ class Listing:
     # The reader's own arrays, of any length, and its own JSON values. Both are part of the stored format.
     columns: dict[str, np.ndarray] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
+    # Where the entries are files: the rest of each one's Status, in int64. Each is empty if no file has one.
+    times: np.ndarray = field(default_factory=_no_numbers)
+    tags: np.ndarray = field(default_factory=_no_numbers)
+    inodes: np.ndarray = field(default_factory=_no_numbers)  # not stored
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     @property
     def nbytes(self) -> int:
-        arrays = [self.names, self.name_ends, self.labels, self.sizes, *self.columns.values()]
+        arrays = [self.names, self.name_ends, self.labels, self.sizes, self.times, self.tags, *self.columns.values()]
         packed: list[Any] = [self.packing.files, self.packing.file, self.packing.offsets] if self.packing else []
         return sum(part.nbytes for part in arrays + packed)
 
     def name(self, index: int) -> str:
         start = self.name_ends[index - 1] if index else 0
         return os.fsdecode(self.names[start : self.name_ends[index]].tobytes())
+
+    @property
+    def files(self) -> "Listing":
+        """The files that hold the samples."""
+        return self.packing.files if self.packing else self
+
+    def status(self, index: int) -> Status:
+        """Of an entry that is a file."""
+        time = int(self.times[index]) if len(self.times) else NO_TIME
+        tag, inode = (int(column[index]) if len(column) else 0 for column in (self.tags, self.inodes))
+        return Status(int(self.sizes[index]), time, tag, inode)
 
     def container(self, index: int) -> str | None:
         """The file that a packed sample is part of."""
@@ -62,6 +83,7 @@ class ListingBuilder:
         self._progress = progress
         self._names = bytearray()
         self._name_ends, self._labels, self._sizes = array("q"), array("i"), array("q")
+        self._times, self._tags, self._inodes = array("q"), array("q"), array("q")
 
     def __len__(self) -> int:
         return len(self._sizes)
@@ -75,6 +97,16 @@ class ListingBuilder:
         self._sizes.append(size)
         self._progress(1)
 
+    def add_file(self, name: str, label: int | None, status: Status) -> None:
+        """For a sample that is a whole file. If one is, all are."""
+        size, time, tag, inode = status
+        self._times.append(time)
+        self._tags.append(tag)
+        self._inodes.append(inode)
+        self.add(name, label, size)
+
     def finish(self, classes: Sequence[str] = (), warnings: Sequence[str] = ()) -> Listing:
         ends, labels, sizes = (np.asarray(column) for column in (self._name_ends, self._labels, self._sizes))
-        return Listing(np.frombuffer(self._names, np.uint8), ends, labels, sizes, list(classes), list(warnings))
+        listing = Listing(np.frombuffer(self._names, np.uint8), ends, labels, sizes, list(classes), list(warnings))
+        tags, inodes = (np.asarray(one) if np.any(one) else _no_numbers() for one in (self._tags, self._inodes))
+        return replace(listing, times=np.asarray(self._times), tags=tags, inodes=inodes)

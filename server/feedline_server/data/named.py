@@ -13,13 +13,14 @@ from feedline_server.data.entries import GLANCE, first_names, some
 from feedline_server.data.listing import Listing, ListingBuilder, Progress
 from feedline_server.data.retries import StoreError, patiently
 from feedline_server.data.roots import Roots
+from feedline_server.data.status import Status, local_status
 from feedline_server.data.stores import urls
 from feedline_server.data.stores.store import Read
 
 # Where it was written, for messages; a path; and a label, if the samples have labels.
 Entry = tuple[str, str, int | None]
-# A file's size, or why it has none.
-_Found = int | OSError | DataError
+# A file's status, or why it has none.
+_Found = Status | OSError | DataError
 
 # Enough to keep a store's connections busy, and few enough to report a wrong 'file_root' at once.
 _AT_ONCE = 4096
@@ -30,11 +31,11 @@ def list_named(roots: Roots, folder: str, entries: Iterable[Entry], progress: Pr
     """Relative paths start at `folder`, and a name may be a whole URL. A file that is not there is refused."""
     builder, finder, entries = ListingBuilder(progress), _Finder(roots, folder), iter(entries)
     while part := list(itertools.islice(entries, _AT_ONCE)):
-        names, sizes = finder.find([written for _, written, _ in part])
-        for (_, _, label), name, size in zip(part, names, sizes, strict=True):
-            if not isinstance(size, int):
-                raise _refusal(roots, folder, part, sizes, len(part) == _AT_ONCE)
-            builder.add(name, label, size)
+        names, found = finder.find([written for _, written, _ in part])
+        for (_, _, label), name, status in zip(part, names, found, strict=True):
+            if not isinstance(status, Status):
+                raise _refusal(roots, folder, part, found, len(part) == _AT_ONCE)
+            builder.add_file(name, label, status)
     return builder.finish()
 
 
@@ -59,19 +60,19 @@ class _Finder:
         )
 
     def find(self, written: Sequence[str]) -> tuple[list[str], list[_Found]]:
-        """For each, the spelling that is there, and its size."""
+        """For each, the spelling that is there, and its status."""
         names = list(map(_as_on_disk, written))
-        found = self._sizes(names)
+        found = self._look_up(names)
         for turn in (1, 2):
             if any(isinstance(one, StoreError) for one in found):
                 break
             others = {i: list(spellings(written[i]))[turn] for i, one in enumerate(found) if isinstance(one, OSError)}
             others = {i: name for i, name in others.items() if name != names[i]}
-            for (i, name), size in zip(others.items(), self._sizes(list(others.values())), strict=True):
-                names[i], found[i] = name, size
+            for (i, name), status in zip(others.items(), self._look_up(list(others.values())), strict=True):
+                names[i], found[i] = name, status
         return names, found
 
-    def _sizes(self, names: list[str]) -> list[_Found]:
+    def _look_up(self, names: list[str]) -> list[_Found]:
         found: dict[str, _Found] = {}
         reads: dict[str, Read] = {}
         for name in names:
@@ -79,29 +80,29 @@ class _Finder:
                 if urls.is_url(name) or (self._is_remote and not name.startswith("/")):
                     reads[name] = Read(self._roots.resolve(self._roots.join(self._folder, name)))
                 else:
-                    found[name] = patiently(self._local_size, name)
+                    found[name] = patiently(self._local_status, name)
             except StoreError as error:
                 # Each of the others would be tried for as long, and their sizes no longer matter.
-                return [error if one == name else 0 for one in names]
+                return [error if one == name else Status(0) for one in names]
             except (OSError, DataError) as error:
                 found[name] = error
         self._roots.stores.fetch(list(reads.values()))
-        found |= {name: read.error or read.size for name, read in reads.items()}
+        found |= {name: read.error or read.status for name, read in reads.items()}
         return [found[name] for name in names]
 
-    def _local_size(self, name: str) -> int:
+    def _local_status(self, name: str) -> Status:
         parent, slash, leaf = name.rpartition("/")
         status = os.lstat(path := self._real_folder(parent + slash) + leaf)
         if stat.S_ISLNK(status.st_mode):
             status = os.stat(self._roots.resolve(path))
         if not stat.S_ISREG(status.st_mode):
             raise DataError(f"{self._roots.join(self._folder, name)} is not a file.")
-        return status.st_size
+        return local_status(status)
 
 
 def _refusal(roots: Roots, folder: str, part: Sequence[Entry], found: Sequence[_Found], goes_on: bool) -> DataError:
     """For the first failure of the storage, or else the first entry that is not there."""
-    failed = [(entry, error) for entry, error in zip(part, found, strict=True) if not isinstance(error, int)]
+    failed = [(entry, error) for entry, error in zip(part, found, strict=True) if not isinstance(error, Status)]
     (where, written, _), error = max(failed, key=lambda pair: isinstance(pair[1], StoreError))
     if isinstance(error, DataError):
         return DataError(f"{where}: {error}")

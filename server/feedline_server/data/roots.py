@@ -9,6 +9,7 @@ from pathlib import PurePath
 
 from feedline.errors import ArgumentError, DataError
 from feedline_server.data.retries import StoreError, patiently
+from feedline_server.data.status import Status, local_status
 from feedline_server.data.stores import urls
 from feedline_server.data.stores.pool import Stores, require_library
 from feedline_server.data.stores.remote_file import RemoteFile
@@ -55,7 +56,7 @@ class Roots:
             return False
         try:
             if urls.is_url(real):
-                return bool(urls.split(real)[2]) and self.size(real) >= 0
+                return bool(urls.split(real)[2]) and self.status(real).size >= 0
             return stat.S_ISREG(patiently(os.stat, real).st_mode)
         except OSError as error:
             # Only when retries ran out: for a name that it lacks, a store may well answer 400 or 403.
@@ -63,15 +64,15 @@ class Roots:
                 raise DataError(f"cannot look for {real}: {error.strerror}.") from None
             return False
 
-    def size(self, path: str) -> int:
+    def status(self, path: str) -> Status:
         """Of a file, given by its resolved path. Raises OSError if it cannot be opened."""
         if urls.is_url(path):
             self.stores.fetch([read := Read(self.resolve(path))])
             if read.error:
                 raise read.error
-            return read.size
+            return read.status
         with self.open(path) as file:
-            return file.seek(0, os.SEEK_END)
+            return local_status(os.fstat(file.fileno()))
 
     def read(self, path: str, what: str) -> bytes:
         """A whole file, given by its resolved path. `what` names it in a message, as in "the table"."""

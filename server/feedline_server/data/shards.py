@@ -19,6 +19,7 @@ from feedline.errors import DataError
 from feedline_server.data.listing import Listing, ListingBuilder, Packing, Progress
 from feedline_server.data.patterns import expand, what_is_in
 from feedline_server.data.roots import Roots
+from feedline_server.data.status import Status
 
 LARGEST_WINDOW = 1 << 20
 _SMALLEST_WINDOW = 1 << 12
@@ -41,12 +42,12 @@ _Result = TypeVar("_Result")
 
 
 def find_shards(roots: Roots, patterns: Iterable[str]) -> Listing:
-    """Each shard's path and size. A missing one is reported before any time goes into the others."""
+    """Each shard's path and status. A missing one is reported before any time goes into the others."""
 
-    def size_of(path: str) -> int:
+    def status_of(path: str) -> Status:
         real = roots.resolve(path)
         try:
-            return roots.size(real)
+            return roots.status(real)
         except IsADirectoryError:
             inside = posixpath.join(path, "*")
             raise DataError(f"{path} is a folder. Name its shards, as in {inside}.{what_is_in(roots, path)}") from None
@@ -56,8 +57,8 @@ def find_shards(roots: Roots, patterns: Iterable[str]) -> Listing:
             raise DataError(f"cannot read {path}: {error.strerror or error}.") from None
 
     paths, files = expand(roots, patterns), ListingBuilder()
-    for path, size in zip(paths, _in_order(size_of, paths, threading.Event()), strict=True):
-        files.add(path, None, size)
+    for path, status in zip(paths, _in_order(status_of, paths, threading.Event()), strict=True):
+        files.add_file(path, None, status)
     return files.finish()
 
 

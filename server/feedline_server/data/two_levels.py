@@ -21,8 +21,8 @@ def list_two_levels(roots: Roots, folder: str, pattern: str, progress: Progress)
             unmatched.extend(prefix + name for name in files[:3])
             return folders
         found = list_folder(roots, place, is_sample, lambda name: False, progress)
-        for index, size in enumerate(found.sizes.tolist()):
-            builder.add(prefix + found.name(index), None, size)
+        for index in range(len(found)):
+            builder.add_file(prefix + found.name(index), None, found.status(index))
         return folders
 
     for name in add_files(""):

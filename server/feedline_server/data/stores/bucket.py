@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
 from feedline_server.data.retries import StoreError, patiently
+from feedline_server.data.status import Status
 from feedline_server.data.stores import urls
 from feedline_server.data.stores.connections import Connections
 from feedline_server.data.stores.store import Read, Store, is_refusal, settle
@@ -14,7 +15,7 @@ from feedline_server.data.stores.transfer import Transfer
 
 
 class Page(NamedTuple):
-    objects: list[tuple[str, int]]  # whole keys, and sizes
+    objects: list[tuple[str, Status]]  # by their whole keys
     prefixes: list[str]
     token: str | None  # of the next page
 
@@ -30,6 +31,9 @@ class Session(Protocol):
     def requester(self) -> Callable[[str], tuple[str, list[str]]]:
         """What gives a key's URL and headers, for the next minutes."""
 
+    def time_and_tag(self, transfer: Transfer) -> tuple[int, int]:
+        """Of the object in an answer, as `page` gives them."""
+
     def explain(self, transfer: Transfer) -> OSError:
         """An answer that is an error."""
 
@@ -44,13 +48,13 @@ class Bucket(Store):
         self._lock = threading.Lock()
         self._current: Future[Session] | None = None
 
-    def pages(self, folder: str) -> Iterator[tuple[list[tuple[str, int]], list[str]]]:
-        """The names and sizes of a folder's own objects, and the names of its folders. Raises OSError."""
+    def pages(self, folder: str) -> Iterator[tuple[list[tuple[str, Status]], list[str]]]:
+        """The names and statuses of a folder's own objects, and the names of its folders. Raises OSError."""
         key, token = urls.split(folder)[2], None
         prefix = key and f"{key}/"
         while True:
             objects, prefixes, token = patiently(self._page, prefix, token)
-            yield [(key[len(prefix) :], size) for key, size in objects], [one[len(prefix) : -1] for one in prefixes]
+            yield [(key[len(prefix) :], found) for key, found in objects], [one[len(prefix) : -1] for one in prefixes]
             if not token:
                 return
 
@@ -98,6 +102,7 @@ def _read(session: Session, reads: Sequence[Read]) -> list[Read]:
     session.connections.run(transfers)
     for read, transfer in zip(reads, transfers, strict=True):
         settle(read, transfer, None if transfer.status in (200, 206, 416) else session.explain(transfer))
+        read.time, read.tag = session.time_and_tag(transfer)
     return [read for read in reads if is_refusal(read.error)]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 from collections.abc import Callable, Iterator
 from urllib.parse import quote
 
@@ -11,12 +12,14 @@ from gcsfs.retry import HttpError, is_retriable
 from google.auth.exceptions import TransportError
 
 from feedline_server.data.retries import StoreError, passing
+from feedline_server.data.status import GCS_TAG, Status, tag_of, time_of_generation
 from feedline_server.data.stores import connections
 from feedline_server.data.stores.bucket import Page, no_bucket
 from feedline_server.data.stores.store import error_of
 from feedline_server.data.stores.transfer import Transfer
 
-_FIELDS = "items(name,size),prefixes,nextPageToken"
+_FIELDS = "items(name,size,generation,crc32c),prefixes,nextPageToken"
+_CRC32C = re.compile(r"crc32c=([^,\s]+)")
 
 
 class GcsSession:
@@ -41,7 +44,7 @@ class GcsSession:
             # The timeout also ends gcsfs's own retries, which would go on for longer than ours.
             seconds = connections.STALL_SECONDS
             page = self._fs.call("GET", "b/{}/o", self._bucket, json_out=True, timeout=seconds, **query)
-        objects = [(one["name"], int(one["size"])) for one in page.get("items", ())]
+        objects = [(one["name"], _status(one)) for one in page.get("items", ())]
         return Page(objects, page.get("prefixes", []), page.get("nextPageToken"))
 
     def requester(self) -> Callable[[str], tuple[str, list[str]]]:
@@ -51,6 +54,11 @@ class GcsSession:
             self._fs.credentials.apply(fields)
         headers, base = [f"{name}: {value}" for name, value in fields.items()], f"{self._fs.base}b/{self._bucket}/o/"
         return lambda key: (f"{base}{quote(key, '', errors='surrogateescape')}?alt=media", headers)
+
+    def time_and_tag(self, transfer: Transfer) -> tuple[int, int]:
+        # The answer to a range may lack the hash, which leaves the generation.
+        stated = _CRC32C.search(transfer.header("x-goog-hash"))
+        return time_of_generation(transfer.header("x-goog-generation")), tag_of(GCS_TAG, stated[1] if stated else None)
 
     def explain(self, transfer: Transfer) -> OSError:
         if transfer.status == 404 and b"bucket does not exist" in transfer.complaint:
@@ -74,3 +82,9 @@ class GcsSession:
                 raise passing(f"Cloud Storage cannot be reached, or keeps failing ({kind})") from None
             advice = "Check the worker's Google credentials"
             raise StoreError(errno.EINVAL, f"Cloud Storage cannot be used ({kind}). {advice}") from None
+
+
+def _status(item: dict[str, str]) -> Status:
+    return Status(
+        int(item["size"]), time_of_generation(str(item.get("generation"))), tag_of(GCS_TAG, item.get("crc32c"))
+    )

@@ -18,6 +18,7 @@ from fsspec.asyn import sync
 from s3fs import S3FileSystem
 
 from feedline_server.data.retries import StoreError, passing
+from feedline_server.data.status import S3_TAG, Status, tag_of, time_of
 from feedline_server.data.stores import connections
 from feedline_server.data.stores.bucket import Page, no_bucket
 from feedline_server.data.stores.signing import Signer
@@ -53,7 +54,7 @@ class S3Session:
         with self._translating():
             session = AioSession()
             session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
-            # Parsing dates would take most of a listing's time.
+            # botocore's parsing of dates would take most of a listing's time.
             session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
             seconds = connections.STALL_SECONDS
             config = {"connect_timeout": seconds, "read_timeout": seconds, "retries": {"total_max_attempts": 1}}
@@ -74,7 +75,10 @@ class S3Session:
         with self._translating():
             more = {"ContinuationToken": token} if token else {}
             page = self._fs.call_s3("list_objects_v2", Bucket=self._bucket, Prefix=prefix, Delimiter="/", **more)
-        objects = [(one["Key"], one["Size"]) for one in page.get("Contents", ())]
+        objects = [
+            (one["Key"], Status(one["Size"], time_of(one.get("LastModified")), tag_of(S3_TAG, one.get("ETag"))))
+            for one in page.get("Contents", ())
+        ]
         return Page(
             objects, [one["Prefix"] for one in page.get("CommonPrefixes", ())], page.get("NextContinuationToken")
         )
@@ -88,6 +92,9 @@ class S3Session:
             return origin + path, signer.headers(path) if signer else []
 
         return request
+
+    def time_and_tag(self, transfer: Transfer) -> tuple[int, int]:
+        return time_of(transfer.header("last-modified")), tag_of(S3_TAG, transfer.header("etag"))
 
     def explain(self, transfer: Transfer) -> OSError:
         code = _CODE.search(transfer.complaint)

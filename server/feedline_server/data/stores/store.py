@@ -6,18 +6,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from feedline_server.data.retries import Patience, StoreError, is_passing, passing, patiently
+from feedline_server.data.status import NO_TIME, Status
 from feedline_server.data.stores.transfer import Transfer
 
 
 @dataclass(eq=False, slots=True)
 class Read:
-    """Fills `target` as far as the object goes. Afterwards it has either an error or the whole object's size."""
+    """Fills `target` as far as the object goes. Afterwards it has either an error or the whole object's status."""
 
     url: str
     start: int = 0
     target: memoryview = memoryview(b"")  # noqa: RUF009
     size: int = 0
+    time: int = NO_TIME
+    tag: int = 0
     error: OSError | None = None
+
+    @property
+    def status(self) -> Status:
+        return Status(self.size, self.time, self.tag)
 
 
 class Store:

@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote, urljoin
 
 from feedline.errors import DataError
 from feedline_server.data.retries import StoreError
+from feedline_server.data.status import WEB_TAG, tag_of, time_of
 from feedline_server.data.stores import urls
 from feedline_server.data.stores.connections import Connections
 from feedline_server.data.stores.store import Read, Store, settle
@@ -33,6 +34,8 @@ class Web(Store):
             places = {}
             for read, transfer in transfers.items():
                 settle(read, transfer)
+                read.time = time_of(transfer.header("last-modified"))
+                read.tag = tag_of(WEB_TAG, transfer.header("etag"))
                 if transfer.status in _REDIRECTS:
                     try:
                         places[read] = self._redirected(transfer)
