@@ -147,7 +147,7 @@ def test_a_flat_folder(tmp_path):
 def test_what_is_left_out_is_reported(tmp_path):
     listing = listing_of(write(tmp_path, "a/1.jpg", "a/more/2.jpg", "b/notes.txt", "c/3.jpg", "4.jpg"), file_root=".")
     assert entries(listing) == [["a/1.jpg", 0], ["c/3.jpg", 2]]
-    assert [warning.partition(": ")[2] for warning in listing.warnings] == ["4.jpg", "b", "a/more"]
+    assert [warning.partition(": ")[2] for warning in listing.warnings] == ["4.jpg", "b", "a/more", "1 x .txt"]
 
 
 def test_filters(tmp_path):

@@ -154,7 +154,11 @@ def tree(tmp_path):
 
 def test_a_folder_is_read_before_its_sub_folders(tree):
     listing = listing_of(store(tree, {"._a.npy": b"", ".cache/a.npy": GRID}), file_root=".")
-    assert (names(listing), listing.warnings) == (TREE, ["folders inside sub-folders are not read: ['b/c']"])
+    assert names(listing) == TREE
+    assert listing.warnings == [
+        "folders inside sub-folders are not read: ['b/c']",
+        "files that the default 'file_filter' (*.npy) does not match are left out: 1 x .NPY",
+    ]
     assert names(listing_of(tree, file_root=".", file_filter="[qz]*")) == ["z.npy", "a/q.npy", "a-b/q.npy"]
     with pytest.raises(feedline.DataError, match=r"'\*.npz'\) matches. They hold \['a.npy', .* such as b/c"):
         listing_of(tree, file_root=".", file_filter="*.npz")

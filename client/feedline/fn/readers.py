@@ -117,9 +117,11 @@ def file(
     file_list: str | PathLike[str] | None = None,
     files: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None,
     labels: int | Sequence[int] | None = None,
-    file_filters: str | Sequence[str] = ("*.jpg", "*.jpeg", "*.png", "*.bmp", "*.tif", "*.tiff", "*.pnm", "*.ppm", "*.pgm", "*.pbm", "*.jp2", "*.webp", "*.flac", "*.ogg", "*.wav"),  # noqa: E501
+    file_filters: str | Sequence[str] | None = None,
     dir_filters: str | Sequence[str] | None = None,
     case_sensitive_filter: bool = False,
+    classes: str | Sequence[str] | None = None,
+    recursive: bool = False,
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
@@ -155,9 +157,12 @@ def file(
         file_list: A text file with a path and a label on each line. Without `file_root`, paths start from its folder.
         files: The paths to read.
         labels: A label for each of `files`. The default is its index.
-        file_filters: Glob patterns for the files of a listed folder.
+        file_filters: Glob patterns for the files of a listed folder. The default is all that the pipeline's decoder
+            reads or, without one, all images and sounds.
         dir_filters: Glob patterns for the class folders.
         case_sensitive_filter: Whether the patterns tell upper case from lower.
+        classes: Beyond DALI: the names of the classes, in label order. The default is the class folders, sorted.
+        recursive: Beyond DALI: also read the folders inside each class folder, at any depth.
         random_shuffle: Visit the whole shard in a new random order each epoch.
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,

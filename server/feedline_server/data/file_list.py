@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from feedline._schema import brief
 from feedline.errors import DataError
+from feedline_server.data.classes import Classes
 from feedline_server.data.hidden import HiddenEntries
 from feedline_server.data.named import Entry, spellings
 from feedline_server.data.roots import Roots
@@ -28,10 +29,12 @@ _MOST_HEADINGS = 100
 _Fields = tuple[str, str, str, str]
 
 
-def read_file_list(roots: Roots, path: str, folder: str, warnings: list[str] | None = None) -> Iterator[Entry]:
+def read_file_list(
+    roots: Roots, path: str, folder: str, warnings: list[str] | None = None, classes: Classes | None = None
+) -> Iterator[Entry]:
     """The entries of a list of paths and labels. `warnings` gains what was left out, once the last is taken."""
     source = _List(roots, path, folder)
-    return source.visible(source.labelled, "a path and then an integer label", warnings)
+    return source.visible(lambda: source.labelled(classes), "a path and then an integer label", warnings)
 
 
 def read_path_list(roots: Roots, path: str, folder: str, warnings: list[str] | None = None) -> Iterator[Entry]:
@@ -64,12 +67,15 @@ class _List:
     def bare(self) -> Iterator[Entry]:
         return ((where, _unquote(line), None) for where, line in self._body())
 
-    def labelled(self) -> Iterator[Entry]:
+    def labelled(self, classes: Classes | None) -> Iterator[Entry]:
         for where, line, name, written in self._columns() or self._last_fields():
-            if not name or (label := _integer(written)) is None:
+            label = _integer(written)
+            if classes and name and written:
+                label = classes.label(written if label is None or classes.find(written) is not None else label, where)
+            if not name or label is None:
                 raise DataError(
                     f"{where}: expected a path and then an integer label, not {brief(line)}. "
-                    "For other columns or labels, use readers.table."
+                    "For the names of classes, give 'classes'. For other columns or labels, use readers.table."
                 )
             if not -(2**31) <= label < 2**31:
                 raise DataError(f"{where}: the label {written} does not fit in 32 bits.")

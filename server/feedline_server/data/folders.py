@@ -1,6 +1,5 @@
-"""Lists a folder of class folders, or a flat folder of samples."""
+"""What the readers that list folders share."""
 
-import contextlib
 import fnmatch
 import os
 import re
@@ -8,11 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from feedline.errors import DataError
-from feedline_server.data.entries import Entries, entries_of, entries_of_each, is_folder, some
-from feedline_server.data.listing import Listing, ListingBuilder, Progress
+from feedline_server.data.entries import entries_of, is_folder, some
 from feedline_server.data.roots import Roots
 
 Filter = Callable[[str], object]
+
+# What file managers leave in a folder, without a leading dot.
+_SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
 
 
 def glob_filter(patterns: Sequence[str], case_sensitive: bool) -> Filter:
@@ -40,45 +41,22 @@ def entry_names(roots: Roots, folder: str) -> tuple[list[str], list[str]]:
     return found.files, found.folders
 
 
-def list_folder(roots: Roots, folder: str, is_sample: Filter, is_class: Filter, progress: Progress) -> Listing:
-    """Sub-folders are classes, in sorted order. If none holds a sample, the folder's own files get label 0."""
-    builder = ListingBuilder(progress)
-    unmatched = Counter[str]()
+class LeftOut:
+    """Counts the files that are no samples, by extension."""
 
-    def add(found: Entries, prefix: str, label: int) -> bool:
-        before = len(builder)
-        for index, name in enumerate(found.files):
-            if is_sample(name):
-                builder.add_file(prefix + name, label, found.status(index))
-            else:
-                unmatched[_extension(name)] += 1
-        return len(builder) > before
+    def __init__(self) -> None:
+        self._counts = Counter[str]()
 
-    top = entries_of(roots, folder)
-    classes = [name for name in top.folders if is_class(name)]
-    nested: list[str] = []
-    empty: list[str] = []
-    with contextlib.closing(entries_of_each(roots, folder, classes)) as each:
-        for label, (name, found) in enumerate(zip(classes, each, strict=True)):
-            nested += [f"{name}/{inner}" for inner in found.folders]
-            if not add(found, f"{name}/", label):
-                empty.append(name)
-    if len(builder):
-        left_out = _warning("files beside the class folders are left out", list(filter(is_sample, top.files)))
-        left_out += _warning("class folders have a label but no samples", empty)
-    elif add(top, "", 0):
-        classes, left_out = [], []
-    else:
-        raise DataError(_explain_empty(folder, nested, unmatched))
-    return builder.finish(classes, left_out + _warning("folders inside class folders are not read", nested))
+    def add(self, name: str) -> None:
+        if name.lower() not in _SYSTEM_FILES:
+            self._counts[os.path.splitext(name)[1] or "no extension"] += 1
 
+    def kinds(self) -> str:
+        return some([f"{count:,} x {extension}" for extension, count in self._counts.most_common()], 10)
 
-def _extension(name: str) -> str:
-    return os.path.splitext(name)[1] or name
-
-
-def _warning(what: str, names: Sequence[str]) -> list[str]:
-    return [f"{what}: {some(names)}"] if names else []
+    def warnings(self, which: str) -> list[str]:
+        """`which` describes the files. Without it there is no warning."""
+        return [f"{which} are left out: {self.kinds()}"] if which and self._counts else []
 
 
 def _neighbours(roots: Roots, missing: str) -> str:
@@ -89,13 +67,3 @@ def _neighbours(roots: Roots, missing: str) -> str:
         names = []
     there = f" Folders beside it: {some(names)}." if names else ""
     return there + (f" Relative paths start at the data root {roots.folders[0]}." if roots.folders else "")
-
-
-def _explain_empty(folder: str, nested: Sequence[str], unmatched: Counter[str]) -> str:
-    message = f"the folder {folder} has no samples."
-    if nested:
-        message += f" Only it and its class folders are read, not {some(nested)}: point 'file_root' one level down."
-    if unmatched:
-        kinds = some([f"{count:,} x {extension}" for extension, count in unmatched.most_common()])
-        message += f" Files that 'file_filters' does not match: {kinds}."
-    return message if nested or unmatched else message + " Put files in it, or in one sub-folder for each class."

@@ -2,28 +2,30 @@
 
 from feedline._schema import brief
 from feedline.errors import DataError
-from feedline_server.data.folders import entry_names, glob_filter, list_folder
+from feedline_server.data.entries import entries_of
+from feedline_server.data.folders import LeftOut, glob_filter
 from feedline_server.data.listing import Listing, ListingBuilder, Progress
 from feedline_server.data.roots import Roots
+
+DEFAULT_PATTERN = "*.npy"
 
 
 def list_two_levels(roots: Roots, folder: str, pattern: str, progress: Progress) -> Listing:
     """`folder` is resolved. The glob pattern is for a file's own name, and tells upper case from lower."""
     is_sample = glob_filter([pattern], case_sensitive=True)
-    builder = ListingBuilder()
+    builder, left_out = ListingBuilder(progress), LeftOut()
     too_deep: list[str] = []
     unmatched: list[str] = []
 
     def add_files(prefix: str) -> list[str]:
-        place = roots.resolve(roots.join(folder, prefix))
-        files, folders = entry_names(roots, place)
-        if not any(map(is_sample, files)):
-            unmatched.extend(prefix + name for name in files[:3])
-            return folders
-        found = list_folder(roots, place, is_sample, lambda name: False, progress)
-        for index in range(len(found)):
-            builder.add_file(prefix + found.name(index), None, found.status(index))
-        return folders
+        found = entries_of(roots, roots.resolve(roots.join(folder, prefix)))
+        for index, name in enumerate(found.files):
+            if is_sample(name):
+                builder.add_file(prefix + name, None, found.status(index))
+            else:
+                left_out.add(name)
+        unmatched.extend(prefix + name for name in found.files[:3])
+        return found.folders
 
     for name in add_files(""):
         too_deep += [f"{name}/{inner}" for inner in add_files(f"{name}/")]
@@ -34,4 +36,6 @@ def list_two_levels(roots: Roots, folder: str, pattern: str, progress: Progress)
             + (f" They hold {brief(unmatched)}." if unmatched else "")
             + (f" Deeper folders, such as {too_deep[0]}, are not read: point 'file_root' lower." if too_deep else "")
         )
+    if pattern == DEFAULT_PATTERN:
+        warnings += left_out.warnings(f"files that the default 'file_filter' ({pattern}) does not match")
     return builder.finish(warnings=warnings)

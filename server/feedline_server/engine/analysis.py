@@ -11,6 +11,7 @@ from feedline._user_code import require_importable
 from feedline.errors import ArgumentError, StateError
 from feedline_server.data.listing import Listing
 from feedline_server.engine.alignment import align, require_equally_many
+from feedline_server.engine.consumers import Consumers
 from feedline_server.engine.scopes import Scopes
 from feedline_server.graph.context import SampleError
 from feedline_server.graph.declaration import Operator
@@ -41,6 +42,9 @@ class CheckedGraph:
         self.external_sources = {op.node.outputs[0]: op for op in self.operators if isinstance(op, ExternalSource)}
         self.sharding = self.readers[0].sharding if self.readers else Sharding()
         align(self.readers)
+        consumers = Consumers(self.operators, self.document.outputs)
+        for reader in self.readers:
+            reader.consumers = [consumers.of(value) for value in reader.node.outputs]
         self._untyped = {reader for reader in self.readers if reader.typed_by_data}
         self.specs = self.infer({})
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from feedline._schema import brief
 from feedline.errors import DataError
+from feedline_server.data.classes import are_numerals
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Wanted:
     @property
     def is_text(self) -> bool:
         """Whether even numbers are the names of classes, and not their places."""
-        return self.type == "text" or any(re.fullmatch(r"[-+.,0-9]*[0-9]", name) for name in self.classes or ())
+        return self.type == "text" or are_numerals(self.classes or ())
 
 
 @dataclass(frozen=True)

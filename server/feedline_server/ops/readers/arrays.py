@@ -16,7 +16,7 @@ from feedline_server.data.listing import Listing, Progress
 from feedline_server.data.named import list_named
 from feedline_server.data.npy import Header, common_type, distinct_headers, parse_header
 from feedline_server.data.roots import Roots
-from feedline_server.data.two_levels import list_two_levels
+from feedline_server.data.two_levels import DEFAULT_PATTERN, list_two_levels
 from feedline_server.graph.context import Batch, PerSample, SampleError, refuse_rows
 from feedline_server.graph.declaration import Arg, Ignored, Output, operator
 from feedline_server.graph.document import Node
@@ -48,7 +48,7 @@ class NumpyReader(Reader):
     array = Output("Each file's array, in row-major order and this machine's byte order.")
 
     file_root: str | None = Arg("str", "The folder to list, or the one that `files` and `file_list` start from.")
-    file_filter: str = Arg("str", "A glob pattern for the names of the files in a listed folder.", "*.npy")
+    file_filter: str = Arg("str", "A glob pattern for the names of the files in a listed folder.", DEFAULT_PATTERN)
     file_list: str | None = Arg(
         "str", "A text file with a path on each line. Without `file_root`, paths start from its folder."
     )

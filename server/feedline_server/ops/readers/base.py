@@ -1,6 +1,7 @@
 """What all readers share: a listing, and the map from an epoch's positions to its entries."""
 
 import functools
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from feedline_server.data.listing import Listing, Progress
 from feedline_server.data.roots import Roots
 from feedline_server.data.sampling import WeightedOrder, sample_weights
 from feedline_server.graph.context import Batch, Task
-from feedline_server.graph.declaration import Arg, HostOperator, Ignored
+from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.readers.cache import Shelf
 from feedline_server.ops.readers.sources import source_for
@@ -58,6 +59,7 @@ class Reader(HostOperator):
     typed_by_data: ClassVar[bool] = False
 
     listing: Listing
+    consumers: Sequence[Sequence[Operator | None]]  # of each output; None stands for the pipeline's outputs
     shelf: Shelf | None = None  # its part of the worker's cache
     leader: "Reader | None" = None  # another reader, whose weighted order this one follows
     _weighted: WeightedOrder | None = None

@@ -6,17 +6,25 @@ from dataclasses import replace
 import numpy as np
 
 from feedline.errors import ArgumentError
+from feedline_server.data.class_folders import Selection, list_class_folders
+from feedline_server.data.classes import Classes, check_classes
 from feedline_server.data.file_list import read_file_list
-from feedline_server.data.folders import glob_filter, list_folder, require_folder
+from feedline_server.data.folders import Filter, glob_filter, require_folder
 from feedline_server.data.listing import Listing, Progress
 from feedline_server.data.named import list_named
 from feedline_server.data.roots import Roots
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
+from feedline_server.ops.audio.decoder import DecodeAudio
+from feedline_server.ops.audio.extensions import EXTENSIONS as SOUND_EXTENSIONS
+from feedline_server.ops.decoders.extensions import EXTENSIONS as IMAGE_EXTENSIONS
+from feedline_server.ops.decoders.image import ImageDecoder
+from feedline_server.ops.decoders.peek import PeekImageShape
 from feedline_server.ops.readers.base import BYTES, Reader
 
-_EXTENSIONS = "jpg jpeg png bmp tif tiff pnm ppm pgm pbm jp2 webp flac ogg wav"
+_EXTENSIONS = {"images": IMAGE_EXTENSIONS, "sounds": SOUND_EXTENSIONS}
+_DECODERS = {"images": (ImageDecoder, PeekImageShape), "sounds": (DecodeAudio,)}
 
 
 @operator("readers.file")
@@ -39,11 +47,20 @@ class FileReader(Reader):
     labels: list[int] | None = Arg(
         "int", "A label for each of `files`. The default is its index.", many=True, minimum=-(2**31), maximum=2**31 - 1
     )
-    file_filters: list[str] = Arg(
-        "str", "Glob patterns for the files of a listed folder.", [f"*.{e}" for e in _EXTENSIONS.split()], many=True
+    file_filters: list[str] | None = Arg(
+        "str",
+        "Glob patterns for the files of a listed folder. The default is all that the pipeline's decoder reads or, "
+        "without one, all images and sounds.",
+        many=True,
     )
     dir_filters: list[str] | None = Arg("str", "Glob patterns for the class folders.", many=True)
     case_sensitive_filter: bool = Arg("bool", "Whether the patterns tell upper case from lower.", False)
+    classes: list[str] | None = Arg(
+        "str",
+        "Beyond DALI: the names of the classes, in label order. The default is the class folders, sorted.",
+        many=True,
+    )
+    recursive: bool = Arg("bool", "Beyond DALI: also read the folders inside each class folder, at any depth.", False)
 
     def check(self) -> None:
         super().check()
@@ -55,6 +72,10 @@ class FileReader(Reader):
                 raise ArgumentError(f"'{name}' is empty. Give at least one item, or leave it out.")
         if self.labels is not None and len(self.labels) != len(self.files or ()):
             raise ArgumentError(f"'labels' has {len(self.labels)} items and 'files' has {len(self.files or ())}.")
+        self.refuse_together("recursive", "files file_list")
+        check_classes(self.classes)
+        if self.classes and self.files and self.labels is None:
+            raise ArgumentError("nothing shows which of 'classes' each of 'files' has. Give 'labels' too.")
 
     def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
         return BYTES, Spec(np.dtype(np.int32), (1,))
@@ -64,20 +85,44 @@ class FileReader(Reader):
         if self.file_root is not None:
             require_folder(roots, self.file_root)
         folder = self.folder(roots)
+        classes, warnings = Classes(self.classes) if self.classes else None, list[str]()
         if file_list is not None:
-            warnings: list[str] = []
-            listing = list_named(roots, folder, read_file_list(roots, file_list, folder, warnings), progress)
-            return replace(listing, warnings=listing.warnings + warnings)
-        if self.files is not None:
+            listing = list_named(roots, folder, read_file_list(roots, file_list, folder, warnings, classes), progress)
+        elif self.files is not None:
             labels = self.labels or range(len(self.files))
+            if classes:
+                labels = [classes.label(label, f"labels[{i}]") for i, label in enumerate(labels)]
             entries = ((f"files[{i}]", name, labels[i]) for i, name in enumerate(self.files))
-            return list_named(roots, folder, entries, progress)
-        is_sample = glob_filter(self.file_filters, self.case_sensitive_filter)
-        is_class = glob_filter(self.dir_filters or ["*"], self.case_sensitive_filter)
-        return list_folder(roots, folder, is_sample, is_class, progress)
+            listing = list_named(roots, folder, entries, progress)
+        else:
+            return self._list_folder(roots, classes, progress)
+        return replace(listing, classes=self.classes or [], warnings=listing.warnings + warnings)
 
     def compute(self, batch: Batch, *inputs: Extents) -> tuple[Ragged, Ragged]:
         return self.fetch(batch), Ragged.from_dense(self.listing.labels[self.indices(batch.task), None])
 
     def folder(self, roots: Roots) -> str:
         return roots.resolve(os.path.dirname(self.file_list or "") if self.file_root is None else self.file_root)
+
+    def _list_folder(self, roots: Roots, classes: Classes | None, progress: Progress) -> Listing:
+        # By the decoder, so that a picture's sound clip, or a sound's cover, is not taken for a sample.
+        decoded = [kind for kind, ops in _DECODERS.items() if any(isinstance(op, ops) for op in self.consumers[0])]
+        kinds = decoded or list(_DECODERS)
+        selection = Selection(
+            glob_filter(self.file_filters, self.case_sensitive_filter) if self.file_filters else self._filter(*kinds),
+            glob_filter(self.dir_filters or ["*"], self.case_sensitive_filter),
+            classes,
+            self.recursive,
+            "" if self.file_filters else f"without 'file_filters', files that are not {' or '.join(kinds)}",
+        )
+        listing = list_class_folders(roots, self.file_root or "", selection, progress)
+        if not (decoded or self.file_filters):
+            sounds = sum(map(bool, map(self._filter("sounds"), map(listing.name, range(len(listing))))))
+            if 0 < sounds < len(listing):
+                counts = f"{len(listing) - sounds:,} and {sounds:,}"
+                listing.warnings.append(f"both images and sounds are listed ({counts}). Choose with 'file_filters'")
+        return listing
+
+    def _filter(self, *kinds: str) -> Filter:
+        endings = tuple(f".{extension}" for kind in kinds for extension in _EXTENSIONS[kind])
+        return lambda name: (name if self.case_sensitive_filter else name.lower()).endswith(endings)

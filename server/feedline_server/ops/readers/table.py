@@ -1,11 +1,11 @@
 """readers.table"""
 
 import os
-from collections import Counter
 from typing import Any
 
 from feedline._schema import ENUMS, brief
 from feedline.errors import ArgumentError
+from feedline_server.data.classes import check_classes
 from feedline_server.data.folders import require_folder
 from feedline_server.data.listing import Listing, Progress
 from feedline_server.data.roots import Roots
@@ -90,11 +90,7 @@ class TableReader(Reader):
                 raise ArgumentError(
                     f"'{name}' has {count} items. Give one, or one for each of the {len(labels)} columns."
                 )
-        if self.classes == []:
-            raise ArgumentError("'classes' is empty. Give at least one item, or leave it out.")
-        for name, count in Counter(self.classes).most_common(1):
-            if count > 1:
-                raise ArgumentError(f"'classes' has {brief(name)} {count} times. Give each class once.")
+        check_classes(self.classes)
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise ArgumentError(
                 f"'delimiter' must be one character, such as ';' or a tab, not {brief(self.delimiter)}."

@@ -1,0 +1,75 @@
+"""A reader's `classes` argument, and the doubts about labels that it settles."""
+
+import itertools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+from feedline._schema import brief, suggestion
+from feedline.errors import ArgumentError, DataError
+
+_NUMBERED = re.compile(r"([^0-9]*)([0-9]{1,18})(?![0-9])")
+
+
+def check_classes(classes: Sequence[str] | None) -> None:
+    if classes is not None and not classes:
+        raise ArgumentError("'classes' is empty. Give at least one item, or leave it out.")
+    for name, count in Counter(map(_composed, classes or ())).most_common(1):
+        if count > 1:
+            raise ArgumentError(f"'classes' has {brief(name)} {count} times. Give each class once.")
+
+
+def are_numerals(classes: Sequence[str]) -> bool:
+    """Whether a number in the data is then the name of a class, and not its place."""
+    return any(re.fullmatch(r"[-+.,0-9]*[0-9]", name) for name in classes)
+
+
+class Classes:
+    """Gives the labels that the user's list asks for."""
+
+    def __init__(self, names: Sequence[str], first_label: int = 0) -> None:
+        self.names = list(names)
+        self._labels = {_composed(name): label for label, name in enumerate(names, first_label)}
+        self._are_numerals = are_numerals(names)
+
+    def find(self, name: str) -> int | None:
+        return self._labels.get(_composed(name))
+
+    def lacks(self, name: str) -> str:
+        """Two sentences for a message."""
+        return f"{brief(name)} is not one of 'classes'. {suggestion(name, self.names)}"
+
+    def label(self, written: int | str, where: str) -> int:
+        """For a class's name, or for a number that stands for its place."""
+        if isinstance(written, str) or self._are_numerals:
+            if (label := self.find(str(written))) is None:
+                raise DataError(f"{where}: {self.lacks(str(written))}")
+            return label
+        if not 0 <= written < len(self.names):
+            raise DataError(
+                f"{where}: the label is {written}, but 'classes' names only the labels 0 to {len(self.names) - 1}. "
+                "Correct the label or the list."
+            )
+        return written
+
+
+def numbering_warnings(folders: Sequence[str]) -> list[str]:
+    """For sorted class folders whose names all start alike and go on with a number."""
+    parts = [part for name in folders if (part := _NUMBERED.match(name))]
+    if len(parts) < len(folders) or len({part[1] for part in parts}) != 1:
+        return []
+    numbers = [int(part[2]) for part in parts]
+    if late := next((i for i, (one, other) in enumerate(itertools.pairwise(numbers), 1) if other < one), 0):
+        cause = "numbered class folders are sorted as text"
+    elif numbers[0] == 0 and all(map(str.isdigit, folders)) and numbers != list(range(len(numbers))):
+        cause = "numbered class folders are labelled by their place, and a number is missing"
+        late = next(label for label, number in enumerate(numbers) if label != number)
+    else:
+        return []
+    advice = "Give 'classes' with the names of all classes, in label order"
+    return [f"{cause}, so the folder {brief(folders[late])} has the label {late}. {advice}"]
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
