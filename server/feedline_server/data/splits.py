@@ -5,6 +5,7 @@ Only names show what a sibling is: they must differ in a word for a split, and i
 
 import contextlib
 import itertools
+import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
@@ -49,7 +50,8 @@ def _siblings(roots: Roots, path: str) -> Iterator[str]:
         rest = _remainder(own)
         for name in sorted(_names_in(roots, above), key=lambda name: _remainder(name) != rest):
             other, remainders = _SPLIT.search(name), {rest, _remainder(name)}
-            if other and other[0].lower() != word[0].lower() and len(remainders - {""}) <= 1:
+            is_alike = len(remainders - {""}) <= 1 and os.path.splitext(name)[1] == os.path.splitext(own)[1]
+            if other and other[0].lower() != word[0].lower() and is_alike:
                 yield above + name + below.replace(word[0], other[0])
 
 
@@ -62,7 +64,7 @@ def _names_in(roots: Roots, folder: str) -> list[str]:
 
 
 def _remainder(name: str) -> str:
-    return re.sub(r"[\W\d_]", "", _SPLIT.sub("", name)).lower()
+    return re.sub(r"[\W\d_]", "", _SPLIT.sub("", os.path.splitext(name)[0])).lower()
 
 
 def _difference(ours: Names, theirs: Names) -> str:
