@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet
 import pytest
 
 import feedline
@@ -332,3 +333,18 @@ def test_a_class_that_is_almost_another_is_refused_unless_that_is_meant(tmp_path
     classes = sorted(["cat", "dog", twin])
     want = "int32", [[classes.index(name)] for name in ("cat", "dog", twin)]
     assert column(path, "kind", label_types="text") == column(path, "kind", classes=classes) == want
+
+
+@pytest.mark.parametrize("extension", ["csv", "parquet"])
+def test_a_sibling_table_that_numbers_its_classes_otherwise_is_named(tmp_path, extension):
+    save_as = pyarrow.csv.write_csv if extension == "csv" else pyarrow.parquet.write_table
+    for split, kinds in (("train", ["ant", "bee", "cat"]), ("val", ["cat", "ant", "ant"])):
+        save_as(pa.table({"kind": kinds, "size": ["big", "small", "big"]}), tmp_path / f"{split}.{extension}")
+    (tmp_path / f"test.{extension}").write_text("id\n1\n")
+
+    def warnings(**options):
+        return reader_of(tmp_path, f"val.{extension}", **options).listing.warnings
+
+    (warning,) = warnings(label_columns=["size", "kind"])
+    assert f"train.{extension}: 'cat' is 1 here and 2 there (this lacks bee)" in warning and "'kind'" in warning
+    assert warnings(label_columns=["kind", "size"], classes=["ant", "bee", "cat"]) == []

@@ -284,6 +284,7 @@ def table(
     decimal: str | None = None,
     encoding: str = "utf-8",
     skip_lines: int | None = None,
+    quoting: str = "auto",
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
@@ -327,6 +328,8 @@ def table(
         decimal: CSV: the decimal mark. With it, thousands may be set apart by the other or a space.
         encoding: CSV: the encoding of a file without a byte order mark.
         skip_lines: CSV: how many lines at the top to pass over. The default is to find the header or first path.
+        quoting: CSV: with 'csv' a quoted cell may hold delimiters and line breaks, and with 'none' quotes are plain
+            text. 'auto' is 'csv', but reads a TSV a row a line if each line has the header's cells.
         random_shuffle: Visit the whole shard in a new random order each epoch.
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,

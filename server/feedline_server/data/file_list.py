@@ -118,7 +118,9 @@ class _List:
         for number, raw in lines:
             while raw.startswith('"') and raw.count('"') % 2:
                 if not (more := next(lines, None)) or more[0] - number > _MOST_LINES_A_NAME:
-                    raise DataError(f"{self._text.where(number)}: a quote is not closed. Close or remove it.")
+                    raise DataError(
+                        f"{self._text.where(number)}: a quote is not closed. Close or remove it, or use readers.table."
+                    )
                 raw += more[1]
             line = raw.strip().strip(",;\t").strip()
             if line.strip("\"',; \t") and (not line.startswith("#") or self._names_a_file(line)):

@@ -39,7 +39,7 @@ def read_csv(roots: Roots, paths: Sequence[str], request: Request, progress: Pro
                 for column, cell in zip(columns, cells, strict=True):
                     column.add(cell)
                 yield where, name, None
-            warnings.extend(hidden.warnings(path))
+            warnings.extend(table.warnings() + hidden.warnings(path))
 
     if request.data:
         samples = list_named(roots, request.folder, entries(), progress)

@@ -34,6 +34,7 @@ class Request:
     decimal: str | None = None
     encoding: str = "utf-8"
     skip_lines: int | None = None
+    quoting: str = "auto"  # or "csv", or "none"
 
     @property
     def folder(self) -> str:

@@ -12,6 +12,7 @@ The stored form, beside the samples' own names, sizes and packing:
 - for compressed bytes, the columns that `runs` describes.
 """
 
+import functools
 import importlib.util
 import math
 import os
@@ -19,9 +20,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from feedline._schema import brief
 from feedline.errors import DataError, StateError
-from feedline_server.data.listing import Listing, Progress
+from feedline_server.data.listing import Listing, ListingBuilder, Progress
 from feedline_server.data.roots import Roots
+from feedline_server.data.splits import Names, split_warnings
 from feedline_server.data.tables.columns import Column, as_weights, finish_column
 from feedline_server.data.tables.csv_rows import read_csv
 from feedline_server.data.tables.request import Request, Wanted
@@ -30,6 +33,8 @@ from feedline_server.data.tables.runs import has_runs, runs_are_sound
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 
 TABLE_FORMAT = 1
+# Of a sibling table: text that is read whole, or Parquet of which one column is.
+_LARGEST_TEXT, _LARGEST_PARQUET = 8 << 20, 256 << 20
 
 
 def list_table(roots: Roots, files: Listing, request: Request, weight: str | None, progress: Progress) -> Listing:
@@ -56,6 +61,29 @@ def list_table(roots: Roots, files: Listing, request: Request, weight: str | Non
     facts = {"format": TABLE_FORMAT, "folder": os.path.dirname(names[0]), "tables": names, "shapes": shapes}
     classes = {one.name: column.classes for one, column in zip(labels, columns, strict=True) if column.classes}
     return replace(listing, columns=arrays, facts=facts, column_classes=classes)
+
+
+def class_warnings(roots: Roots, listing: Listing, request: Request) -> list[str]:
+    """For each column of classes that a sibling split would number otherwise. Only for a table of one file."""
+
+    def classes_in(wanted: Wanted, sibling: str) -> Names:
+        status = roots.status(sibling)
+        if status.size > (_LARGEST_PARQUET if _is_parquet(roots, sibling) else _LARGEST_TEXT):
+            return {}
+        files = ListingBuilder()
+        files.add_file(sibling, None, status)
+        other = list_table(roots, files.finish(), replace(request, data=None, labels=[wanted]), None, lambda _: None)
+        return dict(enumerate(other.column_classes.get(wanted.name, ())))
+
+    warnings = []
+    path, *others = listing.facts["tables"]
+    for number, wanted in enumerate(request.labels):
+        if wanted.classes is None and not others:
+            ours = dict(enumerate(listing.column_classes.get(wanted.name, ())))
+            advice = f"Give both readers the same 'classes' for the column {brief(wanted.name)}"
+            advice += ", which must then be a reader's first label column" * bool(number)
+            warnings += split_warnings(roots, path, ours, functools.partial(classes_in, wanted), advice)
+    return warnings
 
 
 def check_table(listing: Listing, label_count: int) -> None:

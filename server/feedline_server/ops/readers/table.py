@@ -70,6 +70,13 @@ class TableReader(Reader):
         "CSV: how many lines at the top to pass over. The default is to find the header or first path.",
         minimum=0,
     )
+    quoting: str = Arg(
+        "str",
+        "CSV: with 'csv' a quoted cell may hold delimiters and line breaks, and with 'none' quotes are plain text. "
+        "'auto' is 'csv', but reads a TSV a row a line if each line has the header's cells.",
+        "auto",
+        choices=["auto", "csv", "none"],
+    )
 
     typed_by_data = True
 
@@ -116,10 +123,11 @@ class TableReader(Reader):
         if self.file_root is not None:
             folders = {require_folder(roots, self.file_root)}
         folder = folders.pop() if len(folders) == 1 else None
-        request = Request(
-            folder, self.data_column, self._labels(), self.delimiter, self.decimal, self.encoding, self.skip_lines
-        )
-        return stored.list_table(roots, files, request, self.weight_column, progress)
+        dialect = self.delimiter, self.decimal, self.encoding, self.skip_lines, self.quoting
+        request = Request(folder, self.data_column, self._labels(), *dialect)
+        listing = stored.list_table(roots, files, request, self.weight_column, progress)
+        listing.warnings.extend(stored.class_warnings(roots, listing, request))
+        return listing
 
     def learn(self, listing: Listing) -> None:
         stored.check_table(listing, len(self.label_columns or ()))
