@@ -116,6 +116,54 @@ def test_classes_are_indexed_by_the_label_delivered(path):
     assert listing_of(path, avoid_class_remapping=True).classes == []
 
 
+@pytest.mark.parametrize("first", [[], ["background"]])
+def test_classes_fix_the_labels(path, first):
+    classes = ["ant", "bee", "cat", "dog"]
+    edit(path, lambda data: data["categories"].append({"id": 0, "name": "unused"}))
+    _, _, labels, masks = read(path, classes=first + classes, pixelwise_masks=True)
+    assert (as_lists(labels), np.unique(masks[2]).tolist()) == ([[4], [], [3, 4, 1]], [0, 1, 3, 4])
+    listing = listing_of(path, classes=first + classes)
+    assert (listing.classes, listing.warnings) == (["background", *classes], [])
+
+
+def test_a_category_named_background(path):
+    edit(path, setting("categories", 0, name="background"))
+    assert as_lists(read(path, classes=["background", "ant", "dog"])[2])[2] == [0, 2, 1]
+    assert as_lists(read(path, classes=listing_of(path).classes)[2])[2] == [1, 3, 2]
+
+
+def test_categories_out_of_order_are_named(path):
+    (warning,) = listing_of(path).warnings
+    assert "not in the order of their ids" in warning and "'ant' has the label 2" in warning
+    assert listing_of(path, avoid_class_remapping=True).warnings == []
+
+
+@pytest.mark.parametrize("layout", ["instances_{}2017.json", "{}/_annotations.coco.json"])
+@pytest.mark.parametrize("padded", [None, "before", "after"])
+def test_a_sibling_with_other_categories_is_named(path, layout, padded):
+    def save(split, names, before="", after=""):
+        categories = [{"id": key, "name": name} for key, name in names.items()]
+        (file := path.parent / layout.format(split)).parent.mkdir(exist_ok=True)
+        file.write_text(json.dumps({"info": before, **small(), "categories": categories, "licenses": after}))
+
+    def warnings(**options):
+        pipeline = reader(layout.format("val"), file_root=".", **options)
+        return list_dataset(CheckedGraph(pipeline.to_dict()), Roots([path.parent]))[0].warnings
+
+    ours = {3: "ant", 5: "dog", 7: "cat"}
+    save("val", ours)
+    save("train", {3: "ant", 4: "bee", 5: "dog", 7: "cat"}, **({padded: "x" * (9 << 20)} if padded else {}))
+    (path.parent / layout.format("test")).parent.mkdir(exist_ok=True)
+    (path.parent / layout.format("test")).write_text('{"categories": [{"id": [')
+    (warning,) = warnings()
+    assert f"{layout.format('train')}: 'dog' is 2 here and 3 there (this lacks bee)" in warning
+    assert warnings(classes=["ant", "bee", "dog", "cat"]) == warnings(avoid_class_remapping=True) == []
+    save("train", {3: "dog", 5: "ant"})
+    assert "'ant' is 3 here and 5 there" in warnings(avoid_class_remapping=True)[0]
+    save("train", ours)
+    assert warnings() == []
+
+
 def test_polygons_and_relative_corners(path):
     _, boxes, _, polygons, vertices = read(path, polygon_masks=True, ltrb=True, ratio=True)
     np.testing.assert_allclose(boxes[2] * [8, 6, 8, 6], [[0, 0, 6, 3], [2, 0, 4, 6], [1, 1, 4, 4]], rtol=1e-6)
@@ -124,7 +172,7 @@ def test_polygons_and_relative_corners(path):
         (vertices[2] * [8, 6]).ravel(), square(0, 0, 3) + square(5, 0, 1) + square(1, 1, 3), 1e-6
     )
     assert vertices[1].shape == (0, 2)
-    assert set(listing_of(path).columns) == {"boxes", "boxes_ends", "labels", "labels_ends"}
+    assert set(listing_of(path).columns) == {"boxes", "boxes_ends", "labels", "labels_ends", "stated_sizes"}
 
 
 @pytest.mark.many_kernels
@@ -248,7 +296,7 @@ def test_files_as_tools_write_them(path, spelling):
     ],
 )
 def test_what_is_left_out_is_told(path, change, options, labels, warning):
-    (told,) = listing_of(edit(path, change), **options).warnings
+    (told,) = (one for one in listing_of(edit(path, change), **options).warnings if "order of their ids" not in one)
     assert warning in told
     assert np.concatenate(read(path, **options)[2]).tolist() == labels
 
@@ -318,6 +366,8 @@ def test_other_files_are_refused(path, text, message):
     [
         ({"polygon_masks": True, "pixelwise_masks": True}, feedline.ArgumentError, "exclude each other"),
         ({"preprocessed_annotations": "meta"}, feedline.ArgumentError, "Give 'annotations_file' in its place"),
+        ({"classes": ["cat", "dog", "ants"]}, feedline.DataError, r"\(id 103\): its category 'ant' is not one of"),
+        ({"classes": ["cat"], "avoid_class_remapping": True}, feedline.ArgumentError, "exclude each other"),
         ({"images": []}, feedline.ArgumentError, "'images' is empty"),
         ({"images": ["a.png", "c.pn"]}, feedline.DataError, r"images\[1\]: 0 images .* Did you mean 'c.png'"),
         ({"skip_empty": True, "size_threshold": 9}, feedline.DataError, "Turn 'skip_empty' off"),
@@ -338,7 +388,13 @@ def test_only_pixelwise_masks_need_pycocotools(path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("column", "damage"),
-    [("runs_ends", np.flip), ("boxes", np.ravel), ("layers_ends", lambda ends: ends + 1), ("mask_size", np.negative)],
+    [
+        ("runs_ends", np.flip),
+        ("boxes", np.ravel),
+        ("layers_ends", lambda ends: ends + 1),
+        ("mask_size", np.negative),
+        ("stated_sizes", np.ravel),
+    ],
 )
 def test_a_damaged_snapshot_is_refused(path, column, damage):
     (listing,) = load_snapshot(dump_snapshot([listing_of(path, pixelwise_masks=True)]))

@@ -7,6 +7,9 @@ and has a column NAME_ends (int64) that says where each sample's rows end.
 - For pixelwise masks, `mask_size` has one row for each sample: height and width. `runs` is the text of its compressed
   run-length masks (see run_lengths.py). `layers` has a row for each of them, in the order of painting: the label, and
   where the mask ends in the sample's `runs`.
+
+The column `stated_sizes` (int32) has each sample's height and width as the file states them, or 0. A listing without it
+is not checked against its images.
 """
 
 from array import array
@@ -19,7 +22,19 @@ import numpy as np
 
 from feedline._schema import brief, suggestion
 from feedline.errors import DataError
-from feedline_server.data.coco_file import CocoFile, Fields, Id, box_of, id_of, is_crowd, size_of, text_of
+from feedline_server.data.coco_file import (
+    CocoFile,
+    Fields,
+    Id,
+    as_int32,
+    box_of,
+    id_of,
+    is_crowd,
+    size_of,
+    stated_size,
+    text_of,
+)
+from feedline_server.data.coco_labels import Labels
 from feedline_server.data.coco_masks import masks_of, polygons_of
 from feedline_server.data.listing import Listing, Progress
 from feedline_server.data.named import list_named, spellings
@@ -36,8 +51,6 @@ TABLES: dict[str, tuple[np.dtype, tuple[int, ...]]] = {
     "runs": (np.dtype(np.uint8), ()),
     "ids": (np.dtype(np.int32), ()),
 }
-# `classes` has an item for every label up to the highest.
-_MOST_CLASSES = 100_000
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,7 @@ class Options:
     """The reader's arguments of the same names."""
 
     images: Sequence[str] | None
+    classes: Sequence[str] | None
     ltrb: bool
     ratio: bool
     size_threshold: float
@@ -61,19 +75,22 @@ class Options:
         return ["boxes", "labels", *masks, *["ids"] * self.image_ids]
 
 
-def list_coco(roots: Roots, path: str, folder: str, options: Options, progress: Progress) -> Listing:
-    """`path` and `folder`, at which the images' names start, are resolved."""
+def list_coco(roots: Roots, written: str, folder: str, options: Options, progress: Progress) -> Listing:
+    """`written` is the file's path in the pipeline. `folder`, at which the images' names start, is resolved."""
+    path = roots.resolve(written)
     file = CocoFile(roots, path, options.polygon_masks or options.pixelwise_masks)
     images = file.index("images")
     if not images:
         raise DataError(f"{path} lists no images. Export the data set again, with at least one.")
-    collector = _Collector(file, options, images)
+    labels = Labels(file, options.classes, options.avoid_class_remapping)
+    collector = _Collector(file, options, images, labels)
     kept = [images[image] for image in _chosen(file, images, options.images) if collector.add(image, images[image])]
     if not kept:
         raise DataError(f"no image of {path} has an object that is kept. Turn 'skip_empty' off.")
     names = ((file.place("images", n), file.read("images", n, text_of, "file_name"), None) for n in kept)
     listing = list_named(roots, folder, names, progress)
-    return replace(listing, classes=collector.classes, warnings=collector.warnings(), columns=collector.columns())
+    warnings = collector.warnings() + labels.warnings(roots, written)
+    return replace(listing, classes=labels.classes, warnings=warnings, columns=collector.columns())
 
 
 def _chosen(file: CocoFile, images: dict[Id, int], wanted: Sequence[str] | None) -> list[Id]:
@@ -96,25 +113,16 @@ def _plainly(name: str) -> str:
     return list(spellings(name))[-1]
 
 
-def _as_int32(value: Id, what: str, advice: str) -> int:
-    if isinstance(value, str) or not -(2**31) <= value < 2**31:
-        raise DataError(f"the {what} {brief(value)} is not an integer of 32 bits. {advice}")
-    return value
-
-
 class _Collector:
     """Fills the tables, an image at a time."""
 
-    def __init__(self, file: CocoFile, options: Options, images: dict[Id, int]) -> None:
-        self._file, self._options = file, options
+    def __init__(self, file: CocoFile, options: Options, images: dict[Id, int], labels: Labels) -> None:
+        self._file, self._options, self._labels = file, options, labels
         self._threshold = float(np.float32(options.size_threshold))
         self._tables: dict[str, array[Any]] = {name: array(TABLES[name][0].char) for name in options.tables}
         self._ends = {name: array("q") for name in options.tables}
         self._sizes: list[tuple[int, int]] = []
         self._doubts: dict[str, list[int]] = defaultdict(list)  # the annotations that each warning is about
-        categories = file.index("categories")
-        self._labels = {category: number + 1 for category, number in categories.items()}
-        self.classes = self._name_labels(categories)
         self._annotations = self._group(images)
 
     def add(self, image: Id, number: int) -> bool:
@@ -124,21 +132,22 @@ class _Collector:
         objects = [(annotation, label) for annotation, label in read if label is not None]
         if options.skip_empty and not objects:
             return False
-        if options.ratio or options.pixelwise_masks:
-            self._sizes.append(file.read("images", number, size_of))
+        self._sizes.append(
+            file.read("images", number, size_of if options.ratio or options.pixelwise_masks else stated_size)
+        )
         if options.polygon_masks:
             self._add_polygons(annotation for annotation, _ in objects)
         if options.pixelwise_masks:
             self._add_layers(objects, self._sizes[-1])
         if options.image_ids:
             advice = "Number the images anew, or leave 'image_ids' off and tell them by batch.indices."
-            tables["ids"].append(file.read("images", number, lambda _: _as_int32(image, "id", advice)))
+            tables["ids"].append(file.read("images", number, lambda _: as_int32(image, "id", advice)))
         for name, table in tables.items():
             self._ends[name].append(len(table))
         return True
 
     def columns(self) -> dict[str, np.ndarray]:
-        columns = {}
+        columns = {"stated_sizes": np.array(self._sizes, np.int32)}
         for name, table in self._tables.items():
             dtype, row = TABLES[name]
             columns[name] = np.asarray(table, dtype).reshape(-1, *row)
@@ -160,16 +169,6 @@ class _Collector:
             f"{file.place('annotations', min(found))}{f' and {len(found) - 1:,} more' * (len(found) > 1)}: {doubt}"
             for doubt, found in self._doubts.items()
         ]
-
-    def _name_labels(self, categories: dict[Id, int]) -> list[str]:
-        def name_of(entry: Fields) -> str:
-            return text_of(entry, "name") if entry.get("name") and isinstance(entry["name"], str) else str(entry["id"])
-
-        names = {category: self._file.read("categories", number, name_of) for category, number in categories.items()}
-        if not self._options.avoid_class_remapping:
-            return ["background", *names.values()]
-        labels = [category for category in names if isinstance(category, int) and 0 <= category < _MOST_CLASSES]
-        return [names.get(label, "") for label in range(max(labels, default=-1) + 1)] * (len(labels) == len(names))
 
     def _group(self, images: dict[Id, int]) -> dict[Id, list[int]]:
         """The numbers of each image's annotations."""
@@ -195,12 +194,7 @@ class _Collector:
             if side < 0:
                 self._doubts["left out, since the box has a negative width or height"].append(number)
             return None
-        category = id_of(annotation, "category_id")
-        if self._options.avoid_class_remapping:
-            label = _as_int32(category, "'category_id'", "Turn 'avoid_class_remapping' off.")
-        elif not (label := self._labels.get(category, 0)):
-            known = brief(list(self._labels))
-            raise DataError(f"its 'category_id', {brief(category)}, is not among the 'categories', {known}. Add it.")
+        label = self._labels.of(id_of(annotation, "category_id"))
         self._tables["boxes"].extend(box)
         self._tables["labels"].append(label)
         return label

@@ -102,6 +102,12 @@ def whole(value: Any) -> int | None:
     return None
 
 
+def as_int32(value: Id, what: str, advice: str) -> int:
+    if isinstance(value, str) or not -(2**31) <= value < 2**31:
+        raise DataError(f"the {what} {brief(value)} is not an integer of 32 bits. {advice}")
+    return value
+
+
 def singles(values: Any) -> "array[float] | None":
     """A list of finite numbers, which may be written as strings, in single precision."""
     if not isinstance(values, list | array):
@@ -129,13 +135,18 @@ def text_of(entry: Fields, key: str) -> str:
     return value
 
 
+def stated_size(image: Fields) -> tuple[int, int]:
+    """Height and width, with 0 for one that is absent or makes no sense."""
+    height, width = (whole(image.get(key)) or 0 for key in ("height", "width"))
+    return height * (0 < height < 2**24), width * (0 < width < 2**24)
+
+
 def size_of(image: Fields) -> tuple[int, int]:
-    """Height and width."""
-    height, width = whole(image.get("height")) or 0, whole(image.get("width")) or 0
-    for key, extent in (("height", height), ("width", width)):
-        if not 0 < extent < 2**24:
+    size = stated_size(image)
+    for key, extent in zip(("height", "width"), size, strict=True):
+        if not extent:
             raise refusal(image, key, "the image's number of pixels, for 'ratio' and 'pixelwise_masks'")
-    return height, width
+    return size
 
 
 def box_of(annotation: Fields) -> "array[float]":

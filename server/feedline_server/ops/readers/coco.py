@@ -1,12 +1,15 @@
 """readers.coco. data/coco.py describes what its listing holds."""
 
+import functools
 import os
 from dataclasses import fields
 
 import numpy as np
 
 from feedline.errors import ArgumentError, StateError
+from feedline_server.data.classes import check_classes
 from feedline_server.data.coco import TABLES, Options, list_coco
+from feedline_server.data.coco_labels import after_background
 from feedline_server.data.folders import require_folder
 from feedline_server.data.listing import Listing, Progress
 from feedline_server.data.roots import Roots
@@ -14,8 +17,10 @@ from feedline_server.data.run_lengths import paint
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Ignored, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
+from feedline_server.ops.decoders.image import ImageDecoder
 from feedline_server.ops.readers.background import in_runs
 from feedline_server.ops.readers.base import BYTES, Reader
+from feedline_server.ops.readers.coco_frames import FrameCheck
 
 _SPECS = {name: Spec(dtype, (None, *row)) for name, (dtype, row) in TABLES.items()} | {
     "contents": BYTES,
@@ -29,7 +34,7 @@ class CocoReader(Reader):
     """Read the images of a COCO annotation file, each with its objects' boxes, labels and masks.
 
     The images come in the order of their ids. Labels count the file's categories from 1, in the order in which they
-    are written.
+    are written, or as `classes` says. An image that is decoded must have the size that the file states.
     """
 
     contents = Output("Each image file's bytes, as uint8.")
@@ -53,6 +58,18 @@ class CocoReader(Reader):
     polygon_masks: bool = Arg("bool", "Add the outputs `polygons` and `vertices`.", False)
     pixelwise_masks: bool = Arg("bool", "Add the output `mask`. Listing then needs the extra `coco`.", False)
     preprocessed_annotations: str = Arg("str", "Refused: registration parses `annotations_file` once for all.", "")
+    classes: list[str] | None = Arg(
+        "str",
+        'Beyond DALI: the names of the categories with the labels 1, 2 and so on. A first item "background" names 0.',
+        many=True,
+    )
+    upright_annotations: bool = Arg(
+        "bool",
+        "Beyond DALI: the annotations are for each photo as EXIF turns it. Without this, a turned image is a bad "
+        "sample unless its stated size shows that.",
+        False,
+    )
+    check_sizes: bool = Arg("bool", "Beyond DALI: refuse an image of another size than the file states.", True)
 
     save_preprocessed_annotations = Ignored("bool", False)
     save_preprocessed_annotations_dir = Ignored("str", "")
@@ -60,6 +77,8 @@ class CocoReader(Reader):
     def check(self) -> None:
         super().check()
         self.refuse_together("polygon_masks", "pixelwise_masks")
+        self.refuse_together("classes", "avoid_class_remapping")
+        check_classes(self.classes and after_background(self.classes))
         if self.preprocessed_annotations:
             raise ArgumentError(
                 "'preprocessed_annotations' names files in DALI's private format, which is not read. Give "
@@ -73,6 +92,12 @@ class CocoReader(Reader):
         self._outputs = [output.name for output in self.schema.outputs_for(self.node.args)]
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        for decoder in (check.decoder for check in self._frame_checks):
+            if self.upright_annotations and not decoder.adjust_orientation:
+                raise ArgumentError(
+                    f"'upright_annotations' is on, but {decoder.node.label} has adjust_orientation=False, so the "
+                    "annotations would not fit a turned photo. Leave out one of the two."
+                )
         return tuple(_SPECS[name] for name in self._outputs)
 
     def folder(self, roots: Roots) -> str:
@@ -81,19 +106,36 @@ class CocoReader(Reader):
     def list_samples(self, roots: Roots, progress: Progress) -> Listing:
         if self.file_root is not None:
             require_folder(roots, self.file_root)
-        return list_coco(roots, roots.resolve(self.annotations_file), self.folder(roots), self._options, progress)
+        return list_coco(roots, self.annotations_file, self.folder(roots), self._options, progress)
 
     def learn(self, listing: Listing) -> None:
-        for name in self._options.tables:
+        for name in [*self._options.tables, "stated_sizes"]:
             if not _is_sound(listing, name):
                 raise StateError(f"the data set snapshot is damaged (in '{name}'). Register again with refresh.")
         super().learn(listing)
 
     def compute(self, batch: Batch, *inputs: Extents) -> tuple[Ragged, ...]:
         values = {"contents": self.fetch(batch)} | {name: self._take(batch, name) for name in self._options.tables}
+        if self._frame_checks and "stated_sizes" in self.listing.columns:
+            stated = self.listing.columns["stated_sizes"][self.indices(batch.task)]
+            for check in self._frame_checks:
+                check.run(values["contents"], stated, values["labels"].counts > 0)
         if self.pixelwise_masks:
             values["mask"] = _masks(batch, values["mask_size"].data.reshape(-1, 2), values["layers"], values["runs"])
         return tuple(values[name] for name in self._outputs)
+
+    def listed_labels(self, output: int) -> np.ndarray | None:
+        return self.listing.columns["labels"] if self._outputs[output] == "labels" else None
+
+    @functools.cached_property
+    def _frame_checks(self) -> list[FrameCheck]:
+        """One for each way in which the images are decoded, if the pipeline uses any coordinates."""
+        used = {name for name, consumers in zip(self._outputs, self.consumers, strict=True) if consumers}
+        if used.isdisjoint(("boxes", "vertices", "mask")):
+            return []
+        decoders = {op.adjust_orientation: op for op in self.consumers[0] if isinstance(op, ImageDecoder)}
+        options = self.upright_annotations, self.check_sizes, self.ratio, "mask" in used
+        return [FrameCheck(op, *options) for op in decoders.values()]
 
     def _take(self, batch: Batch, name: str) -> Ragged:
         """The batch's rows of a table."""
@@ -122,6 +164,8 @@ def _masks(batch: Batch, sizes: np.ndarray, layers: Ragged, runs: Ragged) -> Rag
 
 def _is_sound(listing: Listing, name: str) -> bool:
     table, ends = listing.columns.get(name), listing.columns.get(f"{name}_ends")
+    if name == "stated_sizes":
+        return table is None or (table.dtype, table.shape) == (np.int32, (len(listing), 2))
     if table is None or ends is None or not table.ndim or (table.dtype, table.shape[1:]) != TABLES[name]:
         return False
     if ends.dtype != np.int64 or ends.shape != (len(listing),):
