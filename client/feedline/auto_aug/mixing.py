@@ -21,7 +21,7 @@ def mixup(
         images: Tensors of one shape. The result has their type.
         labels: A weight for each class or, with `num_classes`, the class's number. The result is float32 weights.
         alpha: The partner's share is drawn from Beta(alpha, alpha), for each sample.
-        num_classes: Makes `labels` one-hot first.
+        num_classes: Makes `labels` one-hot first. A label that is not from 0 to `num_classes - 1` is refused.
         seed: Replaces the pipeline's seed.
     """
     partners, share = _draw(alpha, seeds(seed))
@@ -54,7 +54,7 @@ def _draw(alpha: float, own_seeds: Iterator[int]) -> tuple[DataNode, DataNode]:
 
 
 def _weights(labels: DataNode, num_classes: int | None) -> DataNode:
-    return labels if num_classes is None else fn.one_hot(labels, num_classes=num_classes)
+    return labels if num_classes is None else fn.one_hot(labels, num_classes=num_classes, strict=True)
 
 
 def _blend(own: DataNode, partners: DataNode, share: DataNode) -> DataNode:

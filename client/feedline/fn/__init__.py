@@ -1366,6 +1366,7 @@ def one_hot(
     on_value: float = 1.0,
     off_value: float = 0.0,
     dtype: types.DALIDataType | str = types.FLOAT,
+    strict: bool | None = None,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
     device: str | None = None,
@@ -1374,8 +1375,8 @@ def one_hot(
 ) -> DataNode:
     """Add an axis of classes, which holds `on_value` at each element's class and `off_value` elsewhere.
 
-    An element that is no class gives only `off_value`. Unless `axis` is given, samples that the graph shows to have
-    one element, as a reader's labels do, count as scalars.
+    An element that is no class gives only `off_value`, unless `strict`. Without `axis`, samples that the graph shows to
+    have one element, as a reader's labels do, count as scalars.
 
     Args:
         data: Class numbers. A float drops its fraction.
@@ -1385,6 +1386,8 @@ def one_hot(
         on_value: The value at the class.
         off_value: The value elsewhere.
         dtype: The type of the result.
+        strict: Beyond DALI: whether an element that is no class makes a bad sample. If it is not given, registration
+            warns of a reader's labels that are none.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 

@@ -38,6 +38,9 @@ def coco(
     polygon_masks: bool = False,
     pixelwise_masks: bool = False,
     preprocessed_annotations: str = "",
+    classes: str | Sequence[str] | None = None,
+    upright_annotations: bool = False,
+    check_sizes: bool = True,
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
@@ -67,7 +70,7 @@ def coco(
     """Read the images of a COCO annotation file, each with its objects' boxes, labels and masks.
 
     The images come in the order of their ids. Labels count the file's categories from 1, in the order in which they
-    are written.
+    are written, or as `classes` says. An image that is decoded must have the size that the file states.
 
     Args:
         annotations_file: The JSON file.
@@ -83,6 +86,11 @@ def coco(
         polygon_masks: Add the outputs `polygons` and `vertices`.
         pixelwise_masks: Add the output `mask`. Listing then needs the extra `coco`.
         preprocessed_annotations: Refused: registration parses `annotations_file` once for all.
+        classes: Beyond DALI: the names of the categories with the labels 1, 2 and so on. A first item "background"
+            names 0.
+        upright_annotations: Beyond DALI: the annotations are for each photo as EXIF turns it. Without this, a turned
+            image is a bad sample unless its stated size shows that.
+        check_sizes: Beyond DALI: refuse an image of another size than the file states.
         random_shuffle: Visit the whole shard in a new random order each epoch.
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,

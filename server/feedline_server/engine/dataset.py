@@ -6,6 +6,7 @@ from feedline_server.data.listing import Listing, Progress
 from feedline_server.data.roots import Roots
 from feedline_server.engine.alignment import alignment_warnings
 from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.label_range import label_range_warnings
 from feedline_server.graph.document import blaming
 
 
@@ -18,6 +19,8 @@ def list_dataset(
         with blaming(reader.node.label):
             listings.append(reader.list_samples(roots, progress))
     attach_dataset(graph, listings, roots)
+    for reader, listing in zip(graph.readers, listings, strict=True):
+        listing.warnings.extend(label_range_warnings(reader))
     for warning in alignment_warnings(graph.readers):
         listings[-1].warnings.append(warning)
     return listings

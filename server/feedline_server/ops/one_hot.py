@@ -3,22 +3,23 @@
 import numpy as np
 
 from feedline.errors import ArgumentError
+from feedline_server.graph.context import Batch, SampleError
 from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Output, operator
 from feedline_server.graph.lowering import Lowering
-from feedline_server.graph.ragged import Spec
+from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.axes import INTEGERS, layout_with, one_letter, require_type
 from feedline_server.ops.constant import Held
 from feedline_server.ops.convert import truncate
 from feedline_server.ops.elementwise.arithmetic import Apply
-from feedline_server.ops.views import Reshape
+from feedline_server.ops.views import Copy, Reshape
 
 
 @operator("one_hot")
 class OneHot(CompositeOperator):
     """Add an axis of classes, which holds `on_value` at each element's class and `off_value` elsewhere.
 
-    An element that is no class gives only `off_value`. Unless `axis` is given, samples that the graph shows to have
-    one element, as a reader's labels do, count as scalars.
+    An element that is no class gives only `off_value`, unless `strict`. Without `axis`, samples that the graph shows to
+    have one element, as a reader's labels do, count as scalars.
     """
 
     data = Input("Class numbers. A float drops its fraction.")
@@ -30,6 +31,11 @@ class OneHot(CompositeOperator):
     on_value: np.ndarray = Arg("float", "The value at the class.", 1.0, finite=False)
     off_value: np.ndarray = Arg("float", "The value elsewhere.", 0.0, finite=False)
     dtype: np.dtype = Arg("dtype", "The type of the result.", "float32")
+    strict: bool | None = Arg(
+        "bool",
+        "Beyond DALI: whether an element that is no class makes a bad sample. If it is not given, registration warns "
+        "of a reader's labels that are none.",
+    )
 
     def check(self) -> None:
         one_letter(self.axis_name)
@@ -42,7 +48,8 @@ class OneHot(CompositeOperator):
 
     def lower(self, parts: Lowering, *inputs: str) -> None:
         source, axis = self._placed(parts.specs[inputs[0]])
-        labels = parts.add(Reshape, inputs[0], src_dims=[*range(axis), -1, *range(axis, source.ndim)], layout="")
+        labels = parts.add(_RequireClasses, inputs[0], count=self.num_classes) if self.strict else inputs[0]
+        labels = parts.add(Reshape, labels, src_dims=[*range(axis), -1, *range(axis, source.ndim)], layout="")
         if source.dtype.kind == "f":
             labels = parts.add(Apply, labels, function="trunc")
         shape = [self.num_classes, *[1] * (source.ndim - axis)]
@@ -57,3 +64,23 @@ class OneHot(CompositeOperator):
         if axis > source.ndim:
             raise ArgumentError(f"'axis' is {axis}, but the result has only {source.ndim + 1} axes.")
         return source, axis
+
+
+class _RequireClasses(Copy):
+    count: int
+
+    def host_reads(self) -> list[str]:
+        return list(self.node.inputs)
+
+    def shapes(self, batch: Batch, *inputs: Extents) -> np.ndarray:
+        (labels,) = inputs
+        assert isinstance(labels, Ragged)
+        bad = (labels.data < 0) | (labels.data >= self.count) | (labels.data != np.trunc(labels.data))
+        if bad.any():
+            first = int(bad.argmax())
+            raise SampleError(
+                int(np.searchsorted(labels.offsets, first, side="right")) - 1,
+                f"the label is {labels.data[first]}, but with num_classes={self.count} it must be a whole number from "
+                f"0 to {self.count - 1}. Correct 'num_classes' or the label.",
+            )
+        return labels.shapes

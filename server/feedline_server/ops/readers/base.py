@@ -106,6 +106,10 @@ class Reader(HostOperator):
         """The resolved folder at which the listing's relative paths start."""
         return roots.resolve("")
 
+    def listed_labels(self, output: int) -> np.ndarray | None:
+        """All the values of one output, if they are labels that the listing holds."""
+        return None
+
     def sample_name(self, index: int) -> str:
         """A path or a key."""
         return self.listing.name(index)

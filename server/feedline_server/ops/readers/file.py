@@ -101,6 +101,9 @@ class FileReader(Reader):
     def compute(self, batch: Batch, *inputs: Extents) -> tuple[Ragged, Ragged]:
         return self.fetch(batch), Ragged.from_dense(self.listing.labels[self.indices(batch.task), None])
 
+    def listed_labels(self, output: int) -> np.ndarray | None:
+        return self.listing.labels if output else None
+
     def folder(self, roots: Roots) -> str:
         return roots.resolve(os.path.dirname(self.file_list or "") if self.file_root is None else self.file_root)
 

@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import numpy as np
+
 from feedline._schema import ENUMS, brief
 from feedline.errors import ArgumentError
 from feedline_server.data.classes import check_classes
@@ -143,6 +145,9 @@ class TableReader(Reader):
         if self.listing.packing:
             return super().folder(roots)
         return roots.resolve(self.listing.facts["folder"] if self.file_root is None else self.file_root)
+
+    def listed_labels(self, output: int) -> np.ndarray | None:
+        return self.listing.columns.get(f"label.{output - bool(self.data_column)}")
 
     def sample_name(self, index: int) -> str:
         return self._own_name(index) or stored.row_name(self.listing, index)
