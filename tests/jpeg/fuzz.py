@@ -142,7 +142,7 @@ def run_kernels(random, samples):
 
 
 def assert_librarys_pixels(data, pictures, result, row):
-    whole = codecs.decode(data, pictures.header(row), False)
+    whole = codecs.decode(data, pictures.header(row), "rgb").numbers
     (top, left), (height, width, _) = pictures.corners[row], result[row].shape
     assert np.array_equal(result[row], whole[top : top + height, left : left + width]), "the pixels differ"
 
@@ -159,7 +159,7 @@ def is_harmless(data, original):
             return False  # blocks that lie outside a tiny picture can be lost without a trace in its pixels
     try:
         both = np.frombuffer(original, np.uint8), data
-        return np.array_equal(*(codecs.decode(file, codecs.read_header(file, True), False) for file in both))
+        return np.array_equal(*(codecs.decode(file, codecs.read_header(file, True), "rgb")[0] for file in both))
     except DataError:
         return False
 

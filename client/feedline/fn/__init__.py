@@ -1536,7 +1536,7 @@ def peek_image_shape(
 
     Args:
         encoded: The bytes of image files.
-        image_type: The decoder's `output_type`. `ANY_DATA` counts the file's channels.
+        image_type: The decoder's `output_type`. `ANY_DATA` and `RAW` count the file's channels.
         adjust_orientation: Measure the image upright, as its EXIF data says.
         dtype: The type of the extents.
         device: A hint: "cpu", "gpu" or "mixed".

@@ -83,16 +83,17 @@ def image(
     name: str | None = None,
     **unknown: Any,
 ) -> DataNode:
-    """Decode JPEG, PNG, BMP, TIFF, WebP, PNM, JPEG 2000 and GIF files to the pixels that Pillow gives.
+    """Decode JPEG, PNG, BMP, TIFF, WebP, AVIF, PNM, PFM, JPEG 2000 and GIF files, at their full depth.
 
-    The format is told by the content, not the name. A GPU worker decodes baseline JPEGs in kernels, and
-    every other file on CPU threads.
+    The format is told by the content, not the name. An 8-bit picture gives the pixels that Pillow gives. A GPU worker
+    decodes baseline JPEGs in kernels, and every other file on CPU threads.
 
     Args:
         encoded: The bytes of image files.
-        output_type: The colour space. `ANY_DATA` keeps the file's channels, alpha too.
-        dtype: The pixels' type. They are scaled to its range, which is 0 to 1 for float32. Only gray files are read
-            at more than 8 bits.
+        output_type: The colour space. `ANY_DATA` keeps every band of the file, alpha too. `RAW` gives the stored
+            numbers unscaled, such as a palette's indices.
+        dtype: The pixels' type. White is its largest value, or 1 for floats, and a file of floats keeps its values.
+            Under `RAW` it must hold the stored numbers. A file whose values it would clip is a bad sample.
         adjust_orientation: Turn the image upright, as its EXIF data says.
         jpeg_fancy_upsampling: Either way chroma is upsampled smoothly, as Pillow does.
         use_fast_idct: Either way the accurate transform is used, as Pillow does.
@@ -149,9 +150,10 @@ def image_crop(
         crop_pos_y: Where the window lies along H: 0 at the start, 1 at the end.
         crop_pos_z: Where the window lies along D: 0 at the start, 1 at the end.
         rounding: How the window's start becomes a whole number.
-        output_type: The colour space. `ANY_DATA` keeps the file's channels, alpha too.
-        dtype: The pixels' type. They are scaled to its range, which is 0 to 1 for float32. Only gray files are read
-            at more than 8 bits.
+        output_type: The colour space. `ANY_DATA` keeps every band of the file, alpha too. `RAW` gives the stored
+            numbers unscaled, such as a palette's indices.
+        dtype: The pixels' type. White is its largest value, or 1 for floats, and a file of floats keeps its values.
+            Under `RAW` it must hold the stored numbers. A file whose values it would clip is a bad sample.
         adjust_orientation: Turn the image upright, as its EXIF data says.
         jpeg_fancy_upsampling: Either way chroma is upsampled smoothly, as Pillow does.
         use_fast_idct: Either way the accurate transform is used, as Pillow does.
@@ -200,9 +202,10 @@ def image_random_crop(
         random_aspect_ratio: The least and greatest width over height.
         num_attempts: Tries before the largest window of an allowed ratio is taken.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
-        output_type: The colour space. `ANY_DATA` keeps the file's channels, alpha too.
-        dtype: The pixels' type. They are scaled to its range, which is 0 to 1 for float32. Only gray files are read
-            at more than 8 bits.
+        output_type: The colour space. `ANY_DATA` keeps every band of the file, alpha too. `RAW` gives the stored
+            numbers unscaled, such as a palette's indices.
+        dtype: The pixels' type. White is its largest value, or 1 for floats, and a file of floats keeps its values.
+            Under `RAW` it must hold the stored numbers. A file whose values it would clip is a bad sample.
         adjust_orientation: Turn the image upright, as its EXIF data says.
         jpeg_fancy_upsampling: Either way chroma is upsampled smoothly, as Pillow does.
         use_fast_idct: Either way the accurate transform is used, as Pillow does.
@@ -270,9 +273,10 @@ def image_slice(
         axis_names: Those axes by name. The default is "WH", or [1, 0] without a layout.
         normalized_anchor: Whether an `anchor` input of floats holds fractions.
         normalized_shape: Whether a `shape_input` of floats holds fractions.
-        output_type: The colour space. `ANY_DATA` keeps the file's channels, alpha too.
-        dtype: The pixels' type. They are scaled to its range, which is 0 to 1 for float32. Only gray files are read
-            at more than 8 bits.
+        output_type: The colour space. `ANY_DATA` keeps every band of the file, alpha too. `RAW` gives the stored
+            numbers unscaled, such as a palette's indices.
+        dtype: The pixels' type. White is its largest value, or 1 for floats, and a file of floats keeps its values.
+            Under `RAW` it must hold the stored numbers. A file whose values it would clip is a bad sample.
         adjust_orientation: Turn the image upright, as its EXIF data says.
         jpeg_fancy_upsampling: Either way chroma is upsampled smoothly, as Pillow does.
         use_fast_idct: Either way the accurate transform is used, as Pillow does.

@@ -17,7 +17,10 @@ from feedline_server.engine.cpu import usable_cores
 from feedline_server.engine.device import Gpu
 from feedline_server.recipe import PHOTOS, photo_files, recipe
 
-_PACKAGES = "numpy|numba|grpcio|protobuf|pillow|simplejpeg|cupy.*|cuda-bindings|.*nvrtc.*|torch|jax|tensorflow(-cpu)?"
+_PACKAGES = (
+    "numpy|numba|grpcio|protobuf|pillow|simplejpeg|imagecodecs|tifffile|"
+    "cupy.*|cuda-bindings|.*nvrtc.*|torch|jax|tensorflow(-cpu)?"
+)
 _PIPELINE = "doctor"
 
 

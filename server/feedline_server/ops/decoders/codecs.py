@@ -1,106 +1,112 @@
-"""Reads image files with libjpeg-turbo and Pillow. Either way the pixels are Pillow's."""
+"""Reads any image file with the library for its format, and turns every failure into a DataError."""
 
-import io
+import contextlib
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import simplejpeg
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import UnidentifiedImageError
 
 from feedline.errors import DataError
+from feedline_server.ops.decoders.formats import avif, bmp, jpeg, jpeg2000, netpbm, png, tiff
+from feedline_server.ops.decoders.formats.pillow import PillowSource
+from feedline_server.ops.decoders.formats.source import OWN_CHANNELS, Source, damaged, unsupported
 
-# Named, because Pillow would also hand some formats to other programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "JPEG2000", "GIF")
-_JPEG_START = b"\xff\xd8\xff"
-# libjpeg fills in what these leave undecoded, and Pillow would pass the result on as a picture.
-_JPEG_DAMAGE = ("premature end of data segment", "bad Huffman code", "bad arithmetic code", "instead of RST")
-_GRAY_MODES = ("1", "L", "LA", "La", "I", "F")
-_UNDO_ORIENTATION = {6: 8, 8: 6}
+# By how a file starts. Pillow alone reads the rest.
+_OPENERS: dict[bytes, Callable[[bytes, str], Source]] = {
+    jpeg.START: jpeg.open_jpeg,
+    rb"\x89PNG": png.Png,
+    rb"BM": bmp.Bmp,
+    rb"II[*+]\0|MM\0[*+]": tiff.open_tiff,
+    rb"P[14][\s#]": netpbm.Bitmap,
+    rb"P[2356fF][\s#]": netpbm.open_pixmap,
+    jpeg2000.CODESTREAM_START + rb"|\0\0\0\x0cjP  ": jpeg2000.open_jpeg2000,
+    rb"(?s)....ftyp(....){0,16}avi[fs]": avif.Avif,
+}
+_OTHER_FORMATS = {
+    rb"(?s)....ftyp(hei|hev|mif1|msf1)": "HEIF",
+    rb"\xff\x0a|\0\0\0\x0cJXL ": "JPEG XL",
+    rb"v/1\x01": "OpenEXR",
+    rb"#\?(RADIANCE|RGBE)": "Radiance HDR",
+    rb"P7\s": "PAM",
+    rb"8BPS": "Photoshop",
+    rb"(?s).{128}DICM": "DICOM",
+}
 
 
 @dataclass(frozen=True)
 class Header:
     height: int  # after orientation
     width: int
-    channels: int  # as stored: 1 gray, 2 gray and alpha, 3 colour, 4 colour and alpha
+    channels: int  # under RAW or ANY_DATA: 1 gray, 2 gray and alpha, 3 colour, 4 colour and alpha, or any bands
     orientation: int  # the EXIF number that `decode` must apply
     plain_jpeg: bool  # libjpeg-turbo alone gives Pillow's pixels
 
 
-def decode(data: np.ndarray, header: Header, keep_channels: bool) -> np.ndarray:
-    """Upright HWC pixels, uint8 or uint16: RGB, or with `keep_channels` the header's channels."""
-    pixels = _decode_jpeg(data, keep_channels and header.channels == 1) if header.plain_jpeg else None
-    if pixels is None:
-        pixels = _decode_with_pillow(data, header.channels if keep_channels else 3)
-    if header.orientation > 4:
-        pixels = pixels.swapaxes(0, 1)
-    if header.orientation in (2, 3, 6, 7):
-        pixels = pixels[:, ::-1]
-    if header.orientation in (3, 4, 7, 8):
-        pixels = pixels[::-1]
-    if pixels.shape[:2] != (header.height, header.width):
-        raise damaged("its size differs from what its header says")
-    return pixels
+class Decoded(NamedTuple):
+    numbers: np.ndarray  # upright and HWC: the header's channels if the output type keeps them, or else gray or RGB
+    white: int = 255  # these two are the Source's
+    narrows_to_high_byte: bool = False
 
 
-def read_header(data: np.ndarray, adjust_orientation: bool) -> Header:
+def read_header(data: np.ndarray, adjust_orientation: bool, raw: bool = False) -> Header:
     if not data.size:
         raise DataError("the file is empty. Replace or remove it.")
     encoded = data.tobytes()
+    with _as_data_error(encoded):
+        source = _open(encoded, "raw" if raw else "any_data")
+        orientation = source.orientation(adjust_orientation)
+    if not 0 < min(source.height, source.width, source.channels) <= max(source.height, source.width) < 1 << 31:
+        raise damaged(f"its header says {source.width}x{source.height} pixels of {source.channels} channels")
+    height, width = (source.width, source.height) if orientation > 4 else (source.height, source.width)
+    return Header(height, width, source.channels, orientation, isinstance(source, jpeg.Jpeg) and source.is_plain)
+
+
+def decode(data: np.ndarray, header: Header, output_type: str) -> Decoded:
+    encoded = data.tobytes()
+    with _as_data_error(encoded):
+        if header.plain_jpeg:
+            decoded = Decoded(jpeg.read_jpeg(encoded, output_type, header.channels))
+        else:
+            source = _open(encoded, output_type)
+            decoded = Decoded(source.read(), source.white, source.narrows_to_high_byte)
+    numbers = _upright(decoded.numbers, header.orientation)
+    keeps_channels = output_type in OWN_CHANNELS
+    if numbers.shape[:2] != (header.height, header.width) or (keeps_channels and numbers.shape[2] != header.channels):
+        raise damaged("its size differs from what its header says")
+    return decoded._replace(numbers=numbers if keeps_channels else numbers[..., : 1 if numbers.shape[2] < 3 else 3])
+
+
+def _open(encoded: bytes, output_type: str) -> Source:
+    opener = next((opener for start, opener in _OPENERS.items() if re.match(start, encoded)), PillowSource)
+    return opener(encoded, output_type)
+
+
+def _upright(numbers: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation > 4:
+        numbers = numbers.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        numbers = numbers[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        numbers = numbers[::-1]
+    return numbers
+
+
+@contextlib.contextmanager
+def _as_data_error(encoded: bytes) -> Iterator[None]:
     try:
-        image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
+        yield
+    except DataError:
+        raise
     except UnidentifiedImageError:
+        if name := next((name for start, name in _OTHER_FORMATS.items() if re.match(start, encoded)), None):
+            raise unsupported(name) from None
         raise DataError(
             f"this is not an image, or its header is damaged: it starts with {encoded[:16]!r}. Replace or remove it."
         ) from None
-    except Exception as error:  # Pillow's parsers raise many types
+    except NotImplementedError as error:
+        raise unsupported(error) from None
+    except Exception as error:  # the libraries' parsers raise many types
         raise damaged(error) from None
-    (width, height), orientation = image.size, _orientation(image, encoded)
-    if image.format == "TIFF":  # which Pillow turns upright itself
-        orientation = 1 if adjust_orientation else _UNDO_ORIENTATION.get(orientation, orientation)
-    elif not adjust_orientation:
-        orientation = 1
-    if orientation > 4:
-        width, height = height, width
-    gray = image.mode in _GRAY_MODES or image.mode.startswith("I;16")
-    channels = (1 if gray else 3) + ("A" in image.getbands() and image.mode != "LAB")
-    channels += image.mode == "P" and image.has_transparency_data
-    return Header(height, width, channels, orientation, encoded.startswith(_JPEG_START) and image.mode != "CMYK")
-
-
-def _orientation(image: Image.Image, encoded: bytes) -> int:
-    # To look for EXIF behind a PNG's pixels, Pillow decodes them.
-    skip_pixels = image.format == "PNG" and b"eXIf" not in encoded
-    try:
-        value = (Image.Image.getexif(image) if skip_pixels else image.getexif()).get(ExifTags.Base.Orientation)
-    except Exception:  # damaged metadata leaves the picture as it is stored
-        return 1
-    return value if isinstance(value, int) and 1 <= value <= 8 else 1
-
-
-def _decode_jpeg(data: np.ndarray, gray: bool) -> np.ndarray | None:
-    try:
-        return simplejpeg.decode_jpeg(data, "GRAY" if gray else "RGB", fastdct=False, fastupsample=False, strict=True)
-    except (ValueError, KeyError) as error:
-        if any(sign in str(error) for sign in _JPEG_DAMAGE):
-            raise damaged(error) from None
-        return None  # Pillow tells a harmless oddity, such as a missing end marker, from a cut file
-
-
-def _decode_with_pillow(data: np.ndarray, channels: int) -> np.ndarray:
-    try:
-        image = Image.open(io.BytesIO(data.tobytes()), formats=_FORMATS)
-        image.load()
-        if image.mode.startswith("I"):  # Pillow would clip these 16-bit values at 255
-            gray = np.asarray(image).clip(0, 65535).astype(np.uint16)
-            return np.repeat(gray[..., None], channels, axis=2)
-        if image.mode == "P" and image.has_transparency_data:
-            image = image.convert("RGBA")  # type: ignore[assignment]
-        pixels = np.asarray(image.convert(("L", "LA", "RGB", "RGBA")[channels - 1]))
-    except Exception as error:
-        raise damaged(error) from None
-    return pixels.reshape(*pixels.shape[:2], channels)
-
-
-def damaged(cause: object) -> DataError:
-    return DataError(f"the image cannot be decoded: {str(cause).rstrip('.')}. Replace or remove the file.")

@@ -4,7 +4,7 @@
 struct Rgb { int red, green, blue; };
 
 template <class Value> __device__ inline Out scaled(Value value) {
-  if constexpr (same<Out, unsigned char> && same<Value, int>) return Out(value);
+  if constexpr (COLOURS == RAW || (same<Out, unsigned char> && same<Value, int>)) return Out(value);
   else if constexpr (is_real<Out>) return Out(value * (1 / 255.0));
   else return convert<Out>(value * (highest<Out> / 255.0));
 }

@@ -18,13 +18,18 @@ class ImageDecoder(KernelOperator):
     encoded = Input("The bytes of image files.", host_needs=Needs.DATA)
     images = Output("The pixels, in the layout HWC.")
 
-    output_type: str = Arg("image_type", "The colour space. `ANY_DATA` keeps the file's channels, alpha too.", "rgb")
+    output_type: str = Arg(
+        "image_type",
+        "The colour space. `ANY_DATA` keeps every band of the file, alpha too. "
+        "`RAW` gives the stored numbers unscaled, such as a palette's indices.",
+        "rgb",
+    )
     dtype: np.dtype = Arg(
         "dtype",
-        "The pixels' type. They are scaled to its range, which is 0 to 1 for float32. "
-        "Only gray files are read at more than 8 bits.",
+        "The pixels' type. White is its largest value, or 1 for floats, and a file of floats keeps its values. "
+        "Under `RAW` it must hold the stored numbers. A file whose values it would clip is a bad sample.",
         "uint8",
-        choices=["uint8", "uint16", "float32"],
+        choices=["uint8", "uint16", "uint32", "int16", "int32", "float32", "float64"],
     )
     adjust_orientation: bool = Arg("bool", "Turn the image upright, as its EXIF data says.", True)
     jpeg_fancy_upsampling: bool = Arg("bool", "Either way chroma is upsampled smoothly, as Pillow does.", False)
@@ -49,7 +54,7 @@ class ImageDecoder(KernelOperator):
         return np.zeros_like(extents), extents
 
     def plan(self, batch: Batch, *inputs: Ragged) -> Plan:
-        jpegs, headers = read_headers(inputs[0], self.adjust_orientation)
+        jpegs, headers = read_headers(inputs[0], self.adjust_orientation, raw=self.output_type == "raw")
         shapes = headers[:, :3].copy()
         corners, shapes[:, :2] = self.windows(batch, headers[:, :2])
         if self._channels:
@@ -78,10 +83,10 @@ class ImageDecoder(KernelOperator):
 
 @operator("decoders.image")
 class DecodeImage(ImageDecoder):
-    """Decode JPEG, PNG, BMP, TIFF, WebP, PNM, JPEG 2000 and GIF files to the pixels that Pillow gives.
+    """Decode JPEG, PNG, BMP, TIFF, WebP, AVIF, PNM, PFM, JPEG 2000 and GIF files, at their full depth.
 
-    The format is told by the content, not the name. A GPU worker decodes baseline JPEGs in kernels, and
-    every other file on CPU threads.
+    The format is told by the content, not the name. An 8-bit picture gives the pixels that Pillow gives. A GPU worker
+    decodes baseline JPEGs in kernels, and every other file on CPU threads.
     """
 
     cache_batch_copy = Ignored("bool", True)

@@ -3,21 +3,19 @@
 import numpy as np
 
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.decoders.colours import recolour
+from feedline_server.ops.decoders.colours import PIXELS_AT_ONCE, recolour
 from feedline_server.ops.decoders.cpu_jpeg.window import decode_jpegs
+from feedline_server.ops.decoders.formats.source import OWN_CHANNELS
 from feedline_server.ops.decoders.jpeg.header import OTHER
 from feedline_server.ops.decoders.jpeg.verdicts import COMPLETE, refuse_damaged
 from feedline_server.ops.decoders.library import decode_window
 from feedline_server.ops.decoders.pictures import Pictures
 from feedline_server.ops.decoders.png import decode_pngs
 
-# Bounds NumPy's temporaries, which have up to 24 bytes a pixel.
-_PIXELS_AT_ONCE = 1 << 14
-
 
 def decode_on_cpu(pictures: Pictures, files: Ragged, out: Ragged) -> None:
     pixels = out
-    if out.dtype != np.uint8 or pictures.output_type not in ("rgb", "any_data"):
+    if out.dtype != np.uint8 or pictures.output_type not in ("rgb", *OWN_CHANNELS):
         shapes = out.shapes.copy()
         if pictures.output_type == "gray":
             shapes[:, 2] = 3
@@ -34,9 +32,9 @@ def decode_on_cpu(pictures: Pictures, files: Ragged, out: Ragged) -> None:
 
 
 def _recolour_all(source: np.ndarray, output_type: str, target: np.ndarray) -> None:
-    """Takes no notice of where samples end. With `any_data` only the type changes, so each value stands alone."""
-    pixels = source.reshape(-1, 1 if output_type == "any_data" else 3)
+    """Takes no notice of where samples end. A file's own channels change only in type, a value at a time."""
+    pixels = source.reshape(-1, 1 if output_type in OWN_CHANNELS else 3)
     results = target.reshape(len(pixels), -1)
-    for start in range(0, len(pixels), _PIXELS_AT_ONCE):
-        part = slice(start, start + _PIXELS_AT_ONCE)
+    for start in range(0, len(pixels), PIXELS_AT_ONCE):
+        part = slice(start, start + PIXELS_AT_ONCE)
         results[part] = recolour(pixels[part], output_type, target.dtype)

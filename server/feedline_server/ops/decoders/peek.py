@@ -16,7 +16,9 @@ class PeekImageShape(HostOperator):
     encoded = Input("The bytes of image files.", host_needs=Needs.DATA)
     shape = Output("The height, the width and the number of channels.")
 
-    image_type: str = Arg("image_type", "The decoder's `output_type`. `ANY_DATA` counts the file's channels.", "rgb")
+    image_type: str = Arg(
+        "image_type", "The decoder's `output_type`. `ANY_DATA` and `RAW` count the file's channels.", "rgb"
+    )
     adjust_orientation: bool = Arg("bool", "Measure the image upright, as its EXIF data says.", True)
     dtype: np.dtype = Arg(
         "dtype",
@@ -30,7 +32,8 @@ class PeekImageShape(HostOperator):
         return Spec(self.dtype, (3,))
 
     def compute(self, batch: Batch, *inputs: Ragged) -> Ragged:
-        shapes = read_headers(inputs[0], self.adjust_orientation, any_size=True)[1][:, :3].copy()
+        _, headers = read_headers(inputs[0], self.adjust_orientation, any_size=True, raw=self.image_type == "raw")
+        shapes = headers[:, :3].copy()
         if channels := channels_of(self.image_type):
             shapes[:, 2] = channels
         return Ragged.from_dense(convert(shapes, self.dtype))

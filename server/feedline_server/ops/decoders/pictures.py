@@ -8,10 +8,9 @@ from feedline.errors import ArgumentError, DataError
 from feedline_server.graph.context import SampleError, refuse_rows
 from feedline_server.graph.ragged import Ragged, Spec
 from feedline_server.ops.decoders import codecs
+from feedline_server.ops.decoders.formats.source import MAX_PIXELS, MAX_VALUES, OWN_CHANNELS
 from feedline_server.ops.decoders.jpeg.header import OTHER, parse_jpegs
 from feedline_server.ops.decoders.png import png_shapes
-
-MAX_PIXELS = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,12 @@ def require_files(spec: Spec) -> None:
 
 def channels_of(output_type: str) -> int | None:
     """None if they are the file's."""
-    return {"any_data": None, "gray": 1}.get(output_type, 3)
+    return None if output_type in OWN_CHANNELS else 1 if output_type == "gray" else 3
 
 
-def read_headers(files: Ragged, adjust_orientation: bool, any_size: bool = False) -> tuple[np.ndarray, np.ndarray]:
+def read_headers(
+    files: Ragged, adjust_orientation: bool, any_size: bool = False, raw: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """The `jpegs` and `headers` of Pictures. Only files that the native parsers do not know cost any Python."""
     jpegs = parse_jpegs(files)
     if not adjust_orientation:
@@ -57,11 +58,15 @@ def read_headers(files: Ragged, adjust_orientation: bool, any_size: bool = False
         headers[others, :3], headers[others, 3:] = png_shapes(files, others), (1, False)
     for row in np.flatnonzero(headers[:, 0] == 0).tolist():
         try:
-            headers[row] = astuple(codecs.read_header(files[row], adjust_orientation))
+            headers[row] = astuple(codecs.read_header(files[row], adjust_orientation, raw))
         except DataError as error:
             raise SampleError(row, str(error)) from None
+    pixels = headers[:, 0] * headers[:, 1]
     refuse_rows(
-        (headers[:, 0] * headers[:, 1] > MAX_PIXELS) & (not any_size),
-        lambda row: f"the image is {headers[row, 1]}x{headers[row, 0]}, and the limit is {MAX_PIXELS:,} pixels.",
+        ((pixels > MAX_PIXELS) | (pixels * headers[:, 2] > MAX_VALUES)) & (not any_size),
+        lambda row: (
+            f"the image is {headers[row, 1]}x{headers[row, 0]}x{headers[row, 2]}, "
+            f"and the limit is {MAX_PIXELS:,} pixels or {MAX_VALUES:,} values. Cut it into smaller files."
+        ),
     )
     return jpegs, headers

@@ -18,6 +18,7 @@ STATE_SIZE = 6
 _POSITION, _INTERVAL, _DONE = 3, 4, 5
 _RST0, _EOI = 0xD0, 0xD9
 _CHUNK = 32
+UNMARKED = 0
 
 # Where each coefficient of the stream belongs in a block (figure A.6). A bad run can pass the end by 15.
 _DIAGONALS = sorted(range(64), key=lambda i: (i // 8 + i % 8, i // 8 if (i // 8 + i % 8) % 2 else i % 8))
@@ -37,6 +38,7 @@ def unstuff(file: np.ndarray, at: int, stream: np.ndarray, ends: np.ndarray) -> 
     """Copy the scan at this offset without its markers and stuffed zeros, and note the bit at which each interval ends.
 
     `stream` has room for the rest of the file. COMPLETE if the markers are just those due, and then the end marker.
+    UNMARKED if the file ends in the place of that one.
     """
     to = interval = 0
     while True:
@@ -45,6 +47,9 @@ def unstuff(file: np.ndarray, at: int, stream: np.ndarray, ends: np.ndarray) -> 
         while at < len(file) and file[uint64(at)] != 0xFF:
             stream[uint64(to)] = file[uint64(at)]
             at, to = at + 1, to + 1
+        if at + 2 > len(file) and interval == len(ends) - 1 and file[len(file) - 1]:  # a zero may be padding
+            ends[interval] = 8 * to
+            return UNMARKED
         if at + 2 > len(file) or file[at + 1] == 0xFF:
             return IRREGULAR
         marker, at = file[at + 1], at + 2

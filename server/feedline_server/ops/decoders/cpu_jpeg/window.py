@@ -51,8 +51,10 @@ def _fill_planes(file: np.ndarray, jpeg: Any, planes: np.ndarray, size: int, str
     bottom, right = top + jpeg.kept_mcus[0], left + jpeg.kept_mcus[1]
     stream, ends = np.empty(len(file) - jpeg.scan + scan.OVERRUN, np.uint8), np.empty(jpeg.restarts + 1, np.int64)
     verdict = scan.unstuff(file, jpeg.scan, stream, ends)
-    if verdict != COMPLETE:
+    has_end_marker = verdict != scan.UNMARKED
+    if has_end_marker and verdict != COMPLETE:
         return verdict
+    verdict = COMPLETE
     steps, leaps = (
         np.empty((4, 1 << huffman.LOOKUP_BITS), np.uint16),
         np.empty((2, 1 << huffman.LOOKUP_BITS), np.uint16),
@@ -77,7 +79,7 @@ def _fill_planes(file: np.ndarray, jpeg: Any, planes: np.ndarray, size: int, str
         kept = (right - left) * (top <= row < bottom)
         found = scan.read_row(file, jpeg, stream, ends, steps, leaps, state, columns, left, left + kept, blocks)
         if found != COMPLETE:
-            return found
+            return found if has_end_marker else IRREGULAR  # the kernels may have no verdict on such a file
         at = 0
         for component in range(jpeg.components):
             across, down = jpeg.across[component], jpeg.down[component]

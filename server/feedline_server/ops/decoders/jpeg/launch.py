@@ -12,7 +12,7 @@ from feedline_server.ops.decoders.jpeg.layout import IMAGE, PATCH_HEIGHT, PATCH_
 from feedline_server.ops.decoders.jpeg.verdicts import COMPLETE, DAMAGED, IRREGULAR, UNSETTLED
 
 _SPAN_RECORD, _TILE_RECORD, _BLOCK_BYTES = 32, 52, 128
-_COLOURS = {"RGB": 0, "BGR": 1, "YCBCR": 2}
+_COLOURS = {"RGB": 0, "BGR": 1, "YCBCR": 2, "RAW": 3}
 _SHARED: dict[str, int | np.dtype] = {
     "Image": IMAGE,
     "COMPLETE": COMPLETE,
