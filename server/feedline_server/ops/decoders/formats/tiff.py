@@ -67,14 +67,15 @@ class _Tiff(Source):
         page = self._first
         if self.output_type == "raw" or self._layers > 1 or self._kind not in "ub":
             return False
+        if self._model in (PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB) and page.samplesperpixel == 3:
+            return page.bitspersample == 8
         if page.compression not in _PILLOWS_COMPRESSIONS or (self._file.is_bigtiff and self._file.byteorder == ">"):
             return False
         if page.samplesperpixel == 1:
             return page.bitspersample in (1, 2, 4, 8) and self._model in _COLOUR_SAMPLES
-        is_interleaved = page.planarconfig == PLANARCONFIG.CONTIG or self._model == PHOTOMETRIC.YCBCR
         has_alpha = self._model == PHOTOMETRIC.RGB and len(page.extrasamples) == 1 and page.extrasamples[0] in _ALPHAS
         is_colour = page.samplesperpixel - has_alpha == _COLOUR_SAMPLES.get(self._model)
-        return page.bitspersample == 8 and is_interleaved and is_colour
+        return page.bitspersample == 8 and page.planarconfig == PLANARCONFIG.CONTIG and is_colour
 
     def orientation(self, adjust: bool) -> int:
         value = self._first.tags.valueof(_ORIENTATION)
