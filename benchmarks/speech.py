@@ -1,7 +1,8 @@
 """Times the front end of examples/speech.py through the service, beside DALI.
 
 It reads generated clips like LibriSpeech's: FLAC at 16 kHz and 16 bits, 12 seconds on average, with silence at both
-ends, and about half the size of their raw values. race.py says how they are timed.
+ends, and about half the size of their raw values. race.py says how they are timed. Feedline resamples with
+antialias=False, so that both do the same work.
 """
 
 import tempfile
@@ -33,13 +34,15 @@ def write_clips(folder: Path, count: int, longest: float) -> list[str]:
     return names
 
 
-def front_end(files: list[str], batch_size: int, package: Any, settings: Settings) -> Any:
+def front_end(files: list[str], batch_size: int, antialias: bool, package: Any, settings: Settings) -> Any:
     fn, on_gpu = package.fn, settings.hardware_load is not None
+    resampling = {"antialias": antialias} if package.__name__ == "feedline" else {}
 
     @package.pipeline_def(batch_size=batch_size, **settings.for_pipeline())
     def graph() -> Any:
         clips, labels = fn.readers.file(files=files, random_shuffle=True, dont_use_mmap=not settings.mmap)
-        audio, _ = fn.decoders.audio(clips, downmix=True, sample_rate=RATE * fn.random.uniform(range=[0.85, 1.15]))
+        rate = RATE * fn.random.uniform(range=[0.85, 1.15])
+        audio, _ = fn.decoders.audio(clips, downmix=True, sample_rate=rate, **resampling)
         begin, length = fn.nonsilent_region(audio, cutoff_db=-60.0)
         audio = fn.preemphasis_filter(fn.slice(audio.gpu() if on_gpu else audio, begin, length, axes=[0]))
         features = fn.spectrogram(audio, nfft=512, window_length=RATE // 50, window_step=RATE // 100)
@@ -59,6 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--clips", type=int, default=128, help="how many to generate")
     parser.add_argument("--longest", type=float, default=16.5, help="the longest clip, in seconds")
+    parser.add_argument("--antialias", action="store_true", help="give Feedline its default filter, which DALI lacks")
     options = parser.parse_args(arguments)
 
     on_gpu = options.device == "gpu"
@@ -66,7 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
         files = write_clips(folder, options.clips, options.longest) * -(-_LEAST_EPOCH // options.clips)
-        graph = partial(front_end, files, options.batch_size)
+        graph = partial(front_end, files, options.batch_size, options.antialias)
         with race.served(graph, folder, ["cuda"] * on_gpu + ["shm", "grpc"]) as contenders:
             race.run(graph, contenders, "clips")
 

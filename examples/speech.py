@@ -1,6 +1,6 @@
 """The front end of a speech recogniser such as Jasper or RNN-T, read from a Feedline service.
 
-feedline serve --data-root DIR              # DIR/clips holds WAV, FLAC or Ogg files, in folders or not
+feedline serve --data-root DIR              # DIR/clips holds WAV, FLAC, MP3 or other sound files, in folders or not
 python examples/speech.py clips
 """
 

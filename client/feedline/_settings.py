@@ -10,7 +10,6 @@ from feedline._dali.wire import is_dali_pipeline
 from feedline._schema import brief, check_value, refuse_unknown
 from feedline.errors import ArgumentError
 
-PIPELINE_FORMAT = 1
 MAX_BATCH_SIZE = 1 << 20
 MAX_QUEUE_DEPTH = 64
 PIPELINE_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, Self, overload
 
 from feedline._conditionals.conversion import call_with_conditionals, do_not_convert
+from feedline._formats import in_lowest_format
 from feedline._graph import DataNode, Graph, add_node, as_node
 from feedline._in_process import InProcessRun
 from feedline._schema import ArgSchema, check_value, refuse_unknown
-from feedline._settings import PIPELINE_FORMAT, check_batch_size, check_queue_depth, check_seed, load_pipeline_json
+from feedline._settings import check_batch_size, check_queue_depth, check_seed, load_pipeline_json
 from feedline._tensor_list import TensorList
 from feedline.errors import ArgumentError, StateError
 from feedline.types import CPU_ONLY_DEVICE_ID
@@ -161,14 +162,14 @@ class Pipeline:
         """The JSON form, as `PUT /v1/pipelines/{name}` takes it."""
         if self._structure is None:
             raise StateError("the pipeline has no outputs yet. Call set_outputs, or use @pipeline_def.")
-        return {
-            "format": PIPELINE_FORMAT,
+        document = {
             "batch_size": self.batch_size,
             "seed": self._given_seed or 0,  # never a fresh one, or each registration would make a new version
             **({} if self._depth is None else {"prefetch_queue_depth": self._depth._asdict()}),
             **({} if self._names is None else {"output_names": self._names}),
             **self._structure,
         }
+        return in_lowest_format(document)
 
     def serialize(self, *, filename: str | os.PathLike[str] | None = None) -> bytes:
         """Return the JSON form as bytes, and write it to `filename` if one is given."""

@@ -146,9 +146,10 @@ def resampled(x, step, length, lobes=16):
 
 @slow
 @pytest.mark.parametrize(("quality", "lobes"), [(0, 3), (50, 16), (100, 64)])
-def test_resampling_is_a_windowed_sinc(device, quality, lobes):
+def test_resampling_without_the_filter_is_a_windowed_sinc(device, quality, lobes):
     samples, rates = signals((900, 3), (1, 1), (0, 2), (333, 1), (40, 0)), scalars(24000, 8000, 100, 6001, 8000)
-    got = compute(device, lambda x, r: fn.audio_resample(x, in_rate=16000, out_rate=r, quality=quality), samples, rates)
+    options = {"in_rate": 16000, "quality": quality, "antialias": False}
+    got = compute(device, lambda x, rate: fn.audio_resample(x, out_rate=rate, **options), samples, rates)
     lengths = [1350, 1, 0, 125, 20]
     want = [resampled(x, 16000 / float(r), n, lobes) for x, r, n in zip(samples, rates, lengths, strict=True)]
     assert_close(got, want, 2e-3 if quality else 6e-3)  # DALI's table is coarse, and its window a little wider
@@ -156,15 +157,15 @@ def test_resampling_is_a_windowed_sinc(device, quality, lobes):
 
 @slow
 def test_resampling_keeps_the_phase_of_a_long_tone(device):
-    tone = np.sin(0.3 * np.arange(300_000)).astype(np.float32)
+    tone = np.sin(0.1 * np.arange(300_000)).astype(np.float32)
     (got,) = compute(device, lambda x: fn.audio_resample(x, out_length=21_001), [tone])
-    np.testing.assert_allclose(got[5:-5], np.sin(0.3 * np.arange(21_001) * 300_000 / 21_001)[5:-5], atol=1e-3)
+    np.testing.assert_allclose(got[16:-16], np.sin(0.1 * np.arange(21_001) * 300_000 / 21_001)[16:-16], atol=1e-3)
 
 
 @slow
-def test_resampling_at_the_ends_of_its_range(device):
-    samples = signals(50, 50, 50)
-    got = compute(device, lambda x, scale: fn.audio_resample(x, scale=scale), samples, scalars(1, 0, 1e-40))
+def test_unfiltered_resampling_at_the_ends_of_its_range(device):
+    samples, scales = signals(50, 50, 50), scalars(1, 0, 1e-40)
+    got = compute(device, lambda x, scale: fn.audio_resample(x, scale=scale, antialias=False), samples, scales)
     assert_same(got, [samples[0], samples[1][:0], samples[2][:1]])
 
 
@@ -286,6 +287,10 @@ def test_a_signal_that_is_too_short_is_named():
         compute("cpu", lambda x: fn.spectrogram(x, center_windows=False), signals(600, 100))
 
 
+def unfiltered(functions):
+    return {"antialias": False} if functions is fn else {}
+
+
 @pytest.mark.dali
 @pytest.mark.parametrize(
     ("graph", "share"),
@@ -297,7 +302,7 @@ def test_a_signal_that_is_too_short_is_named():
         (lambda fn, x: fn.power_spectrum(x, nfft=2048, power=1), 1e-5),
         # DALI adds up its positions in single precision, where only those of the first two are exact.
         (lambda fn, x: fn.audio_resample(x, in_rate=11.0, out_rate=16.0), 1e-5),
-        (lambda fn, x: fn.audio_resample(x, in_rate=345.0, out_rate=128.0, quality=77.0), 1e-5),
+        (lambda fn, x: fn.audio_resample(x, in_rate=345.0, out_rate=128.0, quality=77.0, **unfiltered(fn)), 1e-5),
         (lambda fn, x: fn.audio_resample(x, scale=1.1, quality=0.0), 5e-3),
         (lambda fn, x: fn.stack(*fn.nonsilent_region(x, window_length=64, cutoff_db=-30.0)), 0),
         (lambda fn, x: fn.stack(*fn.nonsilent_region(x, reference_power=0.1)), 0),

@@ -1,59 +1,28 @@
 import io
-import struct
 import wave
 
 import numpy as np
 import pytest
-import soundfile
 
 from feedline import fn, types
 from feedline.errors import DataError
 from feedline_server.graph.context import SampleError
-from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.audio import library
-from feedline_server.ops.audio.decoding import Sounds, decode_sounds
-from feedline_server.ops.audio.headers import CHANNELS, FRAMES, read_headers
-from feedline_server.ops.audio.sinc import filter_table
+from tests.operators.sounds import as_samples, decode_alone, decoded, encoded, patched, read, sound
 from tests.support import assert_same, compute, outputs_of
 
 pytestmark = pytest.mark.slow
 
 LOSSLESS = ["WAV PCM_U8", "WAV PCM_16", "WAV PCM_24", "WAV PCM_32", "WAVEX PCM_24", "RF64 PCM_16", "FLAC PCM_16"]
 INTEGERS = [*LOSSLESS, "FLAC PCM_S8", "FLAC PCM_24", "WAV ULAW", "WAV IMA_ADPCM"]
-FLOATS = ["WAV FLOAT", "WAVEX DOUBLE", "OGG VORBIS", "OGG OPUS"]
-
-
-def sound(frames=9000, channels=2):
-    time = np.arange(frames)[:, None]
-    return 0.6 * np.sin(0.05 * time * (1 + np.arange(channels))) + np.random.default_rng(0).normal(0, 0.01, time.shape)
-
-
-def encoded(kind, values=None, rate=16000):
-    container, coding = kind.split()
-    soundfile.write(file := io.BytesIO(), sound() if values is None else values, rate, coding, format=container)
-    return file.getvalue()
+INTEGERS += ["AIFF PCM_24", "W64 PCM_16", "NIST ULAW", "CAF ALAC_16", "AU PCM_S8"]
+FLOATS = ["WAV FLOAT", "WAVEX DOUBLE", "OGG VORBIS", "OGG OPUS", "AIFF FLOAT", "W64 DOUBLE", "MP3 MPEG_LAYER_III"]
 
 
 def assorted(kinds):
     return [
         encoded(kind, sound(5001 + 900 * i, 1 + i % 2), [8000, 16000, 48000][i % 3]) for i, kind in enumerate(kinds)
     ]
-
-
-def read(file, dtype="float32"):
-    return soundfile.read(io.BytesIO(file), dtype=dtype, always_2d=True)[0]
-
-
-def as_samples(files):
-    return [np.frombuffer(file, np.uint8) for file in files]
-
-
-def decoded(files, device="cpu", **options):
-    return compute(device, lambda x: tuple(fn.decoders.audio(x, **options)), as_samples(files))
-
-
-def patched(file, place, form, value):
-    return file[:place] + struct.pack(form, value) + file[place + struct.calcsize(form) :]
 
 
 def test_every_format_gives_what_the_library_reads(device):
@@ -115,8 +84,10 @@ def test_harmless_oddities_are_read():
         b"ID3\3\0\0\0\0\1\2" + bytes(130) + flac,
         flac + b"TAG" + bytes(125),
         ogg + b"TAG" + bytes(125),
+        b"ID3\3\0\0\0\0\1\2" + bytes(130) + wav,
+        encoded("RF64 PCM_16") + b"TAG" + b"x" * 125,
     ]
-    assert_same(decoded(files)[0], [read(file) for file in (wav, wav, flac, flac, ogg)])
+    assert_same(decoded(files)[0], [read(file) for file in (wav, wav, flac, flac, ogg, wav, wav)])
 
 
 @pytest.mark.parametrize("rate", [7000, 11025, 96000, 100_010])
@@ -139,7 +110,7 @@ def without_a_page(file):
     ("kind", "damage", "message"),
     [
         ("WAV PCM_16", lambda file: b"", "is empty"),
-        ("AIFF PCM_16", lambda file: file, "not WAV, FLAC or Ogg"),
+        ("AIFF PCM_16", lambda file: file[:-1], "cut short"),
         ("WAV PCM_16", lambda file: file[:-1], "cut short"),
         ("WAV ULAW", lambda file: file[:-100], "cut short"),
         ("RF64 PCM_16", lambda file: file[:-100], "cut short"),
@@ -167,14 +138,6 @@ def test_a_bad_file_is_named_with_the_cause(kind, damage, message):
     long = encoded("WAV PCM_16", sound(140_000))  # so that the bad one is in a later job
     with pytest.raises(DataError, match=f"sample 1 .*{message}"):
         decoded([long, damage(encoded(kind))])
-
-
-def decode_alone(file):
-    files = Ragged.from_samples(as_samples([file]), "")
-    headers = read_headers(files)
-    out = Extents.of(Spec(np.dtype(np.float32), ()), headers[:, [FRAMES, CHANNELS]]).on_host()
-    decode_sounds(Sounds(headers, np.ones(1), filter_table(0)), files, out)
-    return out[0]
 
 
 @pytest.mark.parametrize("kind", ["WAV PCM_16", "FLAC PCM_16", "OGG VORBIS", "OGG OPUS"])
@@ -227,5 +190,5 @@ def test_against_dali(options, atol):
         pipeline.set_outputs(
             *dali.fn.decoders.audio(dali.fn.external_source(lambda: as_samples(files)), **named(dali.types))
         )
-    for got, want in zip(decoded(files, **named(types)), pipeline.run(), strict=True):
+    for got, want in zip(decoded(files, antialias=False, **named(types)), pipeline.run(), strict=True):
         assert_same(got, [np.array(sample) for sample in want], atol=atol)

@@ -155,7 +155,9 @@ def test_every_argument_of_every_operator(dali, name):
         except feedline.ArgumentError as error:
             assert f"the argument '{key}' is missing. Refused" in str(error)
         else:
-            assert trees(pipeline) == trees(defined(feedline, graph)), graph.args
+            resamples = ours.name == "audio_resample" or (ours.name, key) == ("decoders.audio", "sample_rate")
+            ported = f"fn.{name}({', '.join(arguments + ['antialias=False'] * resamples)})"
+            assert trees(pipeline) == trees(defined(feedline, functools.partial(evaluate, ported))), ported
             compared += 1
     assert compared > len(given) / 2 or "cpu" not in schema.GetSupportedBackends()
 

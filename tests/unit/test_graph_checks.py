@@ -17,7 +17,7 @@ def normalizing(**args):
     ("graph", "message"),
     [
         (GRAPH | {"batchsize": 1}, "unknown key 'batchsize'. Did you mean 'batch_size'?"),
-        (GRAPH | {"format": 2}, "format 2; this release reads up to 1"),
+        (GRAPH | {"format": 3}, "format 3; this release reads up to 2"),
         (GRAPH | {"nodes": []}, "'nodes' must be a list of one or more"),
         (GRAPH | {"outputs": ["image"]}, "'outputs': no node produces 'image'. Did you mean 'images'?"),
         (changed(1, outputs=["jpegs"]), "'jpegs' is already an output of fn.readers.file (nodes[0])"),

@@ -10,6 +10,7 @@ from typing import Any
 from feedline._dali import wire
 from feedline._dali.names import dali_operators, is_refused, present_arguments, present_name
 from feedline._dali.rewrites import REWRITES, Step
+from feedline._formats import UNFILTERED_FORMAT
 from feedline._graph import catalogue
 from feedline._schema import ArgSchema, OperatorSchema, Ref, brief, spelled
 from feedline.errors import ArgumentError, LimitError
@@ -78,6 +79,7 @@ def translate(data: bytes) -> dict[str, Any]:
     names = _value_names(steps)
     depths = {"cpu_size": pipeline.prefetch_queue_depth_cpu or 2, "gpu_size": pipeline.prefetch_queue_depth_gpu or 2}
     return {
+        "format": UNFILTERED_FORMAT,  # whose defaults are all DALI's
         "batch_size": pipeline.batch_size,
         **({"seed": pipeline.seed} if pipeline.HasField("seed") and pipeline.seed >= 0 else {}),
         "prefetch_queue_depth": depths,

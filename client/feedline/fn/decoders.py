@@ -28,15 +28,19 @@ def audio(
     downmix: bool = False,
     dtype: types.DALIDataType | str = types.FLOAT,
     quality: float = 50.0,
+    antialias: bool = True,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
     device: str | None = None,
     name: str | None = None,
     **unknown: Any,
 ) -> list[DataNode]:
-    """Decode WAV, FLAC and Ogg (Vorbis or Opus) files. The format is told by the content, not the name.
+    """Decode WAV, FLAC, Ogg (Vorbis or Opus), MP3, AIFF, W64, NIST SPHERE, CAF, AU and libsndfile's other formats.
 
-    A file that is damaged, cut short or without sound is a bad sample. A GPU worker decodes on CPU threads too.
+    The format is told by the content, not the name. An MP3 file gives all its frames, even without a header that counts
+    them. A file that is damaged, cut short or without sound is a bad sample. So is one that libsndfile cannot decode,
+    such as M4A, AAC, WMA, WebM, AMR or SPHERE coded with Shorten, and the message names its format. A GPU worker
+    decodes on CPU threads too.
 
     Args:
         encoded: The bytes of sound files.
@@ -44,6 +48,8 @@ def audio(
         downmix: Give the mean of the channels.
         dtype: The values' type. They are scaled to its range, which is -1 to 1 for float32.
         quality: From 0 to 100. The filter has 3 lobes a side at 0, 16 at 50 and 64 at 100.
+        antialias: When the rate falls, remove the frequencies that the new rate cannot hold. Without this they fold
+            into those that it can, as in DALI.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline._constants import promoted
+from feedline._formats import PIPELINE_FORMAT, in_lowest_format, with_defaults_of
 from feedline._schema import DEVICES, OperatorSchema, Ref, brief, check_value, refuse_unknown, spelled, suggestion
-from feedline._settings import PIPELINE_FORMAT, QueueDepth, check_batch_size, check_queue_depth, check_seed
+from feedline._settings import QueueDepth, check_batch_size, check_queue_depth, check_seed
 from feedline.errors import ArgumentError, FeedlineError, LimitError
 from feedline_server.graph.context import SampleError
 
@@ -57,8 +58,7 @@ class Document:
     output_names: list[str]
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "format": PIPELINE_FORMAT,
+        document = {
             "batch_size": self.batch_size,
             "seed": self.seed,
             **({} if self.depth is None else {"prefetch_queue_depth": self.depth._asdict()}),
@@ -66,6 +66,7 @@ class Document:
             **({} if self.output_names == self.outputs else {"output_names": self.output_names}),
             "nodes": [node.to_json() for node in self.nodes],
         }
+        return in_lowest_format(document)
 
     def fingerprint(self) -> str:
         """Equal for the same graph, wherever in a source file it was written."""
@@ -105,7 +106,7 @@ def parse_document(data: Mapping[str, Any], schemas: Mapping[str, OperatorSchema
     nodes: list[Node] = []
     for position, item in enumerate(items):
         # Counted as they come, since one item can make a thousand constants.
-        nodes += _parse_node(position, item, schemas)
+        nodes += _parse_node(position, item, schemas, version)
         if len(nodes) > MAX_NODES:
             raise LimitError(f"with its constants the pipeline has more than the limit of {MAX_NODES:,} nodes.")
     outputs = data.get("outputs") or None
@@ -121,7 +122,7 @@ def parse_document(data: Mapping[str, Any], schemas: Mapping[str, OperatorSchema
     return Document(batch_size, check_seed(data.get("seed")), depth, nodes, _order(nodes, outputs), outputs, names)
 
 
-def _parse_node(position: int, item: Any, schemas: Mapping[str, OperatorSchema]) -> list[Node]:
+def _parse_node(position: int, item: Any, schemas: Mapping[str, OperatorSchema], version: int) -> list[Node]:
     """The node, after a constant for each number or list among its inputs."""
     with blaming(f"nodes[{position}]"):
         if not isinstance(item, dict):
@@ -144,9 +145,10 @@ def _parse_node(position: int, item: Any, schemas: Mapping[str, OperatorSchema])
                 args = schemas["constant"].check_args(promoted(value))
                 constants.append(Node("constant", label, [], args, [written[place]], source=source))
         inputs = check_value("inputs", written, "str", many=True)
-        given = item.get("args", {})
+        given: Any = item.get("args", {})
         if not isinstance(given, dict):
             raise ArgumentError(f"'args' must be an object, not {brief(given)}.")
+        given = with_defaults_of(version, op, given)
         args = schema.check_args({key: _parse_argument(schema, key, value) for key, value in given.items()})
         outputs = check_value("outputs", item.get("outputs", []), "str", many=True)
         declared = [output.name for output in schema.outputs_for(args, len(inputs))]

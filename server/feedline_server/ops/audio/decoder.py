@@ -8,7 +8,7 @@ from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.audio.decoding import Sounds, decode_sounds
 from feedline_server.ops.audio.headers import CHANNELS, FRAMES, RATE, read_headers
 from feedline_server.ops.audio.jobs import in_jobs
-from feedline_server.ops.audio.sinc import QUALITY, filter_table
+from feedline_server.ops.audio.sinc import ANTIALIAS, QUALITY, filters_for
 from feedline_server.ops.decoders.pictures import require_files
 
 # Of a sample on its way, as floats: decoded, padded and resampled.
@@ -17,9 +17,12 @@ _COPIES = 3
 
 @operator("decoders.audio")
 class DecodeAudio(HostOperator):
-    """Decode WAV, FLAC and Ogg (Vorbis or Opus) files. The format is told by the content, not the name.
+    """Decode WAV, FLAC, Ogg (Vorbis or Opus), MP3, AIFF, W64, NIST SPHERE, CAF, AU and libsndfile's other formats.
 
-    A file that is damaged, cut short or without sound is a bad sample. A GPU worker decodes on CPU threads too.
+    The format is told by the content, not the name. An MP3 file gives all its frames, even without a header that counts
+    them. A file that is damaged, cut short or without sound is a bad sample. So is one that libsndfile cannot decode,
+    such as M4A, AAC, WMA, WebM, AMR or SPHERE coded with Shorten, and the message names its format. A GPU worker
+    decodes on CPU threads too.
     """
 
     encoded = Input("The bytes of sound files.", host_needs=Needs.DATA)
@@ -41,6 +44,7 @@ class DecodeAudio(HostOperator):
         choices=["float32", "int16", "int32"],
     )
     quality: float = QUALITY
+    antialias: bool = ANTIALIAS
 
     def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
         require_files(inputs[0])
@@ -56,6 +60,6 @@ class DecodeAudio(HostOperator):
         out = batch.room_for(Extents.of(Spec(self.dtype, ()), shapes))
         counts = np.maximum(headers[:, FRAMES] * headers[:, CHANNELS], out.counts)
         batch.claim(_COPIES * 4 * int(counts.max()))
-        sounds = Sounds(headers, steps, filter_table(self.quality))
+        sounds = Sounds(headers, steps, filters_for(self.quality, self.antialias))
         in_jobs(batch, counts, lambda rows: decode_sounds(sounds[rows], files.part(rows), out.part(rows)))
         return out, Ragged.from_dense(rates.astype(np.float32))

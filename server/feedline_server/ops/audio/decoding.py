@@ -8,8 +8,17 @@ from numba import float32, float64, int16, int32, uint8
 
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.audio import library
-from feedline_server.ops.audio.headers import CHANNELS, FLOAT_WAV, FRAMES, INTEGER_WAV, KIND, OFFSET, OGG, WIDTH
-from feedline_server.ops.audio.sinc import resample
+from feedline_server.ops.audio.headers import (
+    CHANNELS,
+    CODED_FLOATS,
+    FLOAT_WAV,
+    FRAMES,
+    INTEGER_WAV,
+    KIND,
+    OFFSET,
+    WIDTH,
+)
+from feedline_server.ops.audio.sinc import Filters, resample
 from feedline_server.ops.native import copy_bytes, inner, native, pointer, round_half_away
 
 _FLOATS = 0  # in place of the size of the result's integers
@@ -19,7 +28,7 @@ _FLOATS = 0  # in place of the size of the result's integers
 class Sounds:
     headers: np.ndarray
     steps: np.ndarray  # the file's rate over the result's
-    table: np.ndarray  # of the resampling filter
+    filters: Filters
 
     def __getitem__(self, rows: slice) -> "Sounds":
         return replace(self, headers=self.headers[rows], steps=self.steps[rows])
@@ -30,16 +39,16 @@ def decode_sounds(sounds: Sounds, files: Ragged, out: Ragged) -> None:
     kinds, channels = headers[:, KIND], out.shapes[:, 1:].prod(axis=1)
     # Integers that are neither mixed nor resampled only move to the top bits of their new type.
     is_kept = (channels == headers[:, CHANNELS]) & (sounds.steps == 1)
-    is_direct = is_kept & ((size == _FLOATS) | ((kinds != FLOAT_WAV) & (kinds != OGG)))
+    is_direct = is_kept & ((size == _FLOATS) | ((kinds != FLOAT_WAV) & (kinds != CODED_FLOATS)))
     targets = np.stack([out.addresses, out.counts, channels, is_direct], axis=1)
     if (kinds <= FLOAT_WAV).any():
-        _decode_wavs(files.addresses, headers, targets, sounds.steps, sounds.table, size)
+        _decode_wavs(files.addresses, headers, targets, sounds.steps, sounds.filters, size)
     for row in np.flatnonzero(kinds > FLOAT_WAV).tolist():
         shape = headers[row, FRAMES], headers[row, CHANNELS]
         values = out[row].reshape(shape) if is_direct[row] else np.empty(shape, np.float32)
-        library.decode(files, row, values)
+        library.decode(files[row], row, library.Part(*headers[row, OFFSET:].tolist()), values)
         if not is_direct[row]:
-            _finish(values.reshape(-1), shape[1], targets[row], sounds.steps[row], sounds.table, size)
+            _finish(values.reshape(-1), shape[1], targets[row], sounds.steps[row], sounds.filters, size)
 
 
 @inner
@@ -82,7 +91,7 @@ def _read_wav(address: int, header: Any, target: int, size: int) -> None:
 
 @native
 def _finish(
-    values: np.ndarray, own_channels: int, target: np.ndarray, step: float, table: np.ndarray, size: int
+    values: np.ndarray, own_channels: int, target: np.ndarray, step: float, filters: Filters, size: int
 ) -> None:
     """Mix `values` in place, resample them, and write them in the result's type."""
     address, count, channels = target[0], target[1], target[2]
@@ -96,7 +105,7 @@ def _finish(
         values = values[:frames]
     if step != 1:
         resampled = np.empty(count, np.float32)
-        resample(values, channels, step, table, resampled)
+        resample(values, channels, step, filters, resampled)
         values = resampled
     if size == _FLOATS:
         copy_bytes(address, values.ctypes.data, 4 * len(values))
@@ -113,7 +122,7 @@ def _finish(
 
 @native
 def _decode_wavs(
-    sources: np.ndarray, headers: np.ndarray, targets: np.ndarray, steps: np.ndarray, table: np.ndarray, size: int
+    sources: np.ndarray, headers: np.ndarray, targets: np.ndarray, steps: np.ndarray, filters: Filters, size: int
 ) -> None:
     for row in range(len(headers)):
         header, target = headers[row], targets[row]
@@ -123,4 +132,4 @@ def _decode_wavs(
         values = np.empty(0 if is_direct else header[FRAMES] * header[CHANNELS], np.float32)
         _read_wav(sources[row], header, target[0] if is_direct else np.int64(values.ctypes.data), size * is_direct)
         if not is_direct:
-            _finish(values, header[CHANNELS], target, steps[row], table, size)
+            _finish(values, header[CHANNELS], target, steps[row], filters, size)

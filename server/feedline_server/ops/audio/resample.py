@@ -12,7 +12,7 @@ from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Ker
 from feedline_server.graph.kernel import Kernel, Stream, grid_for, table_of
 from feedline_server.graph.lowering import Lowering
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
-from feedline_server.ops.audio.sinc import PHASES, QUALITY, filter_table, resample_run
+from feedline_server.ops.audio import sinc
 from feedline_server.ops.axes import require_type
 from feedline_server.ops.cast import as_type
 from feedline_server.ops.constant import Held
@@ -28,7 +28,9 @@ _RESULTS_A_JOB = 16 * THREADS
 class AudioResample(CompositeOperator):
     """Change the rate of signals, with a windowed sinc. Give both rates, or `scale`, or `out_length`.
 
-    A length is rounded up. As in DALI, a lower rate does not remove the frequencies that it cannot hold: they alias.
+    A length is rounded up. When the rate falls, a low-pass filter cuts off at half of the new rate. At the default
+    `quality` it is flat within 0.02 dB up to 88% of that frequency, and 60 dB down from 112%. At 100 those figures are
+    94% and, for 95 dB, 106%.
     """
 
     data = Input("Signals in the shape [time] or [time, channels].")
@@ -38,13 +40,14 @@ class AudioResample(CompositeOperator):
     out_rate: PerSample = Arg("float", "The rate of the result, in the same unit.", per_sample=True, minimum=0)
     scale: PerSample = Arg("float", "The new rate over the old.", per_sample=True, minimum=0)
     out_length: PerSample = Arg("int", "The length of the result.", per_sample=True, minimum=0)
-    quality: float = QUALITY
+    quality: float = sinc.QUALITY
     dtype: np.dtype | None = Arg(
         "dtype",
         "The type of the result, by default the input's. The range of one type is stretched over the other's, and "
         "that of float32 is from -1 to 1.",
         choices=_TYPES,
     )
+    antialias: bool = sinc.ANTIALIAS
 
     def check(self) -> None:
         self.refuse_together("in_rate out_rate", "scale", "out_length")
@@ -73,7 +76,8 @@ class AudioResample(CompositeOperator):
             signal = apply("add", signal, shift)
         if gain != 1:
             signal = apply("mul", signal, gain)
-        as_type(parts, parts.add(_Resample, signal, *self.node.reads[1:], owner=self), after)
+        filters = sinc.filters_for(self.quality, self.antialias, silence=(new_low + new_high) / 2)
+        as_type(parts, parts.add(_Resample, signal, *self.node.reads[1:], owner=self, filters=filters), after)
 
     def geometry(self, batch: Batch | None, source: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The results' shapes, and the distance between their values in the input."""
@@ -101,6 +105,7 @@ class _Resample(KernelOperator):
     """The inputs after the first are those that the owner reads for its rates."""
 
     owner: AudioResample
+    filters: sinc.Filters
 
     def host_reads(self) -> list[str]:
         return self.node.inputs[1:]
@@ -112,19 +117,30 @@ class _Resample(KernelOperator):
         return Plan(*self.owner.geometry(batch, inputs[0].shapes))
 
     def cpu(self, params: np.ndarray, inputs: Sequence[Ragged], out: Ragged) -> None:
-        source, channels, table = inputs[0], out.shapes[:, 1:].prod(axis=1), filter_table(self.owner.quality)
-        resample_run(source.data, source.starts, source.counts, channels, params, table, out.data, out.offsets)
+        source, channels, filters = inputs[0], out.shapes[:, 1:].prod(axis=1), self.filters
+        sinc.resample_run(source.data, source.starts, source.counts, channels, params, filters, out.data, out.offsets)
 
     def gpu(self, stream: Stream, params: np.ndarray, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
+        table, low_pass, antialias, silence = self.filters
         samples = table_of(
             source=inputs[0].addresses,
             length=inputs[0].shapes[:, 0],
             channels=out.shapes[:, 1:].prod(axis=1),
-            step=params,
+            step=np.minimum(params, sinc.LONGEST_STEP),
+            is_filtered=(params > 1) & antialias,
+            silence=np.full(len(params), silence),
             target=out.addresses,
             count=out.counts,
         )
-        table, file = filter_table(self.owner.quality), Path(__file__).with_name("sinc.cu")
-        kernel = Kernel.of(file, "resample", Sample=samples.dtype, PHASES=PHASES, TAPS=table.shape[2])
+        kernel = Kernel.of(
+            Path(__file__).with_name("sinc.cu"),
+            "resample",
+            Sample=samples.dtype,
+            PHASES=sinc.PHASES,
+            TAPS=table.shape[2],
+            LOBES=len(low_pass) // sinc.LOW_PASS_POINTS,
+            LOBE_PHASES=sinc.LOBE_PHASES,
+            LOW_PASS_POINTS=sinc.LOW_PASS_POINTS,
+        )
         grid = grid_for(-(-out.counts // _RESULTS_A_JOB))
-        stream.launch(kernel, grid, THREADS, [stream.upload(samples), stream.upload(table)])
+        stream.launch(kernel, grid, THREADS, [stream.upload(samples), stream.upload(table), stream.upload(low_pass)])

@@ -1,20 +1,27 @@
-"""Resampling by a sinc under a Hann window, on the CPU. sinc.cu is the same on a GPU.
+"""Resampling by a windowed sinc, on the CPU. sinc.cu is the same on a GPU.
 
-Result `t` lies at `t * step` in the input, beyond whose ends are zeros. As in DALI, the filter is read from a table
-with linear interpolation, and is no wider when the rate falls.
+Result `t` lies at `t * step` in the input. Its weights are interpolated between two phases of a table. DALI's table,
+which has a Hann window, is the same at every step. A signal whose rate falls gets its own instead: a low-pass filter,
+stretched by the step so that it cuts off at half of the new rate.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import float32
 
+from feedline_server.compiling import jitable
 from feedline_server.graph.declaration import Arg
 from feedline_server.ops.native import inner, native, pointer
 from feedline_server.ops.vectors import Memory, Total, Value, steps, vectorised
 
 PHASES = 32  # the table's points between two values of the input
+LOW_PASS_POINTS = 512  # in each lobe
+# A filter that is stretched further changes slowly, and needs fewer phases. This many a lobe keep it in the cache.
+LOBE_PHASES = 128
+# Longer than any signal, and short enough that no product with it is infinite.
+LONGEST_STEP = 2.0**48
 _LANES = 16
 _TOGETHER = 8
 # Results whose places are worked out in one loop, which is vectorised.
@@ -23,25 +30,74 @@ _CHUNK = 256
 QUALITY = Arg(
     "float", "From 0 to 100. The filter has 3 lobes a side at 0, 16 at 50 and 64 at 100.", 50.0, minimum=0, maximum=100
 )
+ANTIALIAS = Arg(
+    "bool",
+    "When the rate falls, remove the frequencies that the new rate cannot hold. Without this they fold into those "
+    "that it can, as in DALI.",
+    True,
+)
 
 
-def filter_table(quality: float) -> np.ndarray:
-    """For each phase, the taps' weights and then their slopes. The middle tap is the first not before the result."""
-    return _table(int(0.007 * quality**2 - 0.09 * quality + 3.5))
+class Filters(NamedTuple):
+    table: np.ndarray  # for each phase, the taps' weights and then their slopes
+    low_pass: np.ndarray  # from its middle outwards, and then a zero
+    antialias: bool
+    silence: float  # what the low-pass filter finds beyond a signal's ends. For DALI's that is always 0
+
+
+def filters_for(quality: float, antialias: bool, silence: float = 0.0) -> Filters:
+    lobes = int(0.007 * quality**2 - 0.09 * quality + 3.5)
+    return Filters(_table(lobes), _low_pass(lobes), antialias, silence)
+
+
+@functools.cache
+def _low_pass(lobes: int) -> np.ndarray:
+    """A sinc under a Kaiser window. More lobes go partly to a narrower transition and partly to a deeper stop band."""
+    side = lobes * LOW_PASS_POINTS
+    weights = np.sinc(np.arange(-side, side + 1) / LOW_PASS_POINTS) * np.kaiser(2 * side + 1, 1.5 * lobes**0.5)
+    weights *= LOW_PASS_POINTS / weights.sum()
+    return np.append(weights[side:-1], [0, 0]).astype(np.float32)
 
 
 @functools.cache
 def _table(lobes: int) -> np.ndarray:
+    """The middle tap is the first not before the result."""
     taps = -(-2 * lobes // _LANES) * _LANES
     points = (np.arange(taps) - taps // 2) * PHASES + np.arange(PHASES + 1)[:, None]
     envelope = 0.5 + 0.5 * np.cos(2 * np.pi * points / (2 * lobes * PHASES + 1))
     # Exact zeros at the sinc's own, so that an unchanged rate changes nothing.
     is_zero = (np.abs(points) > lobes * PHASES) | ((points % PHASES == 0) & (points != 0))
     weights = np.where(is_zero, 0, np.sinc(points / PHASES) * envelope)
-    # Aligned, so that no load takes two lines of the cache.
-    memory = np.empty(2 * PHASES * taps + _LANES, np.float32)
-    table = memory[-memory.ctypes.data // 4 % _LANES :][: 2 * PHASES * taps].reshape(PHASES, 2, taps)
+    table = _empty_table(PHASES, taps)
     table[:, 0], table[:, 1] = weights[:-1], np.diff(weights, axis=0)
+    return table
+
+
+@jitable()
+def _empty_table(phases: int, taps: int) -> Any:
+    """Aligned, so that no load takes two lines of the cache."""
+    memory = np.empty(2 * phases * taps + _LANES, np.float32)
+    first = -np.int64(memory.ctypes.data) // 4 % _LANES
+    return memory[first : first + 2 * phases * taps].reshape(phases, 2, taps)
+
+
+@inner
+def _stretched_table(low_pass: Any, step: float, length: int) -> Any:
+    """Without the taps that no value of the signal can meet, so that its length bounds the work at any step."""
+    end = len(low_pass) - 2
+    reach = int(min(np.ceil(end / LOW_PASS_POINTS * step), length + 1))
+    phases, taps = int(min(np.ceil(LOBE_PHASES / step), PHASES)), -(-2 * reach // _LANES) * _LANES
+    table, pitch, gain = _empty_table(phases, taps), LOW_PASS_POINTS / step, 1 / step
+    for phase in range(phases + 1):
+        shift = phase / phases - taps // 2
+        for tap in range(taps):
+            place = min(abs(tap + shift) * pitch, end)
+            point = int(place)
+            weight = (low_pass[point] + (low_pass[point + 1] - low_pass[point]) * (place - point)) * gain
+            if phase < phases:
+                table[phase, 0, tap] = weight
+            if phase > 0:
+                table[phase - 1, 1, tap] = weight - table[phase - 1, 0, tap]
     return table
 
 
@@ -65,9 +121,13 @@ def _weigh(
 
 
 @inner
-def resample(source: Any, channels: int, step: float, table: Any, target: Any) -> None:
+def resample(source: Any, channels: int, step: float, filters: Filters, target: Any) -> None:
     """Both signals are flat, with their channels interleaved."""
-    taps, length, count = table.shape[2], len(source) // channels, len(target) // channels
+    length, count, step = len(source) // channels, len(target) // channels, min(step, LONGEST_STEP)
+    table, silence = filters.table, float32(0)
+    if filters.antialias and step > 1:
+        table, silence = _stretched_table(filters.low_pass, step, length), float32(filters.silence)
+    phases, _, taps = table.shape
     padded = np.empty(length + taps, np.float32)
     middle, values = pointer(padded.ctypes.data + 2 * taps, float32), pointer(source.ctypes.data, float32)
     for i in range(taps // 2):
@@ -76,19 +136,19 @@ def resample(source: Any, channels: int, step: float, table: Any, target: Any) -
     shares, results = np.empty(_CHUNK, np.float32), np.empty(_CHUNK, np.float32)
     for channel in range(channels):
         for i in range(length):
-            middle[i] = values[i * channels + channel]
+            middle[i] = values[i * channels + channel] - silence
         for start in range(0, count, _CHUNK):
             for t in range(_CHUNK):
                 place = min((start + t) * step, length)
                 first = np.ceil(place)
-                fine = (first - place) * PHASES
-                phase = min(int(fine), PHASES - 1)
+                fine = (first - place) * phases
+                phase = min(int(fine), phases - 1)
                 firsts[t], rows[t], shares[t] = int(first), phase * 2 * taps, fine - phase
-            for t in range(0, _CHUNK, _TOGETHER):
+            for t in range(0, min(_CHUNK, count - start), _TOGETHER):
                 _weigh(padded, firsts, rows, shares, table, taps, results, t)
             out = pointer(target.ctypes.data + 4 * (start * channels + channel), float32)
             for t in range(min(_CHUNK, count - start)):
-                out[t * channels] = results[t]
+                out[t * channels] = results[t] + silence
 
 
 @native
@@ -98,11 +158,11 @@ def resample_run(
     counts: np.ndarray,
     channels: np.ndarray,
     steps: np.ndarray,
-    table: np.ndarray,
+    filters: Filters,
     target: np.ndarray,
     offsets: np.ndarray,
 ) -> None:
     for row in range(len(steps)):
         if offsets[row] < offsets[row + 1]:
             signal = source[starts[row] : starts[row] + counts[row]]
-            resample(signal, channels[row], steps[row], table, target[offsets[row] : offsets[row + 1]])
+            resample(signal, channels[row], steps[row], filters, target[offsets[row] : offsets[row + 1]])
