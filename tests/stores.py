@@ -4,8 +4,11 @@
 its requests and fails to order. Each has `put(files)` and `upload(folder)`, which return a URL to use as a data root.
 """
 
+import base64
 import collections
 import contextlib
+import functools
+import hashlib
 import http.client
 import http.server
 import itertools
@@ -21,6 +24,7 @@ from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote
 from xml.sax.saxutils import escape
 
+import google_crc32c
 import pytest
 
 from feedline_server.data import retries
@@ -117,6 +121,20 @@ def store(no_cloud):
         yield server
 
 
+# Bytes keep their hash, and a shard is asked for many times.
+@functools.lru_cache(16)
+def etag_of(content):
+    return f'"{hashlib.md5(content).hexdigest()}"'
+
+
+def generation_of(content):
+    return str(int(etag_of(content)[1:13], 16))
+
+
+def crc32c_of(content):
+    return base64.b64encode(google_crc32c.value(content).to_bytes(4)).decode()
+
+
 Request = collections.namedtuple("Request", "key headers port")
 
 
@@ -128,6 +146,8 @@ class FakeStore(_Filled, http.server.ThreadingHTTPServer):
 
     request_queue_size = 512
     page_size = 3
+    # What its answers say of an object, unless they are Cloud Storage's: a function from the bytes to headers.
+    validators = staticmethod(lambda content: {"ETag": etag_of(content)})
 
     def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -196,7 +216,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if start >= len(whole):
             return self.refuse(416, "InvalidRange")
         stated = f"bytes {start}-{min(end, len(whole)) - 1}/{len(whole)}"
-        return self.answer(206, whole[start:end], {"Content-Range": stated}, **options)
+        return self.answer(206, whole[start:end], {"Content-Range": stated} | self.validators(whole), **options)
+
+    def validators(self, content):
+        # Cloud Storage gives no hash with a range.
+        return {"X-Goog-Generation": generation_of(content)} if self.is_google else self.server.validators(content)
 
     def listing(self):
         prefix, after = (
@@ -208,12 +232,18 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         start = int(after or 0)
         page = names[start : (end := start + self.server.page_size)]
         folders = [name for name in page if name.endswith("/") and name != prefix]
-        sizes = {name: len(self.objects[name]) for name in page if name not in folders}
+        found = {name: self.objects[name] for name in page if name not in folders}
         if self.is_google:
-            items = [{"name": name, "size": str(size)} for name, size in sizes.items()]
+            items = [
+                {"name": name, "size": str(len(data)), "generation": generation_of(data), "crc32c": crc32c_of(data)}
+                for name, data in found.items()
+            ]
             parts = {"items": items, "prefixes": folders, "nextPageToken": end < len(names) and str(end)}
             return json.dumps({name: part for name, part in parts.items() if part}).encode()
-        parts = [f"<Contents><Key>{escape(name)}</Key><Size>{size}</Size></Contents>" for name, size in sizes.items()]
+        parts = [
+            f"<Contents><Key>{escape(name)}</Key><Size>{len(data)}</Size><ETag>{etag_of(data)}</ETag></Contents>"
+            for name, data in found.items()
+        ]
         parts += [f"<CommonPrefixes><Prefix>{escape(name)}</Prefix></CommonPrefixes>" for name in folders]
         parts += [f"<NextContinuationToken>{end}</NextContinuationToken>"] * (end < len(names))
         return f"<ListBucketResult>{''.join(parts)}</ListBucketResult>".encode()

@@ -20,7 +20,7 @@ from feedline_server.engine.core import Engine
 from feedline_server.engine.dataset import list_dataset
 from feedline_server.engine.program import Program, task_for
 from feedline_server.engine.reading import ReadThreads
-from feedline_server.graph.context import SampleError, StorageError
+from feedline_server.graph.context import MismatchError, StorageError
 from feedline_server.ops.readers import local_files
 from feedline_server.ops.readers.cache import FileCache, Shelf
 from tests.operators.test_file_reader import listing_of, reader, write
@@ -163,7 +163,7 @@ def test_a_passing_error_is_retried(tmp_path, monkeypatch, call):
     assert files.read() == [b"a", b"b"] and not list(left)
 
 
-@pytest.mark.parametrize(("number", "kind"), [(errno.ENOTCONN, StorageError), (errno.EACCES, SampleError)])
+@pytest.mark.parametrize(("number", "kind"), [(errno.ENOTCONN, StorageError), (errno.EACCES, MismatchError)])
 def test_a_lost_mount_is_not_a_bad_sample(tmp_path, monkeypatch, number, kind):
     monkeypatch.setattr(local_files, "_FSTAT", 0)
     monkeypatch.setattr(retries, "RETRY_SECONDS", 0.01)

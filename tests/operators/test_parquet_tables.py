@@ -148,7 +148,9 @@ def test_a_table_that_changed_after_the_listing(tmp_path, compression):
     pipeline = pipeline_of(paths, 30, data_column="image")
     pipeline.build()
     save(tmp_path, {"image": BLOBS[:20]}, "1.parquet", compression=compression)
-    with pytest.raises(feedline.DataError, match=r"sample (1[5-9]|2\d) \(.*1.parquet, row \d+\): .*refresh=True"):
+    with pytest.raises(
+        feedline.DataError, match=r"sample (1[5-9]|2\d) \(.*1.parquet, row \d+\): .*Register the pipeline"
+    ):
         pipeline.run()
 
 

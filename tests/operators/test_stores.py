@@ -19,7 +19,7 @@ from feedline_server.data.listing import ListingBuilder, Packing
 from feedline_server.data.named import list_named
 from feedline_server.data.roots import Roots
 from feedline_server.data.stores import connections
-from feedline_server.graph.context import SampleError, StorageError
+from feedline_server.graph.context import MismatchError, SampleError, StorageError
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.readers.cache import FileCache
 from feedline_server.ops.readers.sources import source_for
@@ -118,7 +118,7 @@ def test_a_worker_reads_only_its_own_roots_whoever_made_the_listing(store, tmp_p
         listing = list_named(Roots(), "/", [("here", name, 0)], lambda _: None)
         samples.listing, samples.source = listing, source_for(Roots([f"{url}/in"]), f"{url}/in", listing)
         store.requests.clear()
-        assert samples.error(OUTSIDE) == (SampleError, 0) and not store.requests
+        assert samples.error(OUTSIDE) == (MismatchError, 0) and not store.requests
 
 
 def test_a_root_that_cannot_be_used(monkeypatch):
@@ -224,9 +224,9 @@ def test_a_bad_sample_is_told_from_a_failed_store(store, scheme, impatient):
     samples = Samples(store.put({"a": b"1", "b": b"22", "c": b"3"}, scheme), "abc")
     for content in (b"", b"2", b"222"):
         store.objects["b"] = content
-        assert samples.error(f"had 2 bytes when it was listed and has {len(content)} now") == (SampleError, 1)
+        assert samples.error(f"had 2 bytes when it was listed and has {len(content)} now") == (MismatchError, 1)
     del store.objects["b"]
-    assert samples.error("/b: No such file") == (SampleError, 1)
+    assert samples.error("/b: No such file") == (MismatchError, 1)
     store.fail("c", 503, forever=True)
     assert samples.error("HTTP 503.*still after 0.1 s") == (StorageError, 2)
     store.fail("a", 503, forever=True)

@@ -279,7 +279,7 @@ def test_a_shard_that_changes_is_named_with_the_key(shard):
     pipeline = pipeline_of(fn.readers.webdataset(paths=write_tar(shard, pairs("ab")), ext=BOTH))
     pipeline.build()
     write_tar(shard, pairs("abcdefgh"))
-    with pytest.raises(feedline.DataError, match=r"\([ab] in .*shard\.tar\).*refresh=True"):
+    with pytest.raises(feedline.DataError, match=r"\([ab] in .*shard\.tar\).*Register the pipeline again"):
         for _ in range(20):
             pipeline.run()
 

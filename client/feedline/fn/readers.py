@@ -52,6 +52,7 @@ def coco(
     stick_to_shard: bool = False,
     pad_last_batch: bool = False,
     seed: int = -1,
+    checksums: bool | None = None,
     save_preprocessed_annotations: bool = False,
     save_preprocessed_annotations_dir: str = "",
     dont_use_mmap: bool = False,
@@ -104,6 +105,8 @@ def coco(
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
+        checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
+            match. The default reads as much as a budget allows. See docs/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -141,6 +144,7 @@ def file(
     stick_to_shard: bool = False,
     pad_last_batch: bool = False,
     seed: int = -1,
+    checksums: bool | None = None,
     dont_use_mmap: bool = False,
     initial_fill: int = 1024,
     lazy_init: bool = False,
@@ -184,6 +188,8 @@ def file(
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
+        checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
+            match. The default reads as much as a budget allows. See docs/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -220,6 +226,7 @@ def numpy(
     stick_to_shard: bool = False,
     pad_last_batch: bool = False,
     seed: int = -1,
+    checksums: bool | None = None,
     cache_header_information: bool = False,
     register_buffers: bool = True,
     use_o_direct: bool = False,
@@ -269,6 +276,8 @@ def numpy(
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
+        checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
+            match. The default reads as much as a budget allows. See docs/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -304,6 +313,7 @@ def table(
     stick_to_shard: bool = False,
     pad_last_batch: bool = False,
     seed: int = -1,
+    checksums: bool | None = None,
     dont_use_mmap: bool = False,
     initial_fill: int = 1024,
     lazy_init: bool = False,
@@ -351,6 +361,8 @@ def table(
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
+        checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
+            match. The default reads as much as a budget allows. See docs/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -379,6 +391,7 @@ def tfrecord(
     stick_to_shard: bool = False,
     pad_last_batch: bool = False,
     seed: int = -1,
+    checksums: bool | None = None,
     use_o_direct: bool = False,
     dont_use_mmap: bool = False,
     initial_fill: int = 1024,
@@ -417,6 +430,8 @@ def tfrecord(
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
+        checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
+            match. The default reads as much as a budget allows. See docs/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -446,6 +461,7 @@ def webdataset(
     stick_to_shard: bool = False,
     pad_last_batch: bool = False,
     seed: int = -1,
+    checksums: bool | None = None,
     dont_use_mmap: bool = False,
     initial_fill: int = 1024,
     lazy_init: bool = False,
@@ -486,6 +502,8 @@ def webdataset(
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
+        checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
+            match. The default reads as much as a budget allows. See docs/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 

@@ -1,4 +1,4 @@
-"""TFRecord's checksum for native loops, from the C library that google-crc32c brings along."""
+"""CRC-32C, and TFRecord's form of it, for native loops, from the C library that google-crc32c brings along."""
 
 import ctypes
 import functools
@@ -14,12 +14,13 @@ from feedline_server.compiling import jit
 
 _SYMBOL = "feedline_crc32c"
 _MASK_DELTA = 0xA282EAD8
-_crc32c = types.ExternalFunction(_SYMBOL, uint32(int64, int64))
+# Of the bytes at an address.
+crc32c = types.ExternalFunction(_SYMBOL, uint32(int64, int64))
 
 
 @functools.cache
 def link_crc32c() -> Any:
-    """Call this before any loop that uses `checksum_holds`."""
+    """Call this before any loop that uses `crc32c` or `checksum_holds`."""
     function: Any
     try:
         function = ctypes.CDLL(importlib.import_module("google_crc32c._crc32c").__file__).crc32c_value
@@ -45,5 +46,5 @@ def little_endian(data: np.ndarray, at: int, end: int) -> int:
 @jit()
 def checksum_holds(data: np.ndarray, at: int, end: int) -> bool:
     """Whether the four bytes from `end` on are the masked CRC-32C of data[at:end]."""
-    crc = int64(_crc32c(int64(data.ctypes.data) + at, end - at))
+    crc = int64(crc32c(int64(data.ctypes.data) + at, end - at))
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF == little_endian(data, end, end + 4)

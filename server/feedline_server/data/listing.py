@@ -23,6 +23,17 @@ class Packing:
     offsets: np.ndarray  # int64: where its bytes begin
 
 
+@dataclass(frozen=True)
+class Checks:
+    """What shows that the bytes which are read are those that were listed. ops/readers/checksums.py has the sums."""
+
+    sums: np.ndarray  # uint32: a row for each of the reader's `runs`, and none if `span` is 0
+    span: int  # the most bytes of a sample that its sum covers
+    is_whole: bool  # whether the sums cover every byte of every sample
+    place: tuple[str, str]  # hashes of the host that listed, and of the folder there
+    identity: str  # a hash of the files' statuses and of what was to be summed: while it holds, so do the sums
+
+
 def _no_numbers() -> np.ndarray:
     return np.zeros(0, np.int64)
 
@@ -46,6 +57,7 @@ class Listing:
     times: np.ndarray = field(default_factory=_no_numbers)
     tags: np.ndarray = field(default_factory=_no_numbers)
     inodes: np.ndarray = field(default_factory=_no_numbers)  # not stored
+    checks: Checks | None = None  # not in a snapshot of format 1, nor if no file is read for a sample
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -53,6 +65,7 @@ class Listing:
     @property
     def nbytes(self) -> int:
         arrays = [self.names, self.name_ends, self.labels, self.sizes, self.times, self.tags, *self.columns.values()]
+        arrays += [self.checks.sums] if self.checks else []
         packed: list[Any] = [self.packing.files, self.packing.file, self.packing.offsets] if self.packing else []
         return sum(part.nbytes for part in arrays + packed)
 
@@ -64,6 +77,16 @@ class Listing:
     def files(self) -> "Listing":
         """The files that hold the samples."""
         return self.packing.files if self.packing else self
+
+    def with_sums(self, part: int) -> "Listing":
+        """With only this row of the sums, as a Source needs it."""
+        return replace(self, checks=self.checks and replace(self.checks, sums=self.checks.sums[part : part + 1]))
+
+    def lacks_whole_sums(self, indices: np.ndarray) -> np.ndarray:
+        """For each of these samples, whether a change of its bytes could escape its checksum."""
+        if not self.checks or not self.checks.span:
+            return np.ones(len(indices), bool)
+        return (self.checks.sums[0, indices] == 0) | (self.sizes[indices] > self.checks.span)
 
     def status(self, index: int) -> Status:
         """Of an entry that is a file."""

@@ -57,7 +57,7 @@ def find_shards(roots: Roots, patterns: Iterable[str]) -> Listing:
             raise DataError(f"cannot read {path}: {error.strerror or error}.") from None
 
     paths, files = expand(roots, patterns), ListingBuilder()
-    for path, status in zip(paths, _in_order(status_of, paths, threading.Event()), strict=True):
+    for path, status in zip(paths, in_order(status_of, paths, threading.Event()), strict=True):
         files.add_file(path, None, status)
     return files.finish()
 
@@ -158,7 +158,7 @@ def list_shards(
     dtypes: dict[str, DTypeLike] = {"names": np.uint8, "name_ends": np.int64, "labels": np.int32}
     notes: dict[str, tuple[int, str]] = {}
     counts = []
-    for number, found in enumerate(_in_order(list_one, range(len(files)), ended)):
+    for number, found in enumerate(in_order(list_one, range(len(files)), ended)):
         counts.append(len(found.arrays["sizes"]))
         if "name_ends" in found.arrays:
             found.arrays["name_ends"] += len(joined["names"])
@@ -179,7 +179,7 @@ def name_shards(files: Listing) -> str:
     return files.name(0) + f" and the {len(files) - 1:,} other shards" * (len(files) > 1)
 
 
-def _in_order(work: Callable[[_Item], _Result], items: Iterable[_Item], ended: threading.Event) -> Iterator[_Result]:
+def in_order(work: Callable[[_Item], _Result], items: Iterable[_Item], ended: threading.Event) -> Iterator[_Result]:
     """Like `map`, on threads that run only a little ahead. `ended` is set once no more results are wanted."""
     pool = ThreadPoolExecutor(_SHARDS_AT_ONCE, "feedline-listing")
     ahead = collections.deque[Future[_Result]]()

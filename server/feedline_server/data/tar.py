@@ -24,6 +24,9 @@ SMALL = 64
 MEMBER = np.dtype([(field, np.int64) for field in ("kind", "offset", "size", "name", "body", "end")])
 
 _BLOCK = 512
+# How much of what lies before a member's bytes names it: its header, and an extended header of one block.
+LEAD = 3 * _BLOCK
+_NAME_BYTES = 100
 _MEMBERS_AT_ONCE, _TEXT_AT_ONCE = 1 << 13, 1 << 19
 _MOST_LINKS_IN_A_CHAIN = 8
 _MORE, _AT_END_MARKER, _BAD_HEADER, _CUT_SHORT = range(4)
@@ -137,6 +140,25 @@ def _broken_link(link: Member) -> DataError:
     )
 
 
+def fits_in_a_header(name: bytes) -> bool:
+    return len(name) < _NAME_BYTES and name.isascii()
+
+
+@cached_jit(nogil=True)
+def member_after(window: np.ndarray, offset: int, table: np.ndarray, text: np.ndarray) -> int:
+    """The row of `table` that gets the file whose bytes begin at `offset`, or -1 if its headers describe none.
+
+    `window` has the LEAD bytes before it, and room for SMALL more.
+    """
+    none = int64(0)
+    is_extended = offset >= LEAD and window[_TYPE] in (_LONG_NAME, _PAX, _SOLARIS_PAX)
+    for start in range(0 if is_extended else LEAD - _BLOCK, LEAD, LEAD - _BLOCK):
+        last = _walk(window[start:], start, int64(1 << 62), table, none, text, none)[2] - 1
+        if last >= 0 and table[last].offset == LEAD and table[last].kind == FILE:
+            return last
+    return -1
+
+
 @cached_jit(nogil=True)
 def _walk(
     data: np.ndarray, base: int, file_size: int, table: np.ndarray, count: int, text: np.ndarray, used: int
@@ -210,7 +232,7 @@ def _walk(
             member.kind = HARD_LINK if flag == _HARD else SYMBOLIC_LINK if flag == _SYMBOLIC else SPARSE * is_sparse
             member.offset, member.size, member.name = base + body, size, used
             if name == name_end:
-                name, name_end = at, _string_end(data, at, at + 100)
+                name, name_end = at, _string_end(data, at, at + _NAME_BYTES)
                 # GNU's format keeps times where POSIX's has the prefix.
                 if data[at + _PREFIX] and _starts_with(data, at + _MAGIC, body, _USTAR):
                     used = _append(text, used, data, at + _PREFIX, _string_end(data, at + _PREFIX, at + _PREFIX + 155))
@@ -220,7 +242,7 @@ def _walk(
             if flag != _HARD and flag != _SYMBOLIC:
                 link, link_end = body, body + (size if size <= SMALL else 0)
             elif link == link_end:
-                link, link_end = at + _LINK, _string_end(data, at + _LINK, at + _LINK + 100)
+                link, link_end = at + _LINK, _string_end(data, at + _LINK, at + _LINK + _NAME_BYTES)
             member.end = used = _append(text, used, data, link, link_end)
             count += 1
         start = at = body + size + -size % _BLOCK

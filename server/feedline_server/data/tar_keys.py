@@ -6,6 +6,7 @@ other keys, with a wanted extension that it has already had. Samples are numbere
 """
 
 import os
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -72,6 +73,25 @@ def extension_of(name: bytes) -> bytes | None:
     return name[dot + 1 :] if dot >= 0 else None
 
 
+def key_of(name: bytes) -> bytes:
+    return re.sub(rb"^(\./)+", b"", name).removesuffix(b"." + (extension_of(name) or b""))
+
+
+@_inner
+def is_named(
+    text: np.ndarray, start: int, end: int, key: np.ndarray, wanted: np.ndarray, bounds: np.ndarray, folds_case: bool
+) -> bool:
+    """Whether the member's name text[start:end] has this key, and one of the wanted extensions."""
+    start = _after_dots(text, start, end)
+    dot = start + len(key)
+    if dot >= end or text[dot] != _DOT or not _equal(text, start, dot, key, 0, len(key), False):
+        return False
+    found = False
+    for number in range(len(bounds) - 1):
+        found |= _equal(text, dot + 1, end, wanted, bounds[number], bounds[number + 1], folds_case)
+    return found
+
+
 @cached_jit(nogil=True)
 def _assign(
     members: np.ndarray,
@@ -92,9 +112,8 @@ def _assign(
         for old in range(count):
             slots[_slot(keys, bounds, slots, keys, bounds[old], bounds[old + 1])] = old
     for row in range(len(members)):
-        start, end = members[row].name, members[row].body
-        while start + 1 < end and text[start] == _DOT and text[start + 1] == _SLASH:
-            start += 2
+        end = members[row].body
+        start = _after_dots(text, members[row].name, end)
         dot = _first_dot(text, start, end)
         if dot < 0:
             continue
@@ -133,6 +152,14 @@ def _first_dot(text: np.ndarray, start: int, end: int) -> int:
         elif text[at] == _DOT and dot < 0:
             dot = at
     return dot if part < dot < end - 1 else -1
+
+
+@_inner
+def _after_dots(text: np.ndarray, start: int, end: int) -> int:
+    """Where a name begins, without any "./" before it."""
+    while start + 1 < end and text[start] == _DOT and text[start + 1] == _SLASH:
+        start += 2
+    return start
 
 
 @_inner

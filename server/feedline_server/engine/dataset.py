@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 
+from feedline.errors import DataError
+from feedline_server.data.comparison import have_one_layout
 from feedline_server.data.listing import Listing, Progress
 from feedline_server.data.roots import Roots
 from feedline_server.engine.alignment import alignment_warnings
 from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.label_range import label_range_warnings
 from feedline_server.graph.document import blaming
+from feedline_server.ops.readers.base import Reader
+from feedline_server.ops.readers.summing import has_changed, with_checks
 
 
 def list_dataset(
@@ -18,12 +22,28 @@ def list_dataset(
     for reader in graph.readers:
         with blaming(reader.node.label):
             listings.append(reader.list_samples(roots, progress))
+    graph.learn(listings)
+    for number, reader in enumerate(graph.readers):
+        with blaming(reader.node.label):
+            listings[number] = _with_checks(reader, roots, progress, earlier)
     attach_dataset(graph, listings, roots)
     for reader, listing in zip(graph.readers, listings, strict=True):
         listing.warnings.extend(label_range_warnings(reader))
     for warning in alignment_warnings(graph.readers):
         listings[-1].warnings.append(warning)
     return listings
+
+
+def _with_checks(reader: Reader, roots: Roots, progress: Progress, earlier: Sequence[Listing] | None) -> Listing:
+    found = reader.listing
+    listing = with_checks(roots, reader.folder(roots), reader.runs(), found, reader.checksums, earlier, progress)
+    # Sums that were taken after a shard was rewritten would vouch for the new bytes under the old labels.
+    if found.packing and listing.checks and listing.checks.span and (name := has_changed(roots, found.files)):
+        # Mirrors differ in their times, and some servers give none, so only another look at the members can tell.
+        again = reader.list_samples(roots, lambda count: progress(0))
+        if not have_one_layout(found, again):
+            raise DataError(f"{name} changed while it was being listed. Register again once it is written.")
+    return listing
 
 
 def attach_dataset(graph: CheckedGraph, listings: Sequence[Listing], roots: Roots) -> None:

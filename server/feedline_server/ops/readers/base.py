@@ -16,7 +16,7 @@ from feedline_server.graph.context import Batch, Task
 from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.readers.cache import Shelf
-from feedline_server.ops.readers.sources import source_for
+from feedline_server.ops.readers.sources import Source, source_for
 
 BYTES = Spec(np.dtype(np.uint8), (None,))
 
@@ -46,6 +46,11 @@ class Reader(HostOperator):
         "bool", "In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.", False
     )
     seed: int = Arg("int", "Replaces the pipeline's seed for shuffling.", -1, minimum=-1)
+    checksums: bool | None = Arg(
+        "bool",
+        "Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must match. "
+        "The default reads as much as a budget allows. See docs/storage.md.",
+    )
 
     dont_use_mmap = Ignored("bool", False)
     initial_fill = Ignored("int", 1024)
@@ -94,13 +99,21 @@ class Reader(HostOperator):
             raise DataError(f"the data set has {len(listing)} samples, too few for {self.num_shards} shards.")
         self.listing = listing
 
+    def runs(self) -> list[Listing]:
+        """After `learn`: where the bytes lie that are read from storage, as one or more runs for each sample."""
+        return [self.listing]
+
     def attach(self, roots: Roots) -> None:
         """After `learn`, get ready to read."""
-        self._source = source_for(roots, self.folder(roots), self.listing)
+        self._source = self.source(roots)
         if self.is_weighted:
             self._weighted = WeightedOrder(
                 sample_weights(self.listing, self.weights, self.class_weights, self.balance_classes)
             )
+
+    def source(self, roots: Roots) -> Source:
+        """What `fetch` reads from."""
+        return source_for(roots, self.folder(roots), self.listing)
 
     def folder(self, roots: Roots) -> str:
         """The resolved folder at which the listing's relative paths start."""

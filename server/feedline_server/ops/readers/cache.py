@@ -108,11 +108,11 @@ class Shelf:
             self._end = start + int(ends[new][-1])
             self._index[indices[new]] = _ARRIVING
         offsets = (start + ends - sizes)[new]
-        _copy_each(self._address + offsets, contents.addresses[rows[new]], sizes[new])
+        copy_each(self._address + offsets, contents.addresses[rows[new]], sizes[new])
         self._index[indices[new]] = offsets
 
 
 @native
-def _copy_each(targets: np.ndarray, sources: np.ndarray, sizes: np.ndarray) -> None:
+def copy_each(targets: np.ndarray, sources: np.ndarray, sizes: np.ndarray) -> None:
     for i in range(len(sizes)):
         copy_bytes(targets[i], sources[i], sizes[i])

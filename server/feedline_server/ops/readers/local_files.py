@@ -1,6 +1,6 @@
 """Reads samples from local files with no Python for each, in four system calls: open, fstat, pread and close.
 
-Samples that are parts of one file share all but the pread.
+Samples that are parts of one file share all but the pread. One more fstat checks the time, where that counts.
 
 The native loop accepts only what `Roots.open` would, and stops at any row that it cannot read. Python reads that row
 again, which either succeeds, as after EINTR or a passing failure of a mount, or says what is wrong. Where the loop
@@ -23,14 +23,16 @@ from feedline.errors import DataError
 from feedline_server.data.listing import Listing
 from feedline_server.data.retries import StoreError, passing, patiently
 from feedline_server.data.roots import OPEN_FILES, Roots
-from feedline_server.graph.context import SampleError, StorageError
+from feedline_server.data.status import NO_TIME, local_status
+from feedline_server.graph.context import MismatchError, SampleError, StorageError
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.native import copy_bytes, native, pointer
+from feedline_server.ops.readers.copies import has_listed_times
 
 # The number of fstat, which glibc exports only from 2.33 on, and the offset of st_mode in its result.
 _ABIS = {("linux", "x86_64"): (5, 24), ("linux", "aarch64"): (80, 16)}
 _FSTAT, _MODE_OFFSET = _ABIS.get((sys.platform, platform.machine()), (0, 0))
-_SIZE_OFFSET = 48
+_SIZE_OFFSET, _TIME_OFFSET = 48, 88
 _OPENAT2, _AT_FDCWD, _RESOLVE_NO_SYMLINKS = 437, -100, 4
 _RUSAGE_THREAD, _VOLUNTARY_SWITCHES = 1, 16
 _CLOCK_MONOTONIC, _CLOCK_THREAD_CPUTIME = 1, 3
@@ -55,14 +57,26 @@ class LocalFiles:
     def __init__(self, roots: Roots, folder: str, listing: Listing) -> None:
         self._roots = roots
         self._folder = folder
-        self._packing = listing.packing
-        self._files = files = listing.packing.files if listing.packing else listing
+        self._listing = listing
+        self._files = files = listing.files
+        checks = listing.checks
+        self._compares_times = bool(checks and not checks.is_whole and has_listed_times(roots, folder, listing))
         self._is_native = bool(_FSTAT) and roots.can_name_open_files
         prefixes = _bytes_of("".join(f"{prefix}\0" for prefix in roots.prefixes))
         self._tables = prefixes, _bytes_of(os.path.join(folder, "")), files.names, files.name_ends, files.sizes
 
-    def read(self, indices: np.ndarray, copies: np.ndarray, contents: Ragged, rows: slice | np.ndarray) -> float:
+    def read(
+        self,
+        indices: np.ndarray,
+        copies: np.ndarray,
+        contents: Ragged,
+        rows: slice | np.ndarray,
+        leads: np.ndarray | None = None,
+    ) -> float:
+        """A row of `leads` gets the bytes before its sample, at its end if the file has fewer."""
         wanted = self._wanted(indices, copies, contents, rows)
+        if leads is not None:
+            wanted = _with_leads(wanted, leads)
         done, room, waited = 0, np.empty(2 * _PATH_MAX, np.uint8), 0.0
         while done < len(wanted):
             if self._is_native:
@@ -70,57 +84,78 @@ class LocalFiles:
                 waited += idle
             if done < len(wanted):
                 began = time.perf_counter()
-                row, file, start, copy = wanted[done, :4].tolist()
-                self._read_row(row, file, start, copy, contents[row])
+                self._read_row(*wanted[done].tolist())
                 done, waited = done + 1, waited + time.perf_counter() - began
         return waited
 
     def _wanted(
         self, indices: np.ndarray, copies: np.ndarray, contents: Ragged, rows: slice | np.ndarray
     ) -> np.ndarray:
-        """For each row: its number, its file, where it starts there, its copy, and its target's address and size."""
+        """For each row: its number, its file, its start there, its copy, its target and size, and the file's time."""
         order, files = np.arange(len(indices))[rows], indices[rows]
         starts = np.zeros_like(order)
-        if packing := self._packing:
+        if packing := self._listing.packing:
             order = order[np.argsort(files)]
             files, starts = packing.file[indices[order]], packing.offsets[indices[order]]
-        return np.stack([order, files, starts, copies[order], contents.addresses[order], contents.counts[order]], 1)
+        times = np.full(len(order), NO_TIME)
+        if self._compares_times:
+            times = np.where(self._listing.lacks_whole_sums(indices[order]), self._files.times[files], times)
+        targets = contents.addresses[order], contents.counts[order]
+        return np.stack([order, files, starts, copies[order], *targets, times], 1)
 
-    def _read_row(self, row: int, entry: int, start: int, copy: int, target: np.ndarray) -> None:
+    def _read_row(self, row: int, entry: int, start: int, copy: int, address: int, size: int, modified: int) -> None:
         if copy:
-            ctypes.memmove(target.ctypes.data, copy, len(target))
+            ctypes.memmove(address, copy, size)
             return
         path = os.path.join(self._folder, self._files.name(entry))
+        target = memoryview((ctypes.c_char * size).from_address(address))
         try:
-            patiently(self._read_file, path, self._files.sizes[entry], start, target)
+            patiently(self._read_file, path, self._files.sizes[entry], modified, start, target)
         except OSError as error:
             raise unreadable(row, path, error) from None
         except DataError as error:
-            raise SampleError(row, str(error)) from None
+            raise MismatchError(row, str(error)) from None
 
-    def _read_file(self, path: str, listed: int, start: int, target: np.ndarray) -> None:
+    def _read_file(self, path: str, listed: int, modified: int, start: int, target: memoryview) -> None:
         with self._roots.open(path) as file:
             file.seek(start)
             done = 0
             count: int | None = 0
-            while done < len(target) and (count := file.readinto(target.data[done:])):
+            while done < len(target) and (count := file.readinto(target[done:])):
                 done += count
             if count is None:  # how Python reports EAGAIN
                 raise passing(os.strerror(errno.EAGAIN))
-            if (size := os.fstat(file.fileno()).st_size) != listed or done < len(target):
-                raise DataError(changed(listed, size))
+            status = local_status(os.fstat(file.fileno()))
+            if status.size != listed or done < len(target):
+                raise DataError(resized(path, listed, status.size))
+            if modified not in (NO_TIME, status.time):
+                raise DataError(changed(path, "it has another modification time"))
 
 
 def unreadable(row: int, path: str, error: OSError) -> SampleError:
-    kind = StorageError if isinstance(error, StoreError) else SampleError
+    kind = StorageError if isinstance(error, StoreError) else MismatchError
     return kind(row, f"cannot read {path}: {error.strerror}.")
 
 
-def changed(listed: int, size: int) -> str:
+def changed(path: str, how: str) -> str:
     return (
-        f"the file had {listed:,} bytes when it was listed and has {size:,} now. "
-        "Register the pipeline again with refresh=True."
+        f"{path} is not the file that was listed: {how}. Register the pipeline again or, in-process, build a new one."
     )
+
+
+def resized(path: str, listed: int, size: int) -> str:
+    return changed(path, f"it had {listed:,} bytes when it was listed and has {size:,} now")
+
+
+def _with_leads(wanted: np.ndarray, leads: np.ndarray) -> np.ndarray:
+    """Each row comes after one for its lead, which is empty for a copy."""
+    both = np.repeat(wanted, 2, axis=0)
+    rows, _, starts, copies, addresses, sizes, times = both[::2].T
+    times[:] = NO_TIME
+    sizes[:] = np.minimum(starts, leads.shape[1]) * (copies == 0)
+    addresses[:] = leads.ctypes.data + (rows + 1) * leads.shape[1] - sizes
+    starts -= sizes
+    return both
 
 
 def _bytes_of(text: str) -> np.ndarray:
@@ -146,7 +181,7 @@ def _read_rows(
     without_links = len(prefixes) > 0
     file, opened, done = -1, -1, first
     while done < len(wanted):
-        _, entry, start, copy, address, size = wanted[done]
+        _, entry, start, copy, address, size, modified = wanted[done]
         if copy:
             copy_bytes(address, copy, size)
             done += 1
@@ -175,6 +210,9 @@ def _read_rows(
             if not _is_as_listed(file, spare, file_sizes[entry]):
                 break
         if not _read_range(file, start, address, size):
+            break
+        # After the read, so that a write during it shows too.
+        if modified != NO_TIME and _time_of(file, spare) != modified:
             break
         done += 1
     if file >= 0:
@@ -245,6 +283,12 @@ def _is_as_listed(file: int, status: int, size: int) -> bool:
     if _syscall(_FSTAT, file, status, 0, 0) or pointer(status + _SIZE_OFFSET, int64)[0] != size:
         return False
     return pointer(status + _MODE_OFFSET, int32)[0] & _FILE_TYPE == stat.S_IFREG
+
+
+@native
+def _time_of(file: int, status: int) -> Any:
+    times = pointer(status + _TIME_OFFSET, int64)
+    return NO_TIME if _syscall(_FSTAT, file, status, 0, 0) else times[0] * 10**9 + times[1]
 
 
 @native

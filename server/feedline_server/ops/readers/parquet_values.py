@@ -18,7 +18,7 @@ from feedline_server.data.roots import Roots
 from feedline_server.data.tables import snappy
 from feedline_server.data.tables.pages import decompress
 from feedline_server.data.tables.runs import PAGE_CACHE_BYTES, RUN_COLUMNS, SNAPPY
-from feedline_server.graph.context import SampleError
+from feedline_server.graph.context import MismatchError, SampleError
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.readers.sources import source_for
 
@@ -65,6 +65,11 @@ class PageCache:
 _PAGES = PageCache(PAGE_CACHE_BYTES)
 
 
+def stored_runs(listing: Listing) -> Listing:
+    """With each value's compressed run as its sample."""
+    return replace(listing, sizes=listing.columns["run.stored"].astype(np.int64))
+
+
 class ParquetValues:
     """A Source for a listing that has runs."""
 
@@ -72,7 +77,7 @@ class ParquetValues:
         assert listing.packing
         self._packing = listing.packing
         self._codecs, self._stored, self._sizes, self._starts = (listing.columns[name] for name in RUN_COLUMNS)
-        self._runs = source_for(roots, folder, replace(listing, sizes=self._stored.astype(np.int64)))
+        self._runs = source_for(roots, folder, stored_runs(listing))
         self._token = object()  # another version may have another file under the same name
 
     def read(self, indices: np.ndarray, copies: np.ndarray, contents: Ragged, rows: slice) -> float:
@@ -124,6 +129,6 @@ class ParquetValues:
                 decompress(snappy.with_length(run, size) if codec == SNAPPY else run, codec, size), np.uint8
             )
         except OSError as error:
-            raise SampleError(
+            raise MismatchError(
                 row, f"its bytes have been damaged since the table was listed ({error}). Restore the file."
             ) from None

@@ -19,7 +19,8 @@ from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.readers.base import BYTES, Reader
-from feedline_server.ops.readers.parquet_values import ParquetValues
+from feedline_server.ops.readers.parquet_values import ParquetValues, stored_runs
+from feedline_server.ops.readers.sources import Source
 
 
 @operator("readers.table")
@@ -135,11 +136,14 @@ class TableReader(Reader):
         stored.check_table(listing, len(self.label_columns or ()))
         super().learn(listing)
 
-    def attach(self, roots: Roots) -> None:
-        super().attach(roots)
-        if has_runs(self.listing):
-            stored.require_pyarrow(self.listing.facts["tables"][0])
-            self._source = ParquetValues(roots, self.folder(roots), self.listing)
+    def runs(self) -> list[Listing]:
+        return [stored_runs(self.listing) if has_runs(self.listing) else self.listing]
+
+    def source(self, roots: Roots) -> Source:
+        if not has_runs(self.listing):
+            return super().source(roots)
+        stored.require_pyarrow(self.listing.facts["tables"][0])
+        return ParquetValues(roots, self.folder(roots), self.listing)
 
     def folder(self, roots: Roots) -> str:
         if self.listing.packing:

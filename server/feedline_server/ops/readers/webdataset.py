@@ -16,7 +16,9 @@ from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.readers.base import BYTES, Reader
-from feedline_server.ops.readers.sources import source_for
+from feedline_server.ops.readers.cache import copy_each
+from feedline_server.ops.readers.sources import Source, source_for
+from feedline_server.ops.readers.tar_headers import TarHeaders
 
 _BEHAVIORS = ("empty", "skip", "error")
 
@@ -114,15 +116,40 @@ class WebdatasetReader(Reader):
         columns, runs = self.listing.columns, self.listing.packing.offsets
         return columns.get(f"{place}.offsets", runs), columns.get(f"{place}.sizes", self.listing.sizes)
 
-    def attach(self, roots: Roots) -> None:
-        super().attach(roots)
+    def runs(self) -> list[Listing]:
+        return [self.listing, *self._far_runs().values()]
+
+    def _far_runs(self) -> dict[int, Listing]:
+        """For each output with components outside their samples' runs: those, and no bytes for the others."""
         assert self.listing.packing
-        self._component_sources = {}
+        far = {}
         for place in range(len(self.ext)):
             if f"{place}.sizes" in self.listing.columns:
                 offsets, sizes = self._located(place)
-                own = replace(self.listing, sizes=sizes, packing=replace(self.listing.packing, offsets=offsets))
-                self._component_sources[place] = source_for(roots, self.folder(roots), own)
+                starts = offsets - self.listing.packing.offsets
+                if (is_far := (sizes > INLINE) & ((starts < 0) | (starts > self.listing.sizes - sizes))).any():
+                    packing = replace(self.listing.packing, offsets=offsets * is_far)
+                    far[place] = replace(self.listing, sizes=sizes * is_far, packing=packing)
+        return far
+
+    def attach(self, roots: Roots) -> None:
+        components, far, checks = self._request.components, self._far_runs(), self.listing.checks
+        if checks and checks.span and len(checks.sums) != 1 + len(far):
+            raise StateError("the data set snapshot does not fit this reader. Register again with refresh.")
+        located = {place: self._located(place) for place, one in enumerate(components) if not one.is_number}
+        self._headers = TarHeaders(roots, self.listing, self._request, located)
+        super().attach(roots)
+        self._far_sources = {
+            place: self._source_of(roots, runs.with_sums(part)) for part, (place, runs) in enumerate(far.items(), 1)
+        }
+
+    def source(self, roots: Roots) -> Source:
+        return self._source_of(roots, self.listing)
+
+    def _source_of(self, roots: Roots, runs: Listing) -> Source:
+        assert runs.packing
+        headers = functools.partial(self._headers.first_wrong, runs.packing.offsets)
+        return source_for(roots, self.folder(roots), runs, headers)
 
     def compute(self, batch: Batch, *inputs: Extents) -> tuple[Ragged, ...]:
         indices, runs = self.indices(batch.task), self.fetch(batch)
@@ -131,7 +158,8 @@ class WebdatasetReader(Reader):
             if component.is_number:
                 outputs.append(Ragged.from_dense(self.listing.columns[f"{place}.numbers"][indices, None]))
                 continue
-            contents = self._bytes_of(place, batch, indices, runs) if place in self._component_sources else runs
+            is_run = f"{place}.sizes" not in self.listing.columns
+            contents = runs if is_run else self._bytes_of(place, batch, indices, runs)
             if component.dtype.kind == "b":  # kernels count on 0 or 1
                 contents = Ragged.from_flat(contents.data != 0, contents.shapes)
             elif component.dtype != contents.dtype:
@@ -151,9 +179,8 @@ class WebdatasetReader(Reader):
         starts = offsets - self.listing.packing.offsets[indices]
         copies = np.where((starts >= 0) & (starts <= runs.counts - sizes), runs.addresses + starts, 0)
         copies = np.where(sizes <= INLINE, offsets.ctypes.data + INLINE * np.arange(len(sizes)), copies)
-        read = functools.partial(self._component_sources[place].read, indices, copies, contents)
-        if copies.all():
-            read(slice(0, len(indices)))  # the reading threads would conclude from it that the storage is fast
+        if copies.all():  # the reading threads would conclude from it that the storage is fast
+            copy_each(contents.addresses, copies, sizes)
         else:
-            batch.in_parallel(read)
+            batch.in_parallel(functools.partial(self._far_sources[place].read, indices, copies, contents))
         return contents
