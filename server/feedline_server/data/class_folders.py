@@ -94,7 +94,7 @@ class _Lister:
             return
         if inner and name.count("/") >= _DEEPEST:
             raise DataError(f"{self._folder}: {name} is {_DEEPEST} folders deep, which is the limit. Use 'file_list'.")
-        fresh = []
+        fresh: list[str] = []
         for one in inner:
             real = self._real(one)
             leads_up = os.path.join(self._folder, "").startswith(os.path.join(real, ""))

@@ -147,7 +147,7 @@ class _Collector:
         return True
 
     def columns(self) -> dict[str, np.ndarray]:
-        columns = {"stated_sizes": np.array(self._sizes, np.int32)}
+        columns: dict[str, np.ndarray] = {"stated_sizes": np.array(self._sizes, np.int32)}
         for name, table in self._tables.items():
             dtype, row = TABLES[name]
             columns[name] = np.asarray(table, dtype).reshape(-1, *row)

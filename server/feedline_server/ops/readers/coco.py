@@ -165,7 +165,7 @@ def _masks(batch: Batch, sizes: np.ndarray, layers: Ragged, runs: Ragged) -> Rag
 def _is_sound(listing: Listing, name: str) -> bool:
     table, ends = listing.columns.get(name), listing.columns.get(f"{name}_ends")
     if name == "stated_sizes":
-        return table is None or (table.dtype, table.shape) == (np.int32, (len(listing), 2))
+        return table is None or (table.dtype, table.shape) == (np.dtype(np.int32), (len(listing), 2))
     if table is None or ends is None or not table.ndim or (table.dtype, table.shape[1:]) != TABLES[name]:
         return False
     if ends.dtype != np.int64 or ends.shape != (len(listing),):

@@ -36,7 +36,7 @@ class FrameCheck:
         sizes, orientations = self._measure(files)
         turned = orientations != 1
         fits, fits_sideways = self._fits(stated, sizes), self._fits(stated, sizes[:, ::-1])
-        is_stated = stated.all(axis=1)
+        is_stated = stated.min(axis=1) > 0
 
         def describe(row: int) -> str:
             (height, width), (stated_height, stated_width) = sizes[row], stated[row]
