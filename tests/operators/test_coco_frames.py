@@ -29,8 +29,8 @@ def photo(folder, orientation, frame, shape=WIDE, extension="jpg", objects=1, **
     pixels[:8, 8:16] = 255
     image = Image.fromarray(pixels)
     image.getexif()[0x112] = orientation
-    image.save(folder / f"p.{extension}", exif=image.getexif(), quality=95)
     seen = ImageOps.exif_transpose(image) if frame == "upright" else image
+    image.save(folder / f"p.{extension}", exif=image.getexif(), quality=95)
     left, top, right, bottom = bounds(np.asarray(seen)[..., 0])
     note = {"image_id": 1, "category_id": 1, "bbox": [left, top, right - left, bottom - top]}
     note["segmentation"] = [[left, top, right, top, right, bottom, left, bottom]]
@@ -50,7 +50,9 @@ def agrees(path, adjust=True, decode=fn.decoders.image, **options):
     return masks_agree and all(np.allclose(box * scale, bounds(bright)) for box in boxes)
 
 
-@pytest.mark.parametrize("extension", ["jpg", "png", "tif", "webp"])
+@pytest.mark.parametrize(
+    "extension", ["jpg", "png", "tif", *(pytest.param(one, marks=pytest.mark.slow) for one in ("webp", "avif"))]
+)
 @pytest.mark.parametrize("shape", [WIDE, SQUARE])
 def test_every_orientation_agrees_or_is_refused_with_a_way_out(tmp_path, extension, shape):
     options = {"pixelwise_masks": True, "ratio": True}
