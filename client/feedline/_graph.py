@@ -20,10 +20,15 @@ from feedline import types
 from feedline._constants import is_promotable, promoted, require_fit
 from feedline._dali.names import dali_operators, present_arguments, present_name
 from feedline._indexing import parse_key
+from feedline._input_sets import by_output, input_sets, share_draws
 from feedline._schema import DEVICES, ArgSchema, OperatorSchema, Ref, brief, check_value, spelled, suggestion
 from feedline.errors import ArgumentError
 
 _PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+_SEVERAL_NODES = (
+    "Unpack them, or join them with fn.stack. A built-in fn operator also takes a flat list of nodes as an input, "
+    "and treats each alike."
+)
 _creation_order = itertools.count()
 # The branches that are being defined, from the outermost inwards.
 open_branches: contextvars.ContextVar[tuple["Branch", ...]] = contextvars.ContextVar("open_branches", default=())
@@ -43,6 +48,7 @@ class Call:
     feed: Any = None  # for an external source, where its data comes from
     branches: tuple["Branch", ...] = ()  # those that it lies in
     code: Any = None  # the user's function or operator, if it was given as an object
+    origin: object = None  # shared by the uses that one call with lists of inputs has made
     order: int = field(default_factory=lambda: next(_creation_order))
 
     def reads(self) -> list["DataNode"]:
@@ -192,8 +198,15 @@ def call_operator(op: str, parameters: Mapping[str, Any]) -> Any:
         inputs = [*(args.pop(item.name) for item in declared), *args.pop("extra_inputs")]
         while inputs and inputs[-1] is None:
             inputs.pop()
-    unknown = args.pop("unknown")
-    return add_node(op, inputs, args | unknown)
+    args |= args.pop("unknown")
+    with at_the_callers_line(spelled(op)):
+        first, *others = input_sets(inputs, (DataNode, Unmerged))
+    origin, unnamed = object(), args | {"name": None}
+    results = [
+        add_node(op, first, args, origin=origin),
+        *(add_node(op, each, unnamed, origin=origin) for each in others),
+    ]
+    return by_output(results)
 
 
 class _NotIterable(ArgumentError, TypeError):
@@ -241,7 +254,7 @@ def missing_operator(group: str) -> Callable[[str], Any]:
     return find
 
 
-def add_node(op: str, inputs: Sequence[Any], given: Mapping[str, Any], feed: Any = None) -> Any:
+def add_node(op: str, inputs: Sequence[Any], given: Mapping[str, Any], feed: Any = None, origin: object = None) -> Any:
     """Check one call of an operator, and return its DataNode, or a list or a dictionary of them."""
     schema, source = catalogue()[op], caller_location()
     args = dict(given)
@@ -268,7 +281,7 @@ def add_node(op: str, inputs: Sequence[Any], given: Mapping[str, Any], feed: Any
         device = "gpu"
     outputs = [item.name for item in schema.outputs_for(checked, len(nodes))]
     checked = {key: args[key] if isinstance(value, Ref) else value for key, value in checked.items()}
-    call = Call(op, nodes, checked, outputs, device, name, source, feed)
+    call = Call(op, nodes, checked, outputs, device, name, source, feed, origin=origin)
     # One that reads nothing, such as a draw, is the same in any branch.
     call.branches = open_branches.get() if call.reads() else ()
     results = [DataNode(call, index, "cpu" if device in (None, "cpu") else "gpu") for index in range(len(outputs))]
@@ -290,7 +303,7 @@ def as_node(value: Any, role: str) -> DataNode:
         value.refuse()
     if not is_promotable(value):
         several = isinstance(value, list | tuple) and any(isinstance(item, DataNode) for item in value)
-        hint = " Unpack the operator's outputs and pass one, or join them with fn.stack." if several else ""
+        hint = f" {_SEVERAL_NODES}" if several else ""
         raise ArgumentError(
             f"{role} must be the result of an operator, a number or an array, not {brief(value)}.{hint}"
         )
@@ -353,7 +366,9 @@ class Graph:
         return f"{call.outputs[index]}_{self.calls[call]}"
 
     def to_json(self) -> dict[str, Any]:
-        return {"outputs": [self._name(node) for node in self.outputs], "nodes": list(map(self._node, self.calls))}
+        nodes = list(map(self._node, self.calls))
+        share_draws(nodes, [call.origin for call in self.calls], catalogue())
+        return {"outputs": [self._name(node) for node in self.outputs], "nodes": nodes}
 
     def _name(self, node: DataNode) -> str:
         return self.value_name(node._call, node._index)

@@ -37,7 +37,7 @@ REFUSED_GRAPHS = [
     (lambda: image() + given([3], layout="W"), "the layouts 'HWC' and 'W'"),
     (lambda: image("float16") * 2, "an operand is float16, and must be bool, uint8, int8,"),
     (lambda: math.sqrt(image() > 0), "every operand is bool"),
-    (lambda: fn.cat([image(), image()]), "Unpack the operator's outputs"),
+    (lambda: fn.cat((image(), image())), "Unpack them"),
     (lambda: fn.cat(image(), image("int8")), "input 0 is uint8 and input 1 is int8"),
     (lambda: fn.cat(image(), image(), image()[:, :, :1]), "inputs 0 and 2 have the shapes [?, ?, 3] and [?, ?, 1]"),
     (lambda: fn.stack(image(), axis=4), "'axis' gives the axis 4, but it must be from -4 to 3"),

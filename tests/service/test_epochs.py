@@ -203,6 +203,18 @@ def test_a_registered_pipeline_without_a_seed_keeps_0_and_its_version(client):
         assert next(iter(loader))[0].tolist() == new.run()[0].as_array().tolist()
 
 
+def test_a_list_of_inputs_gets_one_draw_from_the_loaders_seed(client):
+    pair = feedline.pipeline_def(lambda: fn.random.uniform([fn.zeros(shape=[2]), fn.ones(shape=[2])]), batch_size=3)
+    client.register("pair", pair())
+    draws = []
+    for seed in (1, 2):
+        with client.loader("pair", seed=seed) as loader:
+            first, second = (output.tolist() for output in next(iter(loader)))
+        assert first == second == pair(seed=seed).run()[0].as_array().tolist()
+        draws.append(first)
+    assert draws[0] != draws[1]
+
+
 def test_a_pipeline_without_a_reader_is_endless(client):
     pipeline = feedline.Pipeline(3)
     pipeline.set_outputs(fn.random.uniform())

@@ -28,7 +28,7 @@ def images():
         (lambda: fn.resize(images(), size=3, device="tpu"), "'device' must be one of"),
         (lambda: fn.crop(images(), crop_pos_x=2), "from 0 to 1, not 2"),
         (lambda: fn.cast(images()), "'dtype' is required"),
-        (lambda: fn.decoders.image(fn.readers.file(file_root=".")), "Unpack the operator's outputs"),
+        (lambda: fn.decoders.image(tuple(fn.readers.file(file_root="."))), "Unpack them"),
         (lambda: fn.decoders.imag(), "Did you mean 'decoders.image'?"),
         (lambda: fn.external_source([1], cycle="yes"), "'cycle' must be"),
         (lambda: fn.external_source(lambda: 1, cycle=True), "can start again"),

@@ -31,6 +31,7 @@ class Step:
     source: str
     name: str | None = None
     device: str | None = None
+    origin: int | None = None  # shared by the steps of one call with lists of inputs
     helpers: list["Step"] = field(default_factory=list)  # the steps that a rewrite has put before it
 
     def add_helper(self, op: str, inputs: list[str], args: dict[str, Any]) -> str:

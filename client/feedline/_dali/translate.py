@@ -12,6 +12,7 @@ from feedline._dali.names import dali_operators, is_refused, present_arguments, 
 from feedline._dali.rewrites import REWRITES, Step
 from feedline._formats import UNFILTERED_FORMAT
 from feedline._graph import catalogue
+from feedline._input_sets import share_draws
 from feedline._schema import ArgSchema, OperatorSchema, Ref, brief, spelled
 from feedline.errors import ArgumentError, LimitError
 
@@ -77,6 +78,8 @@ def translate(data: bytes) -> dict[str, Any]:
         outputs.append(value)
     lacks.refuse()
     names = _value_names(steps)
+    nodes = [_node(step, names) for step in steps]
+    share_draws(nodes, [step.origin for step in steps], catalogue())
     depths = {"cpu_size": pipeline.prefetch_queue_depth_cpu or 2, "gpu_size": pipeline.prefetch_queue_depth_gpu or 2}
     return {
         "format": UNFILTERED_FORMAT,  # whose defaults are all DALI's
@@ -84,7 +87,7 @@ def translate(data: bytes) -> dict[str, Any]:
         **({"seed": pipeline.seed} if pipeline.HasField("seed") and pipeline.seed >= 0 else {}),
         "prefetch_queue_depth": depths,
         "outputs": [names[value] for value in outputs],
-        "nodes": [_node(step, names) for step in steps],
+        "nodes": nodes,
     }
 
 
@@ -110,6 +113,7 @@ def _read(op: Any) -> Step:
         # DALI's own names start with two underscores. An external source is fed by its name, whoever chose it.
         instance if schema == "ExternalSource" or not instance.startswith("__") else None,
         None if device == "cpu" else device,
+        op.logical_id if op.HasField("logical_id") and op.logical_id >= 0 else None,
     )
 
 

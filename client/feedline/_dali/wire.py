@@ -32,6 +32,7 @@ _MESSAGES = {
         "output": (3, "InputOutput", "repeated"),
         "args": (4, "Argument", "repeated"),
         "inst_name": (5, "bytes", "optional"),
+        "logical_id": (6, "int32", "optional"),
     },
     "InputOutput": {
         "name": (1, "bytes", "required"),

@@ -150,6 +150,7 @@ def batch_permutation(
     allow_repetitions: bool = False,
     no_fixed_points: bool = False,
     seed: int = -1,
+    draw_group: str | None = None,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
     device: str | None = None,
@@ -165,6 +166,7 @@ def batch_permutation(
         allow_repetitions: Draw each row on its own, so that some come twice and some never.
         no_fixed_points: No row draws itself, unless it is alone in its batch.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -1685,6 +1687,7 @@ def random_bbox_crop(
     total_num_attempts: int = -1,
     output_bbox_indices: bool = False,
     seed: int = -1,
+    draw_group: str | None = None,
     quiet: bool = False,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
@@ -1722,6 +1725,7 @@ def random_bbox_crop(
             if none had an allowed ratio. -1 means 10,000, where DALI would go on for ever.
         output_bbox_indices: Whether to give `indices`.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -1743,6 +1747,7 @@ def random_crop_generator(
     random_aspect_ratio: float | Sequence[float] = (0.75, 1.333333),
     num_attempts: int = 10,
     seed: int = -1,
+    draw_group: str | None = None,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
     device: str | None = None,
@@ -1757,6 +1762,7 @@ def random_crop_generator(
         random_aspect_ratio: The least and greatest width over height.
         num_attempts: Tries before the largest window of an allowed ratio is taken.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -1776,6 +1782,7 @@ def random_resized_crop(
     random_aspect_ratio: float | Sequence[float] = (0.75, 1.333333),
     num_attempts: int = 10,
     seed: int = -1,
+    draw_group: str | None = None,
     interp_type: types.DALIInterpType | str | Operand = types.INTERP_LINEAR,
     min_filter: types.DALIInterpType | str | Operand | None = None,
     mag_filter: types.DALIInterpType | str | Operand | None = None,
@@ -1798,6 +1805,7 @@ def random_resized_crop(
         random_aspect_ratio: The least and greatest width over height.
         num_attempts: Tries before the largest window of an allowed ratio is taken.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
         interp_type: The filter.
         min_filter: The filter along axes that shrink, if not `interp_type`.
         mag_filter: The filter along axes that grow, if not `interp_type`.
@@ -2038,6 +2046,7 @@ def roi_random_crop(
     roi_shape: int | Sequence[int] | Operand | None = None,
     in_shape: int | Sequence[int] | Operand | None = None,
     seed: int = -1,
+    draw_group: str | None = None,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
     device: str | None = None,
@@ -2057,6 +2066,7 @@ def roi_random_crop(
         roi_shape: The region's extents, in place of `roi_end`.
         in_shape: The shape to stay inside.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 

@@ -180,6 +180,7 @@ def image_random_crop(
     random_aspect_ratio: float | Sequence[float] = (0.75, 1.333333),
     num_attempts: int = 10,
     seed: int = -1,
+    draw_group: str | None = None,
     output_type: types.DALIImageType | str = types.RGB,
     dtype: types.DALIDataType | str = types.UINT8,
     adjust_orientation: bool = True,
@@ -208,6 +209,7 @@ def image_random_crop(
         random_aspect_ratio: The least and greatest width over height.
         num_attempts: Tries before the largest window of an allowed ratio is taken.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
         output_type: The colour space. `ANY_DATA` keeps every band of the file, alpha too. `RAW` gives the stored
             numbers unscaled, such as a palette's indices.
         dtype: The pixels' type. White is its largest value, or 1 for floats, and a file of floats keeps its values.

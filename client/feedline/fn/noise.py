@@ -24,6 +24,7 @@ def gaussian(
     mean: float | Operand = 0.0,
     stddev: float | Operand = 1.0,
     seed: int = -1,
+    draw_group: str | None = None,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
     device: str | None = None,
@@ -37,6 +38,7 @@ def gaussian(
         mean: The mean of the noise.
         stddev: Its standard deviation.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -56,6 +58,7 @@ def salt_and_pepper(
     pepper_val: float | Operand | None = None,
     per_channel: bool = False,
     seed: int = -1,
+    draw_group: str | None = None,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
     device: str | None = None,
@@ -72,6 +75,7 @@ def salt_and_pepper(
         pepper_val: By default the type's smallest value, or -1 for floats.
         per_channel: Draw for each channel by itself. Channels lie along C or, without a layout, the last axis.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -87,6 +91,7 @@ def shot(
     *extra_inputs: Operand,
     factor: float | Operand = 20.0,
     seed: int = -1,
+    draw_group: str | None = None,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
     device: str | None = None,
@@ -101,6 +106,7 @@ def shot(
         data: Numbers of any type, shape and layout.
         factor: What one photon adds. Larger is noisier, and 0 changes nothing.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 

@@ -29,6 +29,7 @@ def beta(
     dtype: types.DALIDataType | str | None = None,
     shape: int | Sequence[int] | Operand | None = None,
     seed: int = -1,
+    draw_group: str | None = None,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
     device: str | None = None,
@@ -44,6 +45,7 @@ def beta(
         dtype: The type of the result. The default is float32.
         shape: The shape of each sample; a scalar by default.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -61,6 +63,7 @@ def choice(
     p: float | Sequence[float] | Operand | None = None,
     shape: int | Sequence[int] | Operand | None = None,
     seed: int = -1,
+    draw_group: str | None = None,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
     device: str | None = None,
@@ -75,6 +78,7 @@ def choice(
         p: Each item's chance; they add up to 1. By default all are alike.
         shape: The shape of each sample; a scalar by default.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -92,6 +96,7 @@ def coin_flip(
     dtype: types.DALIDataType | str | None = None,
     shape: int | Sequence[int] | Operand | None = None,
     seed: int = -1,
+    draw_group: str | None = None,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
     device: str | None = None,
@@ -106,6 +111,7 @@ def coin_flip(
         dtype: The type of the result. The default is int32.
         shape: The shape of each sample; a scalar by default.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -124,6 +130,7 @@ def normal(
     dtype: types.DALIDataType | str | None = None,
     shape: int | Sequence[int] | Operand | None = None,
     seed: int = -1,
+    draw_group: str | None = None,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
     device: str | None = None,
@@ -139,6 +146,7 @@ def normal(
         dtype: The type of the result. The default is float32.
         shape: The shape of each sample; a scalar by default.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -157,6 +165,7 @@ def uniform(
     dtype: types.DALIDataType | str | None = None,
     shape: int | Sequence[int] | Operand | None = None,
     seed: int = -1,
+    draw_group: str | None = None,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
     device: str | None = None,
@@ -174,6 +183,7 @@ def uniform(
         dtype: The type of the result. The default is float32.
         shape: The shape of each sample; a scalar by default.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 

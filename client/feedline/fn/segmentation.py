@@ -24,6 +24,7 @@ def random_mask_pixel(
     threshold: float | Operand = 0.0,
     value: int | Operand | None = None,
     seed: int = -1,
+    draw_group: str | None = None,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
     device: str | None = None,
@@ -38,6 +39,7 @@ def random_mask_pixel(
         threshold: The foreground is what exceeds this.
         value: The foreground is what equals this, in place of `threshold`.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -61,6 +63,7 @@ def random_object_bbox(
     format: str = "anchor_shape",
     output_class: bool = False,
     seed: int = -1,
+    draw_group: str | None = None,
     cache_objects: bool = False,
     bytes_per_sample_hint: int | Sequence[int] = (0,),
     preserve: bool = False,
@@ -87,6 +90,7 @@ def random_object_bbox(
         format: How the box is given.
         output_class: Whether to give `label`.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 

@@ -29,8 +29,9 @@ class CheckedGraph:
         classes = operators()
         self.document = parse_document(data, {name: cls.schema for name, cls in classes.items()})
         bound = {node: classes[node.op](node) for node in self.document.nodes}
-        for ordinal, drawing in enumerate(op for op in bound.values() if isinstance(op, RandomOperator)):
-            drawing.ordinal = ordinal
+        ordinals: dict[object, int] = {}
+        for drawing in (op for op in bound.values() if isinstance(op, RandomOperator)):
+            drawing.ordinal = ordinals.setdefault(drawing.draw_group or drawing, len(ordinals))
         for op in bound.values():
             with _refusing(op):
                 op.check()

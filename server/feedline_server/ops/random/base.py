@@ -9,8 +9,12 @@ from feedline_server.graph.declaration import Arg, Operator
 
 class RandomOperator(Operator):
     seed: int = Arg("int", "Replaces the pipeline's seed. Operators with the same `seed` draw alike.", -1, minimum=-1)
+    draw_group: str | None = Arg(
+        "str", "Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed."
+    )
 
     # Its place among the graph's random nodes as they were written, so no rewrite can change a draw.
+    # A group has the place of its first node.
     ordinal: int
 
     def sample_keys(self, batch: Batch) -> np.ndarray:
