@@ -311,6 +311,7 @@ def test_raw_takes_any_type_that_holds_the_numbers():
         ({"ImageWidth": 11_000, "ImageLength": 11_000}, "11000x11000x5, and the limit"),
         ({"TileWidth": 64_000, "TileLength": 64_000}, "tiles of more than"),
         ({"ImageLength": 500}, "tiles are missing"),
+        ({"ImageWidth": (35, 35)}, "no possible size"),
     ],
 )
 def test_sizes_that_a_tiff_only_claims_are_refused_from_its_header(claims, message):

@@ -124,6 +124,17 @@ def test_bgr_is_shown_in_its_true_colours():
     np.testing.assert_array_equal(drawn(photos(output_type=types.BGR)[:1], [PHOTO[..., ::-1]])[0][0], PHOTO)
 
 
+@pytest.mark.parametrize("bands", [1, 2, 5, 13])
+@pytest.mark.parametrize("dtype", [types.INT16, types.UINT32, types.FLOAT64])
+def test_stored_numbers_show_their_first_band(bands, dtype):
+    ramp = np.broadcast_to(np.arange(200)[:, None] * 100 + np.arange(bands), (150, 200, bands))
+    tensor = ramp.astype(types.to_numpy_type(dtype))
+    ((pixels, _),) = drawn(photos(output_type=types.RAW, dtype=dtype)[:1], [tensor])
+    assert pixels.shape == PHOTO.shape
+    if bands > 1 or dtype != types.UINT32:  # which is a mask
+        assert np.abs(pixels[0, :, 0] - np.linspace(0, 255, 200)).max() <= 1
+
+
 def test_sizes():
     images = photos()[:1]
     (small, _), (smaller, _) = drawn(images, [PHOTO[:40, :80]], [PHOTO[:7, :1]])

@@ -58,8 +58,8 @@ def read_header(data: np.ndarray, adjust_orientation: bool, raw: bool = False) -
     with _as_data_error(encoded):
         source = _open(encoded, "raw" if raw else "any_data")
         orientation = source.orientation(adjust_orientation)
-    if not 0 < min(source.height, source.width, source.channels) <= max(source.height, source.width) < 1 << 31:
-        raise damaged(f"its header says {source.width}x{source.height} pixels of {source.channels} channels")
+    if not all(isinstance(each, int) and 0 < each < 1 << 31 for each in (source.height, source.width, source.channels)):
+        raise damaged("its header gives no possible size")
     height, width = (source.width, source.height) if orientation > 4 else (source.height, source.width)
     return Header(height, width, source.channels, orientation, isinstance(source, jpeg.Jpeg) and source.is_plain)
 
