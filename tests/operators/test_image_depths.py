@@ -15,7 +15,7 @@ import feedline
 from feedline import fn, types
 from feedline_server.ops.decoders.extensions import EXTENSIONS
 from tests.jpeg.writer import GRAY, QUARTER, exif, with_segments, write_jpeg
-from tests.operators.test_decoders import decode, encode
+from tests.operators.test_decoders import FIELD, decode, encode
 from tests.operators.test_decoding_on_cpu import chunk
 from tests.support import apply, assert_same
 
@@ -170,6 +170,7 @@ def test_a_cut_file_is_bad(deep):
 
 def test_raw_is_unscaled_on_the_quick_paths_too(device):
     files = [write_jpeg(20, 30, QUARTER), write_jpeg(9, 9, GRAY), encode(numbers(4, "u1"), "PNG")]
+    files += [(FIELD / "images" / name).read_bytes() for name in ("cmyk.jpg", "ycck.jpg")]
     wanted = [np.atleast_3d(Image.open(io.BytesIO(file))).astype(np.int32) for file in files]
     wanted.append(numbers(5, "i2").astype(np.int32))
     files.append(tiff(numbers(5, "i2"), **BANDS))

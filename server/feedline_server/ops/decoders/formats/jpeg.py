@@ -8,6 +8,7 @@ from collections.abc import Callable
 import imagecodecs
 import numpy as np
 import simplejpeg
+from PIL import Image
 
 from feedline.errors import DataError
 from feedline_server.ops.decoders.formats.jpeg_markers import outline
@@ -47,34 +48,36 @@ class Jpeg(PillowSource):
 
 def read_jpeg(encoded: bytes, output_type: str, components: int) -> np.ndarray:
     """An 8-bit file, to Pillow's pixels."""
-    space = "CMYK" if components == 4 else "GRAY" if components == 1 and output_type in OWN_CHANNELS else "RGB"
 
     def by_pillow(file: bytes) -> np.ndarray:
         return PillowSource(file, output_type).read()
 
     def if_whole(data: bytes) -> np.ndarray | None:
         try:
-            pixels = _decode_strictly(data + _END, space)
+            pixels = _decode_strictly(data + _END, output_type, components)
         except DataError:
             return None
-        if pixels is None:
-            return _unless_it_reads_on(data, by_pillow)
-        return by_pillow(data + _END) if space == "CMYK" else pixels
+        return _unless_it_reads_on(data, by_pillow) if pixels is None else pixels
 
     if not encoded.endswith(_END) and not outline(encoded).has_end_marker:
         return _read_whole_data(encoded, if_whole)
-    pixels = _decode_strictly(encoded, space)
-    return by_pillow(encoded) if pixels is None or space == "CMYK" else pixels
+    pixels = _decode_strictly(encoded, output_type, components)
+    return by_pillow(encoded) if pixels is None else pixels
 
 
-def _decode_strictly(encoded: bytes, space: str) -> np.ndarray | None:
+def _decode_strictly(encoded: bytes, output_type: str, components: int) -> np.ndarray | None:
     """None for an oddity that may be harmless. It stops at the first one, so the rest of the file is then unchecked."""
+    space = "CMYK" if components == 4 else "GRAY" if components == 1 and output_type in OWN_CHANNELS else "RGB"
     try:
-        return simplejpeg.decode_jpeg(encoded, space, fastdct=False, fastupsample=False, strict=True)
+        pixels = simplejpeg.decode_jpeg(encoded, space, fastdct=False, fastupsample=False, strict=True)
     except (ValueError, KeyError) as error:
         if any(sign in str(error) for sign in _DAMAGE):
             raise damaged(error) from None
         return None
+    if space != "CMYK":
+        return pixels
+    inks = Image.frombytes("CMYK", pixels.shape[1::-1], pixels, "raw", "CMYK;I")  # the file has 255 for no ink
+    return np.asarray(inks if output_type == "raw" else inks.convert("RGB"))
 
 
 def _unless_it_reads_on(data: bytes, decode: Callable[[bytes], np.ndarray]) -> np.ndarray | None:

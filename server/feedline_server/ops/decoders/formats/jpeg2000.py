@@ -53,5 +53,5 @@ class _Jpeg2000(Source):
     def read(self) -> np.ndarray:
         if self.output_type not in OWN_CHANNELS and self.channels > 4:
             raise no_colours(f"{self._bands} bands")
-        numbers = with_channels(imagecodecs.jpeg2k_decode(self._coded, numthreads=1))
+        numbers = with_channels(imagecodecs.jpeg2k_decode(bytes(self._coded), numthreads=1))
         return from_inks(numbers, self.white) if self._has_inks else numbers

@@ -25,6 +25,8 @@ def open_pixmap(encoded: bytes, output_type: str) -> Source:
 
 
 class _Pixmap(Source):
+    dtype: np.dtype
+
     def __init__(self, encoded: bytes, output_type: str) -> None:
         super().__init__(encoded, output_type)
         if not (header := _HEADER.match(encoded)):

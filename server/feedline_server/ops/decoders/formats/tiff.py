@@ -21,7 +21,7 @@ from feedline_server.ops.decoders.formats.source import (
 )
 
 # How many of a pixel's samples make its colour.
-_COLOUR_SAMPLES = {
+_COLOUR_SAMPLES: dict[int, int] = {
     **dict.fromkeys((PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.PALETTE), 1),
     **dict.fromkeys((PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB), 3),
     PHOTOMETRIC.SEPARATED: 4,
