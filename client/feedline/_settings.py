@@ -63,6 +63,11 @@ def check_pipeline_name(name: Any) -> str:
     return name
 
 
+def is_generated_name(name: str) -> bool:
+    """Whether a plugin has made it from a digest of the graph."""
+    return re.fullmatch("pipeline-[0-9a-f]{16}", name) is not None
+
+
 def load_pipeline_json(data: bytes | str) -> dict[str, Any]:
     """The JSON form, from its text or from a pipeline that DALI serialized."""
     if isinstance(data, str):

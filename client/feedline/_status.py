@@ -13,6 +13,10 @@ class BusyError(errors.LimitError):
     """A worker has no room for a call now, and may have later."""
 
 
+class OtherCodeError(errors.StateError):
+    """A worker's user code is not the version's. Another worker's may be."""
+
+
 # The HTTP status and the name of the gRPC status code.
 _STATUS: dict[type[errors.FeedlineError], tuple[int, str]] = {
     errors.AccessError: (401, "UNAUTHENTICATED"),
@@ -22,6 +26,7 @@ _STATUS: dict[type[errors.FeedlineError], tuple[int, str]] = {
     BusyError: (413, "RESOURCE_EXHAUSTED"),
     errors.LimitError: (413, "RESOURCE_EXHAUSTED"),
     errors.NotFoundError: (404, "NOT_FOUND"),
+    OtherCodeError: (409, "FAILED_PRECONDITION"),
     errors.StateError: (409, "FAILED_PRECONDITION"),
     errors.TransportError: (409, "FAILED_PRECONDITION"),
     BrokenGpuError: (503, "UNAVAILABLE"),

@@ -3,17 +3,19 @@
 What has no such path, a lambda for one, gets a name with a "<" in it, and can run only in the process that holds it.
 """
 
+import hashlib
 import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from feedline._graph import DataNode, add_node, at_the_callers_line
 from feedline._schema import brief, spelled
-from feedline.errors import ArgumentError
+from feedline.errors import ArgumentError, StateError
 
 # The paths that this program has itself put into graphs. One that comes only from stored JSON is not trusted.
 named_here: set[str] = set()
@@ -50,6 +52,24 @@ def require_importable(path: str) -> None:
             "the top level of a module that the workers have, not in the script itself, and pass what a lambda, a "
             "closure or a partial would hold as 'kwargs'. Or run the pipeline in-process."
         )
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def require_same_code(name: str, files: Mapping[str, str]) -> None:
+    """`files` are what the workers run. Of those that this process has imported too, none may differ."""
+    for file, digest in files.items():
+        module = sys.modules.get(file.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
+        path = Path(getattr(module, "__file__", None) or "")
+        if file.endswith(".py") and path.suffix == ".py" and path.is_file() and file_digest(path) != digest:
+            raise StateError(
+                f"pipeline '{name}' would run other code than this program has: the workers' {file} differs from "
+                f"{path}. Install this release on the workers and restart them. To run theirs, give the function's "
+                'import path, as in "package.module:name".'
+            )
 
 
 def add_code_node(op: str, argument: str, code: Any, inputs: Sequence[Any], kwargs: Any, args: dict[str, Any]) -> Any:

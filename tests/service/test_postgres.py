@@ -12,6 +12,7 @@ import pytest
 import feedline
 from feedline_server.control import registry
 from feedline_server.control.database import Database
+from feedline_server.control.registrar import Registrar
 from feedline_server.data.listing import ListingBuilder
 from feedline_server.data.snapshot import dump_snapshot
 from feedline_server.engine.analysis import CheckedGraph
@@ -183,10 +184,11 @@ def test_a_snapshot_is_read_in_pieces(postgres, encoding, tmp_path, monkeypatch)
     with contextlib.closing(Database(tmp_path, postgres.new_database(encoding))) as database:
         (listing := ListingBuilder()).add("0.jpg", 0, 100)
         pipelines, snapshot = registry.Registry(database), dump_snapshot([listing.finish()])
-        version, _ = pipelines.register("train", CheckedGraph(GRAPH), refresh=False)
+        registrar = Registrar(database, pipelines)
+        version, _ = registrar.register("train", CheckedGraph(GRAPH), refresh=False)
         with pytest.raises(feedline.StateError, match="lists 0 readers, and the pipeline has 1"):
-            pipelines.complete(version, dump_snapshot([]))
-        pipelines.complete(version, snapshot)
+            registrar.complete(version, dump_snapshot([]))
+        registrar.complete(version, snapshot)
         assert pipelines.snapshot(version) == snapshot and len(snapshot) > 300
         assert pipelines.describe("train", None, with_graph=False)["status"] == "ready"
 

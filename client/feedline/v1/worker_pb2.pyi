@@ -60,16 +60,18 @@ class FeedResponse(_message.Message):
     def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("pipeline", "version", "transports", "on_error")
+    __slots__ = ("pipeline", "version", "transports", "on_error", "digest")
     PIPELINE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
     ON_ERROR_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     pipeline: str
     version: str
     transports: _containers.RepeatedScalarFieldContainer[Transport]
     on_error: OnError
-    def __init__(self, pipeline: _Optional[str] = ..., version: _Optional[str] = ..., transports: _Optional[_Iterable[_Union[Transport, str]]] = ..., on_error: _Optional[_Union[OnError, str]] = ...) -> None: ...
+    digest: str
+    def __init__(self, pipeline: _Optional[str] = ..., version: _Optional[str] = ..., transports: _Optional[_Iterable[_Union[Transport, str]]] = ..., on_error: _Optional[_Union[OnError, str]] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class Opened(_message.Message):
     __slots__ = ("offers", "socket_path", "gpu_uuid", "credits", "spare_slots")
@@ -181,7 +183,7 @@ class Segment(_message.Message):
     def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("ticket", "slot", "segment", "size", "outputs", "indices", "mask", "times", "leaving", "bad_samples")
+    __slots__ = ("ticket", "slot", "segment", "size", "outputs", "indices", "mask", "times", "leaving", "bad_samples", "mismatches")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
@@ -192,6 +194,7 @@ class Batch(_message.Message):
     TIMES_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     BAD_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    MISMATCHES_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     slot: int
     segment: Segment
@@ -202,7 +205,8 @@ class Batch(_message.Message):
     times: StageTimes
     leaving: bool
     bad_samples: _containers.RepeatedCompositeFieldContainer[BadSample]
-    def __init__(self, ticket: _Optional[int] = ..., slot: _Optional[int] = ..., segment: _Optional[_Union[Segment, _Mapping]] = ..., size: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., indices: _Optional[bytes] = ..., mask: _Optional[bytes] = ..., times: _Optional[_Union[StageTimes, _Mapping]] = ..., leaving: bool = ..., bad_samples: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ...) -> None: ...
+    mismatches: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ticket: _Optional[int] = ..., slot: _Optional[int] = ..., segment: _Optional[_Union[Segment, _Mapping]] = ..., size: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., indices: _Optional[bytes] = ..., mask: _Optional[bytes] = ..., times: _Optional[_Union[StageTimes, _Mapping]] = ..., leaving: bool = ..., bad_samples: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ..., mismatches: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class BadSample(_message.Message):
     __slots__ = ("row", "index", "name", "reason")
@@ -249,14 +253,16 @@ class Output(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., offset: _Optional[int] = ..., ndim: _Optional[int] = ..., shapes: _Optional[bytes] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("ticket", "type", "message")
+    __slots__ = ("ticket", "type", "message", "mismatches")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    MISMATCHES_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     type: str
     message: str
-    def __init__(self, ticket: _Optional[int] = ..., type: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+    mismatches: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ticket: _Optional[int] = ..., type: _Optional[str] = ..., message: _Optional[str] = ..., mismatches: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
     __slots__ = ("secret", "offset", "size")
@@ -293,7 +299,7 @@ class RunResponse(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ...) -> None: ...
 
 class Call(_message.Message):
-    __slots__ = ("pipeline", "version", "seed", "epoch", "position", "inputs", "suspicion")
+    __slots__ = ("pipeline", "version", "seed", "epoch", "position", "inputs", "suspicion", "digest")
     PIPELINE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
@@ -301,6 +307,7 @@ class Call(_message.Message):
     POSITION_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     SUSPICION_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     pipeline: str
     version: str
     seed: int
@@ -308,7 +315,8 @@ class Call(_message.Message):
     position: int
     inputs: _containers.RepeatedCompositeFieldContainer[Input]
     suspicion: Suspicion
-    def __init__(self, pipeline: _Optional[str] = ..., version: _Optional[str] = ..., seed: _Optional[int] = ..., epoch: _Optional[int] = ..., position: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., suspicion: _Optional[_Union[Suspicion, str]] = ...) -> None: ...
+    digest: str
+    def __init__(self, pipeline: _Optional[str] = ..., version: _Optional[str] = ..., seed: _Optional[int] = ..., epoch: _Optional[int] = ..., position: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., suspicion: _Optional[_Union[Suspicion, str]] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class Input(_message.Message):
     __slots__ = ("name", "dtype", "ndim", "layout", "rows", "size")

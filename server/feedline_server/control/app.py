@@ -19,6 +19,8 @@ from feedline_server.control.metrics import control_metrics
 from feedline_server.control.page_routes import page_routes
 from feedline_server.control.pipeline_routes import pipeline_routes
 from feedline_server.control.preview_routes import preview_routes
+from feedline_server.control.rank_routes import rank_routes
+from feedline_server.control.registrar import Registrar
 from feedline_server.control.registry import Registry
 from feedline_server.control.spec import PLAIN_TEXT, add_security, refusals
 from feedline_server.control.web import Changes, Json
@@ -28,13 +30,15 @@ from feedline_server.ops import operators
 
 def create_app(database: Database, access: Access) -> FastAPI:
     registry, fleet, changes = Registry(database), Fleet(database), Changes(database.shared)
+    registrar = Registrar(database, registry)
     catalogue = [dataclasses.asdict(cls.schema) for cls in operators().values()]
     metrics = control_metrics(registry, fleet)
 
     app = FastAPI(title="Feedline", version=feedline.__version__, redoc_url=None)
-    app.include_router(pipeline_routes(registry, fleet, changes))
+    app.include_router(pipeline_routes(registry, registrar, fleet, changes))
+    app.include_router(rank_routes(database, registry))
     app.include_router(preview_routes(registry, fleet, access))
-    app.include_router(worker_routes(registry, fleet, changes))
+    app.include_router(worker_routes(registry, registrar, fleet, changes))
     app.include_router(page_routes())
     for kind in (FeedlineError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)

@@ -5,8 +5,11 @@ The migrations are the only definition of the schema. These are its tables:
 versions   One row for each version. `summary` is what the graph shows and `outcome` what the listing found,
            or why it failed. A row is `withdrawn` (at that time) when its registration was refused, or turned out
            to be `same_as` another version; it then answers only to its id, until it is swept away.
-           `lister` may list it until `lease_ends`.
+           `lister` may list it until `lease_ends`, unless it `follows` another with its `listing_key`, whose listing it
+           is to take. The greatest `number` is a name's newest. digests.py explains that key and `digest`.
+           A version from schema 1 has the time at which it was `upgraded`.
 contents   The large parts of a version: its graph and its snapshot.
+claims     What the ranks of recent jobs have asked for. See claims.py.
 workers    Each worker's last heartbeat.
 """
 
@@ -30,7 +33,7 @@ from feedline_server.control.sqlite import Sqlite
 
 log = logging.getLogger("feedline.control")
 
-_TABLES = ("versions", "contents", "workers")
+_TABLES = ("versions", "contents", "workers", "claims")
 # Longer than a worker's pause between two tries to store a listing.
 _SHORTAGE_SECONDS = 10
 _WARNING_SECONDS = 60
@@ -50,7 +53,7 @@ class Database:
         self._shortage_ends = self._next_warning = -math.inf
         name = self._backend.name
         try:
-            self.versions, self.contents, self.workers = self._migrate()
+            self.versions, self.contents, self.workers, self.claims = self._migrate()
         except CommandError as error:
             raise StateError(
                 f"{name} is from a later release of Feedline, or is another program's ({error}). "

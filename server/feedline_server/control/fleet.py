@@ -66,8 +66,12 @@ class Fleet:
 
     def _next_listing(self, db: sa.Connection, worker: str) -> Any:
         versions, is_up = self._versions, sa.exists().where(self._workers.c.id == worker)
-        unleased = versions.c.lease_ends < self._database.now(db)
-        query = versions.select().where(versions.c.status == "pending", unleased, is_up)
+        now, other = self._database.now(db), versions.alias()
+        # One data set is listed once at a time, so that all who ask meanwhile can share the next listing.
+        under_way = (other.c.listing_key == versions.c.listing_key) & (other.c.lease_ends > now)
+        is_ahead = (other.c.id == versions.c.follows) | (under_way & other.c.lister.is_not(None))
+        waits = sa.exists().where(other.c.status == "pending", is_ahead)
+        query = versions.select().where(versions.c.status == "pending", versions.c.lease_ends < now, ~waits, is_up)
         return db.execute(query.order_by(versions.c.number).limit(1)).first()
 
     def _store(self, worker: str, status: Status) -> bool:

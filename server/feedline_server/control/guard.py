@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from feedline._job import RANKS_PATH
 from feedline._status import encode_error
 from feedline.errors import AccessError
 from feedline_server.access import Access, Role
@@ -86,7 +87,7 @@ class Guard:
         if is_page or (only_reads and path in _MANUAL):
             return
         role = self._access.role_of(headers.get("authorization"), "the control plane")
-        if role is Role.READER and not (only_reads and path.startswith(_FOR_READERS)):
+        if role is Role.READER and not (path.startswith(_FOR_READERS) if only_reads else path == RANKS_PATH):
             raise _Forbidden(
                 "this token is read-only. To register or delete a pipeline, or to join as a worker, use the control "
                 "plane's --token."

@@ -1,9 +1,12 @@
 """What a request may hold. Each limit is checked before the work that it bounds."""
 
 import json
+from typing import TypeVar
 
 import numpy as np
 from fastapi import Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
 from feedline.errors import ArgumentError, LimitError
@@ -19,9 +22,12 @@ MAX_VALUES = 21_000_000
 
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{}:,'))
 
+Message = TypeVar("Message", bound=BaseModel)
+
 
 async def read_body(request: Request, limit: int) -> bytes:
-    too_large = f"the request is larger than the limit of {limit >> 20} MiB."
+    most = f"{limit >> 20} MiB" if limit >> 20 else f"{limit:,} bytes"
+    too_large = f"the request is larger than the limit of {most}."
     # The HTTP server has already refused a length that is no number. A chunked body states none.
     if int(request.headers.get("content-length", 0)) > limit:
         raise LimitError(too_large)
@@ -35,6 +41,18 @@ async def read_body(request: Request, limit: int) -> bytes:
     except ClientDisconnect:
         raise ArgumentError("the connection closed before the request was complete.") from None
     return bytes(body)
+
+
+async def read_message(request: Request, kind: type[Message], limit: int) -> Message:
+    # As a parameter of a route, the body would be read whatever its size.
+    return parse_message(await read_body(request, limit), kind)
+
+
+def parse_message(text: bytes | str, kind: type[Message]) -> Message:
+    try:
+        return kind.model_validate_json(text)
+    except ValidationError as error:
+        raise RequestValidationError([item | {"loc": ("body", *item["loc"])} for item in error.errors()]) from None
 
 
 def check_json_extent(body: bytes) -> None:

@@ -7,11 +7,14 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from feedline._dali.wire import is_dali_pipeline
+from feedline._job import JOB_HEADER
 from feedline._settings import PIPELINE_NAME, check_pipeline_name, load_pipeline_json
 from feedline._status import decode_error
 from feedline.errors import LimitError
+from feedline_server.control.claims import Claimant
 from feedline_server.control.fleet import Fleet
-from feedline_server.control.limits import MAX_PIPELINE_BYTES, check_json_extent, read_body
+from feedline_server.control.limits import MAX_PIPELINE_BYTES, check_json_extent, parse_message, read_body
+from feedline_server.control.registrar import Registrar
 from feedline_server.control.registry import Registry
 from feedline_server.control.samples import INDICES, SampleDirectory
 from feedline_server.control.spec import Answers, Sample, VersionDescription, VersionSummary, pipeline_body, refusals
@@ -22,7 +25,7 @@ from feedline_server.engine.analysis import CheckedGraph
 _MAX_DALI_BYTES = 16 << 20
 
 _ANSWERS: Answers = {
-    200: {"model": VersionDescription, "description": "The same graph is already registered."},
+    200: {"model": VersionDescription, "description": "The same graph, files and code are already registered."},
     201: {"model": VersionDescription, "description": "A new version is ready."},
     202: {"model": VersionDescription, "description": "The data set is still being listed, or no worker is up."},
     **refusals(404, 413, 422, 507),
@@ -32,6 +35,7 @@ _ANSWERS: Answers = {
 Name = Annotated[str, Path(json_schema_extra={"pattern": f"^{PIPELINE_NAME}$"})]
 Indices = Annotated[str, Query(description="As in 7,0,12.", json_schema_extra={"pattern": f"^{INDICES}$"})]
 Version = Annotated[str | None, Query(description="One version, in place of the newest.")]
+Digest = Annotated[str | None, Query(description="The newest version with this digest, unless `version` exists.")]
 
 
 def _check(body: bytes) -> CheckedGraph:
@@ -51,7 +55,7 @@ def sample_directory(registry: Registry) -> SampleDirectory:
     return SampleDirectory(registry)
 
 
-def pipeline_routes(registry: Registry, fleet: Fleet, changes: Changes) -> APIRouter:
+def pipeline_routes(registry: Registry, registrar: Registrar, fleet: Fleet, changes: Changes) -> APIRouter:
     router = APIRouter(prefix="/v1/pipelines", tags=["pipelines"], responses=refusals(401, 403, 503))
     directory = sample_directory(registry)
 
@@ -59,13 +63,14 @@ def pipeline_routes(registry: Registry, fleet: Fleet, changes: Changes) -> APIRo
     async def register(
         name: Name,
         request: Request,
-        refresh: Annotated[bool, Query(description="List the data set again.")] = False,
+        refresh: Annotated[bool, Query(description="List the data set again, even for the same graph.")] = True,
         wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for the listing.")] = 4,
     ) -> Response:
         """Register a pipeline, given in its JSON form or as DALI serialized it."""
         check_pipeline_name(name)
+        who = parse_message(job, Claimant) if (job := request.headers.get(JOB_HEADER)) else None
         graph = await run_in_threadpool(_check, await read_body(request, MAX_PIPELINE_BYTES))
-        version, is_new = await run_in_threadpool(registry.register, name, graph, refresh)
+        version, is_new = await run_in_threadpool(registrar.register, name, graph, refresh, who)
         changes.announce()
         found = await changes.until(
             lambda: registry.describe(name, version, with_graph=False),
@@ -73,7 +78,7 @@ def pipeline_routes(registry: Registry, fleet: Fleet, changes: Changes) -> APIRo
             wait if await run_in_threadpool(fleet.live_workers) else 0,
         )
         if found["status"] == "failed":
-            await run_in_threadpool(registry.withdraw, version)
+            await run_in_threadpool(registrar.withdraw, version)
             raise decode_error(found["error"], found["reason"])
         status = 202 if found["status"] == "pending" else 201 if is_new and found["version"] == version else 200
         return await run_in_threadpool(Json, found | {"graph": graph.document.to_json()}, status)
@@ -84,9 +89,9 @@ def pipeline_routes(registry: Registry, fleet: Fleet, changes: Changes) -> APIRo
         return Json(registry.newest_versions())
 
     @router.get("/{name}", response_model=VersionDescription, responses=refusals(404, 422))
-    def describe(name: Name, version: Version = None, graph: bool = True) -> Response:
+    def describe(name: Name, version: Version = None, graph: bool = True, digest: Digest = None) -> Response:
         """A pipeline's status, version, sample count, classes, inputs, outputs and, unless `graph` is false, graph."""
-        return Json(registry.describe(name, version, graph))
+        return Json(registry.describe(name, version, graph, digest))
 
     @router.get("/{name}/versions", response_model=list[VersionSummary], responses=refusals(404, 422))
     def list_versions(name: Name) -> Response:
@@ -100,7 +105,7 @@ def pipeline_routes(registry: Registry, fleet: Fleet, changes: Changes) -> APIRo
 
     @router.delete("/{name}", status_code=204, responses=refusals(404, 422, 507))
     def delete(name: Name, version: Annotated[str | None, Query(description="Only this version.")] = None) -> None:
-        """Delete a pipeline with all its versions. Running loaders go on."""
+        """Delete a pipeline with all its versions. Running loaders go on while their workers do."""
         registry.delete(name, version)
 
     return router

@@ -72,6 +72,7 @@ class VersionSummary(BaseModel):
 
     name: str
     version: str
+    digest: str | None = Field(description="Equal for versions of the same graph, files and code, in any registry.")
     created: str = Field(json_schema_extra={"format": "date-time"})
     status: Literal["ready", "pending", "failed"]
     reason: str | None = Field(description="Why it is pending or has failed.")
@@ -89,6 +90,7 @@ class VersionSummary(BaseModel):
 class VersionDescription(VersionSummary):
     classes: list[str] = Field(description="In label order.")
     column_classes: dict[str, list[str]] = Field(description="The same for each of a table's text columns.")
+    code: dict[str, str] = Field(description="The SHA-256 of each file of its user code.")
     graph: dict[str, Any] | None = None
 
 

@@ -1,15 +1,15 @@
 """/internal/v1: what workers call. It is not for users, and may change between releases."""
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Path, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from feedline_server.control.fleet import Fleet
-from feedline_server.control.limits import read_body
+from feedline_server.control.limits import read_body, read_message
 from feedline_server.control.loaders import Trainer
+from feedline_server.control.registrar import Registrar
 from feedline_server.control.registry import Registry
 from feedline_server.control.web import Changes, Json
 
@@ -20,7 +20,6 @@ _MAX_MESSAGE_BYTES = 1 << 20
 _ID = r"^[A-Za-z0-9_.-]{1,128}$"
 
 Id = Annotated[str, Path(pattern=_ID)]
-Message = TypeVar("Message", bound=BaseModel)
 
 
 class WorkerStatus(BaseModel):
@@ -50,20 +49,12 @@ class Failure(BaseModel):
     reason: str
 
 
-async def _read_message(request: Request, kind: type[Message]) -> Message:
-    # As a parameter of a route, the body would be read whatever its size.
-    try:
-        return kind.model_validate_json(await read_body(request, _MAX_MESSAGE_BYTES))
-    except ValidationError as error:
-        raise RequestValidationError([item | {"loc": ("body", *item["loc"])} for item in error.errors()]) from None
-
-
-def worker_routes(registry: Registry, fleet: Fleet, changes: Changes) -> APIRouter:
+def worker_routes(registry: Registry, registrar: Registrar, fleet: Fleet, changes: Changes) -> APIRouter:
     router = APIRouter(prefix="/internal/v1", include_in_schema=False)
 
     @router.put("/workers/{worker}")
     async def heartbeat(worker: Id, request: Request) -> Response:
-        beat = await _read_message(request, Heartbeat)
+        beat = await read_message(request, Heartbeat, _MAX_MESSAGE_BYTES)
         await run_in_threadpool(fleet.heard_from, worker, beat.model_dump(exclude={"listing"}), beat.listing)
         return Json({"list": await changes.until(lambda: fleet.assign_listing(worker), bool, _HOLD_SECONDS)})
 
@@ -73,17 +64,21 @@ def worker_routes(registry: Registry, fleet: Fleet, changes: Changes) -> APIRout
 
     @router.put("/versions/{version}/snapshot", status_code=204)
     async def store_snapshot(version: Id, request: Request) -> None:
-        await run_in_threadpool(registry.complete, version, await read_body(request, _MAX_SNAPSHOT_BYTES))
+        await run_in_threadpool(registrar.complete, version, await read_body(request, _MAX_SNAPSHOT_BYTES))
         changes.announce()
 
     @router.put("/versions/{version}/failure", status_code=204)
     async def store_failure(version: Id, request: Request) -> None:
-        failure = await _read_message(request, Failure)
-        await run_in_threadpool(registry.fail, version, failure.error, failure.reason)
+        failure = await read_message(request, Failure, _MAX_MESSAGE_BYTES)
+        await run_in_threadpool(registrar.fail, version, failure.error, failure.reason)
         changes.announce()
 
     @router.get("/versions/{version}/snapshot")
     def snapshot(version: Id) -> Response:
         return Response(registry.snapshot(version), media_type="application/octet-stream")
+
+    @router.get("/versions/{version}/earlier-snapshot")
+    def earlier_snapshot(version: Id) -> Response:
+        return snapshot(registrar.predecessor(version))
 
     return router

@@ -14,7 +14,7 @@ from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.arenas import ALIGNMENT, Block, Workspace
 from feedline_server.engine.branches import Branches
 from feedline_server.engine.fusion import fuse_expressions, fuse_image_chains
-from feedline_server.graph.context import Batch, SampleError, StorageError, Task
+from feedline_server.graph.context import Batch, MismatchError, SampleError, StorageError, Task
 from feedline_server.graph.declaration import KernelOperator, Operator, Plan, ViewOperator
 from feedline_server.graph.lowering import Lowering, lowered
 from feedline_server.graph.ragged import Extents, Spec
@@ -23,11 +23,14 @@ from feedline_server.ops.gather.fill import Spread
 
 
 class BadSampleError(DataError):
-    """The fault lies with one sample, so the batch could be made without it."""
+    """The fault lies with one sample, so the batch could be made without it.
 
-    def __init__(self, message: str, row: int = 0) -> None:
+    `mismatch` is the sample's index in the data set, if another worker may have a sound copy of it.
+    """
+
+    def __init__(self, message: str, row: int = 0, mismatch: int | None = None) -> None:
         super().__init__(message)
-        self.row = row
+        self.row, self.mismatch = row, mismatch
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,8 @@ class Program:
             sample = f"sample {found[0][1]} ({names})" if found else f"sample {error.row} of the batch"
             message = f"{error.label}, {sample}: {error}"
             is_bad = found and not isinstance(error, StorageError)
-            raise (BadSampleError(message, error.row) if is_bad else DataError(message)) from None
+            mismatch = int(found[0][1]) if found and isinstance(error, MismatchError) else None
+            raise (BadSampleError(message, error.row, mismatch) if is_bad else DataError(message)) from None
 
 
 class Place(NamedTuple):

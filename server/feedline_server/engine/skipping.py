@@ -7,6 +7,7 @@ order is part of the checkpoint format.
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,20 @@ _PIECE_ROWS = 16
 Trial = Callable[[Task], None]
 
 
+class NoStandInError(DataError):
+    def __init__(self, message: str, mismatch: int | None = None) -> None:
+        super().__init__(message)
+        self.mismatch = mismatch  # as a BadSampleError's
+
+
+class _Fault(NamedTuple):
+    """What a BadSampleError says. Its traceback would keep the batch's memory."""
+
+    row: int
+    reason: str
+    is_mismatch: bool
+
+
 class _Surveyed(Computed):
     @property
     def places(self) -> list[Place]:
@@ -39,7 +54,7 @@ def survey(program: Program, task: Task, trial: Trial) -> Computed:
     """A batch without outputs, which lists the bad samples among the entries `task.positions` of the data set."""
     task = replace(task, in_listing_order=True)
     found = sorted(_bad_rows(task, [np.arange(len(task.positions))], trial))
-    skipped = [Skipped(row, int(task.positions[row]), reason) for row, reason in found]
+    skipped = [Skipped(f.row, int(task.positions[f.row]), f.reason, f.is_mismatch) for f in found]
     return _Surveyed(program, replace(task, skipped=skipped), {}, 0.0, Block(0, 0), 0.0)
 
 
@@ -54,18 +69,18 @@ class Mending:
         self._task: Task | None = None
         self._obtain = obtain
         self._trial = trial
-        self._found: dict[int, tuple[int, str]] = {}  # for each bad position, its stand-in and what is wrong
+        self._found: dict[int, tuple[int, _Fault]] = {}  # for each bad position, its stand-in and what is wrong
 
     def prepare(self, error: BadSampleError | None = None) -> Prepared | Computed:
         """`error` is what the kernels of the last answer raised."""
-        fault = error and (error.row, str(error))
+        fault = error and _fault_of(error)
         while True:
             if fault:
-                self._mend(*fault)
+                self._mend(fault)
             try:
                 return self._obtain(self._with_stand_ins())
             except BadSampleError as another:
-                fault = another.row, str(another)
+                fault = _fault_of(another)
 
     @property
     def _asked(self) -> Task:
@@ -79,56 +94,61 @@ class Mending:
             return asked
         positions, skipped = asked.positions.copy(), []
         for row in np.flatnonzero(self._is_bad()).tolist():
-            positions[row], reason = self._found[asked.positions[row]]
+            positions[row], fault = self._found[asked.positions[row]]
             if asked.mask[row]:
-                skipped.append(Skipped(row, int(self._program.graph.readers[0].indices(asked)[row]), reason))
+                entry = int(self._program.graph.readers[0].indices(asked)[row])
+                skipped.append(Skipped(row, entry, fault.reason, fault.is_mismatch))
         return replace(asked, positions=positions, skipped=skipped)
 
     def _is_bad(self) -> np.ndarray:
         return np.isin(self._asked.positions, list(self._found))
 
-    def _mend(self, row: int, reason: str) -> None:
+    def _mend(self, fault: _Fault) -> None:
         """Most bad batches have one bad row. A second is the sign to look for all of them."""
-        if self._asked.positions[row] in self._found:
-            raise DataError(f"{reason} It stood in for a bad sample, and did not fail on its own.")
-        self._note(row, reason)
+        if self._asked.positions[fault.row] in self._found:
+            raise DataError(f"{fault.reason} It stood in for a bad sample, and did not fail on its own.")
+        self._note(fault)
         if len(self._found) > 1:
-            for fault in _bad_rows(self._asked, _in_pieces(np.flatnonzero(~self._is_bad())), self._trial):
-                self._note(*fault)
+            for other in _bad_rows(self._asked, _in_pieces(np.flatnonzero(~self._is_bad())), self._trial):
+                self._note(other)
 
-    def _note(self, row: int, reason: str) -> None:
-        if (position := int(self._asked.positions[row])) not in self._found:  # padding repeats one
-            self._found[position] = self._stand_in(row, reason), reason
+    def _note(self, fault: _Fault) -> None:
+        if (position := int(self._asked.positions[fault.row])) not in self._found:  # padding repeats one
+            self._found[position] = self._stand_in(fault), fault
 
-    def _stand_in(self, row: int, reason: str) -> int:
-        one, graph = self._asked.part([row]), self._program.graph
+    def _stand_in(self, fault: _Fault) -> int:
+        one, graph = self._asked.part([fault.row]), self._program.graph
         begin, end = graph.sharding.bounds(len(graph.readers[0].listing), int(one.epochs[0]))
         count = min(end - begin, _MOST_CANDIDATES)
         key = keys.derive(keys.epoch_keys(one.seed, keys.STAND_IN_STREAM, one.epochs), one.positions)
         for position in begin + keys.permute(np.repeat(key, count), np.arange(count), end - begin):
             if position != one.positions[0] and not _fault(replace(one, positions=np.array([position])), self._trial):
                 return int(position)
-        raise DataError(
-            f"{reason} Skipping has given up, since all {count} samples that were tried in its place are bad too. "
-            "Has a mount been lost, or does the pipeline not suit the data?"
+        raise NoStandInError(
+            f"{fault.reason} Skipping has given up, since all {count} samples that were tried in its place are bad "
+            "too. Has a mount been lost, or does the pipeline not suit the data?",
+            int(graph.readers[0].indices(one)[0]) if fault.is_mismatch else None,
         )
 
 
-def _bad_rows(task: Task, pieces: list[np.ndarray], trial: Trial) -> Iterator[tuple[int, str]]:
+def _bad_rows(task: Task, pieces: list[np.ndarray], trial: Trial) -> Iterator[_Fault]:
     """Each row of these pieces of `task` that fails, and why."""
     while pieces:
         if fault := _fault(task.part(rows := pieces.pop()), trial):
-            yield int(rows[fault[0]]), fault[1]
-            pieces += _in_pieces(np.delete(rows, fault[0]))
+            yield fault._replace(row=int(rows[fault.row]))
+            pieces += _in_pieces(np.delete(rows, fault.row))
 
 
-def _fault(task: Task, trial: Trial) -> tuple[int, str] | None:
-    # Not the error itself, whose traceback would keep the batch's memory.
+def _fault(task: Task, trial: Trial) -> _Fault | None:
     try:
         trial(task)
     except BadSampleError as error:
-        return error.row, str(error)
+        return _fault_of(error)
     return None
+
+
+def _fault_of(error: BadSampleError) -> _Fault:
+    return _Fault(error.row, str(error), error.mismatch is not None)
 
 
 def _in_pieces(rows: np.ndarray) -> list[np.ndarray]:

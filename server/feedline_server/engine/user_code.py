@@ -24,7 +24,9 @@ from feedline_server.ops.user.base import UserCode
 from feedline_server.ops.user.packages import Packages
 
 # In the snapshot's zip archive: {the first output of a node: [[dtype, shape, layout] for each of its outputs]}.
-_MEMBER = "user_code.json"
+_TYPES = "user_code.json"
+# And {a file of the code: its SHA-256}. A snapshot of format 1 may lack it.
+_FILES = "code_files.json"
 
 _Results = tuple[Spec, ...]
 
@@ -60,7 +62,9 @@ def restore_code(graph: CheckedGraph, packages: Packages, snapshot: bytes) -> No
     def missing(op: UserCode) -> _Results:
         raise StateError(f"{op.node.label}: the snapshot lacks its types. Register again with refresh.")
 
-    load_code(graph, packages)
+    if graph.user_code:
+        with packages.importing([op.path for op in graph.user_code], code_in(snapshot)):
+            load_code(graph, packages)
     recall_types(graph, types_in(snapshot))
     _type_each(graph, {}, missing)
 
@@ -78,18 +82,25 @@ def dump_types(graph: CheckedGraph) -> bytes:
     return json.dumps({key: [[s.dtype.name, s.shape, s.layout] for s in own] for key, own in typed.items()}).encode()
 
 
-def with_types(snapshot: bytes, types: bytes) -> bytes:
-    if types == b"{}":
-        return snapshot
+def with_code(snapshot: bytes, types: bytes, files: Mapping[str, str]) -> bytes:
     buffer = io.BytesIO(snapshot)
     with zipfile.ZipFile(buffer, "a") as archive:
-        archive.writestr(zipfile.ZipInfo(_MEMBER), types)  # without a date, so that equal snapshots have equal bytes
+        for member, text in ((_TYPES, types), (_FILES, json.dumps(files).encode())):
+            archive.writestr(zipfile.ZipInfo(member), text)  # without a date, so that equal snapshots have equal bytes
     return buffer.getvalue()
 
 
 def types_in(snapshot: bytes) -> bytes:
+    return _member(snapshot, _TYPES)
+
+
+def code_in(snapshot: bytes) -> dict[str, str]:
+    return json.loads(_member(snapshot, _FILES))
+
+
+def _member(snapshot: bytes, name: str) -> bytes:
     with zipfile.ZipFile(io.BytesIO(snapshot)) as archive:
-        return archive.read(_MEMBER) if _MEMBER in archive.namelist() else b"{}"
+        return archive.read(name) if name in archive.namelist() else b"{}"
 
 
 def _spec_from(dtype: str, shape: list[int | None], layout: str) -> Spec:
@@ -107,7 +118,7 @@ def _type_each(graph: CheckedGraph, fed: Mapping[str, Spec], try_out: Callable[[
             if op.results not in (None, results):
                 raise ArgumentError(
                     f"{op.path} describes another output here than where the pipeline was registered. Give every "
-                    "worker the same release of its package, and register again with refresh."
+                    "worker the same release of its package, and register again."
                 )
         if op.results is None:
             op.results = results or try_out(op)

@@ -49,6 +49,7 @@ class Skipped(NamedTuple):
     row: int
     entry: int  # its index in the data set
     reason: str
+    is_mismatch: bool = False
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.core import Engine
 from feedline_server.engine.dataset import sample_count
 from feedline_server.engine.prefetch import Job
-from feedline_server.engine.program import Computed, Program
+from feedline_server.engine.program import BadSampleError, Computed, Program
+from feedline_server.engine.skipping import NoStandInError
 from feedline_server.graph.context import Skipped
 from feedline_server.worker.footprint import SPARE_SLOTS, Tariff
 from feedline_server.worker.producer import Producer
@@ -48,7 +49,8 @@ def serve_feed(requests: Iterator[wire.FeedRequest], station: Station) -> Genera
     if (on_error := first.open.on_error) not in wire.OnError.values():
         raise ArgumentError(f"the worker does not know on_error {on_error}.")
     with contextlib.ExitStack() as stack:
-        program = stack.enter_context(versions.using(check_pipeline_name(first.open.pipeline), first.open.version))
+        name = check_pipeline_name(first.open.pipeline)
+        program = stack.enter_context(versions.using(name, first.open.version, first.open.digest))
         if not isinstance(program, Program):
             raise ArgumentError(
                 f"pipeline '{first.open.pipeline}' takes inputs from its caller, and a loader sends none. "
@@ -185,7 +187,10 @@ class _Delivery:
                 facts = {"pipeline": self._pipeline, "error": kind, "reason": str(error)}
                 unforeseen = None if isinstance(error, FeedlineError) else error
                 log.warning("a batch failed in '%(pipeline)s': %(reason)s", facts, exc_info=unforeseen)
-                return wire.FeedResponse(failure=wire.Failure(ticket=job.ticket, type=kind, message=message))
+                failure = wire.Failure(ticket=job.ticket, type=kind, message=message)
+                if isinstance(error, BadSampleError | NoStandInError) and error.mismatch is not None:
+                    failure.mismatches.append(error.mismatch)
+                return wire.FeedResponse(failure=failure)
 
     def _deliver(self, job: Job[Slot]) -> wire.Batch:
         batch, slot = job.batch, job.destination
@@ -210,6 +215,7 @@ class _Delivery:
             indices=self._program.indices(batch.task).tobytes(),
             mask=mask.tobytes(),
             bad_samples=[self._bad_sample(skipped) for skipped in batch.task.skipped],
+            mismatches=[skipped.entry for skipped in batch.task.skipped if skipped.is_mismatch],
             times=wire.StageTimes(
                 storage_seconds=storage,
                 host_seconds=job.host_seconds - early - storage,

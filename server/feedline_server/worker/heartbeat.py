@@ -13,13 +13,13 @@ from typing import Any
 
 from feedline._rest import ControlPlane
 from feedline._status import encode_error
-from feedline.errors import FeedlineError, UnavailableError
-from feedline_server.data.listing import Progress
+from feedline.errors import FeedlineError, NotFoundError, StateError, UnavailableError
+from feedline_server.data.listing import Listing, Progress
 from feedline_server.data.roots import Roots
-from feedline_server.data.snapshot import dump_snapshot
+from feedline_server.data.snapshot import dump_snapshot, load_snapshot
 from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.dataset import list_dataset
-from feedline_server.engine.user_code import with_types
+from feedline_server.engine.user_code import with_code
 from feedline_server.worker.screen import Screen
 from feedline_server.worker.versions import fetch_graph
 
@@ -78,10 +78,11 @@ class Heartbeat:
         def progress(count: int) -> None:
             self._listed[version] += count
 
+        log.info("this worker is listing the data set of '%(pipeline)s'", {"pipeline": pipeline})
         path = f"/internal/v1/versions/{version}"
         try:
             try:
-                snapshot = self._snapshot(fetch_graph(self._control, pipeline, version), progress)
+                snapshot = self._snapshot(fetch_graph(self._control, pipeline, version)[0], path, progress)
                 self._report(pipeline, f"{path}/snapshot", content=snapshot)
             except UnavailableError:
                 raise
@@ -96,10 +97,13 @@ class Heartbeat:
         finally:
             del self._listed[version]
 
-    def _snapshot(self, graph: CheckedGraph, progress: Progress) -> bytes:
+    def _snapshot(self, graph: CheckedGraph, path: str, progress: Progress) -> bytes:
         self._screen.require_allowed(graph)  # before a listing, which may take minutes
-        snapshot = dump_snapshot(list_dataset(graph, self._roots, progress))
-        return with_types(snapshot, self._screen.learn_types(graph, snapshot)) if graph.user_code else snapshot
+        earlier: list[Listing] = []
+        with contextlib.suppress(NotFoundError, StateError):  # there is none, or it is damaged
+            earlier = load_snapshot(self._control.request("GET", f"{path}/earlier-snapshot").content)
+        snapshot = dump_snapshot(list_dataset(graph, self._roots, progress, earlier))
+        return with_code(snapshot, *self._screen.learn_code(graph, snapshot)) if graph.user_code else snapshot
 
     def _report(self, pipeline: str, path: str, **body: Any) -> None:
         """A listing may have taken many minutes, so it is kept through an outage or a full disk."""

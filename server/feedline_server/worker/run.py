@@ -40,7 +40,7 @@ def serve_run(requests: Requests, station: Station, caller: str, chunk_bytes: in
         call = first.call
         if call.suspicion not in wire.Suspicion.values():
             raise ArgumentError(f"the worker does not know suspicion {call.suspicion}.")
-        with station.versions.using(check_pipeline_name(call.pipeline), call.version) as programs:
+        with station.versions.using(check_pipeline_name(call.pipeline), call.version, call.digest) as programs:
             if not isinstance(programs, FedPrograms):
                 raise ArgumentError(f"pipeline '{call.pipeline}' takes no inputs. Read it with Feed, as a loader does.")
             run = _Run(call, programs, station, station.turn_of(caller))

@@ -29,7 +29,7 @@ from feedline_server.worker.nursery import Nursery
 from feedline_server.worker.taster import (
     GPU_BROKE,
     MOST_LEARNING_SECONDS,
-    ask_for_types,
+    ask_about_code,
     send_program,
     send_task,
     taste,
@@ -69,15 +69,15 @@ class Screen:
             with blaming(op.node.label):
                 self._packages.require_allowed(op.path)
 
-    def learn_types(self, graph: CheckedGraph, snapshot: bytes) -> bytes:
-        """Have a taster load a new version's user code, and find its types."""
+    def learn_code(self, graph: CheckedGraph, snapshot: bytes) -> tuple[bytes, dict[str, str]]:
+        """Have a taster load a new version's user code, and find its types and its files."""
         with self._lock:
             if self._taster:
                 self._dismiss()
             self._taster = self._nursery.start()
             try:
                 with contextlib.suppress(EOFError, ConnectionError):
-                    return ask_for_types(self._taster, graph, snapshot)
+                    return ask_about_code(self._taster, graph, snapshot)
             finally:
                 status = self._dismiss()
         fate = f"takes more than {MOST_LEARNING_SECONDS} s" if status == -signal.SIGALRM else _killing(status)
@@ -91,7 +91,7 @@ class Screen:
             fed: dict[str, Any] = {value: batch.part(slice(row, row + 1)) for value, batch in task.fed.items()}
             if harm := self._harm(program, replace(task.part([row]), fed=fed), with_gpu):
                 with program.naming_samples(task):
-                    remedy = "Do not send it again" if fed else "Repair or remove it, and register with refresh"
+                    remedy = "Do not send it again" if fed else "Repair or remove it, and register the pipeline again"
                     error = SampleError(row, f"making it {harm}. {remedy}.")
                     error.label = "the pipeline"
                     raise error

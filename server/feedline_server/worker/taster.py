@@ -4,7 +4,7 @@ A message is JSON: either a pipeline, which its snapshot follows, or the rows of
 Each is answered with an empty message, if the process is still there to do so.
 
 A user's code is first run here too, when its pipeline is registered: a crash there would otherwise kill each worker in
-turn that takes up the listing. That pipeline is answered with the types of the code's outputs, or with an error.
+turn that takes up the listing. That pipeline is answered with the code's files and output types, or with an error.
 """
 
 import contextlib
@@ -27,8 +27,9 @@ from feedline_server.engine.core import Engine
 from feedline_server.engine.dataset import attach_dataset
 from feedline_server.engine.device import Gpu
 from feedline_server.engine.program import Program
-from feedline_server.engine.user_code import dump_types, learn_types, load_code, restore_code, with_types
+from feedline_server.engine.user_code import dump_types, learn_types, load_code, restore_code, with_code
 from feedline_server.graph.context import Task
+from feedline_server.ops.user.files import code_files, watch_code
 from feedline_server.ops.user.packages import Packages
 from feedline_server.worker.fed import receive_inputs, receive_specs, send_inputs, send_specs
 
@@ -45,18 +46,18 @@ def send_program(taster: Connection, program: Program, with_gpu: bool) -> None:
     order = {"graph": program.graph.document.to_json(), "on_gpu": program.on_gpu, "with_gpu": with_gpu}
     taster.send_bytes(json.dumps(order).encode())
     snapshot = dump_snapshot([reader.listing for reader in program.graph.readers], compress=False)
-    taster.send_bytes(with_types(snapshot, dump_types(program.graph)))
+    taster.send_bytes(with_code(snapshot, dump_types(program.graph), {}))
     send_specs(taster, program)
     taster.recv_bytes()
 
 
-def ask_for_types(taster: Connection, graph: CheckedGraph, snapshot: bytes) -> bytes:
-    """As `dump_types` gives them. The process ends after this."""
+def ask_about_code(taster: Connection, graph: CheckedGraph, snapshot: bytes) -> tuple[bytes, dict[str, str]]:
+    """Its types, as `dump_types` gives them, and its files' digests. The process ends after this."""
     taster.send_bytes(json.dumps({"graph": graph.document.to_json(), "learn": True}).encode())
     taster.send_bytes(snapshot)
-    if isinstance(error := json.loads(answer := taster.recv_bytes()), list):
-        raise decode_error(*error)
-    return answer
+    if isinstance(answer := json.loads(taster.recv_bytes()), list):
+        raise decode_error(*answer)
+    return answer["types"].encode(), answer["files"]
 
 
 def send_task(taster: Connection, task: Task) -> None:
@@ -76,7 +77,7 @@ def taste(roots: Roots, packages: Packages, threads: int | None, device_id: int,
         graph = CheckedGraph(order["graph"])
         attach_dataset(graph, load_snapshot(snapshot := worker.recv_bytes()), roots)
         if order.get("learn"):
-            worker.send_bytes(_types_or_error(graph, packages, Engine(None, threads)))
+            worker.send_bytes(json.dumps(_findings_or_error(graph, packages, Engine(None, threads))).encode())
             return
         restore_code(graph, packages, snapshot)
         engine = Engine(Gpu(device_id) if order["with_gpu"] else None, threads)
@@ -90,14 +91,17 @@ def taste(roots: Roots, packages: Packages, threads: int | None, device_id: int,
             worker.send_bytes(b"")
 
 
-def _types_or_error(graph: CheckedGraph, packages: Packages, engine: Engine) -> bytes:
+def _findings_or_error(graph: CheckedGraph, packages: Packages, engine: Engine) -> object:
     signal.alarm(MOST_LEARNING_SECONDS)
+    used = watch_code()
     try:
         load_code(graph, packages)
         learn_types(graph, engine)
     except FeedlineError as error:
-        return json.dumps(encode_error(error)).encode()
-    return dump_types(graph)
+        return encode_error(error)
+    imported, opened = used()
+    files = code_files([*(op.module for op in graph.user_code), *imported], packages.allowed, opened)
+    return {"types": dump_types(graph).decode(), "files": files}
 
 
 def _make(engine: Engine, program: Program, task: Task) -> None:

@@ -23,11 +23,13 @@ from feedline_server.worker.fed import FedPrograms
 _MOST_IDLE_VERSIONS = 16
 _LONGEST_ID = 80
 
-_Key = tuple[str, str]  # a pipeline's name and a version's id
+_Key = tuple[str, str, str]  # a pipeline's name, and a version's id and digest
 
 
-def fetch_graph(control: ControlPlane, name: str, version: str) -> CheckedGraph:
-    return CheckedGraph(control.json("GET", f"/v1/pipelines/{name}", params={"version": version})["graph"])
+def fetch_graph(control: ControlPlane, name: str, version: str, digest: str = "") -> tuple[CheckedGraph, str]:
+    """And the version that it is from, which is another with the digest if this one is gone."""
+    found = control.json("GET", f"/v1/pipelines/{name}", params={"version": version, "digest": digest or None})
+    return CheckedGraph(found["graph"]), found["version"]
 
 
 class _Entry:
@@ -59,18 +61,19 @@ class Versions:
         return len(self._entries)
 
     @contextlib.contextmanager
-    def using(self, name: str, version: str) -> Iterator[Program | FedPrograms]:
+    def using(self, name: str, version: str, digest: str) -> Iterator[Program | FedPrograms]:
         """The version stays loaded, and keeps its cached files, for the length of the block."""
-        if not (version.isascii() and version.isalnum() and len(version) <= _LONGEST_ID):
+        if not (version.isascii() and version.isalnum() and max(len(version), len(digest)) <= _LONGEST_ID):
             raise NotFoundError(f"pipeline '{name}' has no version {version[:_LONGEST_ID]!r}.")
+        key = name, version, digest
         with contextlib.ExitStack() as stack:
             with self._lock:
-                entry = self._entries.setdefault((name, version), _Entry())
-                self._idle_since.pop((name, version), None)
+                entry = self._entries.setdefault(key, _Entry())
+                self._idle_since.pop(key, None)
                 entry.users += 1
-            stack.callback(self._leave, (name, version))
+            stack.callback(self._leave, key)
             with entry.loading:
-                entry.program = entry.program or self._load(name, version, entry.account)
+                entry.program = entry.program or self._load(*key, entry.account)
             for reader in entry.program.graph.readers:
                 if reader.shelf:
                     stack.enter_context(reader.shelf.in_use())
@@ -104,8 +107,8 @@ class Versions:
         if len(self._idle_since) > _MOST_IDLE_VERSIONS:
             self.unload_oldest()
 
-    def _load(self, name: str, version: str, account: Account) -> Program | FedPrograms:
-        graph = fetch_graph(self._control, name, version)
+    def _load(self, name: str, version: str, digest: str, account: Account) -> Program | FedPrograms:
+        graph, version = fetch_graph(self._control, name, version, digest)
         snapshot = self._control.request("GET", f"/internal/v1/versions/{version}/snapshot").content
         listings = load_snapshot(snapshot)
         nbytes = sum(listing.nbytes for listing in listings)

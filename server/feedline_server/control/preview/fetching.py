@@ -21,7 +21,7 @@ from feedline._endpoint import Endpoint
 from feedline._link import DirectLink, ending_of
 from feedline._order import Rows
 from feedline._span import Span
-from feedline._status import decode_error
+from feedline._status import OtherCodeError, decode_error
 from feedline._suspects import Suspects
 from feedline._unpack import spans_of
 from feedline.errors import AccessError, FeedlineError, LimitError, UnavailableError
@@ -105,7 +105,7 @@ class Fetcher:
                     failures.append(
                         UnavailableError(f"the control plane cannot call the worker at {worker['address']}: {error}")
                     )
-                except UnavailableError as error:
+                except (UnavailableError, OtherCodeError) as error:
                     failures.append(error)
                     break
             if not self._deadline.left:
@@ -114,7 +114,7 @@ class Fetcher:
 
     def _take(self, stream: "_Stream", order: Order, use: Callable[[Sample], T], results: list[T]) -> None:
         names = [output["name"] for output in order.description["outputs"]]
-        stream.open(order.description["name"], order.description["version"])
+        stream.open(order.description["name"], order.description["version"], order.description["digest"])
         for rows in order.batches:
             wanted = range(order.positions.start + len(results), min(order.positions.stop, rows.start + rows.count))
             if not wanted:
@@ -169,9 +169,10 @@ class _Stream:
         self._timer.daemon = True
         self._timer.start()
 
-    def open(self, name: str, version: str) -> None:
+    def open(self, name: str, version: str, digest: str | None) -> None:
         grpc_only = wire.TRANSPORT_GRPC
-        self._send(open=wire.Open(pipeline=name, version=version, transports=[grpc_only], on_error=wire.ON_ERROR_SKIP))
+        wanted = {"pipeline": name, "version": version, "digest": digest}
+        self._send(open=wire.Open(transports=[grpc_only], on_error=wire.ON_ERROR_SKIP, **wanted))
         self._receive("opened")
         self._send(start=wire.Start(transport=grpc_only))
 

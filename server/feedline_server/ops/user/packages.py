@@ -1,16 +1,20 @@
 """The one place where an import path from a pipeline becomes code."""
 
+import contextlib
 import importlib
 import os
 import socket
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from feedline._schema import brief
+from feedline._status import OtherCodeError
 from feedline._user_code import named_here, packages_in, require_importable
 from feedline.custom import Operator
 from feedline.errors import ArgumentError
 from feedline_server.ops.user.faults import described
+from feedline_server.ops.user.files import code_files, digest_of
 
 
 def is_operator(code: object) -> bool:
@@ -22,6 +26,7 @@ class Packages:
 
     def __init__(self, allowed: Sequence[str] = ()) -> None:
         self.allowed = tuple(allowed)
+        self._in_memory: dict[str, str] = {}  # the digest that each file had when its code was imported
 
     def require_allowed(self, path: str) -> None:
         """As far as the path shows. It imports nothing."""
@@ -31,6 +36,22 @@ class Packages:
             raise ArgumentError(f"{path} is not in an allowed package. {self._way_out(module.partition('.')[0])}")
         if name.startswith("__"):
             raise ArgumentError(f"{path} is a name of Python's own, which a pipeline may not call.")
+
+    @contextlib.contextmanager
+    def importing(self, paths: Sequence[str], files: Mapping[str, str]) -> Iterator[None]:
+        """For a block that finds these paths. It raises unless this process would then run the code of `files`."""
+        modules = [path.partition(":")[0] for path in paths]
+        importlib.invalidate_caches()
+        if files and all(map(self._allows, modules)) and any(map(digest_of, files)):  # or else `find` says more
+            self._require_same(files)
+        present = files or code_files(filter(self._allows, modules), self.allowed)
+        try:
+            yield
+        finally:
+            # A failed import may leave its package behind.
+            loaded = {name: sha for name, sha in present.items() if name.split("/")[0].split(".")[0] in sys.modules}
+            self._in_memory = loaded | self._in_memory
+        self._in_memory = dict(present) | self._in_memory
 
     def find(self, path: str, value: str) -> Any:
         """The code of the node whose first output is `value`."""
@@ -45,6 +66,20 @@ class Packages:
         if isinstance(found, type) and not is_operator(found):  # its constructor may be inherited from anywhere
             raise ArgumentError(f"{path} is a class, and no feedline.custom.Operator. Wrap it in a function.")
         return found
+
+    def _require_same(self, files: Mapping[str, str]) -> None:
+        for name, wanted in files.items():
+            if (on_disk := digest_of(name)) != wanted and self._in_memory.get(name) != wanted:
+                raise OtherCodeError(
+                    f"{self._who} has other code than this version was registered with: {name} "
+                    f"{'differs' if on_disk else 'is missing'}. Install that release there, or register the pipeline "
+                    "again once all workers have the new one."
+                )
+            if self._in_memory.get(name, wanted) != wanted:
+                raise OtherCodeError(
+                    f"{self._who} has other code than this version was registered with: it imported {name} before "
+                    "that was changed. Restart the worker."
+                )
 
     def _allows(self, module: object) -> bool:
         return isinstance(module, str) and any(f"{module}.".startswith(f"{name}.") for name in self.allowed)

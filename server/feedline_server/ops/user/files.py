@@ -1,0 +1,98 @@
+"""The files that a user's code consists of, each under its path from the folder that Python imports it from."""
+
+import ast
+import contextlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from feedline._user_code import file_digest
+
+_INSTALLED = {"site-packages", "dist-packages"}
+_NOT_THE_USERS = {"feedline", "feedline_server", "__main__", *sys.stdlib_module_names}
+
+
+def digest_of(name: str) -> str | None:
+    """None if this process would not find the file."""
+    path = _locate(name)
+    return file_digest(path) if path else None
+
+
+def code_files(modules: Iterable[str], packages: Collection[str], opened: Iterable[str] = ()) -> dict[str, str]:
+    """The digests of these modules, of those they import, of the kernels beside them and of their `opened` data files.
+
+    Of what is installed only `packages` count, since the rest are libraries.
+    """
+    tops = {package.partition(".")[0] for package in packages}
+    waiting, seen, paths = list(modules), set[str](), dict[str, Path]()
+    while waiting:
+        if (module := waiting.pop()) in seen or module.partition(".")[0] in _NOT_THE_USERS:
+            continue
+        seen.add(module)
+        waiting.append(module.rpartition(".")[0] or module)
+        name, path = _file_of(module)
+        if path and (module.partition(".")[0] in tops or _INSTALLED.isdisjoint(path.parts)):
+            paths[name] = path
+            waiting += _imports_in(path, module if path.stem == "__init__" else module.rpartition(".")[0])
+    for name, path in list(paths.items()):
+        if path.stem == "__init__":
+            # A kernel's source may be read only where there is a GPU.
+            beside = [*path.parent.glob("*.cu"), *path.parent.glob("*.cuh"), *map(Path, opened)]
+            inside = (file for file in beside if file.is_relative_to(path.parent) and file.is_file())
+            paths |= {(Path(name).parent / file.relative_to(path.parent)).as_posix(): file for file in inside}
+    return {name: file_digest(path) for name, path in sorted(paths.items()) if "__pycache__" not in path.parts}
+
+
+def watch_code() -> Callable[[], tuple[list[str], list[str]]]:
+    """Returns what tells the modules imported and the files read from now on. Only for a process that will soon end."""
+    before, opened = set(sys.modules), set[str]()
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(arguments[0], str) and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
+            opened.add(os.path.abspath(arguments[0]))
+
+    sys.addaudithook(note)
+    return lambda: (sorted(set(sys.modules) - before), sorted(opened))
+
+
+def _file_of(module: str) -> tuple[str, Path | None]:
+    stem = module.replace(".", "/")
+    if "/" not in stem and (spec := _spec_of(module)) and spec.submodule_search_locations is None:
+        name = os.path.basename(spec.origin or "")
+        return name, _locate(name)
+    suffixes = [*importlib.machinery.EXTENSION_SUFFIXES, ".py", ".pyc"]
+    names = [f"{stem}/__init__.py", *(stem + suffix for suffix in suffixes)]
+    return next(((name, path) for name in names if (path := _locate(name))), ("", None))
+
+
+def _locate(name: str) -> Path | None:
+    top, _, rest = name.partition("/")
+    if not (spec := _spec_of(top.partition(".")[0])):
+        return None
+    if rest:
+        places = [Path(folder, rest) for folder in spec.submodule_search_locations or ()]
+    else:
+        places = [Path(spec.origin)] if spec.origin and os.path.basename(spec.origin) == name else []
+    return next((Path(os.path.abspath(place)) for place in places if place.is_file()), None)
+
+
+def _spec_of(top: str) -> importlib.machinery.ModuleSpec | None:
+    """For a name without dots this imports nothing."""
+    with contextlib.suppress(ImportError, ValueError):
+        return importlib.util.find_spec(top)
+    return None
+
+
+def _imports_in(path: Path, package: str) -> Iterator[str]:
+    """Also those inside functions, which no trial need have reached."""
+    with contextlib.suppress(SyntaxError, ImportError, ValueError):
+        for node in ast.walk(ast.parse(path.read_bytes() if path.suffix == ".py" else "")):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                origin = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{origin}.{alias.name}" for alias in node.names)
