@@ -13,19 +13,24 @@ from feedline._bad_samples import BadSample, Skips
 from feedline._batch import Batch
 from feedline._check import check_samples
 from feedline._credentials import Credentials, PathLike
-from feedline._discovery import wait_until_ready
+from feedline._discovery import Wanted, describe, wait_until_ready
+from feedline._job import JOB_HEADER, claimant
 from feedline._loader import Loader
+from feedline._ranks import known_ranks
 from feedline._rest import DEFAULT_URL, ControlPlane
 from feedline._runner import Runner
 from feedline._samples import look_up
 from feedline._schema import brief, check_value
 from feedline._settings import check_pipeline_name
+from feedline._user_code import require_same_code
 from feedline.errors import ArgumentError
 from feedline.pipeline import Pipeline
 from feedline.v1 import worker_pb2 as wire
 
 # How long the control plane gives a preview. A new worker may spend one of these minutes compiling.
 PREVIEW_SECONDS = 120
+
+_registered_here: dict[str, dict[str, Wanted]] = {}  # by URL and name
 
 
 class Client:
@@ -44,7 +49,7 @@ class Client:
         url = os.environ.get("FEEDLINE_CONTROL", DEFAULT_URL) if url is None else url
         credentials = Credentials.resolve(token, ca_cert, client_cert, client_key)
         self._control = ControlPlane(url, _check_timeout(timeout), credentials)
-        self._own_shards: dict[str, str] = {}
+        self._own: dict[str, Wanted] = {}  # the version that it last registered under each name
 
     @property
     def url(self) -> str:
@@ -55,15 +60,16 @@ class Client:
         name: str,
         pipeline: Pipeline | Mapping[str, Any] | bytes | str,
         *,
-        refresh: bool = False,
+        refresh: bool = True,
         progress: Callable[[int], None] | None = None,
     ) -> dict[str, Any]:
         """Register a pipeline, wait until it is ready, and return its description.
 
         Args:
-            name: What loaders will ask for. The same graph again keeps its version.
+            name: What loaders will ask for. This client's own then get the version that is returned here.
             pipeline: A Pipeline, its JSON form as a dictionary or as text, or DALI's serialized bytes.
-            refresh: List the data set again. If it has changed, that makes a new version.
+            refresh: List the data set again. The same graph, files and code keep their version. False takes the
+                listing that is stored for this graph, if there is one.
             progress: Called with the number of samples found so far, while a long listing runs.
                 By default a terminal shows the number.
         """
@@ -71,24 +77,24 @@ class Client:
         _refuse_callbacks(pipeline)
         if isinstance(pipeline, Pipeline):
             pipeline._share()
+        who = claimant(*known_ranks())
         accepted = self._control.json(
             "PUT",
             f"/v1/pipelines/{name}",
             content=_as_json(pipeline),
-            headers={"content-type": "application/json"},
+            headers={"content-type": "application/json"} | ({JOB_HEADER: json.dumps(who)} if who else {}),
             params={"refresh": refresh, "wait": min(1.0, self._control.timeout / 2)},
         )
         line = _ProgressLine(name)
         try:
-            ready = wait_until_ready(self._control, name, accepted["version"], self._control.timeout, progress or line)
+            ready = wait_until_ready(self._control, name, Wanted.of(accepted), self._control.timeout, progress or line)
         finally:
             line.clear()
         for warning in ready["warnings"]:
             warnings.warn(f"pipeline '{name}': {warning}", stacklevel=2)
-        # Each rank registers its own shard under the one name, so the newest version may be another rank's.
-        self._own_shards.pop(name, None)
-        if ready["sharding"]["num_shards"] > 1:
-            self._own_shards[name] = ready["version"]
+        if any(call.code is not None for call in _calls_of(pipeline)):
+            require_same_code(name, ready["code"])
+        self._own[name] = _registered_here.setdefault(self.url, {})[name] = Wanted.of(ready)
         return ready | {"graph": accepted["graph"]}
 
     def loader(
@@ -119,7 +125,7 @@ class Client:
             rank: This trainer's number. The default comes from `torch.distributed`, else `RANK`, else
                 `jax.distributed`, else is 0.
             world_size: How many trainers share each epoch; likewise, with `WORLD_SIZE` and 1.
-            version: The default is the newest.
+            version: The default is the one that this client registered, or else the newest. A job's ranks agree on it.
             batch_size: For this rank. The default is the pipeline's.
             seed: The default is the pipeline's.
             last_batch: A short last step is "partial", or gets masked rows with "pad", or is left out with "drop".
@@ -142,7 +148,7 @@ class Client:
             check_pipeline_name(name),
             rank=rank,
             world_size=world_size,
-            version=self._own_shards.get(name) if version is None else check_value("version", version, "str"),
+            wanted=self._wanted(name, version),
             batch_size=batch_size,
             seed=seed,
             last_batch=last_batch,
@@ -172,7 +178,7 @@ class Client:
 
         Args:
             name: The name of a pipeline with at least one `external_source`.
-            version: The default is the newest. The runner stays on it.
+            version: The default is the one that this client registered, or else the newest. The runner stays on it.
             layouts: For inputs whose source declares none, the names of their axes, such as `{"images": "HWC"}`.
             ragged: The outputs, by name or position, to give as lists of samples; True for all.
             framework: "numpy", "cupy", "torch" or "jax".
@@ -182,7 +188,7 @@ class Client:
         return Runner(
             self._control,
             check_pipeline_name(name),
-            version=self._own_shards.get(name) if version is None else check_value("version", version, "str"),
+            wanted=self._wanted(name, version),
             layouts=layouts,
             ragged=ragged,
             framework=framework,
@@ -207,7 +213,7 @@ class Client:
 
         Args:
             name: The pipeline's name.
-            version: The default is the newest.
+            version: The default is the one that this client registered, or else the newest.
             workers: The most workers to use at once, as for a loader.
             progress: Called with how many samples have been checked, and how many there are.
         """
@@ -216,7 +222,7 @@ class Client:
             check_pipeline_name(name),
             rank=0,
             world_size=1,
-            version=None if version is None else check_value("version", version, "str"),
+            wanted=self._wanted(name, version),
             skips=Skips(wire.ON_ERROR_LIST),
             workers=workers,
             helper=False,
@@ -231,11 +237,9 @@ class Client:
     def samples(self, name: str, indices: Any, version: str | None = None) -> list[dict[str, Any] | None]:
         """The `index`, `name` (path or key), `file` (that it is part of) and `label` of each, or None for -1.
 
-        Indices belong to one version. The default is the newest, so pass a running loader's own.
+        Indices belong to one version. The default is a new loader's, so pass a running loader's own.
         """
-        path = f"/v1/pipelines/{check_pipeline_name(name)}"
-        version = version or self._control.json("GET", path, params={"graph": False})["version"]
-        return look_up(self._control, name, version, indices)
+        return look_up(self._control, name, self._described(name, version, graph=False)["version"], indices)
 
     def preview(
         self,
@@ -251,14 +255,15 @@ class Client:
 
         Args:
             name: The pipeline's name.
-            version: The default is the newest.
+            version: The default is the one that this client registered, or else the newest.
             count: How many samples, up to 64.
             start: The first one's position in the epoch.
             epoch: The epoch.
             seed: The default is the pipeline's.
         """
         path = f"/v1/pipelines/{check_pipeline_name(name)}/preview.png"
-        version = self._own_shards.get(name) if version is None else version
+        if version is None and name in self._own:
+            version = self._described(name, None, graph=False)["version"]
         wanted = {"version": version, "count": count, "start": start, "epoch": epoch, "seed": seed}
         return self._control.request("GET", path, self._control.timeout + PREVIEW_SECONDS, params=wanted).content
 
@@ -275,10 +280,29 @@ class Client:
         return self._control.json("GET", "/v1/loaders")
 
     def delete(self, name: str, version: str | None = None) -> None:
-        """Delete a pipeline with all its versions, or one version. Running loaders go on."""
+        """Delete a pipeline with all its versions, or one version. Running loaders go on while their workers do."""
         self._control.request("DELETE", f"/v1/pipelines/{check_pipeline_name(name)}", params={"version": version})
-        if version in (None, self._own_shards.get(name)):
-            self._own_shards.pop(name, None)
+        for own in (self._own, _registered_here.get(self.url, {})):
+            if name in own and version in (None, own[name].version):
+                del own[name]
+
+    def _wanted(self, name: str, version: str | Wanted | None) -> Wanted:
+        if isinstance(version, Wanted):  # from a plugin
+            return version
+        if version is None:
+            return self._own.get(name, Wanted())
+        return Wanted(check_value("version", version, "str"), is_fixed=True)
+
+    def _described(self, name: str, version: str | Wanted | None, graph: bool = True) -> dict[str, Any]:
+        """The version that a loader would start from."""
+        return describe(self._control, check_pipeline_name(name), self._wanted(name, version), graph)
+
+
+def client_for(url: str) -> Client:
+    """For a plugin that is given a URL. Its own versions are those that any client of this process has registered."""
+    client = Client(url)
+    client._own = _registered_here.setdefault(client.url, {})
+    return client
 
 
 def connect(
@@ -323,9 +347,13 @@ def _check_timeout(timeout: Any) -> float:
     return check_value("timeout", timeout, "float", minimum=0.001, maximum=1_000_000)
 
 
+def _calls_of(pipeline: Any) -> Iterable[Any]:
+    return pipeline._graph.calls if isinstance(pipeline, Pipeline) and pipeline._graph else ()
+
+
 def _refuse_callbacks(pipeline: Any) -> None:
     """The JSON form leaves them out, so a worker would take such a source for an input."""
-    for call in pipeline._graph.calls if isinstance(pipeline, Pipeline) and pipeline._graph else ():
+    for call in _calls_of(pipeline):
         if call.op == "external_source" and call.feed:
             raise ArgumentError(
                 f"fn.external_source ({call.source}): a worker cannot call into your program. Replace 'source' with a "

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from feedline._choice import MOST_BY_DEFAULT, Preference, Worker, job_number, kind_to_use
+from feedline._copies import Copies
 from feedline._cuda import CudaDevice, cuda_device
 from feedline._deadline import Deadline
 from feedline._directory import Directory
@@ -24,11 +25,20 @@ from feedline._pool import WorkerPool
 from feedline._reporter import Reporter
 from feedline._rest import ControlPlane
 from feedline._schema import check_value
-from feedline._scout import Scout
+from feedline._scout import LEFT_OUT, Scout
+from feedline._status import OtherCodeError
 from feedline._stream import Route, WorkerStream
 from feedline._suspects import Suspects
 from feedline._transports import NEAR_BUT_UNSHARED, TRANSPORTS
-from feedline.errors import AccessError, DeviceError, FeedlineError, LimitError, TransportError, UnavailableError
+from feedline.errors import (
+    AccessError,
+    DeviceError,
+    FeedlineError,
+    LimitError,
+    NotFoundError,
+    TransportError,
+    UnavailableError,
+)
 from feedline.v1 import worker_pb2 as wire
 
 log = logging.getLogger("feedline")
@@ -39,6 +49,8 @@ _LEAST_BYTES_FOR_A_HELPER = 1 << 22
 _GATHER_SECONDS = 1.0
 # How long the control plane may take to name its workers, while the last list could be tried instead.
 _LOOK_SECONDS = 2.0
+# Another worker may not fail so. One that has the version loaded still serves it after it is deleted.
+_OF_ONE_WORKER = UnavailableError, TransportError, LimitError, AccessError, NotFoundError, OtherCodeError
 
 
 class Dialer:
@@ -96,7 +108,8 @@ class Dialer:
                 gpu_uuid = cuda_device(ordinal).uuid
         name, version = description["name"], description["version"]
         job, report = job_number(version, seed), functools.partial(getattr, self._reporter, "latest")
-        route = Route(name, version, transports, ordinal, upload_to, self._timeout, self._on_error, report)
+        digest = description["digest"]
+        route = Route(name, version, digest, transports, ordinal, upload_to, self._timeout, self._on_error, report)
         open_stream = functools.partial(self._open, route, _may_be_large(description, batch_size))
         why = lost.ending if lost else None
         workers = self._directory.workers if lost else self._directory.refresh(max(deadline.left, POLL_SECONDS))
@@ -107,20 +120,30 @@ class Dialer:
             for address in sorted(preference.ranked(workers), key=lambda at: lost is not None and at == lost.address):
                 try:
                     first = open_stream(listed[address], max(deadline.left, POLL_SECONDS))
-                except (UnavailableError, TransportError, LimitError, AccessError) as error:
+                except _OF_ONE_WORKER as error:
                     failures[address] = error
                     if not deadline.left:
                         break
                     continue
                 self._kind = preference.kind
+                for other, refusal in failures.items():
+                    if isinstance(refusal, OtherCodeError):
+                        log.warning(LEFT_OUT, other, refusal)
                 scout = Scout(self._directory, preference, open_stream, first, list(failures))
-                return self._gather(first, scout, workers, 0 if lost else min(_GATHER_SECONDS, deadline.left))
+                copies, seconds = Copies(self._directory, route), 0 if lost else min(_GATHER_SECONDS, deadline.left)
+                return self._gather(first, scout, copies, workers, seconds)
             failure = next(iter(failures.values()), None)
-            if failure and not any(isinstance(other, UnavailableError) for other in failures.values()):
+            # A running loader outlasts a registry that is being filled again, and workers that are being replaced.
+            passing = (UnavailableError, NotFoundError, OtherCodeError) if lost else UnavailableError
+            if failure and not any(isinstance(other, passing) for other in failures.values()):
                 raise failure
+            if failure and not isinstance(failure, UnavailableError) and type(failure) is not type(why):
+                log.warning("the loader waits for a worker that can serve it: %s", failure)
             why = failure or why
             time.sleep(min(POLL_SECONDS, deadline.left))
             if not deadline.left:
+                if isinstance(why, NotFoundError | OtherCodeError):
+                    raise why
                 cause = why or f"no {self._kind or 'live'} worker is up. Start `feedline worker`."
                 raise UnavailableError(f"no worker of {self._control.url} answered within {self._timeout:g} s: {cause}")
             with contextlib.suppress(UnavailableError):
@@ -148,8 +171,10 @@ class Dialer:
             "upload": None if stream.transport == "cuda" else self._upload,
         }
 
-    def _gather(self, first: WorkerStream, scout: Scout, workers: Sequence[Worker], seconds: float) -> WorkerPool:
-        pool = WorkerPool(first, scout, self._own, self._delivered, self._suspects)
+    def _gather(
+        self, first: WorkerStream, scout: Scout, copies: Copies, workers: Sequence[Worker], seconds: float
+    ) -> WorkerPool:
+        pool = WorkerPool(first, scout, self._own, self._delivered, self._suspects, copies)
         try:
             scout.start(workers, seconds)
         except BaseException:

@@ -12,14 +12,22 @@ class Directory:
 
     def __init__(self, control: ControlPlane) -> None:
         self.url = control.url
-        self.workers: Sequence[Worker] = []
+        self.left_out: set[str] = set()  # the ids of those that have other files
+        self._listed: Sequence[Worker] = []
         self._credentials = control.credentials
         self._control: ControlPlane | None = None
+
+    @property
+    def workers(self) -> Sequence[Worker]:
+        """Those that are left out come back when no other of their kind is up, since they check each file."""
+        listed = self._listed
+        kinds = {worker["device"] for worker in listed if worker["id"] not in self.left_out}
+        return [worker for worker in listed if worker["id"] not in self.left_out or worker["device"] not in kinds]
 
     def refresh(self, timeout: float) -> Sequence[Worker]:
         # Not the client's own, whose locks a forked child could find taken by one of the loader's threads.
         self._control = self._control or ControlPlane(self.url, timeout, self._credentials)
-        self.workers = self._control.json("GET", "/v1/workers", timeout)
+        self._listed = self._control.json("GET", "/v1/workers", timeout)
         return self.workers
 
     def endpoint(self, worker: Worker) -> Endpoint:

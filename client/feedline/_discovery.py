@@ -1,8 +1,8 @@
 """Asks the control plane when a pipeline is ready."""
 
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from feedline._rest import ControlPlane
 from feedline._status import decode_error
@@ -11,22 +11,40 @@ from feedline.errors import UnavailableError
 POLL_SECONDS = 0.2
 
 
+class Wanted(NamedTuple):
+    """A version, or the newest. Should it be gone, another with its digest will do."""
+
+    version: str | None = None
+    digest: str | None = None
+    is_fixed: bool = False  # the user has named it, so the job's other ranks may not settle on another
+    is_agreed: bool = False  # they have settled on it already
+
+    @classmethod
+    def of(cls, description: Mapping[str, Any], is_fixed: bool = False) -> "Wanted":
+        return cls(description["version"], description["digest"], is_fixed)
+
+
+def describe(control: ControlPlane, name: str, wanted: Wanted, graph: bool, timeout: float | None = None) -> Any:
+    asked = {"version": wanted.version, "digest": wanted.digest, "graph": graph}
+    return control.json("GET", f"/v1/pipelines/{name}", timeout, params=asked)
+
+
 def wait_until_ready(
     control: ControlPlane,
     name: str,
-    version: str | None,
+    wanted: Wanted,
     timeout: float,
     progress: Callable[[int], None] | None = None,
 ) -> dict[str, Any]:
     """Return the description, without its graph. The timeout runs only while no worker is listing."""
     listed, deadline = 0, time.monotonic() + timeout
     while True:
-        found = control.json("GET", f"/v1/pipelines/{name}", timeout, params={"version": version, "graph": False})
+        found = describe(control, name, wanted, False, timeout)
         if found["status"] == "ready":
             return found
         if found["status"] == "failed":
             raise decode_error(found["error"], found["reason"])
-        version = found["version"]
+        wanted = Wanted(found["version"])
         if found["listed"] is not None:
             deadline = time.monotonic() + timeout
             if progress and found["listed"] != listed:

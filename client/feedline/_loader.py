@@ -1,8 +1,11 @@
 """The Loader: one rank's batches, an epoch for each `for`."""
 
+import contextlib
+import functools
 import itertools
 import logging
 import os
+import threading
 import time
 import warnings
 import weakref
@@ -16,10 +19,11 @@ from feedline._batch import Batch
 from feedline._checkpoint import Checkpoint, check_counter
 from feedline._deadline import Deadline
 from feedline._dialer import Dialer
-from feedline._discovery import POLL_SECONDS, wait_until_ready
+from feedline._discovery import POLL_SECONDS, Wanted, describe, wait_until_ready
 from feedline._frameworks import framework_for
 from feedline._helper import HelperError
 from feedline._inputs import refuse_inputs
+from feedline._job import agree
 from feedline._meter import Meter
 from feedline._order import LAST_BATCH_POLICIES, Rows, Schedule, Sharding
 from feedline._ownership import Ownership
@@ -32,13 +36,13 @@ from feedline._schema import check_value
 from feedline._settings import check_batch_size, check_seed
 from feedline._stream import Arrival
 from feedline._unpack import ragged_positions, spans_of
-from feedline.errors import DataError, NotFoundError, StateError, UnavailableError
+from feedline.errors import DataError, StateError, UnavailableError
 
 log = logging.getLogger("feedline")
 
 
 class Loader:
-    """Get one from `Client.loader`. It serves one thread at a time.
+    """Get one from `Client.loader`. Threads that share it take turns.
 
     Attributes:
         name, version, seed, batch_size: What it was opened with, after defaults.
@@ -54,7 +58,7 @@ class Loader:
         *,
         rank: int | None,
         world_size: int | None,
-        version: str | None,
+        wanted: Wanted,
         skips: Skips,
         workers: int | None,
         helper: bool | None,
@@ -83,6 +87,7 @@ class Loader:
         self._skips = skips
         self._pid = os.getpid()
         self._closed = False
+        self._turn = threading.RLock()
         self._meter = Meter()
         # Each of these is an epoch and an offset in it.
         self._place = (0, 0)  # what a checkpoint records
@@ -92,10 +97,11 @@ class Loader:
         self._upcoming_is_set = False  # by set_epoch, since the current `for` began
         self._iterations = 0
         self._hang_up: weakref.finalize | None = None
-        wanted_seed = None if seed is None else check_seed(seed)
-        description = wait_until_ready(control, name, version, timeout)
-        self.seed: int = description["seed"] if wanted_seed is None else wanted_seed
-        self._switch_to(description)
+        self._wanted_seed = None if seed is None else check_seed(seed)
+        self._version_is_fixed = wanted.is_fixed
+        description = wait_until_ready(control, name, wanted, timeout)
+        self.seed: int = description["seed"] if self._wanted_seed is None else self._wanted_seed
+        self._switch_to(description if wanted.is_agreed else self._agreed(description))
 
     @property
     def rank(self) -> int:
@@ -120,11 +126,11 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Batch]:
-        self._require_usable()
-        self._follow_group()
-        self._iterations += 1
-        self._start_at_upcoming()
-        return _Epoch(self, self._iterations, *self._upcoming)
+        with self._in_turn():
+            self._follow_group()
+            self._iterations += 1
+            self._start_at_upcoming()
+            return _Epoch(self, self._iterations, *self._upcoming)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next `for`. A loaded checkpoint of that epoch keeps its place."""
@@ -142,33 +148,34 @@ class Loader:
         epoch, offset = self._place
         if offset and self._schedule.steps(offset) == 0:
             epoch, offset = epoch + 1, 0
-        return Checkpoint(self.name, self.version, self.seed, epoch, offset).to_json()
+        return Checkpoint(self.name, self.version, self.seed, epoch, offset, self._description["digest"]).to_json()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Switch to the state's version and seed. The next `for` starts at its place."""
-        self._require_usable()
-        saved = Checkpoint.from_json(state)
-        if saved.pipeline != self.name:
-            raise StateError(f"the state is from pipeline '{saved.pipeline}', and this loader reads '{self.name}'.")
-        if saved.version != self.version:
-            try:
-                description = wait_until_ready(self._control, self.name, saved.version, self._timeout)
-            except NotFoundError as error:
-                raise NotFoundError(f"the state cannot be resumed: {error}") from None
-            if description["sharding"] != self._schedule.sharding._asdict():
+        with self._in_turn():
+            saved = Checkpoint.from_json(state)
+            if self._wanted_seed not in (None, saved.seed):
                 raise StateError(
-                    f"the state is from a reader with {description['sharding']}, and this loader's has "
-                    f"{self._schedule.sharding._asdict()}. With a reader's own shards, each rank loads its own state."
+                    f"the state has the seed {saved.seed}, and the loader was opened with seed={self._wanted_seed}. "
+                    "Leave out 'seed' to resume, or use set_epoch to go on in another order."
                 )
-            self._switch_to(description)
-            self._skips.forget()
-        self.seed = saved.seed
-        self._iterations += 1
-        self._place = self._upcoming = self._resumed = saved.epoch, saved.offset
+            description = saved.version_for(self._control, self._description, self._version_is_fixed, self._timeout)
+            place = {"seed": saved.seed, "epoch": saved.epoch, "offset": saved.offset}
+            agree(self._control, description, (self.rank, self.world_size), place, is_fixed=True, resumes=True)
+            if description["version"] != self.version:
+                self._switch_to(description)
+                self._skips.forget()
+            self.seed = saved.seed
+            self._place = self._upcoming = self._resumed = saved.epoch, saved.offset
+            if self._unstarted:
+                self._start_at_upcoming()
+            else:
+                self._iterations += 1
 
     def sample_names(self, indices: Any) -> list[str | None]:
         """The path or key of each of `batch.indices`, or None for padding. This asks the control plane."""
-        samples = look_up(self._control, self.name, self.version, indices)
+        version = describe(self._control, self.name, Wanted.of(self._description), graph=False)["version"]
+        samples = look_up(self._control, self.name, version, indices)
         return [sample["name"] if sample else None for sample in samples]
 
     def class_names(self, labels: Any, column: str | None = None) -> list[str]:
@@ -204,11 +211,29 @@ class Loader:
     def __reduce__(self) -> Any:
         raise StateError("a loader cannot be pickled. Open one in each process, and save its state_dict().")
 
+    def _ranks_for(self, description: Mapping[str, Any]) -> tuple[int, int] | None:
+        """None while a process group may still decide them."""
+        shards = description["sharding"]["num_shards"]
+        undecided = shards == 1 and group_may_follow(*self._wanted_ranks)
+        return None if undecided else resolve_ranks(*self._wanted_ranks, shards)
+
+    def _agreed(self, description: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The version that the job's ranks settle on."""
+        refuse_inputs(description)
+        batch_size = self._wanted_batch_size or description["batch_size"]
+        settings = {"seed": self.seed, "batch_size": batch_size, "last_batch": self._last_batch}
+        is_fixed = self._version_is_fixed or self._resumed is not None
+        version = agree(self._control, description, self._ranks_for(description) or (0, 1), settings, is_fixed)
+        if version == description["version"]:
+            return description
+        message = "'%s' is read at version %s and not %s, since another rank of this job has begun with that"
+        log.warning(message, self.name, version, description["version"])
+        return wait_until_ready(self._control, self.name, Wanted(version), self._timeout)
+
     def _switch_to(self, description: Mapping[str, Any]) -> None:
         refuse_inputs(description)
-        sharding = Sharding(**description["sharding"])
-        undecided = sharding.num_shards == 1 and group_may_follow(*self._wanted_ranks)
-        rank, world_size = (0, 1) if undecided else resolve_ranks(*self._wanted_ranks, sharding.num_shards)
+        sharding, ranks = Sharding(**description["sharding"]), self._ranks_for(description)
+        undecided, (rank, world_size) = ranks is None, ranks or (0, 1)
         names = [output["name"] for output in description["outputs"]]
         ragged = ragged_positions(self._wanted_ragged, names)
         batch_size = self._wanted_batch_size or description["batch_size"]
@@ -231,7 +256,7 @@ class Loader:
         """Lightning starts its process group in `fit`, after a script has opened its loaders."""
         if self._ranks_undecided and not self._closed and resolve_ranks(None, None, 1) != (0, 1):
             self._require_usable()
-            self._switch_to(self._description)
+            self._switch_to(self._agreed(self._description))
 
     def _fix_ranks(self) -> None:
         self._follow_group()
@@ -260,6 +285,10 @@ class Loader:
         if self._closed:
             raise StateError("the loader is closed.")
 
+    def _in_turn(self) -> contextlib.AbstractContextManager[object]:
+        self._require_usable()  # first, since a fork may have copied a lock that was held
+        return self._turn
+
     def _rows_from(self, epoch: int, offset: int) -> Iterator[Rows]:
         """This epoch's batches, then those of the epoch that will most likely follow."""
         schedule = self._schedule
@@ -270,6 +299,8 @@ class Loader:
 
     def _batch_at(self, epoch: int, offset: int) -> Batch:
         batch = self._receive(self._rows_from(epoch, offset), offset // self._schedule.stride)
+        if self._last_batch == "partial" and batch.indices[0] < 0:
+            _warn_of_padding(self.name)
         self._advance(epoch, offset + self._schedule.stride)
         return batch
 
@@ -309,7 +340,8 @@ class Loader:
             except UnavailableError as error:
                 if not (self._pool.broken and deadline.left):
                     raise
-                log.warning("the last worker is lost, and the loader looks for another: %s", error)
+                if self._pool.nearest.ending:
+                    log.warning("the last worker is lost, and the loader looks for another: %s", error)
             time.sleep(min(POLL_SECONDS * losses, deadline.left))
             losses += 1
 
@@ -317,6 +349,15 @@ class Loader:
         self._place, self._resumed, self._unstarted = (epoch, offset), None, None
         if not self._upcoming_is_set:
             self._upcoming = epoch + 1, 0
+
+
+@functools.cache
+def _warn_of_padding(name: str) -> None:
+    log.warning(
+        "this rank has no sample left for the last step of '%s', so it gets one row of padding. Leave out the rows "
+        "that are False in batch.mask wherever a sample must count only once, as in validation.",
+        name,
+    )
 
 
 class _Epoch:
@@ -333,10 +374,20 @@ class _Epoch:
         return self
 
     def __next__(self) -> Batch:
-        loader = self._loader
-        if self._ended or loader._iterations != self._iteration:
+        if self._ended:
             raise StopIteration
-        loader._require_usable()
+        with self._loader._in_turn():
+            return self._next()
+
+    def _next(self) -> Batch:
+        loader = self._loader
+        if loader._iterations != self._iteration:
+            if self._ended or loader._schedule.steps(self._offset) == 0:
+                raise StopIteration
+            raise StateError(
+                f"this loop over '{loader.name}' cannot finish its epoch, since iter() or load_state_dict() has been "
+                "called on the loader meanwhile. Open a second loader to look at a batch, or leave the loop first."
+            )
         self._epoch, self._offset = loader._unstarted or (self._epoch, self._offset)
         if loader._schedule.steps(self._offset) == 0:
             self._ended = True

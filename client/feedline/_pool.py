@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from feedline._copies import Copies
 from feedline._deadline import Deadline
 from feedline._order import Rows
 from feedline._ownership import Ownership
@@ -33,7 +34,7 @@ class WorkerPool:
 
     Attributes:
         nearest: The stream that stands for all in `stats`. It is the last one, after all are lost.
-        broken: Whether the last stream is lost or the deadline has passed, after which no batch will come.
+        broken: Whether no batch will come: the last stream is lost, a worker is left out, or the deadline has passed.
     """
 
     def __init__(
@@ -43,12 +44,14 @@ class WorkerPool:
         own: Callable[[WorkerStream], Ownership],
         delivered: collections.Counter[str],
         suspects: Suspects,
+        copies: Copies,
     ) -> None:
         self.nearest = first
         self.broken = False
         self._bell = first.bell
         self._delivered = delivered
         self._suspects = suspects
+        self._copies = copies
         self._scout = scout
         self._own = own
         self._streams = {first: own(first)}
@@ -86,6 +89,9 @@ class WorkerPool:
             ending = step.stream.ending  # read first, since batches come before it
             for stream in (step.stream, *self._rivals):
                 if stream.ready:
+                    if (samples := stream.mismatches) and self._copies.leave_out(stream.address, samples, deadline):
+                        self.broken = True
+                        raise UnavailableError(f"the worker at {stream.address} has other files.")
                     return self._take(step, stream), self._streams[stream]
             if ending and len(self._streams) == 1:
                 self._give_up(step.stream, ending)

@@ -1,5 +1,6 @@
 """Finds out which of how many trainers this one is."""
 
+import contextlib
 import os
 import sys
 
@@ -25,6 +26,14 @@ def resolve_ranks(rank: int | None, world_size: int | None, reader_shards: int) 
         world_size = (found or (0, 1))[1] if world_size is None else world_size
     count = check_value("world_size", world_size, "int", minimum=1)
     return check_value("rank", rank, "int", minimum=0, maximum=count - 1), count
+
+
+def known_ranks() -> tuple[int, int] | tuple[None, None]:
+    """What a launcher or a process group has said so far."""
+    with contextlib.suppress(ArgumentError):
+        if (found := _from_torch() or _from_environment() or _from_jax()) and 0 <= found[0] < found[1]:
+            return found
+    return None, None
 
 
 def group_may_follow(rank: int | None, world_size: int | None) -> bool:

@@ -13,14 +13,14 @@ from feedline._batch import Batch
 from feedline._call import Attempt
 from feedline._checkpoint import check_counter
 from feedline._deadline import Deadline
-from feedline._discovery import POLL_SECONDS, wait_until_ready
+from feedline._discovery import POLL_SECONDS, Wanted, wait_until_ready
 from feedline._frameworks import framework_for
 from feedline._inputs import pack_inputs
 from feedline._rest import ControlPlane
 from feedline._roster import Roster
 from feedline._schema import brief, check_value, refuse_unknown
 from feedline._settings import check_seed
-from feedline._status import BrokenGpuError, BusyError
+from feedline._status import BrokenGpuError, BusyError, OtherCodeError
 from feedline._unpack import ragged_positions, spans_of
 from feedline.errors import (
     AccessError,
@@ -52,7 +52,7 @@ class Runner:
         control: ControlPlane,
         name: str,
         *,
-        version: str | None,
+        wanted: Wanted,
         layouts: Mapping[str, str] | None,
         ragged: Any,
         framework: str,
@@ -60,7 +60,7 @@ class Runner:
         timeout: float,
     ) -> None:
         self._framework = framework_for(framework, device)
-        description = wait_until_ready(control, name, version, timeout)
+        description = wait_until_ready(control, name, wanted, timeout)
         if not description.get("inputs"):
             raise ArgumentError(
                 f"pipeline '{name}' has no external_source, so it takes no inputs. Use client.loader('{name}')."
@@ -106,6 +106,7 @@ class Runner:
         header = wire.Call(
             pipeline=self.name,
             version=self.version,
+            digest=self._description["digest"],
             seed=self._description["seed"] if seed is None else check_seed(seed),
             epoch=check_counter("epoch", epoch),
             position=check_counter("position", position),
@@ -153,7 +154,7 @@ class Runner:
                     attempt = Attempt(line)
                     try:
                         answer = attempt.make(header, pieces, deadline.left)
-                    except (UnavailableError, TransportError, LimitError, AccessError) as error:
+                    except (UnavailableError, TransportError, LimitError, AccessError, OtherCodeError) as error:
                         if attempt.accepted and not isinstance(error, UnavailableError | BusyError):
                             raise
                         # A copy, for its traceback would hold the samples until a garbage collection.
@@ -162,6 +163,8 @@ class Runner:
                         self._roster.kind = self._roster.kind or worker["device"]
                         return answer
                     failure = failures[worker["address"]]
+                    if isinstance(failure, OtherCodeError):
+                        log.warning("the worker at %s is passed over: %s", worker["address"], failure)
                     if not isinstance(failure, LimitError):
                         self._roster.shun(line)
                     if attempt.lost:

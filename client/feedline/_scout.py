@@ -15,10 +15,13 @@ from collections.abc import Callable, Sequence
 from feedline._choice import Preference, Worker
 from feedline._deadline import Deadline
 from feedline._directory import Directory
+from feedline._status import OtherCodeError
 from feedline._stream import WorkerStream
 from feedline.errors import FeedlineError, TransportError
 
 log = logging.getLogger("feedline")
+
+LEFT_OUT = "the worker at %s is left out for now: %s"
 
 _THREAD = "feedline-scout"
 _LOOK_SECONDS = 2.0
@@ -117,7 +120,8 @@ class Scout:
         try:
             stream = self._streams[address] = self._open_stream(worker)
         except FeedlineError as error:
-            log.info("the worker at %s is left out for now: %s", address, error)
+            is_news = isinstance(error, OtherCodeError) and address not in self._shunned_until
+            log.log(logging.WARNING if is_news else logging.INFO, LEFT_OUT, address, error)
             seconds = _SHUN_SECONDS_FOR_A_TRANSPORT if isinstance(error, TransportError) else _SHUN_SECONDS
             self._shunned_until[address] = time.monotonic() + seconds
             del self._streams[address]

@@ -56,6 +56,7 @@ class Route:
 
     name: str
     version: str
+    digest: str | None
     transports: Sequence[str]  # the first that works is used
     gpu: int | None  # where a cuda transport must be
     upload_to: CudaDevice | None  # where the batches of any other transport go
@@ -101,8 +102,9 @@ class WorkerStream:
         try:
             offered = [TRANSPORTS[name] for name in route.transports]
             wanted = wire.Open(pipeline=route.name, version=route.version, transports=offered, on_error=route.on_error)
+            wanted.digest = route.digest or ""
             self._send(open=wanted)
-            self._wait(open_seconds)
+            self.wait(open_seconds)
             if not self._inbox:
                 raise UnavailableError(f"the worker at {self.address} did not open a stream in time.")
             opened = self._inbox.popleft()
@@ -123,6 +125,12 @@ class WorkerStream:
     def ready(self) -> int:
         """How many answers `receive` has."""
         return len(self._inbox)
+
+    @property
+    def mismatches(self) -> Sequence[int]:
+        """The samples of the next answer whose files the worker does not have as they were listed."""
+        item = self._inbox[0]
+        return (item if isinstance(item, wire.Failure) else item.batch).mismatches
 
     @property
     def unanswered(self) -> list[tuple[Rows, wire.Suspicion]]:
@@ -154,6 +162,13 @@ class WorkerStream:
             while self._inbox:
                 _discard(self._inbox.popleft())
 
+    def wait(self, seconds: float) -> None:
+        """For an answer, or for the ending, which is raised."""
+        with self._turn:
+            self._turn.wait_for(lambda: self._inbox or self.ending, seconds)
+        if self.ending and not self._inbox:
+            raise type(self.ending)(*self.ending.args)  # a traceback on `ending` would keep the loader alive
+
     def receive(self) -> Arrival:
         """The oldest batch that was asked for, once the stream is `ready`."""
         item = self._inbox.popleft()
@@ -183,13 +198,6 @@ class WorkerStream:
         if isinstance(self._receiver, ChunkReceiver):
             self._receiver.cancel()
 
-    def _wait(self, seconds: float) -> None:
-        """For an answer, or for the ending, which is raised."""
-        with self._turn:
-            self._turn.wait_for(lambda: self._inbox or self.ending, seconds)
-        if self.ending and not self._inbox:
-            raise type(self.ending)(*self.ending.args)  # a traceback on `ending` would keep the loader alive
-
     def _send(self, **message: Any) -> None:
         self._link.outbox.put(wire.FeedRequest(**message))
 
@@ -211,7 +219,7 @@ class WorkerStream:
                 return name, receiver
             except (TransportError, DeviceError) as error:
                 self.refusals[name] = str(error)
-        self._wait(_DYING_SECONDS)
+        self.wait(_DYING_SECONDS)
         raise TransportError(
             f"transport '{name}' does not work with the worker at {self.address}: {self.refusals[name]} "
             "transport='auto' would take one that does."

@@ -42,7 +42,7 @@ def recipe(own_data: bool) -> tuple[feedline.DataNode, feedline.DataNode]:
 def train() -> None:
     client = feedline.connect(timeout=300)  # on an empty cache, the first batch waits for kernels to compile
     # The folder behind /data may be another one than last time.
-    found = client.register("demo", recipe(bool(os.environ.get("FEEDLINE_DATA"))), refresh=True)
+    found = client.register("demo", recipe(bool(os.environ.get("FEEDLINE_DATA"))))
     print(f"Registered 'demo', with {found['samples']:,} samples. The first batch may wait for kernels to compile.")
     with client.loader("demo", on_error="skip") as loader:
         batches = itertools.chain.from_iterable(itertools.repeat(loader))

@@ -108,7 +108,7 @@ def fill_up(service):
 
 
 @pytest.mark.parametrize("kind", [Quota, pytest.param(SmallDisk, marks=pytest.mark.slow)])
-def test_a_full_disk_refuses_registrations_and_nothing_else(kind, data_root, two_epochs):
+def test_a_full_disk_refuses_registrations_and_nothing_else(kind, data_root, two_epochs, monkeypatch):
     with kind(data_root) as service:
         first = service.add_worker()
         before = service.client.register("train", recipe(size=96))
@@ -117,7 +117,9 @@ def test_a_full_disk_refuses_registrations_and_nothing_else(kind, data_root, two
         with pytest.raises(feedline.UnavailableError, match=r"registry\.sqlite\) has no room to write.*Make room"):
             service.client.register("train", recipe(size=32))
         assert name not in [pipeline["name"] for pipeline in service.client.pipelines()]
-        assert service.client.register("train", recipe(size=96)) == before
+        with pytest.raises(feedline.UnavailableError, match="Until then, refresh=False"):
+            service.client.register("train", recipe(size=96))
+        assert service.client.register("train", recipe(size=96), refresh=False) == before
 
         # None of this worker's heartbeats can be stored, and yet trainers find it.
         first.process.terminate()
@@ -125,6 +127,9 @@ def test_a_full_disk_refuses_registrations_and_nothing_else(kind, data_root, two
         eventually(lambda: [worker["address"] for worker in service.client.workers()] == [service.address])
         with service.client.loader("train") as loader:
             assert contents(loader) == two_epochs[0]
+        monkeypatch.setenv("FEEDLINE_JOB", "on a full disk")
+        with service.client.loader("train", rank=0, world_size=2) as loader:
+            assert contents([next(iter(loader))]) == two_epochs[0][:1]
         assert "has no room" in service.control.log and "Traceback" not in service.control.log
 
         service.leave_room(None)

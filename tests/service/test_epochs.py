@@ -97,7 +97,9 @@ def test_each_for_starts_the_next_epoch(client, two_epochs):
         unused, first = iter(loader), iter(loader)
         assert next(first).epoch == 0
         assert contents(loader) == two_epochs[1]
-        assert list(unused) == list(first) == []
+        for overtaken in (unused, first):
+            with pytest.raises(feedline.StateError, match="cannot finish its epoch"):
+                next(overtaken)
         loader.set_epoch(0)
         assert contents(loader) == two_epochs[0]
 

@@ -129,7 +129,7 @@ def test_refresh_finds_new_files(client, data_root, tmp_path):
 
     before = size()
     shutil.copy(next(folder.iterdir()), folder / "new.jpg")
-    assert (size(), size(refresh=True)) == (before, before + 1)
+    assert (size(refresh=False), size()) == (before, before + 1)
 
 
 @pytest.mark.parametrize(

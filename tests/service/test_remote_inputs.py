@@ -496,7 +496,7 @@ def test_an_older_worker_is_named_and_passed_over(client, monkeypatch):
         older.start()
         (newer,) = client.workers()
         listed = [newer | {"address": address}]
-        monkeypatch.setattr(Directory, "refresh", lambda directory, _: setattr(directory, "workers", listed))
+        monkeypatch.setattr(Directory, "refresh", lambda directory, _: setattr(directory, "_listed", listed))
         try:
             with pytest.raises(feedline.TransportError, match=f"{address} is from an older release"):
                 client.run("echo", x=[1])

@@ -69,13 +69,13 @@ def test_a_pipeline_from_put_to_delete(http, client):
     assert http.put("/v1/pipelines/life", json=GRAPH).json()["version"] not in (second, found["version"])
 
 
-def test_a_snapshot_holds_until_a_refresh_finds_a_change(client, data_root):
+def test_registering_lists_again_and_keeps_the_version_until_that_finds_a_change(client, data_root):
     folder = shutil.copytree(data_root / "train" / "rocket", data_root / "growing")
     first = client.register("growing", recipe("growing"))
-    assert client.register("growing", recipe("growing"), refresh=True) == first
-    shutil.copy(next(folder.iterdir()), folder / "new.jpg")
     assert client.register("growing", recipe("growing")) == first
-    assert client.register("growing", recipe("growing"), refresh=True)["samples"] == first["samples"] + 1
+    shutil.copy(next(folder.iterdir()), folder / "new.jpg")
+    assert client.register("growing", recipe("growing"), refresh=False) == first
+    assert client.register("growing", recipe("growing"))["samples"] == first["samples"] + 1
     with client.loader("growing", version=first["version"]) as loader:
         assert len(indices(loader)) == first["samples"]
 

@@ -120,7 +120,7 @@ def test_refresh_finds_new_files(make, data_root):
     pipeline.set_outputs(feedline.fn.readers.file(file_root=folder)[1])
     assert len(make(pipeline, epochs=1)) == 1
     (folder / "b.jpg").write_bytes(b"b")
-    assert [len(make(pipeline, epochs=1, refresh=refresh)) for refresh in (False, True)] == [1, 2]
+    assert [len(make(pipeline, epochs=1, refresh=refresh)) for refresh in (False, None)] == [1, 2]
 
 
 def test_errors_when_the_dataset_is_made_keep_their_types(tf, make):

@@ -7,6 +7,7 @@ from typing import Any
 
 from feedline._batch import Batch
 from feedline._client import Client
+from feedline._discovery import Wanted
 from feedline._framework import Framework
 from feedline._order import Rows, Schedule
 from feedline._schema import refuse_unknown
@@ -36,9 +37,9 @@ def find_or_register(client: Client, pipeline: Pipeline | str, options: Mapping[
     """The description of the version to read, with its graph."""
     if isinstance(pipeline, str):
         refuse_unknown("option for a registered name", options, set(OPTIONS) - {"refresh"})
-        return client.describe(pipeline, options.get("version") or client._own_shards.get(pipeline))
+        return client._described(pipeline, options.get("version"))
     refuse_unknown("option for a Pipeline", options, set(OPTIONS) - {"version"})
-    return client.register(stable_name(pipeline), pipeline, refresh=options.get("refresh", False))
+    return client.register(stable_name(pipeline), pipeline, refresh=options.get("refresh", True))
 
 
 class ServiceFeed(Feed):
@@ -54,7 +55,8 @@ class ServiceFeed(Feed):
         options: Mapping[str, Any],
     ) -> None:
         options = {key: value for key, value in options.items() if key != "refresh"}
-        options |= {"version": description["version"], "framework": framework.name, "device": device}
+        wanted = Wanted.of(description, is_fixed=options.get("version") is not None)
+        options |= {"version": wanted, "framework": framework.name, "device": device}
         self._loader = client.loader(description["name"], last_batch="pad", **options)
         self._framework, self._on_host = framework, on_host
         self.batch_size, self.outputs = self._loader.batch_size, len(description["outputs"])

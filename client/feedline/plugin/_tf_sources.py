@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline._client import Client
+from feedline._discovery import Wanted
 from feedline._in_process import InProcessRun
 from feedline._loader import Loader
 from feedline._order import Rows, Schedule, Sharding
@@ -67,12 +68,15 @@ class Source(abc.ABC):
 
 
 class ServiceSource(Source):
-    def __init__(self, client: Client, name: str, version: str | None, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, client: Client, name: str, version: Any, ranks: tuple[int | None, int | None], options: Mapping[str, Any]
+    ) -> None:
         """`options` are those of the loader's arguments that were given."""
         # A trial loader settles the version, and fails here with its own type of error rather than TensorFlow's.
-        with client.loader(name, version=version, rank=0, world_size=1, **options) as trial:
-            self._client, self._name, self._version, self._options = client, name, trial.version, options
-        description = client.describe(name, self._version)
+        with client.loader(name, version=version, rank=ranks[0], world_size=ranks[1], **options) as trial:
+            description = client.describe(name, trial.version)
+        self._client, self._name, self._options = client, name, options
+        self._version: Any = Wanted.of(description)._replace(is_agreed=True)
         super().__init__(description, {**description["graph"], **options})
 
     def open(self, schedule: Schedule, epochs: Epochs) -> Iterator[Part]:

@@ -1,11 +1,12 @@
 """What the PyTorch and JAX iterators share: DALI's arguments, epochs and resetting."""
 
 import logging
+import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-from feedline._client import Client
+from feedline._client import Client, client_for
 from feedline._frameworks import framework_for
 from feedline._schema import brief, check_value, refuse_unknown
 from feedline.errors import ArgumentError, DataError, StateError
@@ -68,8 +69,9 @@ class BaseIterator:
         self._unread_ends: set[int] = set()  # feeds whose source may not have reported the last epoch's end yet
         self._step = 0
         self._ended = self._closed = False
+        self._turn = threading.RLock()  # for threads that share it
         try:
-            client = service if service is None or isinstance(service, Client) else Client(service)
+            client = service if service is None or isinstance(service, Client) else client_for(service)
             for position, pipeline in enumerate(pipelines):
                 self._feeds.append(self._open(position, pipeline, client, options))
             self._check_feeds(reader_name)
@@ -104,6 +106,10 @@ class BaseIterator:
         return self
 
     def __next__(self) -> Any:
+        with self._turn:
+            return self._next_step()
+
+    def _next_step(self) -> Any:
         if self._closed:
             raise StateError("the iterator is closed.")
         if self._finished or not self._gather():

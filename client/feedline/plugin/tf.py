@@ -11,7 +11,8 @@ from tensorflow.python.eager import context as eager_context
 
 from feedline._bad_samples import Skips
 from feedline._checkpoint import check_counter
-from feedline._client import Client, _as_json
+from feedline._client import Client, _as_json, client_for
+from feedline._discovery import Wanted
 from feedline._ranks import resolve_ranks
 from feedline._schema import brief, check_value
 from feedline._settings import (
@@ -59,8 +60,8 @@ class FeedlineDataset(tf.data.Dataset):
         world_size: How many trainers share each epoch; likewise.
         batch_size: For this rank. The default is the pipeline's.
         seed: The default is the pipeline's. If that has none: a fresh one, or 0 with `service` or several ranks.
-        version: Of a registered name. The default is the newest now, and the dataset stays on it.
-        refresh: Have the service list the data set of an unnamed pipeline again.
+        version: Of a registered name. The default is a loader's, and the dataset stays on it.
+        refresh: False keeps the stored listing of an unnamed pipeline, which is otherwise listed again.
         transport: As for a loader.
         workers: The most to read from at once; likewise.
         helper: Whether to receive in a helper process; likewise.
@@ -99,7 +100,7 @@ class FeedlineDataset(tf.data.Dataset):
         batch_size: int | None = None,
         seed: int | None = None,
         version: str | None = None,
-        refresh: bool = False,
+        refresh: bool | None = None,
         transport: str = "auto",
         workers: int | None = None,
         helper: bool | None = None,
@@ -135,7 +136,7 @@ class FeedlineDataset(tf.data.Dataset):
             options |= {"on_error": on_error, "max_bad_share": max_bad_share}
         local = {"num_threads": num_threads, "device_id": device_id}
         local |= {"seed": seed}  # as it was given, since -1 asks for a fresh one
-        refresh = check_value("refresh", refresh, "bool")
+        refresh = None if refresh is None else check_value("refresh", refresh, "bool")
         source = _source(pipeline, service, version, refresh, depth, options, local, (rank, world_size))
 
         batching = plan_batches(source, epochs, last_batch, with_mask, rank, world_size)
@@ -242,7 +243,7 @@ def _source(
     pipeline: Any,
     service: Any,
     version: str | None,
-    refresh: bool,
+    refresh: bool | None,
     depth: Mapping[str, int],
     options: Mapping[str, Any],
     local: Mapping[str, Any],
@@ -250,14 +251,14 @@ def _source(
 ) -> Source:
     if not isinstance(service, Client | str | None):
         raise ArgumentError(f"'service' must be a URL or a Client, not {brief(service)}.")
-    client = Client(service) if isinstance(service, str) else service
+    client = client_for(service) if isinstance(service, str) else service
     if isinstance(pipeline, str) and not pipeline.lstrip().startswith("{"):
         name = check_pipeline_name(pipeline)
         if client is None:
             raise ArgumentError(f"'{name}' is a name, which only a service knows. Pass service=URL, or the Pipeline.")
         if refresh:
-            raise ArgumentError(f"'refresh' needs the Pipeline. Or register '{name}' again with refresh=True.")
-        return ServiceSource(client, name, None if version is None else check_value("version", version, "str"), options)
+            raise ArgumentError(f"'refresh' needs the Pipeline. Or register '{name}' again.")
+        return ServiceSource(client, name, version, ranks, options)
     if version is not None:
         raise ArgumentError("'version' chooses among the versions of a registered name. Leave it out, or pass a name.")
     settings = {"batch_size": options["batch_size"]} if "batch_size" in options else {}
@@ -271,8 +272,8 @@ def _source(
         own._share()
     if client is None:
         return local_source(own)
-    name = stable_name(own)
-    return ServiceSource(client, name, client.register(name, own, refresh=refresh)["version"], options)
+    registered = client.register(name := stable_name(own), own, refresh=refresh is not False)
+    return ServiceSource(client, name, Wanted.of(registered), ranks, options)
 
 
 def _is_divided(pipeline: Pipeline, rank: int | None, world_size: int | None) -> bool:

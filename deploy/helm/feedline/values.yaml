@@ -14,6 +14,7 @@ data: []
 # Registered at each install and upgrade.
 #   train: {json: the JSON form, as text or as YAML}
 #   val: {python: a file's text, function: its function, if that is not called `val`}
+# Each is listed again, unless it has `refresh: false`.
 pipelines: {}
 
 # Whether a pod's first address is an IPv6 one.

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import feedline
-from feedline._discovery import wait_until_ready
+from feedline._discovery import Wanted, wait_until_ready
 from feedline._inputs import refuse_inputs
 from feedline._settings import check_pipeline_name
 from feedline_server.cli.access_options import connected_client
@@ -34,12 +34,13 @@ def bench(
 ) -> None:
     """Pull a pipeline's batches, and show the rate and what limits it."""
     # Until its data set is listed, a pipeline's shapes may be unknown.
-    description = wait_until_ready(client._control, check_pipeline_name(name), None, client._control.timeout)
+    description = wait_until_ready(client._control, check_pipeline_name(name), Wanted(), client._control.timeout)
     refuse_inputs(description)
     with client.loader(
         name,
         rank=0,
         world_size=1,
+        version=description["version"],
         batch_size=batch_size,
         ragged=[output["name"] for output in description["outputs"] if None in output["shape"]],
         transport=transport,

@@ -32,10 +32,11 @@ def register(
             "called without arguments.",
         ),
     ],
-    refresh: Annotated[bool, flag("refresh", "List the data set again, even if the graph is the same.")] = False,
+    refresh: Annotated[bool | None, flag("refresh", "List the data set again, which is the default.")] = None,
+    no_refresh: Annotated[bool, flag("no-refresh", "Keep the listing that is stored for this graph.")] = False,
 ) -> None:
     """Register a pipeline, and wait until it is ready."""
-    found = register_with_progress(client, name, _load(source), refresh)
+    found = register_with_progress(client, name, _load(source), refresh is not False and not no_refresh)
     print(f"{name} is ready as version {found['version']}: {count_samples(found)}")
     for output in found["outputs"]:
         if output["dtype"] is None:
@@ -62,7 +63,7 @@ def list_pipelines(
     _print_table(columns, workers, "No workers. Start one with `feedline worker`.")
 
 
-def register_with_progress(client: feedline.Client, name: str, pipeline: Any, refresh: bool = False) -> dict[str, Any]:
+def register_with_progress(client: feedline.Client, name: str, pipeline: Any, refresh: bool = True) -> dict[str, Any]:
     console = Console(stderr=True)
     with (
         console.status("Waiting for a worker to list the data set") as status,

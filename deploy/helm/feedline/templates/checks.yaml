@@ -69,7 +69,7 @@
 {{- range $name := include "feedline.pipelineNames" . | fromJsonArray }}
   {{- $given := list }}
   {{- range $key, $value := get $.Values.pipelines $name }}
-    {{- if $value }}{{ $given = append $given $key }}{{ end }}
+    {{- if and $value (ne $key "refresh") }}{{ $given = append $given $key }}{{ end }}
   {{- end }}
   {{- if not (has (join " " $given) (list "json" "python" "function python")) }}
     {{- fail (printf "pipelines.%s must have either json alone, or python and perhaps its function." $name) }}

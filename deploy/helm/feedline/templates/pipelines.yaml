@@ -71,6 +71,9 @@ spec:
             - register
             - {{ quote $name }}
             - "/etc/feedline/pipeline/{{ $file }}{{ if $pipeline.python }}:{{ $pipeline.function | default $name }}{{ end }}"
+            {{- if and (kindIs "bool" $pipeline.refresh) (not $pipeline.refresh) }}
+            - --no-refresh
+            {{- end }}
           env:
             {{- include "feedline.callerEnv" $ | nindent 12 }}
           {{- include "feedline.passOn" (list $.Values.control "resources") | trim | nindent 10 }}
