@@ -107,7 +107,11 @@ class SourceReader:
             parameters = inspect.signature(self._source.data).parameters.values()
         except ValueError:  # built-in functions may have no signature
             return False
-        return any(p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
+        defaults = [p.default for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        if any(default is inspect.Parameter.empty for default in defaults):
+            return True
+        # DALI also fills a lone parameter that has a default. One such as `lambda data=data:` only binds a value.
+        return len(defaults) == 1 and isinstance(defaults[0], int | SampleInfo | BatchInfo | None)
 
 
 class Inbox:
@@ -220,6 +224,7 @@ def external_source(
     Args:
         source: A callable, an iterable or a generator function. A callable may take one argument: the
             iteration number, a `BatchInfo` with `batch_info=True`, or a `SampleInfo` with `batch=False`.
+            A lone parameter whose default is None or an integer gets it too.
         num_outputs: The source gives this many outputs at once, and a list of nodes is returned.
             `layout`, `dtype` and `ndim` may then be lists.
         cycle: At the end of an iterable, "no" stops, "quiet" starts again, and "raise" raises

@@ -17,7 +17,7 @@ _Fed = dict[str, tuple[Samples, str | None]]
 
 
 class _Sources:
-    """All of a pipeline's callbacks. They are called on the engine's host thread, a batch at a time."""
+    """All of a pipeline's callbacks. They are called on one thread, a batch at a time."""
 
     def __init__(self, feeds: Mapping[str, tuple[Source, int]], batch_size: int, epoch: int) -> None:
         self._feeds = feeds
@@ -42,7 +42,10 @@ class _Sources:
 
 
 class InProcessRun:
-    """Decides when the engine may start a batch: at once, or as soon as everything for it has been fed."""
+    """Decides when the engine may start a batch: at once, or as soon as everything for it has been fed.
+
+    If it is `synchronous` and calls the user's code, a batch starts only in the `run` that returns it.
+    """
 
     def __init__(
         self,
@@ -52,12 +55,14 @@ class InProcessRun:
         device_id: int | None,
         gpu_output: bool,
         code: Mapping[str, Any],
+        synchronous: bool,
     ) -> None:
         from feedline_server.engine.local import LocalRun
 
         self._engine = LocalRun(document, num_threads, device_id, gpu_output, code)
         self._feeds, self._batch_size = feeds, document["batch_size"]
         self._fed_nodes = {value: op for value, op in self._engine.external_sources.items() if value not in feeds}
+        self._on_demand = synchronous and (bool(feeds) or self._engine.has_user_code)
         self._pid = os.getpid()
         self._begin(0)
 
@@ -101,6 +106,9 @@ class InProcessRun:
         if self._ended:
             raise StopIteration
         with self._changed:
+            if self._on_demand and self._started:  # an interrupted run left its batch, which answers an earlier input
+                self._engine.discard(1)
+                self._started = 0
             self._prefetch()
             while not self._started:
                 self._start_or_wait()
@@ -127,7 +135,7 @@ class InProcessRun:
             self._ended = False
 
     def _prefetch(self) -> None:
-        while not self._ended and self._started < self._engine.window:
+        while not (self._ended or self._on_demand) and self._started < self._engine.window:
             if not all(inbox.waiting for inbox in self._inboxes.values()):
                 break
             self._start()
@@ -143,6 +151,15 @@ class InProcessRun:
             raise StateError(f"{label}: nothing was fed for this run. Call feed_input first, or give it a 'source'.")
 
     def _start(self) -> None:
-        fed, sources = {value: inbox.take() for value, inbox in self._inboxes.items()}, self._sources
-        self._engine.start(lambda: fed | sources.read())
+        read = self._read_now().copy if self._on_demand else self._sources.read
+        fed = {value: inbox.take() for value, inbox in self._inboxes.items()}
+        self._engine.start(lambda: fed | read())
         self._started += 1
+
+    def _read_now(self) -> _Fed:
+        """On the caller's thread, whose connections and other local state a source may use."""
+        try:
+            return self._sources.read()
+        except StopIteration:
+            self._ended = True
+            raise

@@ -26,15 +26,15 @@ __all__ = ["DataNode", "Pipeline", "do_not_convert", "pipeline_def"]
 log = logging.getLogger("feedline")
 
 _SETTINGS = ("batch_size", "num_threads", "device_id", "seed", "prefetch_queue_depth", "output_names")
+# With one of these off, DALI does all the work for a batch inside the `run` that returns it.
+_AHEAD_SETTINGS = ("exec_async", "exec_pipelined")
 # These tune DALI's executor and cannot change a result.
 _IGNORED_SETTINGS = (
     "bytes_per_sample",
     "concurrency",
     "default_cuda_stream_priority",
     "enable_memory_stats",
-    "exec_async",
     "exec_dynamic",
-    "exec_pipelined",
     "experimental_exec_dynamic",
     "max_streams",
     "py_callback_pickler",
@@ -79,7 +79,8 @@ class Pipeline:
         output_layout: The same for their layouts.
         enable_checkpointing: Has no effect, since a Loader can always give its `state_dict`.
         checkpoint: Refused, since DALI's checkpoints cannot be read.
-        tuning: DALI's executor settings, which are accepted and have no effect.
+        tuning: DALI's executor settings. With `exec_async=False` or `exec_pipelined=False`, as with a queue depth of 1,
+            sources and Python functions are called only by the `run` that returns their batch. The rest have no effect.
     """
 
     def __init__(
@@ -98,7 +99,7 @@ class Pipeline:
         checkpoint: None = None,
         **tuning: Any,
     ) -> None:
-        refuse_unknown("pipeline setting", tuning, _SETTINGS + _YIELDING_SETTINGS + _IGNORED_SETTINGS)
+        refuse_unknown("pipeline setting", tuning, _SETTINGS + _YIELDING_SETTINGS + _AHEAD_SETTINGS + _IGNORED_SETTINGS)
         if checkpoint is not None:
             raise ArgumentError("DALI's checkpoints cannot be read. Resume with a Loader's load_state_dict.")
         self._declared = {"dtype": output_dtype, "ndim": output_ndim, "layout": output_layout}
@@ -109,6 +110,9 @@ class Pipeline:
         self.seed = seed
         self._chosen_seed: int | None = None  # in place of one that was not given
         self._depth = check_queue_depth(prefetch_queue_depth)
+        self._ahead = {
+            key: check_value(key, tuning[key], "bool") for key in _AHEAD_SETTINGS if tuning.get(key) is not None
+        }
         self._names = None if output_names is None else check_value("output_names", output_names, "str", many=True)
         self._graph: Graph | None = None
         self._structure: dict[str, Any] | None = None
@@ -251,7 +255,7 @@ class Pipeline:
 
     def _with(self, **settings: Any) -> "Pipeline":
         """A copy that is not built, in which the settings that are not None replace this pipeline's."""
-        own = {"num_threads": self.num_threads, "device_id": self.device_id}
+        own = {"num_threads": self.num_threads, "device_id": self.device_id, **self._ahead}
         own |= {"seed": -1} if self._given_seed is None else {}
         given = {key: value for key, value in settings.items() if value is not None}
         other = Pipeline.deserialize(self.serialize(), **(own | given))
@@ -272,7 +276,8 @@ class Pipeline:
             gpu_output = graph is not None and any(node.device == "gpu" for node in graph.outputs)
             code = {graph.value_name(c): c.code for c in graph.calls if c.code is not None} if graph else {}
             document = self.to_dict() | {"seed": self.seed}
-            self._run = InProcessRun(document, feeds, self.num_threads, self.device_id, gpu_output, code)
+            synchronous = self._depth == (1, 1) or not all(self._ahead.values())
+            self._run = InProcessRun(document, feeds, self.num_threads, self.device_id, gpu_output, code, synchronous)
             if self._given_seed is None:
                 log.info("the pipeline was given no seed, and runs with seed=%d", self.seed)
         return self._run
@@ -302,7 +307,8 @@ def pipeline_def(function: Callable[..., Any] | None = None, /, **settings: Any)
     if function is None:
         return functools.partial(pipeline_def, **settings)
     parameters = inspect.signature(function).parameters
-    known = {*_SETTINGS, *_IGNORED_SETTINGS, "enable_conditionals"} | (set(_YIELDING_SETTINGS) - set(parameters))
+    known = {*_SETTINGS, *_AHEAD_SETTINGS, *_IGNORED_SETTINGS, "enable_conditionals"}
+    known |= set(_YIELDING_SETTINGS) - set(parameters)
 
     @functools.wraps(function)
     def create(*args: Any, **keywords: Any) -> Pipeline:

@@ -10,7 +10,7 @@ import numpy as np
 
 
 class DALIDataType(enum.IntEnum):
-    """The type of a tensor's elements."""
+    """The type of a tensor's elements. A member equals its NumPy dtype, and hashes alike, since tensors are arrays."""
 
     NO_TYPE = -1
     UINT8 = 0
@@ -25,6 +25,25 @@ class DALIDataType(enum.IntEnum):
     FLOAT = 9
     FLOAT64 = 10
     BOOL = 11
+
+    @property
+    def dtype(self) -> np.dtype:
+        """NumPy reads this to convert a member, as it does for `array.dtype == member`."""
+        if self.name == "NO_TYPE":
+            raise AttributeError("NO_TYPE has no NumPy dtype.")
+        return np.dtype("float32" if self.name == "FLOAT" else self.name.lower())
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, np.dtype) or (isinstance(other, type) and issubclass(other, np.generic)):
+            return self.name != "NO_TYPE" and self.dtype == other
+        return int.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else not equal
+
+    def __hash__(self) -> int:
+        return hash(getattr(self, "dtype", self.value))
 
 
 class DALIInterpType(enum.IntEnum):

@@ -63,6 +63,7 @@ def test_statistics_match_numpy(device, dtype):
         def reference(x, axes=axes, keep=keep):
             x = x.astype(np.float64)
             variance = ((x - x.mean(axes, keepdims=True).astype(np.float32)) ** 2).mean(axes, keepdims=keep)
+            variance = variance if axes else np.zeros_like(x)
             square = (x * x).mean(axes, keepdims=keep)
             return x.mean(axes, keepdims=keep), square, np.sqrt(square), variance, np.sqrt(variance)
 
@@ -146,6 +147,43 @@ def test_normalize_matches_its_formula(device):
     )
     for got, want in zip(compute(device, graph, images, means, layout="HWC"), wanted, strict=True):
         assert_same(got, want, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "want"),
+    [
+        ({"ddof": 2, "epsilon": 0.25}, [-1, 1, -4, 4]),
+        ({"ddof": 5, "epsilon": 0.25, "mean": 1.0}, [4, 6, 8, 16]),
+        ({"ddof": 2, "mean": 1.0, "shift": 2.0}, [2, 2, 2, 2]),
+        ({"ddof": 4, "epsilon": 0.25, "batch": True}, [-1, 1, -4, 4]),
+        ({"ddof": 3, "epsilon": 0.25, "batch": True}, [-0.4472, 0.4472, -0.4961, 0.4961]),
+        ({"stddev": np.float32([[0], [2]])}, [0, 0, -1, 1]),
+    ],
+)
+def test_normalize_without_a_variance_gives_dalis_values(device, options, want):
+    got = compute(device, lambda x: fn.normalize(x, axes=[1], **options), [np.float32([[3, 4], [5, 9]])] * 2)
+    np.testing.assert_allclose(np.reshape(got, (2, 4)), [want] * 2, atol=1e-4)
+
+
+def test_normalize_does_not_hide_a_nan(device):
+    (got,) = compute(device, lambda x: fn.normalize(x, mean=1.0), [np.float32([1, np.nan, 3])])
+    assert np.isnan(got).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "variance", "std_dev"),
+    [
+        ({"axes": [1], "ddof": 1}, [np.nan, np.inf], [np.nan, np.inf]),
+        ({"axes": [1], "ddof": 3}, [0, -2], [0, np.nan]),
+        ({"axes": [], "ddof": 1}, [0, 0], [0, 0]),
+    ],
+)
+def test_spreads_of_too_few_values_are_dalis(device, options, variance, std_dev):
+    def graph(x):
+        return fn.reductions.variance(x, 3.0, **options), fn.reductions.std_dev(x, 3.0, **options)
+
+    got = compute(device, graph, [np.float32([[3], [5]])])
+    np.testing.assert_array_equal(np.reshape(got, (2, 2)), [variance, std_dev])
 
 
 def test_normalize_gives_the_shift_where_nothing_varies(device):

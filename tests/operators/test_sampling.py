@@ -134,6 +134,9 @@ def test_orders_that_differ_are_refused_unless_the_seeds_say_so(skewed):
         pair(plain | {"balance_classes": True}, plain | {"balance_classes": True}).build()
     (warning,) = warnings_of(pair(*(plain | {"random_shuffle": True, "seed": seed} for seed in (1, 2))))
     assert "different seeds, so their samples do not stay together" in warning
+    (warning,) = warnings_of(pair(*[plain | {"random_shuffle": True}] * 2))
+    assert "the same sample in every row" in warning
+    assert not warnings_of(pair(*[plain | {"random_shuffle": True, "seed": 1}] * 2))
 
 
 @pytest.mark.parametrize(

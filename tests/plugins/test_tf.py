@@ -81,7 +81,20 @@ def test_importing_feedline_leaves_tensorflow_out():
 def test_the_public_names(make):
     import feedline.plugin.tf as plugin
 
-    assert plugin.__all__ == ["DALIDataset", "FeedlineDataset"] and plugin.DALIDataset is make
+    assert plugin.__all__ == ["DALIDataset", "FeedlineDataset"] and issubclass(plugin.DALIDataset, make)
+
+
+@pytest.mark.parametrize("shapes", [None, (4, 2), (None, None), [4, None], ((4, 2),)])
+def test_dalis_name_gives_a_tuple_for_a_single_dtype(tf, make, shapes):
+    from feedline.plugin.tf import DALIDataset
+
+    pipeline = pipeline_def(lambda: fn.constant(fdata=[1.0, 2.0]), batch_size=4)()
+    dataset = DALIDataset(pipeline, tf.float32, shapes)
+    (batch,), (spec,) = next(iter(dataset)), dataset.element_spec
+    assert batch.numpy().tolist() == [[1, 2]] * 4 and spec.is_compatible_with(batch)
+    assert type(next(iter(DALIDataset(pipeline, dtypes=types.FLOAT, shapes=shapes)))) is tuple
+    assert list(next(iter(DALIDataset(pipeline, {"x": tf.float32})))) == ["x"]
+    assert next(iter(make(pipeline, tf.float32, shapes))).shape == (4, 2)
 
 
 def test_an_endless_dataset_gives_the_batches_of_run(tf, make, data_root):

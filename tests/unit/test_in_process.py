@@ -47,6 +47,12 @@ def test_outputs_describe_themselves_and_stay_valid(device, data_root):
     assert (pipeline.epoch_size("Reader"), pipeline.epoch_size()) == (53, {"Reader": 53})
 
 
+def test_a_lone_parameter_with_a_default_gets_the_iteration_unless_it_binds_data():
+    assert values(sourced(lambda step=0: np.array([step])), 3) == [[0], [1], [2]]
+    assert values(sourced(lambda info=None: np.array(info.idx_in_epoch), batch=False), 2) == [[0, 1], [2, 3]]
+    assert values(sourced(lambda data=(7, 8): np.array(data)), 2) == [[7, 8], [7, 8]]
+
+
 def test_a_callback_is_called_in_order_on_one_thread():
     threads = set()
 

@@ -1339,7 +1339,8 @@ def normalize(
 ) -> DataNode:
     """Give `scale * (x - mean) / sqrt(variance + epsilon) + shift`, computed in float32.
 
-    What is not given is measured over `axes`. Where the measured variance and `epsilon` are 0, the result is `shift`.
+    What is not given is measured over `axes`. No more elements than `ddof` have the variance 0. Where `epsilon` and a
+    variance that is measured or given as a tensor are 0, the result is `shift`.
 
     Args:
         data: Any tensors.

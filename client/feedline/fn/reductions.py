@@ -255,6 +255,8 @@ def variance(
 ) -> DataNode:
     """The sum of the squared distances from a given mean, over the number of elements less `ddof`, as float32.
 
+    With no more elements than `ddof` it is what that division gives: infinite, NaN or negative. Over no axes it is 0.
+
     Args:
         data: Integers or float32.
         mean: One value, or one for each of the result's, as `reductions.mean` gives for the same axes.

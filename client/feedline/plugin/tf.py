@@ -83,6 +83,8 @@ class FeedlineDataset(tf.data.Dataset):
         steps_per_epoch: The batches that one epoch takes, or None if no reader decides that.
     """
 
+    _wraps_single_dtype = False
+
     def __init__(
         self,
         pipeline: Pipeline | Mapping[str, Any] | bytes | str,
@@ -120,6 +122,8 @@ class FeedlineDataset(tf.data.Dataset):
             _either("dtypes", output_dtypes, dtypes),
             _either("shapes", output_shapes, shapes),
         )
+        if self._wraps_single_dtype and not isinstance(output_dtypes, tuple | list | Mapping | None):
+            output_dtypes, output_shapes = (output_dtypes,), (output_shapes,)
         epochs = None if epochs is None else check_value("epochs", epochs, "int", minimum=1, maximum=2**31)
         with_mask = check_value("with_mask", with_mask, "bool")
         rank, world_size = _ranks(input_context, rank, world_size)
@@ -174,7 +178,10 @@ class FeedlineDataset(tf.data.Dataset):
         return [self._whole]
 
 
-DALIDataset = FeedlineDataset
+class DALIDataset(FeedlineDataset):
+    """A FeedlineDataset in which, as in DALI, a single dtype for `output_dtypes` stands for a tuple of one."""
+
+    _wraps_single_dtype = True
 
 
 class _EpochCounter:

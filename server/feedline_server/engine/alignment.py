@@ -45,8 +45,14 @@ def alignment_warnings(readers: Sequence[Reader]) -> Iterator[str]:
     for reader in readers[1:]:
         first = readers[0]
         both = f"{first.node.label} and {reader.node.label}"
+        is_copy = (reader.node.op, reader.node.args) == (first.node.op, first.node.args)
         if reader.shuffling != first.shuffling and not (reader.leader or first.leader):
             yield f"{both} have different seeds, so their samples do not stay together"
+        elif is_copy and reader.random_shuffle and reader.seed < 0:
+            yield (
+                f"{both} have the same arguments, so they give the same sample in every row, where DALI would shuffle "
+                "each on its own. For independent orders, give them different seeds"
+            )
         elif (index := first_out_of_step(first.listing, reader.listing)) is not None:
             yield (
                 f"{both} seem to hold pairs, but list them out of step: sample {index} is {first.sample_name(index)} "

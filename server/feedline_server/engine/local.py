@@ -64,6 +64,7 @@ class LocalRun:
             gpu, reason = choose_gpu("auto", device_id or 0)
             log.info("the pipeline runs on %s", reason)
         self.external_sources = graph.external_sources
+        self.has_user_code = bool(graph.user_code)
         self._depth = graph.document.depth or DEFAULT_DEPTH
         self.window = self._depth.total
         self._engine = Engine(gpu, threads)

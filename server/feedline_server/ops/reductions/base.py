@@ -1,5 +1,6 @@
 """The operators that reductions are lowered to."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -47,6 +48,7 @@ class Reduce(KernelOperator):
     keep_dims = True
     centred = False
     ddof: int | None = None  # divide by the number of terms less this
+    zero_up_to: float = -math.inf  # the result is 0 if that divisor is no greater
     over_batch = False  # count the terms of all samples
     root = False
 
@@ -67,7 +69,8 @@ class Reduce(KernelOperator):
         divisors = None
         if self.ddof is not None:
             terms = shapes[:, marked].prod(axis=1, dtype=np.float64)
-            divisors = np.maximum(np.full(len(terms), terms.sum() if self.over_batch else terms) - self.ddof, 0)
+            divisors = np.full(len(terms), terms.sum() if self.over_batch else terms) - self.ddof
+            divisors[divisors <= self.zero_up_to] = np.inf
         folding = Folding(self.kind, self._total(inputs[0].dtype), alternating(shapes, axes), divisors, self.root)
         return Plan(results, folding)
 

@@ -21,7 +21,8 @@ from feedline_server.ops.reductions.folding import SQUARES, SUM
 class Normalize(CompositeOperator):
     """Give `scale * (x - mean) / sqrt(variance + epsilon) + shift`, computed in float32.
 
-    What is not given is measured over `axes`. Where the measured variance and `epsilon` are 0, the result is `shift`.
+    What is not given is measured over `axes`. No more elements than `ddof` have the variance 0. Where `epsilon` and a
+    variance that is measured or given as a tensor are 0, the result is `shift`.
     """
 
     data = Input("Any tensors.")
@@ -86,13 +87,14 @@ class Normalize(CompositeOperator):
         guide = (mean if self.mean.ref and self.mean.length != 1 else stddev) if axes is None else None
         mean = mean or measured(source, kind=SUM, ddof=0)
         if stddev and not self.epsilon:
-            gain = apply("fdiv", number(self.scale), stddev)
+            spread = stddev
         else:
             variance = apply("mul", stddev, stddev) if stddev else None
-            variance = variance or measured(source, mean, kind=SQUARES, centred=True, ddof=self.ddof)
+            variance = variance or measured(source, mean, kind=SQUARES, centred=True, ddof=self.ddof, zero_up_to=0)
             spread = apply("sqrt", apply("add", variance, number(self.epsilon)))
-            # Without a degree of freedom the variance is 0 / 0, and counts as none.
-            gain = apply("select", apply("gt", spread, number(0)), apply("fdiv", number(self.scale), spread), number(0))
+        gain = apply("fdiv", number(self.scale), spread)
+        if self.stddev.constant is None:
+            gain = apply("select", apply("eq", spread, number(0)), number(0), gain)
         # A view ends an expression, so the gain is worked out once and not for every element.
         gain = parts.add(_Statistic, gain, source, argument="stddev", axes=None)
         scaled = apply("mul", apply("sub", as_type(parts, source, "float32"), mean), gain)

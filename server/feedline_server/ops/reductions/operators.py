@@ -1,5 +1,6 @@
 """reductions.*"""
 
+import math
 from typing import ClassVar
 
 import numpy as np
@@ -127,7 +128,10 @@ class Rms(Average):
 
 @operator("reductions.variance")
 class Variance(Reduction):
-    """The sum of the squared distances from a given mean, over the number of elements less `ddof`, as float32."""
+    """The sum of the squared distances from a given mean, over the number of elements less `ddof`, as float32.
+
+    With no more elements than `ddof` it is what that division gives: infinite, NaN or negative. Over no axes it is 0.
+    """
 
     data = Reduction.data
     mean = Input("One value, or one for each of the result's, as `reductions.mean` gives for the same axes.")
@@ -147,7 +151,9 @@ class Variance(Reduction):
 
     def lower(self, parts: Lowering, *inputs: str) -> None:
         mean = as_type(parts, inputs[1], "float32")
-        self.reduce(parts, inputs[0], mean, dtype=np.dtype("f4"), centred=True, ddof=self.ddof, root=self.root)
+        no_axes = self.axes == [] or self.axis_names == ""
+        options = {"ddof": self.ddof, "root": self.root, "zero_up_to": math.inf if no_axes else -math.inf}
+        self.reduce(parts, inputs[0], mean, dtype=np.dtype("f4"), centred=True, **options)
 
 
 @operator("reductions.std_dev")
