@@ -124,12 +124,15 @@ class ListingBuilder:
         """For a sample that is a whole file. If one is, all are."""
         size, time, tag, inode = status
         self._times.append(time)
-        self._tags.append(tag)
+        if tag:  # local files need no room for them
+            self._tags.frombytes(bytes(8 * (len(self._sizes) - len(self._tags))))
+            self._tags.append(tag)
         self._inodes.append(inode)
         self.add(name, label, size)
 
     def finish(self, classes: Sequence[str] = (), warnings: Sequence[str] = ()) -> Listing:
         ends, labels, sizes = (np.asarray(column) for column in (self._name_ends, self._labels, self._sizes))
         listing = Listing(np.frombuffer(self._names, np.uint8), ends, labels, sizes, list(classes), list(warnings))
-        tags, inodes = (np.asarray(one) if np.any(one) else _no_numbers() for one in (self._tags, self._inodes))
+        tags = np.pad(self._tags, (0, len(sizes) - len(self._tags))) if self._tags else _no_numbers()
+        inodes = np.asarray(self._inodes) if np.any(self._inodes) else _no_numbers()
         return replace(listing, times=np.asarray(self._times), tags=tags, inodes=inodes)

@@ -7,7 +7,6 @@ from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
 NO_TIME = -(2**63)
-_MIX = 0x9E3779B97F4A7C15
 
 # A tag's last two bits say who gave it. The odd ones follow the contents alone. A web server's may follow the time.
 S3_TAG, WEB_TAG, GCS_TAG = 1, 2, 3
@@ -17,11 +16,12 @@ class Status(NamedTuple):
     size: int
     time: int = NO_TIME  # of the last modification, in nanoseconds
     tag: int = 0  # a hash of an object's ETag or the like
-    inode: int = 0  # a local file's, mixed with the time of its last change, which no program can set back
+    inode: int = 0  # a hash of a local file's, and of the time of its last change, which no program can set back
 
 
 def local_status(found: os.stat_result) -> Status:
-    return Status(found.st_size, _wrapped(found.st_mtime_ns), 0, _wrapped(found.st_ino * _MIX + found.st_ctime_ns) or 1)
+    time, inode = found.st_mtime_ns, hash((found.st_ino, found.st_ctime_ns)) or 1
+    return Status(found.st_size, time if 0 <= time < 2**63 else _wrapped(time), 0, inode)
 
 
 def tag_of(kind: int, text: str | None) -> int:

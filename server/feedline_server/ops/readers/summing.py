@@ -3,7 +3,7 @@
 import hashlib
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -28,7 +28,7 @@ _OPENING_BYTES = 16 << 10
 # An in-process pipeline lists at every build.
 IN_PROCESS_BYTES = 64 << 20
 
-_SAMPLES_AT_ONCE = 1 << 16
+_SAMPLES_AT_ONCE = 1 << 14
 _LOT_BYTES, _LOT_PIECES = 4 << 20, 512
 # Pieces that are this close are one read.
 _HARMLESS_GAP = 4 << 10
@@ -61,7 +61,7 @@ def with_checks(
         if earlier is not None and not known:
             _let_the_clock_move_on(files)
         for part, run in enumerate(runs):
-            sums[part] = summer.sums(run, _summed_sizes(run, chosen), known.sums[part] if known else None)
+            sums[part] = summer.sums(run, _is_summed(run, chosen), known.sums[part] if known else None)
     is_whole = span == WHOLE and all((sums[part] > 0)[run.sizes > 0].all() for part, run in enumerate(runs))
     files = replace(files, inodes=np.zeros(0, np.int64))
     listing = replace(listing, packing=replace(listing.packing, files=files)) if listing.packing else files
@@ -78,7 +78,7 @@ def _plan(runs: Sequence[Listing], checksums: bool | None, in_process: bool) -> 
     budget = IN_PROCESS_BYTES if in_process else SERVICE_BYTES
 
     def cost(span: int) -> int:
-        return sum(int(np.minimum(_summed_sizes(run, chosen), span)[_is_first(run)].sum()) for run in runs)
+        return sum(int(np.minimum(run.sizes, span).sum(where=_is_summed(run, chosen))) for run in runs)
 
     opened = chosen if in_process else chosen & ~is_local
     if chosen.any() and cost(WHOLE) + _OPENING_BYTES * int(opened.sum()) <= budget:
@@ -87,21 +87,18 @@ def _plan(runs: Sequence[Listing], checksums: bool | None, in_process: bool) -> 
     chosen &= is_local | ~_is_stamped(files)
     if in_process or not chosen.any():
         return np.zeros_like(chosen), 0
-    low, high = LEAST_SPAN.bit_length() - 1, WHOLE.bit_length() - 1
-    largest = max(int(run.sizes.max()) for run in runs)
-    high = min(high, max(low, largest.bit_length()))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if cost(1 << middle) <= budget else (low, middle - 1)
-    return chosen, WHOLE if 1 << low >= largest else 1 << low
+    span, largest = LEAST_SPAN, max(int(run.sizes.max()) for run in runs)
+    while span < largest and cost(2 * span) <= budget:
+        span *= 2
+    return chosen, span if span < largest else WHOLE
 
 
 def _is_stamped(files: Listing) -> np.ndarray:
     return (files.times != NO_TIME) | (files.tags != 0 if len(files.tags) else False)
 
 
-def _summed_sizes(run: Listing, chosen: np.ndarray) -> np.ndarray:
-    return run.sizes if chosen.all() else run.sizes * chosen[run.packing.file if run.packing else slice(None)]
+def _is_summed(run: Listing, chosen: np.ndarray) -> np.ndarray:
+    return (chosen[run.packing.file] if run.packing else chosen) & (run.sizes > 0) & _is_first(run)
 
 
 def _is_first(run: Listing) -> np.ndarray:
@@ -136,10 +133,10 @@ def _identity(runs: Sequence[Listing], chosen: np.ndarray, span: int) -> str:
 
 def _let_the_clock_move_on(files: Listing) -> None:
     """A write in the same tick as the one before it leaves the times as they are, so the sums must be taken later."""
-    ages = time.time() - files.times / 1e9
-    in_seconds = files.times % 10**9 == 0
+    now = time.time_ns()
+    recent = files.times[(files.times > now - 2 * 10**9) & (files.times < now + 2 * 10**9)]
     # FAT counts in twos of seconds, and Linux's own file systems in at most 10 ms.
-    time.sleep(float(np.max(2 - ages[in_seconds & (ages > -2)], initial=0.02)))
+    time.sleep(float(np.max(2 + (recent[recent % 10**9 == 0] - now) / 1e9, initial=0.02)))
 
 
 class _Summer:
@@ -149,19 +146,19 @@ class _Summer:
         self._storage = storage_for(folder, files)
         self._failures: list[StorageError] = []
 
-    def sums(self, run: Listing, sizes: np.ndarray, known: np.ndarray | None) -> np.ndarray:
-        """`sizes` is 0 for the samples to leave out. The `known` sums stand if a few of them prove right."""
-        is_first = _is_first(run)
-        wanted, sums = np.flatnonzero(is_first & (sizes > 0)), np.zeros(len(run), np.uint32)
+    def sums(self, run: Listing, is_wanted: np.ndarray, known: np.ndarray | None) -> np.ndarray:
+        """The `known` sums stand if a few of them prove right."""
+        sums = np.zeros(len(run), np.uint32)
         if known is not None:
             # A web server's tag may stay when its file is replaced, and so may the times of a mapped file.
-            tried = wanted[(known[wanted] > 0) & (sizes[wanted] <= _LOT_BYTES)]
+            tried = np.flatnonzero((known > 0) & (run.sizes <= _LOT_BYTES))
             tried = tried[some_of(len(tried), _SAMPLES_READ_AGAIN)]
             if np.array_equal(self._sum(run, tried), known[tried]):
-                wanted, sums = wanted[known[wanted] == 0], known.copy()
-        for start in range(0, len(wanted), _SAMPLES_AT_ONCE):
-            samples = wanted[start : start + _SAMPLES_AT_ONCE]
+                is_wanted, sums = is_wanted & (known == 0), known.copy()
+        for start in range(0, len(run), _SAMPLES_AT_ONCE):
+            samples = start + np.flatnonzero(is_wanted[start : start + _SAMPLES_AT_ONCE])
             sums[samples] = self._sum(run, samples)
+        is_first = _is_first(run)
         return sums if is_first.all() else sums[is_first][np.cumsum(is_first) - 1]
 
     def _sum(self, run: Listing, samples: np.ndarray) -> np.ndarray:
@@ -193,7 +190,8 @@ class _Summer:
             except SampleError as error:
                 self._count(error)
                 rest = some[pieces[0, some] != pieces[0, some[error.row]]]
-                waiting += _halves(rest)
+                # In halves, so that each further failure repeats less of the reading.
+                waiting += [half for half in np.array_split(rest, 2) if len(half)]
         return terms
 
     def _count(self, error: SampleError) -> None:
@@ -220,11 +218,6 @@ class _Summer:
         terms = np.empty(len(files), np.int64)
         weigh_pieces(contents.addresses[read_of] + starts - starts[firsts][read_of], lengths, weights, terms)
         return terms
-
-
-def _halves(rows: np.ndarray) -> Iterator[np.ndarray]:
-    """So that each further failure repeats less of the reading."""
-    return (half for half in np.array_split(rows, 2) if len(half))
 
 
 def has_changed(roots: Roots, files: Listing) -> str | None:
