@@ -50,6 +50,12 @@ def test_the_accuracy_report(device, data_root, capsys, monkeypatch):
     assert lines[1].endswith(": 53") and lines[2].endswith(": 0")
 
 
+def test_the_checks_benchmark_has_each_kind_with_and_without_sums(tmp_path, capsys):
+    runpy.run_path(str(ROOT / "benchmarks/checks.py"))["main"]([str(tmp_path), "--files", "3", "--members", "2"])
+    rows = re.findall(r": (\d+) samples.+? \| (\w+) \|", capsys.readouterr().out)
+    assert rows == [(count, summed) for count in ("3", "2", "10") for summed in ("Nothing", "All")]
+
+
 @pytest.mark.slow
 def test_the_listing_benchmark_has_both_sizes_of_each_kind(tmp_path):
     command = [sys.executable, ROOT / "benchmarks/listing.py", tmp_path, "--samples", "3000", "--alone"]

@@ -24,8 +24,8 @@ from feedline_server.ops.readers import copies, local_files, summing
 from tests.operators.shard_files import pipeline_of, write_tar
 from tests.operators.test_local_files import failing, loop  # noqa: F401
 from tests.operators.versions import KINDS, LONG_AGO, Version, bodies, set_times, write
-from tests.stores import etag_of, no_cloud, s3, store  # noqa: F401
-from tests.stores import moto as moto
+from tests.stores import etag_of, moto, no_cloud, s3, store  # noqa: F401
+from tests.support import DATA
 
 slow = pytest.mark.slow
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -190,6 +190,14 @@ def test_checksums_and_digests_never_change(tmp_path, monkeypatch):
         "b0f432b0f158105b",
         "c1891e2525b67d80",
     ]
+
+
+@pytest.mark.parametrize("kind", ["numpy", "scattered", "zstd"])
+def test_a_stored_snapshot_with_checksums(tmp_path, kind):
+    stored, version = DATA / "stored/checks-2", Version(kind, write(kind, tmp_path, [b"sample number X"] * 3))
+    version.listings = load_snapshot((stored / f"{kind}.npz").read_bytes())
+    assert version.on(stored / kind).read() == [b"sample number %d" % number for number in range(3)]
+    assert version.on(tmp_path).each() == [None] * 3 and unchanged(version, Version(kind, stored / kind))
 
 
 @pytest.mark.parametrize("kind", ["tar", "none"])

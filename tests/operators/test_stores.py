@@ -309,11 +309,11 @@ def test_an_open_object_behaves_as_a_file(store, scheme):
             assert file.seek(offset, whence) == model.seek(offset, whence)
             assert file.read(count := int(random.integers(40_000))) == model.read(count)
             assert file.tell() == model.tell()
-        store.objects["a"] = content[1:]
+        store.objects["a"] = content[1:] if scheme == "http" else content[:0:-1] + b"!"
         file.seek(1)
         with pytest.raises(OSError, match="changed while"):
             file.readall()
-    assert (roots.status(f"{url}/a").size, roots.status(f"{url}/empty").size) == (len(content) - 1, 0)
+    assert (roots.status(f"{url}/a").size, roots.status(f"{url}/empty").size) == (len(store.objects["a"]), 0)
     assert roots.read(f"{url}/empty", "it") == b"" and roots.is_file("empty") and not roots.is_file("gone")
     with pytest.raises(FileNotFoundError, match="No such file"):
         roots.open(f"{url}/gone")

@@ -71,7 +71,7 @@ def test_the_roots_hold_without_openat2(odd, tmp_path):
 
 
 def test_a_version_keeps_its_cached_files_while_it_is_used_and_a_new_one_reads_afresh(odd):
-    old, new = bytes(600_000), b"\1" * 600_001
+    old, new = bytes(600_000), b"\1" * 600_000
     register_files(odd, "cached", {"cached": old})
     with odd.client.loader("cached") as loader:
         assert [batch[0].tobytes() for _ in range(BURST) for batch in loader] == [old] * BURST

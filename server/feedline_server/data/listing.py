@@ -53,7 +53,7 @@ class Listing:
     # The reader's own arrays, of any length, and its own JSON values. Both are part of the stored format.
     columns: dict[str, np.ndarray] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
-    # Where the entries are files: the rest of each one's Status, in int64. Each is empty if no file has one.
+    # Where the entries are files: the rest of each one's Status. Each is empty if no file has one.
     times: np.ndarray = field(default_factory=_no_numbers)
     tags: np.ndarray = field(default_factory=_no_numbers)
     inodes: np.ndarray = field(default_factory=_no_numbers)  # not stored
@@ -106,7 +106,7 @@ class ListingBuilder:
         self._progress = progress
         self._names = bytearray()
         self._name_ends, self._labels, self._sizes = array("q"), array("i"), array("q")
-        self._times, self._tags, self._inodes = array("q"), array("q"), array("q")
+        self._times, self._tags, self._inodes = array("q"), array("q"), array("i")
 
     def __len__(self) -> int:
         return len(self._sizes)

@@ -16,11 +16,11 @@ class Status(NamedTuple):
     size: int
     time: int = NO_TIME  # of the last modification, in nanoseconds
     tag: int = 0  # a hash of an object's ETag or the like
-    inode: int = 0  # a hash of a local file's, and of the time of its last change, which no program can set back
+    inode: int = 0  # 31 bits from a local file's inode and its ctime, which no program can set back
 
 
 def local_status(found: os.stat_result) -> Status:
-    time, inode = found.st_mtime_ns, hash((found.st_ino, found.st_ctime_ns)) or 1
+    time, inode = found.st_mtime_ns, hash((found.st_ino, found.st_ctime_ns)) % (2**31 - 1) + 1
     return Status(found.st_size, time if 0 <= time < 2**63 else _wrapped(time), 0, inode)
 
 

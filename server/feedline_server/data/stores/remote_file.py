@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from feedline_server.data.retries import StoreError
+from feedline_server.data.stores import urls
 from feedline_server.data.stores.pool import Stores
 from feedline_server.data.stores.store import Read
 
@@ -26,7 +27,7 @@ class RemoteFile(io.RawIOBase):
         stores.fetch([first := Read(url, 0, memoryview(bytearray(_LEAST_AHEAD)))])
         if first.error:
             raise first.error
-        self._size = first.size
+        self._size, self._status = first.size, first.status
         self._start, self._window = 0, first.target[: first.size]
 
     def readable(self) -> bool:
@@ -83,5 +84,7 @@ class RemoteFile(io.RawIOBase):
         self._stores.fetch(reads)
         if errors := [read.error for read in reads if read.error]:
             raise max(errors, key=lambda error: isinstance(error, StoreError))
-        if any(read.size != self._size for read in reads):
+        # The mirrors behind a web address may differ in their times and tags.
+        is_web = urls.is_web(self.name)
+        if any(read.size != self._size if is_web else read.status != self._status for read in reads):
             raise OSError(errno.EBADF, "it changed while it was being read")
