@@ -62,11 +62,11 @@ def read_headers(
         except DataError as error:
             raise SampleError(row, str(error)) from None
     pixels = headers[:, 0] * headers[:, 1]
-    refuse_rows(
-        ((pixels > MAX_PIXELS) | (pixels * headers[:, 2] > MAX_VALUES)) & (not any_size),
-        lambda row: (
-            f"the image is {headers[row, 1]}x{headers[row, 0]}x{headers[row, 2]}, "
-            f"and the limit is {MAX_PIXELS:,} pixels or {MAX_VALUES:,} values. Cut it into smaller files."
-        ),
-    )
+
+    def too_large(row: int) -> str:
+        height, width, bands = headers[row, :3]
+        limit = f"{MAX_PIXELS:,} pixels" if pixels[row] > MAX_PIXELS else f"{MAX_VALUES:,} values in its {bands} bands"
+        return f"the image is {width}x{height}, and the limit is {limit}. Cut it into smaller files."
+
+    refuse_rows(((pixels > MAX_PIXELS) | (pixels * headers[:, 2] > MAX_VALUES)) & (not any_size), too_large)
     return jpegs, headers
