@@ -75,6 +75,16 @@ def test_mixing_and_resampling_to_a_rate_for_each_sample(downmix):
     assert got[1] == rates.tolist()
 
 
+def test_preemphasis_does_not_run_across_a_files_channels():
+    def emphasised(channels, pick=lambda audio: audio):
+        files = as_samples([encoded("WAV PCM_16", sound(50, channels))])
+        return compute("cpu", lambda x: fn.preemphasis_filter(pick(fn.decoders.audio(x)[0])), files)
+
+    with pytest.raises(DataError, match=r"preemphasis_filter.*one channel.*downmix=True"):
+        emphasised(2)
+    np.testing.assert_array_equal(np.ravel(emphasised(1)), np.ravel(emphasised(2, lambda audio: audio[:, 0])))
+
+
 def test_harmless_oddities_are_read():
     wav, flac, ogg = map(encoded, ["WAV PCM_16", "FLAC PCM_16", "OGG VORBIS"])
     tagged = wav[:12] + b"junk\3\0\0\0abc\0" + wav[12:] + b"LIST\4\0\0\0INFO"

@@ -1654,7 +1654,7 @@ def preemphasis_filter(
     """Strengthen high frequencies: `x[t] - preemph_coeff * x[t - 1]`.
 
     Args:
-        data: Signals of one channel. Several axes are taken as one, in the order of memory.
+        data: Signals of one channel. Several axes are taken as one, but a decoder's channels are refused.
         preemph_coeff: How much of the previous value is taken away.
         border: What `x[-1]` is: 0, `x[0]` or `x[1]`.
         dtype: The type to convert to, as `cast` does.

@@ -18,6 +18,7 @@ from feedline_server.graph.declaration import Operator
 from feedline_server.graph.document import blaming, parse_document
 from feedline_server.graph.ragged import MAX_AXES, Spec, refuse_oversize
 from feedline_server.ops import operators
+from feedline_server.ops.audio.decoder import DecodeAudio
 from feedline_server.ops.external_source import ExternalSource
 from feedline_server.ops.random.base import RandomOperator
 from feedline_server.ops.readers.base import Reader
@@ -44,8 +45,9 @@ class CheckedGraph:
         self.sharding = self.readers[0].sharding if self.readers else Sharding()
         align(self.readers)
         consumers = Consumers(self.operators, self.document.outputs)
-        for reader in self.readers:
-            reader.consumers = [consumers.of(value) for value in reader.node.outputs]
+        for op in self.operators:
+            if isinstance(op, Reader | DecodeAudio):
+                op.consumers = [consumers.of(value) for value in op.node.outputs]
         self._untyped = {reader for reader in self.readers if reader.typed_by_data}
         self.specs = self.infer({})
 

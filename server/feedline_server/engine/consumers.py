@@ -1,4 +1,4 @@
-"""Finds what a pipeline does with a reader's outputs, on which the reader's defaults and checks depend."""
+"""Finds what a pipeline does with an operator's outputs, on which that operator's defaults and checks depend."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,13 +1,18 @@
 """decoders.audio"""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from feedline_server.graph.context import Batch, PerSample
-from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
+from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Operator, Output, operator
+from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.audio.decoding import Sounds, decode_sounds
 from feedline_server.ops.audio.headers import CHANNELS, FRAMES, RATE, read_headers
 from feedline_server.ops.audio.jobs import in_jobs
+from feedline_server.ops.audio.preemphasis import PreemphasisFilter
+from feedline_server.ops.audio.signals import mono_lengths
 from feedline_server.ops.audio.sinc import ANTIALIAS, QUALITY, filters_for
 from feedline_server.ops.decoders.pictures import require_files
 
@@ -46,6 +51,8 @@ class DecodeAudio(HostOperator):
     quality: float = QUALITY
     antialias: bool = ANTIALIAS
 
+    consumers: Sequence[Sequence[Operator | None]] = ()  # of each output
+
     def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
         require_files(inputs[0])
         return Spec(self.dtype, (None,) if self.downmix else (None, None)), Spec(np.dtype(np.float32), ())
@@ -57,6 +64,11 @@ class DecodeAudio(HostOperator):
         steps = headers[:, RATE] / rates
         frames = np.where(steps == 1, headers[:, FRAMES], np.ceil(headers[:, FRAMES] * rates / headers[:, RATE]))
         shapes = frames[:, None] if self.downmix else np.stack([frames, headers[:, CHANNELS]], axis=1)
+        # That filter takes any axes as one, and only here is it known that the second holds channels.
+        for op in self.consumers[0] if self.consumers else ():
+            if isinstance(op, PreemphasisFilter) and op.node.inputs[0] == self.node.outputs[0]:
+                with blaming(op.node.label):
+                    mono_lengths(shapes)
         out = batch.room_for(Extents.of(Spec(self.dtype, ()), shapes))
         counts = np.maximum(headers[:, FRAMES] * headers[:, CHANNELS], out.counts)
         batch.claim(_COPIES * 4 * int(counts.max()))

@@ -23,7 +23,7 @@ _BEFORE = {"zero": -1, "clamp": 0, "reflect": 1}
 class PreemphasisFilter(CompositeOperator):
     """Strengthen high frequencies: `x[t] - preemph_coeff * x[t - 1]`."""
 
-    data = Input("Signals of one channel. Several axes are taken as one, in the order of memory.")
+    data = Input("Signals of one channel. Several axes are taken as one, but a decoder's channels are refused.")
     result = Output("The same shapes and layout.")
 
     preemph_coeff: PerSample = Arg("float", "How much of the previous value is taken away.", 0.97, per_sample=True)
