@@ -10,6 +10,7 @@ from typing import Any, Self
 from feedline._external_source import Inbox, Samples, Source, SourceReader, as_samples
 from feedline._order import Rows
 from feedline._schema import refuse_unknown
+from feedline._settings import QueueDepth
 from feedline._tensor_list import TensorList
 from feedline.errors import ArgumentError, StateError
 
@@ -44,7 +45,8 @@ class _Sources:
 class InProcessRun:
     """Decides when the engine may start a batch: at once, or as soon as everything for it has been fed.
 
-    If it is `synchronous` and calls the user's code, a batch starts only in the `run` that returns it.
+    If it is `synchronous` or has queues of 1, a batch that calls the user's code starts only in the `run` that returns
+    it. Being `synchronous` also has a Python function called for one sample at a time.
     """
 
     def __init__(
@@ -59,10 +61,11 @@ class InProcessRun:
     ) -> None:
         from feedline_server.engine.local import LocalRun
 
-        self._engine = LocalRun(document, num_threads, device_id, gpu_output, code)
+        self._engine = LocalRun(document, num_threads, device_id, gpu_output, code, synchronous)
+        on_demand = synchronous or document.get("prefetch_queue_depth") == QueueDepth(1, 1)._asdict()
         self._feeds, self._batch_size = feeds, document["batch_size"]
         self._fed_nodes = {value: op for value, op in self._engine.external_sources.items() if value not in feeds}
-        self._on_demand = synchronous and (bool(feeds) or self._engine.has_user_code)
+        self._on_demand = on_demand and (bool(feeds) or self._engine.has_user_code)
         self._pid = os.getpid()
         self._begin(0)
 

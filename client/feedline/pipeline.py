@@ -80,7 +80,8 @@ class Pipeline:
         enable_checkpointing: Has no effect, since a Loader can always give its `state_dict`.
         checkpoint: Refused, since DALI's checkpoints cannot be read.
         tuning: DALI's executor settings. With `exec_async=False` or `exec_pipelined=False`, as with a queue depth of 1,
-            sources and Python functions are called only by the `run` that returns their batch. The rest have no effect.
+            sources and Python functions are called only by the `run` that returns their batch. Those two also
+            have a function called for one sample at a time. The rest have no effect.
     """
 
     def __init__(
@@ -276,7 +277,7 @@ class Pipeline:
             gpu_output = graph is not None and any(node.device == "gpu" for node in graph.outputs)
             code = {graph.value_name(c): c.code for c in graph.calls if c.code is not None} if graph else {}
             document = self.to_dict() | {"seed": self.seed}
-            synchronous = self._depth == (1, 1) or not all(self._ahead.values())
+            synchronous = not all(self._ahead.values())
             self._run = InProcessRun(document, feeds, self.num_threads, self.device_id, gpu_output, code, synchronous)
             if self._given_seed is None:
                 log.info("the pipeline was given no seed, and runs with seed=%d", self.seed)

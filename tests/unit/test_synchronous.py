@@ -1,6 +1,7 @@
 """A pipeline that is used as a function: set the input, call `run`."""
 
 import threading
+import time
 from unittest import mock
 
 import numpy as np
@@ -47,6 +48,22 @@ def test_so_is_a_python_function():
     pipeline = synchronous(lambda: fn.python_function(function=lambda: np.int64(request), **declared))
     for request in range(5):
         assert answer(pipeline) == request
+
+
+def test_without_dalis_asynchronous_executor_a_function_is_called_for_one_row_at_a_time():
+    state = []
+
+    def stateful(row):
+        state.append(row)
+        time.sleep(0.002)  # lets any other call in
+        return state[-1]
+
+    def graph():
+        rows = fn.external_source(lambda: np.arange(16))
+        return fn.python_function(rows, function=stateful, output_dtypes="int64", output_ndims=0)
+
+    pipeline = pipeline_def(graph)(batch_size=16, num_threads=4, exec_async=False, exec_pipelined=False)
+    assert pipeline.run()[0].as_array().tolist() == state == list(range(16))
 
 
 def test_feeding_another_input_does_not_call_the_source():

@@ -53,9 +53,12 @@ class LocalRun:
         device_id: int | None,
         gpu_output: bool,
         code: Mapping[str, Any],
+        one_at_a_time: bool,
     ) -> None:
         self._graph = graph = CheckedGraph(document)
         load_code(graph, OwnCode(code))
+        for op in graph.user_code:
+            op.one_at_a_time = one_at_a_time
         for listing in list_dataset(graph, Roots()):
             for warning in listing.warnings:
                 log.warning("%s", warning)

@@ -25,6 +25,7 @@ class UserCode(RandomOperator):
 
     path_argument: ClassVar[str]
     results: tuple[Spec, ...] | None = None
+    one_at_a_time = False  # a function is then called for a batch's rows in order, on one thread
 
     @property
     def path(self) -> str:

@@ -121,7 +121,7 @@ class PythonFunction(UserCode, HostOperator):
                 except SampleError as error:
                     faults[row] = error.with_traceback(None)
 
-        count = min(1 if self.batch_processing else _MOST_RUNS, len(keys))
+        count = min(1 if self.batch_processing or self.one_at_a_time else _MOST_RUNS, len(keys))
         edges = [(len(keys) * run // count, len(keys) * (run + 1) // count) for run in range(count)]
         runs = [batch.in_background(functools.partial(work, *ends)) for ends in edges]
         concurrent.futures.wait(runs)
