@@ -23,7 +23,7 @@ def with_defaults_of(version: int, op: str, args: Mapping[str, Any]) -> Mapping[
 def in_lowest_format(document: dict[str, Any]) -> dict[str, Any]:
     """One that states its format stays as it is. The rest is unchecked, and left for the server to refuse."""
     if "format" in document:
-        return document
+        return {"format": document["format"], **document}  # first, so that a loaded pipeline is saved as it was
     nodes = document.get("nodes")
     if not isinstance(nodes, list) or not all(isinstance(n, dict) and isinstance(_args(n), dict) for n in nodes):
         return {"format": PIPELINE_FORMAT, **document}

@@ -88,7 +88,7 @@ class InProcessRun:
         self._inboxes = {value: Inbox(op.repeat_last) for value, op in self._fed_nodes.items()}
         self._changed = threading.Condition()
         self._started = 0
-        self._ended = False
+        self._ended = self.has_run = False
 
     def feed(self, name: str, data: Any, layout: str | None) -> None:
         values = {op.node.name or value: value for value, op in self._fed_nodes.items()}
@@ -158,6 +158,7 @@ class InProcessRun:
         fed = {value: inbox.take() for value, inbox in self._inboxes.items()}
         self._engine.start(lambda: fed | read())
         self._started += 1
+        self.has_run = True
 
     def _read_now(self) -> _Fed:
         """On the caller's thread, whose connections and other local state a source may use."""

@@ -177,6 +177,17 @@ def test_a_pipeline_that_has_run_is_read_from_its_start(data_root):
     assert epochs(iterator, 1) == [[[0, 1], [2]]]
 
 
+def test_so_is_one_that_works_only_on_demand(data_root):
+    @pipeline_def(batch_size=2, prefetch_queue_depth=1)
+    def graph():
+        numbers = fn.readers.file(files=sorted(data_root.glob("train/*/*.jpg"))[:4], name="Reader")[1]
+        return fn.python_function(numbers, function=np.copy)
+
+    pipeline = graph()
+    pipeline.run()
+    assert epochs(DALIGenericIterator(pipeline, ["n"], reader_name="Reader"), 1) == [[[0, 1], [2, 3]]]
+
+
 def test_without_a_size_the_source_ends_the_epoch():
     iterator = DALIGenericIterator(from_source(batches_of([0, 1], [2]), cycle="raise"), ["n"])
     assert epochs(iterator, 3) == [[[0, 1], [2]]] * 3

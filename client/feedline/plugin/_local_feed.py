@@ -36,7 +36,7 @@ class LocalFeed(Feed):
         self.batch_size, self.outputs = pipeline.batch_size, len(places)
         metas = pipeline.reader_meta()
         self.readers = {name: meta["pad_last_batch"] for name, meta in metas.items()}
-        if metas and pipeline._built()._started and not _takes_feed_input(pipeline):
+        if metas and pipeline._built().has_run and not _takes_feed_input(pipeline):
             self._pipeline = _twin(pipeline)  # it has run before, so its reader is not at the start of an epoch
         samples, sharding = None, Sharding()
         for meta in metas.values():  # the readers of a pipeline agree on these
