@@ -40,6 +40,15 @@ from feedline.errors import DataError, StateError, UnavailableError
 
 log = logging.getLogger("feedline")
 
+_ONLY_PADDING = (
+    "this rank has no sample left for the last step of '%s', so it gets one row of padding. Leave out the rows that "
+    "are False in batch.mask wherever a sample must count only once, as in validation."
+)
+_LEFT_EARLY = (
+    "this rank left an epoch of '%s' early, and goes on to the next. Unless all ranks did so, they now read different "
+    "epochs: call set_epoch before each loop."
+)
+
 
 class Loader:
     """Get one from `Client.loader`. Threads that share it take turns.
@@ -128,6 +137,9 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         with self._in_turn():
             self._follow_group()
+            left_early = self._place != self._upcoming and self._schedule.steps(self._place[1])
+            if left_early and self._schedule.world_size > 1:
+                _warn_once(_LEFT_EARLY, self.name)
             self._iterations += 1
             self._start_at_upcoming()
             return _Epoch(self, self._iterations, *self._upcoming)
@@ -300,7 +312,7 @@ class Loader:
     def _batch_at(self, epoch: int, offset: int) -> Batch:
         batch = self._receive(self._rows_from(epoch, offset), offset // self._schedule.stride)
         if self._last_batch == "partial" and batch.indices[0] < 0:
-            _warn_of_padding(self.name)
+            _warn_once(_ONLY_PADDING, self.name)
         self._advance(epoch, offset + self._schedule.stride)
         return batch
 
@@ -352,12 +364,8 @@ class Loader:
 
 
 @functools.cache
-def _warn_of_padding(name: str) -> None:
-    log.warning(
-        "this rank has no sample left for the last step of '%s', so it gets one row of padding. Leave out the rows "
-        "that are False in batch.mask wherever a sample must count only once, as in validation.",
-        name,
-    )
+def _warn_once(message: str, name: str) -> None:
+    log.warning(message, name)
 
 
 class _Epoch:

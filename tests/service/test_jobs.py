@@ -109,6 +109,18 @@ def test_loaders_are_matched_in_the_order_of_their_opening(service, name):
         opened(service, name, rank, seed=seed).close()
 
 
+def test_a_rank_is_warned_of_what_only_it_can_see(service, name, caplog):
+    write_arrays(service.data_root / name, 41)
+    with opened(service, name, 1, numbered(name)) as loader:
+        next(iter(loader))
+        loader.set_epoch(0)
+        assert len(values(loader)) == 20 and "one row of padding" in caplog.text
+        next(iter(loader))
+        assert "different epochs" not in caplog.text
+        next(iter(loader))
+        assert "different epochs" in caplog.text
+
+
 def test_ranks_must_load_the_same_state(service, name):
     with opened(service, name, 0, numbered(name)) as first, opened(service, name, 1) as second:
         first.load_state_dict(state := first.state_dict() | {"offset": 8})
