@@ -46,6 +46,28 @@ def test_a_registry_and_a_checkpoint_resume_with_the_same_order_and_draws():
 
 
 @pytest.mark.slow
+def test_a_version_without_checksums_gains_them_or_gives_way_to_a_rewrite(tmp_path):
+    pipelines = json.loads((READERS / "pipelines.json").read_text())
+    data = shutil.copytree(READERS / "data", tmp_path / "data")
+    with Service(data, state_from=READERS / "registry.sqlite") as service:
+        service.add_worker()
+        client, (file, *_) = service.client, sorted((data / "arrays").rglob("*.npy"))
+        name = next(name for name, graph in pipelines.items() if graph["nodes"][0]["op"] == "readers.numpy")
+        stored, original = client.describe(name), file.read_bytes()
+        shutil.copy2(file, spare := tmp_path / "spare")
+        file.write_bytes(rewritten := original[:-1] + bytes([original[-1] ^ 1]))
+        assert client.register(name, pipelines[name])["version"] != stored["version"]
+
+        client.delete(name, client.describe(name)["version"])
+        shutil.copy2(spare, file)
+        kept = client.register(name, pipelines[name])
+        assert kept["version"] == stored["version"] and kept["digest"] and not stored["digest"]
+        damaged = [sample.name for sample in client.check(name)]
+        file.write_bytes(rewritten)
+        assert [sample.name for sample in client.check(name)] == [file.name, *damaged]
+
+
+@pytest.mark.slow
 def test_each_readers_snapshot_gives_the_same_batches_weights_and_stand_ins():
     with Service(READERS / "data", state_from=READERS / "registry.sqlite") as service:
         service.add_worker()

@@ -125,6 +125,11 @@ def test_a_worker_with_other_files_is_left_out(two_copies, name, on_error, caplo
     assert f"the worker at {two_copies.sound.address} has other files" not in caplog.text
 
 
+def test_the_worker_that_listed_a_data_set_lists_it_again(two_copies):
+    first = two_copies.client.describe("partial")
+    assert all(two_copies.client.register("partial", numbered("partial")) == first for _ in range(8))
+
+
 def test_a_copy_with_other_times_is_used_and_a_file_that_all_lack_is_a_bad_sample(two_copies, caplog):
     with two_copies.client.loader("copied") as loader:
         eventually(lambda: sorted(values(loader)) == list(range(200)) and all(loader.stats()["workers"].values()))

@@ -120,6 +120,12 @@ def test_ranks_that_ask_together_share_one_listing(tmp_path):
         assert len(versions_of(service, "together")) == 4
         assert service.worker.log.count("is listing") == 1
 
+        service.worker.process.terminate()
+        eventually(lambda: not service.client.workers())
+        with pytest.raises(feedline.UnavailableError, match="no worker is up"):
+            feedline.connect(service.url, timeout=0.5).register("together", pipelines[0])
+        assert service.client.register("together", pipelines[0], refresh=False) == asked[0].result()
+
 
 @pytest.mark.slow
 def test_a_loader_and_its_checkpoint_outlive_a_deletion_and_the_registry(tmp_path):

@@ -13,6 +13,9 @@ from feedline_server.control.backlog import SILENCE_SECONDS, Status
 from feedline_server.control.database import Database, DiskFullError
 from feedline_server.control.loaders import merge_loaders
 
+# The worker that listed a data set before has the copy whose checksums are known, and two heartbeats to come for it.
+_RESERVED_SECONDS = 2
+
 
 class Fleet:
     def __init__(self, database: Database) -> None:
@@ -71,6 +74,8 @@ class Fleet:
         under_way = (other.c.listing_key == versions.c.listing_key) & (other.c.lease_ends > now)
         is_ahead = (other.c.id == versions.c.follows) | (under_way & other.c.lister.is_not(None))
         waits = sa.exists().where(other.c.status == "pending", is_ahead)
+        is_reserved = sa.exists().where(self._workers.c.id == versions.c.lister, self._workers.c.id != worker)
+        waits |= is_reserved & (versions.c.created > now - _RESERVED_SECONDS)
         query = versions.select().where(versions.c.status == "pending", versions.c.lease_ends < now, ~waits, is_up)
         return db.execute(query.order_by(versions.c.number).limit(1)).first()
 

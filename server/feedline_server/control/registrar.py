@@ -84,14 +84,18 @@ class Registrar:
 
     def predecessor(self, version: str) -> str:
         """The ready version whose listing is most likely to spare this one's some reading."""
-        columns = self._versions.c
         with self._database.reading() as db:
-            if row := db.execute(self._versions.select().where(columns.id == version)).first():
-                ready = sa.select(columns.id).where(columns.status == "ready", columns.withdrawn.is_(None))
-                for alike in (columns.listing_key == row.listing_key, columns.pipeline == row.pipeline):
-                    if found := db.scalar(ready.where(alike).order_by(columns.number.desc()).limit(1)):
-                        return found
+            row = db.execute(self._versions.select().where(self._versions.c.id == version)).first()
+            if row and (found := self._predecessor(db, row.pipeline, row.listing_key)):
+                return found.id
         raise NotFoundError("the version has no predecessor.")
+
+    def _predecessor(self, db: sa.Connection, name: str, key: str) -> Any:
+        columns = self._versions.c
+        ready = self._versions.select().where(columns.status == "ready", columns.withdrawn.is_(None))
+        newest = ready.order_by(columns.number.desc()).limit(1)
+        alike = columns.listing_key == key, columns.pipeline == name
+        return next((row for where in alike if (row := db.execute(newest.where(where)).first())), None)
 
     def _enter(
         self, name: str, graph: CheckedGraph, refresh: bool, who: Claimant | None
@@ -103,10 +107,9 @@ class Registrar:
             db.execute(self._versions.delete().where(columns.withdrawn < now - _KEEP_WITHDRAWN_SECONDS))
             claim = source = None
             if not refresh:
-                same = self._registry.visible(name).where(
-                    columns.fingerprint == fingerprint, columns.status != "failed"
-                )
-                source = db.execute(same.limit(1)).first()
+                same = self._registry.visible(name).where(columns.fingerprint == fingerprint).limit(1)
+                source = db.execute(same.where(columns.status == "ready")).first()
+                source = source or db.execute(same.where(columns.status == "pending")).first()
             elif who and (who.rank is not None or graph.sharding.num_shards > 1):
                 subject = ["register", "" if is_generated_name(name) else name, key]
                 claim = Claim(self._database, db, who, subject, (who.rank, graph.sharding.shard_id))
@@ -116,10 +119,11 @@ class Registrar:
             version = secrets.token_hex(8) if is_new else source.id
             if is_new:
                 row = {"id": version, "pipeline": name, "created": now, "fingerprint": fingerprint, "listing_key": key}
-                # The lease keeps workers off it while it is given a listing that is there already.
-                place = {"follows": source and (source.follows or source.id), "lease_ends": 0}
-                place |= {"lease_ends": now + SILENCE_SECONDS} if source else {}
-                self._insert(db, graph, row | place)
+                if source:  # the lease keeps workers off it while it is given a listing that is there already
+                    row |= {"follows": source.follows or source.id, "lease_ends": now + SILENCE_SECONDS}
+                else:
+                    row |= {"lister": (before := self._predecessor(db, name, key)) and before.lister, "lease_ends": 0}
+                self._insert(db, graph, row)
             elif db.execute(self._registry.visible(name).limit(1)).one().id != version:
                 self._renumber(db, version, self._next_number(db))
             if claim:
@@ -175,8 +179,10 @@ class Registrar:
                 self._renumber(db, kept.id, max(kept.number, row.number))
             # A version that is kept has the same samples in both listings, and the later has today's times and checks.
             final = kept or row
+            lister = row.lister or db.scalar(sa.select(columns.lister).where(columns.id == (row.follows or "")))
             found = {"status": "ready", "outcome": outcome, "digest": digest, "snapshot_digest": checksum}
-            db.execute(versions.update().where(columns.id == final.id).values(**found, listing_key=row.listing_key))
+            found |= {"listing_key": row.listing_key, "lister": lister}
+            db.execute(versions.update().where(columns.id == final.id).values(found))
             if final.snapshot_digest != checksum:
                 db.execute(
                     self._contents.update().where(self._contents.c.version == final.id).values(snapshot=snapshot)
