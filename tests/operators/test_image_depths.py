@@ -93,6 +93,8 @@ def deep_files():
     add("TIFF 4 bits", numbers(1, "u1", 15), lambda x: tiff(x, bitspersample=4), 15)
     add("TIFF fax", numbers(1, "u1", 1), lambda x: encode(x[..., 0] > 0, "TIFF", compression="group4"), 1)
     add("TIFF pages", numbers(6, "u2"), lambda x: tiff(np.moveaxis(x, 2, 0)))
+    for channels in (2, 5, 13):
+        add(f"TIFF of {channels} channels with a page a row", numbers(channels, "u2"), tiff)
     for channels, colour_type in {1: 0, 2: 4, 3: 2, 4: 6}.items():
         add(f"PNG 16 bits {channels}", numbers(channels, "u2"), lambda x, kind=colour_type: png(x, 16, kind))
     add("PNG with a clear colour", numbers(3, "u2"), lambda x: png(x, 16, 2, chunk(b"tRNS", bytes(6))))
@@ -261,6 +263,16 @@ def test_previews_and_masks_of_a_tiff_are_no_bands():
     assert_same([decode(file), decode(file, output_type=types.RAW)], [full, full])
 
 
+@pytest.mark.parametrize(
+    ("mode", "compression", "second_size"),
+    [("RGB", "tiff_lzw", (35, 18)), ("RGB", "jpeg", (18, 35)), ("1", "group4", (35, 18)), ("L", "raw", (36, 18))],
+)
+def test_a_scanned_document_gives_its_first_page_as_colour(mode, compression, second_size):
+    first, buffer = Image.fromarray(numbers(3, "u1")).convert(mode), io.BytesIO()
+    first.save(buffer, "TIFF", compression=compression, save_all=True, append_images=[Image.new(mode, second_size)])
+    np.testing.assert_array_equal(decode(buffer.getvalue()), np.asarray(Image.open(buffer).convert("RGB")))
+
+
 def row(values, dtype):
     return tiff(np.array([values] * 2, dtype))
 
@@ -285,8 +297,11 @@ REFUSED = [
     (tiff(numbers(5, "u1"), **BANDS), {}, "has 5 bands, .*ANY_DATA"),
     (tiff(numbers(2, "u1"), **BANDS), {"output_type": types.GRAY}, "has 2 bands"),
     (tiff(np.zeros((5, 9, 9), "u1")), {}, "has 5 pages, .*ANY_DATA"),
-    (tiff(numbers(5, "u1")), RAW, "5 channels last. Write it with planarconfig='contig'"),
+    (tiff(numbers(5, "u1")), {}, "has 5 bands, and does not say"),
+    (tiff(numbers(17, "u1")), RAW, "17 channels last. Write it with planarconfig='contig'"),
     (pages((np.zeros((9, 8), "u1"), {}), (np.zeros((8, 9), "u1"), {})), RAW, "2 pages that differ"),
+    (pages((numbers(3, "u1")[::2, ::2], {}), (numbers(3, "u1"), {})), {}, "2 pages that differ in size"),
+    (tiff(np.zeros((5, 9, 9), "u1"), truncate=True), RAW, "only the first image has a page"),
     (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(40), {}, "cannot read this kind of image: HEIF"),
 ]
 
@@ -308,8 +323,8 @@ def test_raw_takes_any_type_that_holds_the_numbers():
 @pytest.mark.parametrize(
     ("claims", "message"),
     [
-        ({"ImageWidth": 60_000, "ImageLength": 60_000}, "60000x60000x5, and the limit"),
-        ({"ImageWidth": 11_000, "ImageLength": 11_000}, "11000x11000x5, and the limit"),
+        ({"ImageWidth": 60_000, "ImageLength": 60_000}, "60000x60000, and the limit is 134,217,728 pixels"),
+        ({"ImageWidth": 11_000, "ImageLength": 11_000}, "11000x11000, and the limit is .* in its 5 bands"),
         ({"TileWidth": 64_000, "TileLength": 64_000}, "tiles of more than"),
         ({"ImageLength": 500}, "tiles are missing"),
         ({"ImageWidth": (35, 35)}, "no possible size"),

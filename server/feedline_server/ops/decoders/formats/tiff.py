@@ -1,4 +1,7 @@
-"""TIFF and BigTIFF. The pages of a file are further bands, but for its previews and masks."""
+"""TIFF and BigTIFF. The pages of a file are further bands, but for its previews and masks.
+
+As gray or colour, a document gives its first page, as an animation gives its first frame.
+"""
 
 import io
 import math
@@ -33,6 +36,8 @@ _PILLOWS_COMPRESSIONS = (
     *(COMPRESSION.CCITTRLE, COMPRESSION.CCITT_T4, COMPRESSION.CCITT_T6, COMPRESSION.THUNDERSCAN, *_JPEGS),
 )
 _ORIENTATION = 274
+# Pages up to this width are taken for the rows of an array with its channels last. Sentinel-2 has 13 bands.
+_MOST_CHANNELS_LAST = 16
 
 
 def open_tiff(encoded: bytes, output_type: str) -> Source:
@@ -61,6 +66,10 @@ class _Tiff(Source):
         self.channels = self._layers * (first.samplesperpixel + 2 * self._has_palette - self._has_inks)
         if self._has_palette:
             self.white = 255
+        self._are_alike = len({(p.shaped, p.dtype, p.bitspersample, p.photometric) for p in self._pages}) == 1
+        self._pages_are_rows = self._are_alike and _pages_are_rows(self._file, self._pages)
+        if self._pages_are_rows:
+            self.height, self.width, self.channels = self._layers, first.imagelength, first.imagewidth
 
     def suits_pillow(self) -> bool:
         """Whether it is one ordinary picture. Pillow reads those more quickly, and knows more colour spaces."""
@@ -82,21 +91,35 @@ class _Tiff(Source):
         return int(value) if adjust and value in range(1, 9) else 1
 
     def read(self) -> np.ndarray:
-        colours = None if self.output_type in OWN_CHANNELS else self._colours()
-        layers = [self._converted(layer) for page in self._pages for layer in self._read_page(page)]
+        wants_bands = self.output_type in OWN_CHANNELS
+        pages = self._pages if wants_bands or not self._is_document() else self._pages[:1]
+        if len(pages) > 1 and not self._are_alike:
+            raise DataError(f"the TIFF has {len(pages)} pages that differ in size or type. Save each as its own file.")
+        colours = None if wants_bands else self._colours(len(pages) * self._first.imagedepth)
+        layers = [self._converted(layer) for page in pages for layer in self._read_page(page)]
+        if self._pages_are_rows:
+            return np.stack(layers)[..., 0]
         return (layers[0] if len(layers) == 1 else np.dstack(layers))[..., :colours]
 
-    def _colours(self) -> int:
+    def _is_document(self) -> bool:
+        """Whether the first page is a picture by itself: neither one band of several, nor a preview."""
+        first = self._first
+        is_gray = _COLOUR_SAMPLES.get(self._model) == 1 and not self._has_palette
+        is_band = self._pages_are_rows or (self._are_alike and is_gray and first.bitspersample > 1)
+        return not is_band and not any(_is_smaller(first, page) for page in self._pages)
+
+    def _colours(self, layers: int) -> int:
         """How many of the first channels are the picture."""
         page = self._first
-        if self._layers > 1:
-            raise no_colours(f"{self._layers} pages")
+        if layers > 1 and not self._pages_are_rows:
+            raise no_colours(f"{layers} pages")
         is_decoded_as_rgb = self._model == PHOTOMETRIC.YCBCR and page.compression in _JPEGS
         if self._has_palette or self._has_inks or self._model == PHOTOMETRIC.RGB or is_decoded_as_rgb:
             return 3
         if self._model not in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE):
             raise no_colours(f"the photometric interpretation {int(self._model)} at {page.bitspersample} bits")
-        bands = page.samplesperpixel - any(kind in _ALPHAS for kind in page.extrasamples[-1:])
+        samples = self.channels if self._pages_are_rows else page.samplesperpixel
+        bands = samples - any(kind in _ALPHAS for kind in page.extrasamples[-1:])
         if bands not in (1, 3):
             raise no_colours(f"{bands} bands")
         return bands
@@ -138,17 +161,27 @@ def _full_pages(file: tifffile.TiffFile, encoded: bytes) -> list[tifffile.TiffPa
     link = file.pages.next_page_offset or 0
     if any(encoded[link : link + file.tiff.offsetsize]):
         raise damaged("it names a page that is not there")
+    may_be_a_stack = not others and (file.is_imagej or file.is_shaped) and len(encoded) >= 2 * first.nbytes
+    if may_be_a_stack and file.series[0].is_truncated:
+        raise unsupported("a TIFF stack in which only the first image has a page")
     # Slides and cameras leave their smaller copies unmarked.
-    pages = [first, *(page for page in others if not (page.is_reduced or page.is_mask or _is_smaller(page, first)))]
-    if len({(page.shaped, page.dtype, page.bitspersample, page.photometric) for page in pages}) > 1:
-        raise DataError(f"the TIFF has {len(pages)} pages that differ in size or type. Save each as a file of its own.")
-    if file.is_shaped and first.samplesperpixel == 1 and first.imagewidth < min(len(pages), first.imagelength):
+    return [first, *(page for page in others if not (page.is_reduced or page.is_mask or _is_smaller(page, first)))]
+
+
+def _pages_are_rows(file: tifffile.TiffFile, pages: list[tifffile.TiffPage]) -> bool:
+    """Unless it is told otherwise, tifffile writes an array with 2, or 5 or more, channels last as a page a row."""
+    first = pages[0]
+    height, width, channels = len(pages), first.imagelength, first.imagewidth
+    if not file.is_shaped or first.samplesperpixel > 1 or channels >= min(height, width):
+        return False
+    is_plain = first.photometric == PHOTOMETRIC.MINISBLACK and file.series[0].shape == (height, width, channels)
+    if channels > _MOST_CHANNELS_LAST or not is_plain:
         raise DataError(
-            f"the TIFF has {len(pages)} pages of {first.imagewidth}x{first.imagelength} pixels, which is what tifffile "
-            f"makes of an array with {first.imagewidth} channels last. Write it with planarconfig='contig', "
+            f"the TIFF has {height} pages of {channels}x{width} pixels, which is what tifffile makes of an array with "
+            f"{channels} channels last. Write it with planarconfig='contig', "
             "or with planarconfig='separate' if the bands come first."
         )
-    return pages
+    return True
 
 
 def _is_smaller(page: tifffile.TiffPage, other: tifffile.TiffPage) -> bool:
