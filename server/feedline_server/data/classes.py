@@ -55,16 +55,21 @@ class Classes:
 
 
 def numbering_warnings(folders: Sequence[str]) -> list[str]:
-    """For sorted class folders whose names all start alike and go on with a number."""
-    parts = [part for name in folders if (part := _NUMBERED.match(name))]
-    if len(parts) < len(folders) or len({part[1] for part in parts}) != 1:
+    """For sorted class folders, if the names of most start alike and go on with a number."""
+    parts = {label: part for label, name in enumerate(folders) if (part := _NUMBERED.match(name))}
+    if len(parts) < len(folders):  # so names such as 3_musketeers are only names
+        parts = {label: part for label, part in parts.items() if part[0] == folders[label]}
+    start, count = (Counter(part[1] for part in parts.values()).most_common(1) or [("", 0)])[0]
+    if 2 * count <= len(folders):
         return []
-    numbers = [int(part[2]) for part in parts]
-    if late := next((i for i, (one, other) in enumerate(itertools.pairwise(numbers), 1) if other < one), 0):
+    numbers = {label: int(part[2]) for label, part in parts.items() if part[1] == start}
+    all_digits = all(folders[label].isdigit() for label in numbers)
+    misplaced = [label for label, number in numbers.items() if label != number]
+    if late := next((other for one, other in itertools.pairwise(numbers) if numbers[other] < numbers[one]), 0):
         cause = "numbered class folders are sorted as text"
-    elif numbers[0] == 0 and all(map(str.isdigit, folders)) and numbers != list(range(len(numbers))):
+    elif numbers.get(0) == 0 and all_digits and misplaced:
         cause = "numbered class folders are labelled by their place, and a number is missing"
-        late = next(label for label, number in enumerate(numbers) if label != number)
+        late = misplaced[0]
     else:
         return []
     advice = "Give 'classes' with the names of all classes, in label order"
