@@ -27,6 +27,7 @@ _TORCHRUN = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_
 _SLURM = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
 _LOOPBACK = re.compile(r"(localhost|127\.[\d.]+|0\.0\.0\.0|\[?::1?\]?)(:\d+)?")
 _IMPORTED_AT = time.monotonic()
+_inherited_stores: list[Any] = []
 
 
 def claimant(rank: int | None, world_size: int | None) -> dict[str, Any] | None:
@@ -93,12 +94,22 @@ def _signs_of_the_job() -> list[object]:
 
 def _mark_of_torch_group() -> str | None:
     """Whichever rank comes first leaves it in the group's store. Unlike a collective, that makes nobody wait."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        with contextlib.suppress(AttributeError, RuntimeError):  # not every backend has a store
-            store = distributed.distributed_c10d._get_default_store()
+    if (store := _torch_store()) is not None and store not in _inherited_stores:
+        with contextlib.suppress(RuntimeError):
             return store.compare_set("feedline/job", "", secrets.token_hex(16)).decode()
     return None
+
+
+def _torch_store() -> Any:
+    distributed = sys.modules.get("torch.distributed")
+    with contextlib.suppress(AttributeError, RuntimeError):  # not every backend has a store
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            return distributed.distributed_c10d._get_default_store()
+    return None
+
+
+# Forks such as a DataLoader's workers share the parent's connection to the store, and would read each other's answers.
+os.register_at_fork(after_in_child=lambda: _inherited_stores.append(_torch_store()))
 
 
 def _jax_coordinator() -> str | None:

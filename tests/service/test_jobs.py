@@ -227,6 +227,24 @@ def test_real_launchers_name_the_job(service, name, launcher, tmp_path, monkeypa
 
 
 @pytest.mark.frameworks
+def test_a_dataloaders_workers_leave_the_groups_connection_alone(monkeypatch):
+    from tests.service.proxy import free_port
+
+    script = """if True:
+        import torch, torch.distributed as d
+        from feedline._job import claimant
+        d.init_process_group("gloo", rank=0, world_size=1)
+        jobs = lambda _: {claimant(0, 2)["job"] for _ in range(300)}
+        own = jobs(None)
+        seen = set().union(*torch.utils.data.DataLoader(range(4), num_workers=4, collate_fn=jobs, timeout=60))
+        assert len(seen) == 1 and jobs(None) == own
+    """
+    monkeypatch.delenv("FEEDLINE_JOB", raising=False)
+    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | variables)
+
+
+@pytest.mark.frameworks
 def test_plugins_hold_ranks_to_one_seed_and_read_what_the_process_registered(service, name):
     from feedline.plugin.pytorch import DALIGenericIterator
     from feedline.plugin.tf import FeedlineDataset
