@@ -85,7 +85,7 @@ class Loader:
         self._control = control
         self._timeout = timeout
         self._wanted_ranks = rank, world_size
-        self._wanted_batch_size = None if batch_size is None else check_batch_size(batch_size)
+        batch_size = None if batch_size is None else check_batch_size(batch_size)
         self._wanted_ragged = list(ragged) if isinstance(ragged, Iterator) else ragged
         self._last_batch = check_value("last_batch", last_batch, "str", choices=LAST_BATCH_POLICIES)
         self._framework = framework_for(framework, device)
@@ -110,6 +110,7 @@ class Loader:
         self._version_is_fixed = wanted.is_fixed
         description = wait_until_ready(control, name, wanted, timeout)
         self.seed: int = description["seed"] if self._wanted_seed is None else self._wanted_seed
+        self.batch_size: int = batch_size or description["batch_size"]
         self._switch_to(description if wanted.is_agreed else self._agreed(description))
 
     @property
@@ -232,8 +233,7 @@ class Loader:
     def _agreed(self, description: Mapping[str, Any]) -> Mapping[str, Any]:
         """The version that the job's ranks settle on."""
         refuse_inputs(description)
-        batch_size = self._wanted_batch_size or description["batch_size"]
-        settings = {"seed": self.seed, "batch_size": batch_size, "last_batch": self._last_batch}
+        settings = {"seed": self.seed, "batch_size": self.batch_size, "last_batch": self._last_batch}
         is_fixed = self._version_is_fixed or self._resumed is not None
         version = agree(self._control, description, self._ranks_for(description) or (0, 1), settings, is_fixed)
         if version == description["version"]:
@@ -248,12 +248,10 @@ class Loader:
         undecided, (rank, world_size) = ranks is None, ranks or (0, 1)
         names = [output["name"] for output in description["outputs"]]
         ragged = ragged_positions(self._wanted_ragged, names)
-        batch_size = self._wanted_batch_size or description["batch_size"]
-        self._use(self._dialer.dial(description, self.seed, batch_size, rank, world_size, Deadline(self._timeout)))
-        self._reporter.introduce(rank, world_size, batch_size)
+        self._use(self._dialer.dial(description, self.seed, self.batch_size, rank, world_size, Deadline(self._timeout)))
+        self._reporter.introduce(rank, world_size, self.batch_size)
         self.version: str = description["version"]
         self.classes: list[str] = description["classes"]
-        self.batch_size: int = batch_size
         self._description, self._ranks_undecided, self._names, self._ragged = description, undecided, names, ragged
         self._schedule = Schedule(description["samples"], sharding, self.batch_size, rank, world_size, self._last_batch)
         if self._schedule.steps() == 0:

@@ -192,6 +192,17 @@ def test_a_state_may_not_contradict_what_the_loader_was_told(service):
             assert max(values(loader)) == 39
 
 
+def test_a_job_resumes_with_the_batch_size_that_it_now_registers(service):
+    service.client.register("resized", numbered("low"))
+    with service.client.loader("resized") as loader:
+        state, want = loader.state_dict() | {"offset": 4}, values(loader)[4:]
+    service.client.register("resized", numbered("low").to_dict() | {"batch_size": 9})
+    with service.client.loader("resized") as loader:
+        loader.load_state_dict(state)
+        batches = list(loader)
+    assert [len(batch.mask) for batch in batches] == [9] * 4 and values(batches) == want
+
+
 def test_the_digest_that_checkpoints_hold_never_changes():
     graph = CheckedGraph(json.loads((DATA / "stored" / "format-1" / "pipeline.json").read_text()))
     assert version_digest(graph.document, "0" * 64, {"acme.py": "1" * 64}) == "f70665d52558faa9ff2114f51a366883"
