@@ -263,7 +263,8 @@ class Client:
         """
         path = f"/v1/pipelines/{check_pipeline_name(name)}/preview.png"
         if version is None and name in self._own:
-            version = self._described(name, None, graph=False)["version"]
+            own = self._described(name, None, graph=False)
+            version, seed = own["version"], own["seed"] if seed is None else seed
         wanted = {"version": version, "count": count, "start": start, "epoch": epoch, "seed": seed}
         return self._control.request("GET", path, self._control.timeout + PREVIEW_SECONDS, params=wanted).content
 

@@ -18,15 +18,17 @@ class Wanted(NamedTuple):
     digest: str | None = None
     is_fixed: bool = False  # the user has named it, so the job's other ranks may not settle on another
     is_agreed: bool = False  # they have settled on it already
+    settings: Mapping[str, int] | None = None  # its seed and batch size, which the digest does not cover
 
     @classmethod
     def of(cls, description: Mapping[str, Any], is_fixed: bool = False) -> "Wanted":
-        return cls(description["version"], description["digest"], is_fixed)
+        settings = {key: description[key] for key in ("seed", "batch_size")}
+        return cls(description["version"], description["digest"], is_fixed, settings=settings)
 
 
 def describe(control: ControlPlane, name: str, wanted: Wanted, graph: bool, timeout: float | None = None) -> Any:
     asked = {"version": wanted.version, "digest": wanted.digest, "graph": graph}
-    return control.json("GET", f"/v1/pipelines/{name}", timeout, params=asked)
+    return control.json("GET", f"/v1/pipelines/{name}", timeout, params=asked) | (wanted.settings or {})
 
 
 def wait_until_ready(

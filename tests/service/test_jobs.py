@@ -263,3 +263,11 @@ def test_plugins_hold_ranks_to_one_seed_and_read_what_the_process_registered(ser
     with DALIGenericIterator(name, ["x"], service=service.url) as iterator:
         assert len(iterator) == 10
     assert len(FeedlineDataset(name, service=service.url, epochs=1)) == 10
+
+    (mine := feedline.connect(service.url)).register(name, numbered(name))
+    service.client.delete(name)
+    service.client.register(name, numbered(name, 8).to_dict() | {"batch_size": 5})
+    with DALIGenericIterator(name, ["x"], service=mine) as iterator:
+        assert len(iterator) == 10
+    dataset = FeedlineDataset(name, service=mine, epochs=1)
+    assert (len(dataset), dataset.seed) == (10, 7)

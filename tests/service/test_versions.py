@@ -62,6 +62,9 @@ def test_a_deleted_own_version_is_not_replaced_by_anothers(service):
     other.delete("taken", version)
     with pytest.raises(feedline.NotFoundError, match=version):
         mine.loader("taken")
+    other.register("taken", numbered("low", seed=8).to_dict() | {"batch_size": 5})
+    with mine.loader("taken") as loader:
+        assert (loader.seed, loader.batch_size) == (7, 4)
 
 
 def test_corrected_labels_are_read_by_default_over_every_route(service, tmp_path):
