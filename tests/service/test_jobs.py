@@ -150,6 +150,13 @@ def test_other_jobs_and_unnamed_ones_bind_nobody(service, name, monkeypatch):
         opened(service, name, rank, numbered(name, 3 + rank)).close()
 
 
+def test_a_job_of_one_rank_never_takes_anothers_listing(service, name):
+    first, second = (Rank(service, name, 0, WORLD_SIZE="1") for _ in range(2))
+    assert len(first()) == 40
+    write_arrays(service.data_root / name, 48)
+    assert len(second()) == 48
+
+
 def test_the_next_run_under_the_same_name_starts_afresh(service, name):
     assert len(Rank(service, name, 0, seed=12)()) == 20
     assert "one seed" in Rank(service, name, 1, seed=13)()

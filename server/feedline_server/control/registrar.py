@@ -110,7 +110,7 @@ class Registrar:
                 same = self._registry.visible(name).where(columns.fingerprint == fingerprint).limit(1)
                 source = db.execute(same.where(columns.status == "ready")).first()
                 source = source or db.execute(same.where(columns.status == "pending")).first()
-            elif who and (who.rank is not None or graph.sharding.num_shards > 1):
+            elif who and ((who.world_size or 1) > 1 or graph.sharding.num_shards > 1):
                 subject = ["register", "" if is_generated_name(name) else name, key]
                 claim = Claim(self._database, db, who, subject, (who.rank, graph.sharding.shard_id))
                 source = self._claimed(db, claim)
