@@ -88,6 +88,13 @@ def test_a_version_covers_its_code(tmp_path, caplog, monkeypatch):
                 del sys.modules[module]
 
 
+def test_a_package_needs_no_init_file(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(install(tmp_path, 1))
+    (tmp_path / "shop/__init__.py").unlink()
+    files = code_files(["shop.rare"], ["shop"], [str(tmp_path / "shop/data/settings.json")])
+    assert set(files) == {"shop/rare.py", "shop/kernel.cu", "shop/data/settings.json"}
+
+
 def test_libraries_are_no_part_of_the_code_unless_they_are_allowed():
     assert code_files(["httpx._status_codes", "json"], []) == {}
     assert {"httpx/__init__.py", "httpx/_status_codes.py"} <= set(code_files(["httpx._status_codes"], ["httpx"]))

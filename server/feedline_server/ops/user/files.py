@@ -38,12 +38,12 @@ def code_files(modules: Iterable[str], packages: Collection[str], opened: Iterab
         if path and (module.partition(".")[0] in tops or _INSTALLED.isdisjoint(path.parts)):
             paths[name] = path
             waiting += _imports_in(path, module if path.stem == "__init__" else module.rpartition(".")[0])
-    for name, path in list(paths.items()):
-        if path.stem == "__init__":
-            # A kernel's source may be read only where there is a GPU.
-            beside = [*path.parent.glob("*.cu"), *path.parent.glob("*.cuh"), *map(Path, opened)]
-            inside = (file for file in beside if file.is_relative_to(path.parent) and file.is_file())
-            paths |= {(Path(name).parent / file.relative_to(path.parent)).as_posix(): file for file in inside}
+    folders = {pair for name, at in paths.items() for pair in zip(Path(name).parents[:-1], at.parents, strict=False)}
+    for package, folder in folders:
+        # A kernel's source may be read only where there is a GPU.
+        beside = [*folder.glob("*.cu"), *folder.glob("*.cuh"), *map(Path, opened)]
+        inside = (file for file in beside if file.is_relative_to(folder) and file.is_file())
+        paths |= {(package / file.relative_to(folder)).as_posix(): file for file in inside}
     return {name: file_digest(path) for name, path in sorted(paths.items()) if "__pycache__" not in path.parts}
 
 
