@@ -8,6 +8,7 @@ import pytest
 
 import feedline
 from feedline_server.ops.user.files import code_files
+from feedline_server.ops.user.packages import Packages
 from tests.service.harness import Service, eventually
 from tests.service.numbered import numbered, values, write_arrays
 
@@ -86,6 +87,22 @@ def test_a_version_covers_its_code(tmp_path, caplog, monkeypatch):
         finally:
             for module in [module for module in sys.modules if module.startswith("shop")]:
                 del sys.modules[module]
+
+
+def test_a_late_import_gets_the_versions_code(tmp_path, monkeypatch):
+    (tmp_path / "early.py").write_text("def factor():\n    import late\n    return late.FACTOR")
+    (late := tmp_path / "late.py").write_text("FACTOR = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    packages = Packages(["early"])
+    try:
+        with packages.importing(["early:factor"], code_files(["early"], ["early"])):
+            factor = packages.find("early:factor", "")
+        late.write_text("FACTOR = 2")
+        assert factor() == 1
+    finally:
+        for module in ("early", "late"):
+            sys.modules.pop(module, None)
 
 
 def test_a_package_needs_no_init_file(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ _NOT_THE_USERS = {"feedline", "feedline_server", "__main__", *sys.stdlib_module_
 
 def digest_of(name: str) -> str | None:
     """None if this process would not find the file."""
-    path = _locate(name)
+    path = locate(name)
     return file_digest(path) if path else None
 
 
@@ -63,13 +63,13 @@ def _file_of(module: str) -> tuple[str, Path | None]:
     stem = module.replace(".", "/")
     if "/" not in stem and (spec := _spec_of(module)) and spec.submodule_search_locations is None:
         name = os.path.basename(spec.origin or "")
-        return name, _locate(name)
+        return name, locate(name)
     suffixes = [*importlib.machinery.EXTENSION_SUFFIXES, ".py", ".pyc"]
     names = [f"{stem}/__init__.py", *(stem + suffix for suffix in suffixes)]
-    return next(((name, path) for name in names if (path := _locate(name))), ("", None))
+    return next(((name, path) for name in names if (path := locate(name))), ("", None))
 
 
-def _locate(name: str) -> Path | None:
+def locate(name: str) -> Path | None:
     top, _, rest = name.partition("/")
     if not (spec := _spec_of(top.partition(".")[0])):
         return None

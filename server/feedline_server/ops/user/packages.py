@@ -15,6 +15,7 @@ from feedline.custom import Operator
 from feedline.errors import ArgumentError
 from feedline_server.ops.user.faults import described
 from feedline_server.ops.user.files import code_files, digest_of
+from feedline_server.ops.user.sources import KeptSources
 
 
 def is_operator(code: object) -> bool:
@@ -27,6 +28,7 @@ class Packages:
     def __init__(self, allowed: Sequence[str] = ()) -> None:
         self.allowed = tuple(allowed)
         self._in_memory: dict[str, str] = {}  # the digest that each file had when its code was imported
+        self._sources = KeptSources()
 
     def require_allowed(self, path: str) -> None:
         """As far as the path shows. It imports nothing."""
@@ -45,6 +47,7 @@ class Packages:
         if files and all(map(self._allows, modules)) and any(map(digest_of, files)):  # or else `find` says more
             self._require_same(files)
         present = files or code_files(filter(self._allows, modules), self.allowed)
+        self._sources.keep({name: sha for name, sha in files.items() if name not in self._in_memory})
         try:
             yield
         finally:

@@ -1,0 +1,44 @@
+"""Keeps the source of a version's modules, so that an import within a function gets it whatever is on disk by then."""
+
+import hashlib
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
+from types import CodeType, ModuleType
+
+from feedline_server.ops.user.files import locate
+
+
+class KeptSources:
+    """A finder for `sys.meta_path`."""
+
+    def __init__(self) -> None:
+        self._sources: dict[str, tuple[str, bytes]] = {}  # a module's path and text
+
+    def keep(self, files: Mapping[str, str]) -> None:
+        """Those of the Python files that have these digests."""
+        for name, digest in files.items():
+            if name.endswith(".py") and (path := locate(name)):
+                source = path.read_bytes()
+                if hashlib.sha256(source).hexdigest() == digest:
+                    module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+                    self._sources[module] = str(path), source
+        if self._sources and self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in self._sources:
+            return None
+        origin, source = self._sources[name]
+        return spec_from_file_location(name, origin, loader=_Loader(name, origin, source))
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, source: bytes) -> None:
+        super().__init__(name, path)
+        self._source = source
+
+    def get_code(self, fullname: str) -> CodeType:
+        """Never from __pycache__, which misses an edit that keeps the file's size and time."""
+        return self.source_to_code(self._source, self.path)
