@@ -102,7 +102,7 @@ def _mark_of_torch_group() -> str | None:
 
 def _torch_store() -> Any:
     distributed = sys.modules.get("torch.distributed")
-    with contextlib.suppress(AttributeError, RuntimeError):  # not every backend has a store
+    with contextlib.suppress(AttributeError, RuntimeError, ValueError):  # not every backend has a store
         if distributed and distributed.is_available() and distributed.is_initialized():
             return distributed.distributed_c10d._get_default_store()
     return None

@@ -74,7 +74,7 @@ def test_a_list_that_lacks_a_worker_in_use_changes_nothing(listed, opened):
 class SimulatedStream:
     """Its worker makes one batch after another. Like a real one, it cannot be asked beyond its credits."""
 
-    credits, ending, leaving = 4, None, False
+    credits, ending, leaving, mismatches = 4, None, False, ()
 
     def __init__(self, clock, seconds):
         self.address, self.pace, self.seconds = f"w{len(clock.streams)}", Pace(), seconds
@@ -116,7 +116,7 @@ class Simulation:
         for each in seconds:
             self.add(each)
         first = self.scout.found.popleft()
-        self.pool = WorkerPool(first, self.scout, lambda _: mock.Mock(), collections.Counter(), Suspects())
+        self.pool = WorkerPool(first, self.scout, lambda _: mock.Mock(), collections.Counter(), Suspects(), mock.Mock())
 
     def clear(self):
         pass

@@ -73,9 +73,9 @@ class Fleet:
         # One data set is listed once at a time, so that all who ask meanwhile can share the next listing.
         under_way = (other.c.listing_key == versions.c.listing_key) & (other.c.lease_ends > now)
         is_ahead = (other.c.id == versions.c.follows) | (under_way & other.c.lister.is_not(None))
-        waits = sa.exists().where(other.c.status == "pending", is_ahead)
+        is_behind = sa.exists().where(other.c.status == "pending", is_ahead)
         is_reserved = sa.exists().where(self._workers.c.id == versions.c.lister, self._workers.c.id != worker)
-        waits |= is_reserved & (versions.c.created > now - _RESERVED_SECONDS)
+        waits = is_behind | (is_reserved & (versions.c.created > now - _RESERVED_SECONDS))
         query = versions.select().where(versions.c.status == "pending", versions.c.lease_ends < now, ~waits, is_up)
         return db.execute(query.order_by(versions.c.number).limit(1)).first()
 

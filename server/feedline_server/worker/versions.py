@@ -61,7 +61,7 @@ class Versions:
         return len(self._entries)
 
     @contextlib.contextmanager
-    def using(self, name: str, version: str, digest: str) -> Iterator[Program | FedPrograms]:
+    def using(self, name: str, version: str, digest: str = "") -> Iterator[Program | FedPrograms]:
         """The version stays loaded, and keeps its cached files, for the length of the block."""
         if not (version.isascii() and version.isalnum() and max(len(version), len(digest)) <= _LONGEST_ID):
             raise NotFoundError(f"pipeline '{name}' has no version {version[:_LONGEST_ID]!r}.")
