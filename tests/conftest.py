@@ -79,10 +79,11 @@ def _divide_the_cpu():
 def _no_settings_from_outside():
     """For the whole run, or a developer's token would lock the services that tests share."""
     settings = (
-        "CONTROL TOKEN TOKEN_FILE READ_TOKEN READ_TOKEN_FILE INSECURE "
+        "CONTROL JOB TOKEN TOKEN_FILE READ_TOKEN READ_TOKEN_FILE INSECURE "
         "TLS_CERT TLS_KEY CLIENT_CA CA_CERT CLIENT_CERT CLIENT_KEY"
     )
-    for name in ("RANK", "WORLD_SIZE", *(f"FEEDLINE_{setting}" for setting in settings.split())):
+    launchers = "RANK", "WORLD_SIZE", "MASTER_ADDR", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID"
+    for name in (*launchers, *(f"FEEDLINE_{setting}" for setting in settings.split())):
         os.environ.pop(name, None)
 
 
