@@ -75,7 +75,7 @@ class ServiceSource(Source):
         # A trial loader settles the version, and fails here with its own type of error rather than TensorFlow's.
         with client.loader(name, version=version, rank=ranks[0], world_size=ranks[1], **options) as trial:
             settings = {"seed": trial.seed, "batch_size": trial.batch_size}
-            description = client.describe(name, trial.version) | settings
+            description: dict[str, Any] = client.describe(name, trial.version) | settings
         self._client, self._name, self._options = client, name, options
         self._version: Any = Wanted.of(description)._replace(is_agreed=True)
         super().__init__(description, description["graph"] | settings)
