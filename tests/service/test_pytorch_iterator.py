@@ -1,5 +1,6 @@
 """The DALI-style iterators, in this process and on a service. A sample's label is its index."""
 
+import concurrent.futures
 import itertools
 import logging
 import pickle
@@ -117,6 +118,27 @@ def test_a_pipeline_is_registered_once_under_a_stable_name(client, data_root):
     for pipeline in (first, second):
         DALIClassificationIterator(pipeline, reader_name="Stable", service=client).close()
     assert len({item["version"] for item in client.pipelines()} - before) == 1
+
+
+def test_threads_share_an_iterator_unless_it_resets_itself(client, data_root):
+    def labels(iterator):
+        return [label for (step,) in iterator for label in step["label"].flatten().tolist()]
+
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        shared = DALIGenericIterator(numbered(data_root, 48, 1), ["label"], reader_name="Reader", service=client)
+        # Not a `for` on the iterator itself, which would start the next epoch in a thread that comes late.
+        parts = threads.map(labels, [iter(shared.next, None) for _ in range(3)])
+        assert sorted(itertools.chain(*parts)) == list(range(48))
+
+        def source():
+            refusals.append(threads.submit(next, resetting).exception())
+            return np.zeros((2, 1), np.int32)
+
+        pipeline, refusals = feedline.Pipeline(2, prefetch_queue_depth=1), []
+        pipeline.set_outputs(fn.external_source(source))
+        resetting = DALIGenericIterator(pipeline, ["label"], size=8, auto_reset=True, prepare_first_batch=False)
+        next(resetting)
+    assert isinstance(refusals[0], feedline.StateError)
 
 
 def test_refresh_finds_new_files(client, data_root, tmp_path):

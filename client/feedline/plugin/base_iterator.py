@@ -106,8 +106,13 @@ class BaseIterator:
         return self
 
     def __next__(self) -> Any:
-        with self._turn:
+        # With auto_reset only one of several threads would see the epoch end, and the others read on into the next.
+        if not self._turn.acquire(blocking=not self._auto_reset):
+            raise StateError("two threads are reading from one iterator, which they can share only without auto_reset.")
+        try:
             return self._next_step()
+        finally:
+            self._turn.release()
 
     def _next_step(self) -> Any:
         if self._closed:
