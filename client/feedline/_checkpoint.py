@@ -59,7 +59,7 @@ class Checkpoint:
                 "keep its place in that one."
             )
         if found["version"] != version and not is_equal:
-            message = "'%s' resumes on the state's version %s, whose graph, files or code are not those of %s"
+            message = "'%s' resumes on the state's version %s, with its graph, files and code, and not on version %s"
             log.warning(message, name, found["version"], version)
         return found
 

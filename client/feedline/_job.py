@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from feedline._rest import ControlPlane
 from feedline.errors import NotFoundError, UnavailableError
@@ -23,6 +23,11 @@ log = logging.getLogger("feedline")
 JOB_HEADER = "feedline-job"
 RANKS_PATH = "/v1/ranks"
 
+# A loader has opened, has loaded a state, or is reading on after either.
+Stage = Literal["open", "resume", "read"]
+
+# A trainer is waiting for its batch, which must not depend on the control plane.
+_READ_SECONDS = 1.0
 _TORCHRUN = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
 _SLURM = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
 _LOOPBACK = re.compile(r"(localhost|127\.[\d.]+|0\.0\.0\.0|\[?::1?\]?)(:\d+)?")
@@ -40,25 +45,37 @@ def claimant(rank: int | None, world_size: int | None) -> dict[str, Any] | None:
 
 def agree(
     control: ControlPlane,
+    stage: Stage,
     description: Mapping[str, Any],
     ranks: tuple[int, int],
     settings: Mapping[str, int | str],
-    is_fixed: bool,
-    resumes: bool = False,
+    is_fixed: bool = True,
+    place: tuple[int, int] | None = None,
 ) -> str:
-    """The version that the job's ranks read. Raises StateError if this one cannot go along with those before it."""
+    """The version that the job's ranks read. Raises StateError if this one cannot go along with those before it.
+
+    `settings` must be equal on all ranks, and `place`, an epoch and an offset, ought to be.
+    """
     if ranks[1] == 1:
         return description["version"]
     if not (who := claimant(*ranks)):
         _warn_of_no_job()
         return description["version"]
     reading = {"pipeline": description["name"], "version": description["version"], "digest": description["digest"]}
-    reading |= {"settings": settings, "is_fixed": is_fixed, "resumes": resumes}
+    reading |= {"stage": stage, "settings": settings, "is_fixed": is_fixed, "place": place}
     try:
-        return control.json("POST", RANKS_PATH, json=who | reading)["version"]
+        first = control.json("POST", RANKS_PATH, _READ_SECONDS if stage == "read" else None, json=who | reading)
     except (UnavailableError, NotFoundError) as error:  # neither a full disk nor a deletion stops a loader
         log.warning("could not check that the ranks of this job read the same version and seed: %s", error)
         return description["version"]
+    # Only a warning, since one rank may have looked at some batches and will then set its epoch.
+    if place and tuple(first["place"]) != place:
+        log.warning(
+            "rank %d began to read '%s' in epoch %d at %d, and rank %d in epoch %d at %d, so samples are lost and "
+            "repeated. Call load_state_dict and set_epoch on every rank.",
+            *(first["rank"], description["name"], *first["place"], ranks[0], *place),
+        )
+    return first["version"]
 
 
 @functools.cache

@@ -105,6 +105,7 @@ class Loader:
         self._unstarted: tuple[int, int] | None = None  # where the current `for` starts, until its first batch
         self._upcoming_is_set = False  # by set_epoch, since the current `for` began
         self._iterations = 0
+        self._has_compared = wanted.is_agreed  # what it reads with what the other ranks do
         self._hang_up: weakref.finalize | None = None
         self._wanted_seed = None if seed is None else check_seed(seed)
         self._version_is_fixed = wanted.is_fixed
@@ -174,11 +175,11 @@ class Loader:
                 )
             description = saved.version_for(self._control, self._description, self._version_is_fixed, self._timeout)
             place = {"seed": saved.seed, "epoch": saved.epoch, "offset": saved.offset}
-            agree(self._control, description, (self.rank, self.world_size), place, is_fixed=True, resumes=True)
+            agree(self._control, "resume", description, (self.rank, self.world_size), place)
             if description["version"] != self.version:
                 self._switch_to(description)
                 self._skips.forget()
-            self.seed = saved.seed
+            self.seed, self._has_compared = saved.seed, False
             self._place = self._upcoming = self._resumed = saved.epoch, saved.offset
             if self._unstarted:
                 self._start_at_upcoming()
@@ -235,7 +236,7 @@ class Loader:
         refuse_inputs(description)
         settings = {"seed": self.seed, "batch_size": self.batch_size, "last_batch": self._last_batch}
         is_fixed = self._version_is_fixed or self._resumed is not None
-        version = agree(self._control, description, self._ranks_for(description) or (0, 1), settings, is_fixed)
+        version = agree(self._control, "open", description, self._ranks_for(description) or (0, 1), settings, is_fixed)
         if version == description["version"]:
             return description
         message = "'%s' is read at version %s and not %s, since another rank of this job has begun with that"
@@ -308,6 +309,11 @@ class Loader:
                 yield schedule.rows(self.seed, number, start + step * schedule.stride)
 
     def _batch_at(self, epoch: int, offset: int) -> Batch:
+        # That finds ranks which loaded no state. A first batch alone may be one rank's look at the data.
+        if not (self._has_compared or self._unstarted):
+            ranks, began = (self._schedule.rank, self._schedule.world_size), (epoch, offset - self._schedule.stride)
+            agree(self._control, "read", self._description, ranks, {"seed": self.seed}, place=began)
+            self._has_compared = True
         batch = self._receive(self._rows_from(epoch, offset), offset // self._schedule.stride)
         if self._last_batch == "partial" and batch.indices[0] < 0:
             _warn_once(_ONLY_PADDING, self.name)

@@ -130,6 +130,20 @@ def test_ranks_must_load_the_same_state(service, name):
         assert len(set(values(first) + values(second))) == 32
 
 
+def test_a_state_that_only_one_rank_loads_is_noticed(service, name, caplog):
+    with opened(service, name, 0, numbered(name)) as first, opened(service, name, 1) as second:
+        first.load_state_dict(first.state_dict() | {"seed": 9})
+        values(first)
+        with pytest.raises(feedline.StateError, match=r"seed 9.*seed 7.*same state on every rank"):
+            values(second)
+    service.client.register(other := f"{name}-2", numbered(name))
+    with opened(service, other, 0) as first, opened(service, other, 1) as second:
+        next(iter(first))
+        first.load_state_dict(first.state_dict() | {"epoch": 3, "offset": 8})
+        values(first), values(second)
+        assert f"rank 0 began to read '{other}' in epoch 3 at 8, and rank 1 in epoch 0 at 0" in caplog.text
+
+
 def test_a_jobs_shards_keep_their_seeds_and_share_one_listing(service, name):
     seen = []
     for shard in range(2):

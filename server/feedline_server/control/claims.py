@@ -22,7 +22,7 @@ _REFUSED = -1  # in place of a turn
 
 
 class Claimant(BaseModel):
-    job: str = Field(min_length=1, max_length=64)
+    job: str = Field(pattern="^[0-9a-f]{64}$")
     process: str = Field(pattern="^[0-9a-f]{1,32}$")
     age: float = Field(ge=0, le=1e10)  # seconds since the process started
     rank: int | None = Field(ge=0)
@@ -40,11 +40,12 @@ class Claim:
         self._db, self._claims = db, database.claims
         columns, now = self._claims.c, database.now(db)
         key = hashlib.sha256(json.dumps([who.job, who.world_size, subject]).encode()).hexdigest()
-        self._row = {"subject": key, "member": str(member), "process": who.process, "made": now}
+        self._row = {"job": who.job, "subject": key, "member": str(member), "process": who.process, "made": now}
         on_subject, by_member = columns.subject == key, columns.member == str(member)
         db.execute(self._claims.delete().where(columns.made < now - _KEEP_SECONDS))
-        before_start = on_subject & (columns.made < now - who.age) & (columns.process != who.process)
-        if any(db.scalar(sa.exists().where(before_start, sign).select()) for sign in (by_member, columns.turn < 0)):
+        before_start = (columns.job == who.job) & (columns.made < now - who.age) & (columns.process != who.process)
+        signs_of_an_earlier_run = on_subject & by_member, columns.turn == _REFUSED
+        if any(db.scalar(sa.exists().where(before_start, sign).select()) for sign in signs_of_an_earlier_run):
             db.execute(self._claims.delete().where(before_start))
         last = db.scalar(
             sa.select(sa.func.max(columns.turn)).where(on_subject, by_member, columns.process == who.process)

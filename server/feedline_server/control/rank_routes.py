@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
-from feedline._job import RANKS_PATH
+from feedline._job import RANKS_PATH, Stage
 from feedline._settings import is_generated_name
 from feedline.errors import NotFoundError, StateError
 from feedline_server.control.claims import Claim, Claimant
@@ -24,27 +24,29 @@ class Reading(Claimant):
     version: str
     digest: str | None
     is_fixed: bool  # the caller or a checkpoint has named the version
-    resumes: bool
+    stage: Stage
+    place: tuple[int, int] | None
     settings: dict[str, int | str] = Field(max_length=8)  # they must be equal on all ranks
 
 
 def rank_routes(database: Database, registry: Registry) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
-    def settle(reading: Reading) -> str:
+    def settle(reading: Reading) -> dict[str, Any]:
         with database.writing("claims") as db:
             mine = registry.find(db, reading.pipeline, reading.version, reading.digest)
             # A generated name depends on the seed, so ranks with different seeds would never meet under it.
             subject = (is_generated_name(mine.pipeline) and mine.listing_key) or mine.pipeline
-            claim = Claim(database, db, reading, ["read", subject, reading.resumes], reading.rank)
+            claim = Claim(database, db, reading, [reading.stage, subject], reading.rank)
             own = {"rank": reading.rank, "name": mine.pipeline, "version": mine.id, "settings": reading.settings}
+            own["place"] = reading.place
             terms, theirs = own, mine
             if earlier := claim.earlier:
                 with contextlib.suppress(NotFoundError):  # a deleted version binds nobody
                     theirs, terms = registry.find(db, earlier["name"], earlier["version"]), earlier
             if not (conflict := _conflict(reading, mine, theirs, terms)):
                 claim.grant(terms)
-                return theirs.id
+                return terms | {"version": theirs.id}
             claim.refuse()
         raise StateError(
             f"the ranks of this job would not share the epochs of '{mine.pipeline}' exactly: {_described(terms)}, and "
@@ -54,14 +56,14 @@ def rank_routes(database: Database, registry: Registry) -> APIRouter:
 
     @router.post(RANKS_PATH)
     async def agree(request: Request) -> Response:
-        return Json({"version": await run_in_threadpool(settle, await read_message(request, Reading, _MAX_BYTES))})
+        return Json(await run_in_threadpool(settle, await read_message(request, Reading, _MAX_BYTES)))
 
     return router
 
 
 def _conflict(reading: Reading, mine: Any, theirs: Any, terms: dict[str, Any]) -> str | None:
     """The way out, if the two cannot go together."""
-    if reading.resumes:
+    if reading.stage != "open":
         same_data = mine.id == theirs.id or (mine.digest and mine.digest == theirs.digest)
         return None if same_data and reading.settings == terms["settings"] else "Load the same state on every rank."
     if reading.settings.get("seed") != terms["settings"].get("seed"):

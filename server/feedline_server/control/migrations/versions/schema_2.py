@@ -18,6 +18,7 @@ def upgrade() -> None:
     op.execute(sa.text("UPDATE versions SET upgraded = :now").bindparams(now=time.time()))
     op.create_table(
         "claims",
+        sa.Column("job", sa.String, nullable=False),
         sa.Column("subject", sa.String, nullable=False),
         sa.Column("turn", sa.Integer, nullable=False),
         sa.Column("member", sa.String, nullable=False),
@@ -25,5 +26,6 @@ def upgrade() -> None:
         sa.Column("made", sa.Float, nullable=False, index=True),
         sa.Column("terms", sa.JSON, nullable=False),
     )
+    op.create_index("ix_claims_job", "claims", ["job", "turn"])
     op.create_index("ix_claims_turn", "claims", ["subject", "turn", "made"])
     op.create_index("ix_claims_member", "claims", ["subject", "member"])
