@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 import feedline
 from feedline_server.cli import options
 from feedline_server.data.stores.signing import Signer
-from feedline_server.graph.context import SampleError, StorageError
+from feedline_server.graph.context import MismatchError, StorageError
 from tests.operators.test_file_reader import entries, listing_of, reader, write
 from tests.operators.test_stores import ODD_NAMES, Samples
 from tests.service.harness import Service
@@ -88,7 +88,7 @@ def test_ranges_and_errors_as_moto_gives_them(s3):
     assert Samples(url, ["100%.jpg"], [(3, 2), (0, 1), (8, 0)]).read() == [b"%.", b"1", b""]
     bucket = url.removeprefix("s3://")
     s3.client.delete_objects(Bucket=bucket, Delete={"Objects": [{"Key": key} for key in files]})
-    assert samples.error("No such file") == (SampleError, 0)
+    assert samples.error("No such file") == (MismatchError, 0)
     s3.client.delete_bucket(Bucket=bucket)
     assert samples.error("bucket .* does not exist") == (StorageError, 0)
 
@@ -131,8 +131,9 @@ def test_a_worker_with_remote_and_local_roots(store, s3, tmp_path):
     subprocess.run(["g++", "-w", "-shared", "-fPIC", "-o", shim, source], check=True)
     write(tmp_path, "d.stale")
 
-    def read(**options):
+    def read(*faults, **options):
         service.client.register("set", reader(2, **options))
+        store.fail("c.jpg", *faults)
         with service.client.loader("set", ragged=True) as loader:
             return [row.tobytes() for batch in loader for row in batch[0]]
 
@@ -141,12 +142,11 @@ def test_a_worker_with_remote_and_local_roots(store, s3, tmp_path):
         assert read(file_root=".") == [b"a", b"bb"]
         store.fail("c.jpg", None, 503, "reset")
         mixed = ["cat/a.jpg", f"{web}/c.jpg", str(tmp_path / "d.stale"), f"{bucket}/set/dog/b.jpg"]
-        assert read(files=mixed) == [b"a", b"ccc", b"d.stale", b"bb"]
+        assert read(503, "reset", files=mixed) == [b"a", b"ccc", b"d.stale", b"bb"]
         with pytest.raises(feedline.DataError, match="outside the worker's data roots"):
             read(file_root=f"{bucket}/set2")
-        store.fail("c.jpg", None, 403)
         with pytest.raises(feedline.DataError, match=r"sample 0 \(http.*c.jpg\): .*access was refused"):
-            read(files=[f"{web}/c.jpg"])
+            read(403, files=[f"{web}/c.jpg"])
         assert SECRET not in service.worker.log
 
 
