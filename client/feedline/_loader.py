@@ -67,7 +67,7 @@ class Loader:
         *,
         rank: int | None,
         world_size: int | None,
-        wanted: Wanted,
+        version: Wanted,
         skips: Skips,
         workers: int | None,
         helper: bool | None,
@@ -105,14 +105,14 @@ class Loader:
         self._unstarted: tuple[int, int] | None = None  # where the current `for` starts, until its first batch
         self._upcoming_is_set = False  # by set_epoch, since the current `for` began
         self._iterations = 0
-        self._has_compared = wanted.is_agreed  # what it reads with what the other ranks do
+        self._has_compared = version.is_agreed  # what it reads with what the other ranks do
         self._hang_up: weakref.finalize | None = None
         self._wanted_seed = None if seed is None else check_seed(seed)
-        self._version_is_fixed = wanted.is_fixed
-        description = wait_until_ready(control, name, wanted, timeout)
+        self._version_is_fixed = version.is_fixed
+        description = wait_until_ready(control, name, version, timeout)
         self.seed: int = description["seed"] if self._wanted_seed is None else self._wanted_seed
         self.batch_size: int = batch_size or description["batch_size"]
-        self._switch_to(description if wanted.is_agreed else self._agreed(description))
+        self._switch_to(description if version.is_agreed else self._agreed(description))
 
     @property
     def rank(self) -> int:

@@ -52,7 +52,7 @@ class Runner:
         control: ControlPlane,
         name: str,
         *,
-        wanted: Wanted,
+        version: Wanted,
         layouts: Mapping[str, str] | None,
         ragged: Any,
         framework: str,
@@ -60,7 +60,7 @@ class Runner:
         timeout: float,
     ) -> None:
         self._framework = framework_for(framework, device)
-        description = wait_until_ready(control, name, wanted, timeout)
+        description = wait_until_ready(control, name, version, timeout)
         if not description.get("inputs"):
             raise ArgumentError(
                 f"pipeline '{name}' has no external_source, so it takes no inputs. Use client.loader('{name}')."
