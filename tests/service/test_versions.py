@@ -1,8 +1,10 @@
 """Which version a registration makes or keeps, and which one a client then reads."""
 
 import concurrent.futures
+import contextlib
 import json
 import shutil
+import sqlite3
 import subprocess
 import threading
 
@@ -102,6 +104,17 @@ def test_an_earlier_graph_gets_its_version_back_and_is_the_newest_again(service,
     )
     assert third["version"] == first["version"] == service.client.describe(name)["version"]
     assert versions_of(service, name) == [first["version"], second["version"]]
+
+
+def test_registering_again_gets_past_a_damaged_snapshot(service):
+    damaged = service.client.register("damaged", numbered("low"))["version"]
+    with contextlib.closing(sqlite3.connect(f"{service.folder}/registry.sqlite", isolation_level=None)) as db:
+        db.execute("UPDATE contents SET snapshot = substr(snapshot, 1, 100) WHERE version = ?", [damaged])
+    with pytest.raises(feedline.StateError, match=r"damaged.*Register the pipeline again"):
+        service.client.loader("damaged")
+    service.client.register("damaged", numbered("low"))
+    with service.client.loader("damaged") as loader:
+        assert sorted(values(loader)) == list(range(40))
 
 
 def test_a_sharded_job_that_starts_again_makes_no_versions(service):

@@ -168,7 +168,7 @@ class Registrar:
         code, versions, columns = code_in(snapshot), self._versions, self._versions.c
         outcome = graph.describe_data() | {"outputs": graph.describe_outputs(), "code": code}
         digest, checksum = version_digest(graph.document, contents, code), hashlib.sha256(snapshot).hexdigest()
-        earlier = self._unchanged_version(version, listings, digest, checksum, code)
+        earlier = self._unchanged_version(version, snapshot, listings, digest)
         with self._database.writing() as db:
             if not (row := db.execute(versions.select().where(self._is_pending(version))).first()):
                 return
@@ -190,9 +190,7 @@ class Registrar:
         facts = {"pipeline": row.pipeline, "version": final.id, "samples": outcome["samples"]}
         log.info(f"version %(version)s of '%(pipeline)s' is {'unchanged' if kept else 'listed'}", facts)
 
-    def _unchanged_version(
-        self, version: str, listings: list[Listing], digest: str, checksum: str, code: dict[str, str]
-    ) -> str | None:
+    def _unchanged_version(self, version: str, snapshot: bytes, listings: list[Listing], digest: str) -> str | None:
         """A ready version of the same name, graph, code and data."""
         columns = self._versions.c
         with self._database.reading() as db:
@@ -202,11 +200,11 @@ class Registrar:
             alike = same_graph.where(columns.status == "ready", sa.func.coalesce(columns.digest, digest) == digest)
             candidates = db.execute(alike.limit(_MOST_COMPARED)).all()
         for other in candidates:
-            if other.snapshot_digest == checksum:
-                return other.id
             with contextlib.suppress(NotFoundError, StateError):  # deleted meanwhile, or damaged
                 stored, since = self._registry.snapshot(other.id), other.upgraded or other.created
-                if code_in(stored) == code and is_unchanged(load_snapshot(stored), listings, since):
+                if stored == snapshot or (
+                    is_unchanged(load_snapshot(stored), listings, since) and code_in(stored) == code_in(snapshot)
+                ):
                     return other.id
         return None
 

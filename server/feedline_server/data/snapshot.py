@@ -47,7 +47,7 @@ def load_snapshot(data: bytes) -> list[Listing]:
                 raise StateError(f"the snapshot has format {version}; this release reads up to {SNAPSHOT_FORMAT}.")
             return [_load_listing(arrays, str(reader)) for reader in range(int(arrays["readers"]))]
     except (zipfile.BadZipFile, zlib.error, KeyError, TypeError, ValueError) as error:
-        raise StateError(f"the data set snapshot is damaged ({error}). Register again with refresh.") from None
+        raise StateError(f"the data set snapshot is damaged ({error}). Register the pipeline again.") from None
 
 
 def _dump_listing(listing: Listing, prefix: str) -> dict[str, np.ndarray]:

@@ -52,7 +52,7 @@ def recall_types(graph: CheckedGraph, stored: bytes) -> None:
             if results := found.get(op.node.outputs[0]):
                 op.results = tuple(spec for spec, _ in zip(results, op.node.outputs, strict=True))
     except (AttributeError, TypeError, ValueError) as error:
-        raise StateError(f"the data set snapshot is damaged ({error}). Register again with refresh.") from None
+        raise StateError(f"the data set snapshot is damaged ({error}). Register the pipeline again.") from None
     graph.specs = graph.infer({})
 
 
@@ -60,7 +60,7 @@ def restore_code(graph: CheckedGraph, packages: Packages, snapshot: bytes) -> No
     """What a worker does for a registered version, once its data set is attached."""
 
     def missing(op: UserCode) -> _Results:
-        raise StateError(f"{op.node.label}: the snapshot lacks its types. Register again with refresh.")
+        raise StateError(f"{op.node.label}: the snapshot lacks its types. Register the pipeline again.")
 
     if graph.user_code:
         with packages.importing([op.path for op in graph.user_code], code_in(snapshot)):

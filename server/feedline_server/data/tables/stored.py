@@ -97,7 +97,7 @@ def check_table(listing: Listing, label_count: int) -> None:
     except (KeyError, TypeError, IndexError):
         sound = False
     if not sound:
-        raise StateError("the table's listing is damaged. Register the pipeline again with refresh=True.")
+        raise StateError("the table's listing is damaged. Register the pipeline again.")
 
 
 def label_spec(listing: Listing, number: int) -> Spec:

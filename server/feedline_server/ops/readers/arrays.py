@@ -113,7 +113,7 @@ class NumpyReader(Reader):
     def learn(self, listing: Listing) -> None:
         dtype, ndim = listing.facts.get("dtype"), listing.facts.get("ndim")
         if str(dtype) not in ENUMS["dtype"] or not isinstance(ndim, int) or not 0 <= ndim <= 64:
-            raise StateError("the data set snapshot is damaged (the arrays have no type). Register again with refresh.")
+            raise StateError("the data set snapshot is damaged (the arrays have no type). Register the pipeline again.")
         super().learn(listing)
         self._stored = Spec(np.dtype(dtype), (None,) * ndim)
 

@@ -111,7 +111,7 @@ class CocoReader(Reader):
     def learn(self, listing: Listing) -> None:
         for name in [*self._options.tables, "stated_sizes"]:
             if not _is_sound(listing, name):
-                raise StateError(f"the data set snapshot is damaged (in '{name}'). Register again with refresh.")
+                raise StateError(f"the data set snapshot is damaged (in '{name}'). Register the pipeline again.")
         super().learn(listing)
 
     def compute(self, batch: Batch, *inputs: Extents) -> tuple[Ragged, ...]:

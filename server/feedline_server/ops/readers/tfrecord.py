@@ -76,7 +76,7 @@ class TFRecordReader(Reader):
     def learn(self, listing: Listing) -> None:
         super().learn(listing)
         if not listing.packing:
-            raise StateError("the data set snapshot does not fit this reader. Register again with refresh.")
+            raise StateError("the data set snapshot does not fit this reader. Register the pipeline again.")
 
     def sample_name(self, index: int) -> str:
         assert self.listing.packing

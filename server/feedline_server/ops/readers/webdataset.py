@@ -98,7 +98,7 @@ class WebdatasetReader(Reader):
     def learn(self, listing: Listing) -> None:
         super().learn(listing)
         if not (listing.packing and len(listing.name_ends) and all(map(self._is_sound, range(len(self.ext))))):
-            raise StateError("the data set snapshot does not fit this reader. Register again with refresh.")
+            raise StateError("the data set snapshot does not fit this reader. Register the pipeline again.")
 
     def _is_sound(self, place: int) -> bool:
         component, shape = self._request.components[place], self.listing.sizes.shape
@@ -135,7 +135,7 @@ class WebdatasetReader(Reader):
     def attach(self, roots: Roots) -> None:
         components, far, checks = self._request.components, self._far_runs(), self.listing.checks
         if checks and checks.span and len(checks.sums) != 1 + len(far):
-            raise StateError("the data set snapshot does not fit this reader. Register again with refresh.")
+            raise StateError("the data set snapshot does not fit this reader. Register the pipeline again.")
         located = {place: self._located(place) for place, one in enumerate(components) if not one.is_number}
         self._headers = TarHeaders(roots, self.listing, self._request, located)
         super().attach(roots)
