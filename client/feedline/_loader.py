@@ -36,7 +36,7 @@ from feedline._schema import check_value
 from feedline._settings import check_batch_size, check_seed
 from feedline._stream import Arrival
 from feedline._unpack import ragged_positions, spans_of
-from feedline.errors import DataError, StateError, UnavailableError
+from feedline.errors import DataError, NotFoundError, StateError, UnavailableError
 
 log = logging.getLogger("feedline")
 
@@ -188,8 +188,11 @@ class Loader:
 
     def sample_names(self, indices: Any) -> list[str | None]:
         """The path or key of each of `batch.indices`, or None for padding. This asks the control plane."""
-        version = describe(self._control, self.name, Wanted.of(self._description), graph=False)["version"]
-        samples = look_up(self._control, self.name, version, indices)
+        try:
+            samples = look_up(self._control, self.name, self.version, indices)
+        except NotFoundError:  # the version may be gone, and another have its digest
+            version = describe(self._control, self.name, Wanted.of(self._description), graph=False)["version"]
+            samples = look_up(self._control, self.name, version, indices)
         return [sample["name"] if sample else None for sample in samples]
 
     def class_names(self, labels: Any, column: str | None = None) -> list[str]:
