@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from feedline._ranks import torch_distributed
 from feedline._rest import ControlPlane
 from feedline.errors import NotFoundError, UnavailableError
 
@@ -118,9 +119,8 @@ def _mark_of_torch_group() -> str | None:
 
 
 def _torch_store() -> Any:
-    distributed = sys.modules.get("torch.distributed")
     with contextlib.suppress(AttributeError, RuntimeError, ValueError):  # not every backend has a store
-        if distributed and distributed.is_available() and distributed.is_initialized():
+        if distributed := torch_distributed():
             return distributed.distributed_c10d._get_default_store()
     return None
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from types import ModuleType
 
 from feedline._schema import check_value
 from feedline.errors import ArgumentError
@@ -19,7 +20,7 @@ def resolve_ranks(rank: int | None, world_size: int | None, reader_shards: int) 
     if rank is None and world_size == 1:
         return 0, 1
     if rank is None or world_size is None:
-        found = _from_torch() or _from_environment() or _from_jax()
+        found = _announced()
         if found is None and rank is None and world_size is not None:
             raise ArgumentError(f"world_size is {world_size}, but nothing says which rank this is. Pass rank too.")
         rank = (found or (0, 1))[0] if rank is None else rank
@@ -31,7 +32,7 @@ def resolve_ranks(rank: int | None, world_size: int | None, reader_shards: int) 
 def known_ranks() -> tuple[int, int] | tuple[None, None]:
     """What a launcher or a process group has said so far."""
     with contextlib.suppress(ArgumentError):
-        if (found := _from_torch() or _from_environment() or _from_jax()) and 0 <= found[0] < found[1]:
+        if (found := _announced()) and 0 <= found[0] < found[1]:
             return found
     return None, None
 
@@ -41,6 +42,16 @@ def group_may_follow(rank: int | None, world_size: int | None) -> bool:
     if rank is not None or world_size is not None or os.environ.get("RANK") or _from_torch():
         return False
     return _launched_by_lightning() if os.environ.get("WORLD_SIZE") else not _from_jax()
+
+
+def torch_distributed() -> ModuleType | None:
+    """That module, if the program has started a process group."""
+    module = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None
+
+
+def _announced() -> tuple[int, int] | None:
+    return _from_torch() or _from_environment() or _from_jax()
 
 
 def _launched_by_lightning() -> bool:
@@ -57,8 +68,7 @@ def _from_jax() -> tuple[int, int] | None:
 
 
 def _from_torch() -> tuple[int, int] | None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    if distributed := torch_distributed():
         return distributed.get_rank(), distributed.get_world_size()
     return None
 

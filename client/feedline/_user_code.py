@@ -59,10 +59,15 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def module_in(file: str) -> str:
+    """The module's name, for a Python file's path from the folder that it is imported from."""
+    return file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
 def require_same_code(name: str, files: Mapping[str, str]) -> None:
     """`files` are what the workers run. Of those that this process has imported too, none may differ."""
     for file, digest in files.items():
-        module = sys.modules.get(file.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
+        module = sys.modules.get(module_in(file))
         path = Path(getattr(module, "__file__", None) or "")
         if file.endswith(".py") and path.suffix == ".py" and path.is_file() and file_digest(path) != digest:
             raise StateError(

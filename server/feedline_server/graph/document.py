@@ -68,12 +68,20 @@ class Document:
         }
         return in_lowest_format(document)
 
-    def fingerprint(self) -> str:
-        """Equal for the same graph, wherever in a source file it was written."""
+    def without_sources(self) -> dict[str, Any]:
+        """The JSON form, equal for the same graph wherever in a source file it was written."""
         document = self.to_json()
         for node in document["nodes"]:
             node.pop("source", None)
-        return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+        return document
+
+    def fingerprint(self) -> str:
+        return hash_json(self.without_sources())
+
+
+def hash_json(value: object) -> str:
+    """Registries and checkpoints store these, so it never changes."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 @contextlib.contextmanager

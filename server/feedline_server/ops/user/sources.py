@@ -7,6 +7,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
 from types import CodeType, ModuleType
 
+from feedline._user_code import module_in
 from feedline_server.ops.user.files import locate
 
 
@@ -22,8 +23,7 @@ class KeptSources:
             if name.endswith(".py") and (path := locate(name)):
                 source = path.read_bytes()
                 if hashlib.sha256(source).hexdigest() == digest:
-                    module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-                    self._sources[module] = str(path), source
+                    self._sources[module_in(name)] = str(path), source
         if self._sources and self not in sys.meta_path:
             sys.meta_path.insert(0, self)
 
