@@ -14,7 +14,7 @@ from typing import Any
 
 import feedline
 from feedline import fn
-from feedline._order import Rows
+from feedline._core.order import Rows
 from feedline_server.data.listing import Listing
 from feedline_server.data.roots import Roots
 from feedline_server.engine.analysis import CheckedGraph

@@ -26,7 +26,7 @@ from workload import jpeg_files, parser_for, recipe
 
 import feedline
 from feedline import fn
-from feedline._order import Rows
+from feedline._core.order import Rows
 from feedline_server.data.roots import Roots
 from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.core import Engine

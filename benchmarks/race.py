@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import feedline
-from feedline._settings import DEFAULT_DEPTH
+from feedline._core.settings import DEFAULT_DEPTH
 from feedline_server.cli.local_service import local_service
 from feedline_server.cli.trial import endless
 from feedline_server.engine.cpu import usable_cores

@@ -28,7 +28,7 @@ import grpc
 import numpy as np
 
 import feedline
-from feedline._helper import KEEP_FREED_MEMORY
+from feedline._transport.helper_link import KEEP_FREED_MEMORY
 from feedline_server import cli
 from feedline_server.control.server import ControlServer
 from feedline_server.engine.core import Engine, Work

@@ -4,8 +4,8 @@ import importlib
 import inspect
 from collections.abc import Mapping
 
-from feedline._dali.names import DaliOperator, dali_operators, is_refused
-from feedline._schema import OperatorSchema
+from feedline._core.schema import OperatorSchema
+from feedline._graph.dali.names import DaliOperator, dali_operators, is_refused
 
 
 def lacking(theirs: DaliOperator, ours: OperatorSchema, module: str | None) -> list[str]:

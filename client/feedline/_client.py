@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from feedline._bad_samples import BadSample, Skips
-from feedline._batch import Batch
-from feedline._check import check_samples
-from feedline._credentials import Credentials, PathLike
-from feedline._discovery import Wanted, describe, wait_until_ready
-from feedline._job import JOB_HEADER, claimant
-from feedline._loader import Loader
-from feedline._ranks import known_ranks
-from feedline._rest import DEFAULT_URL, ControlPlane
-from feedline._runner import Runner
-from feedline._samples import look_up
-from feedline._schema import brief, check_value
-from feedline._settings import check_pipeline_name
-from feedline._user_code import require_same_code
+from feedline._arrays.batch import Batch
+from feedline._core.schema import brief, check_value
+from feedline._core.settings import check_pipeline_name
+from feedline._graph.user_code import require_same_code
+from feedline._loader.bad_samples import BadSample, Skips
+from feedline._loader.check import check_samples
+from feedline._loader.loader import Loader
+from feedline._runner.runner import Runner
+from feedline._service.credentials import Credentials, PathLike
+from feedline._service.job import JOB_HEADER, claimant
+from feedline._service.ranks import known_ranks
+from feedline._service.readiness import Wanted, describe, wait_until_ready
+from feedline._service.rest import DEFAULT_URL, ControlPlane
+from feedline._service.sample_names import look_up
 from feedline.errors import ArgumentError
 from feedline.pipeline import Pipeline
 from feedline.v1 import worker_pb2 as wire

@@ -7,11 +7,11 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from feedline._external_source import Inbox, Samples, Source, SourceReader, as_samples
-from feedline._order import Rows
-from feedline._schema import refuse_unknown
-from feedline._settings import QueueDepth
-from feedline._tensor_list import TensorList
+from feedline._arrays.tensor_list import TensorList
+from feedline._core.order import Rows
+from feedline._core.schema import refuse_unknown
+from feedline._core.settings import QueueDepth
+from feedline._graph.external_source import Inbox, Samples, Source, SourceReader, as_samples
 from feedline.errors import ArgumentError, StateError
 
 _Fed = dict[str, tuple[Samples, str | None]]

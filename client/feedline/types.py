@@ -88,7 +88,7 @@ def to_numpy_type(dtype: DALIDataType) -> type[np.generic]:
 
 def to_dali_type(framework_type: Any) -> DALIDataType:
     """Return the DALIDataType of a NumPy type or a PyTorch one."""
-    from feedline._schema import ENUMS, check_value
+    from feedline._core.schema import ENUMS, check_value
 
     if type(framework_type).__module__ == "torch":
         framework_type = str(framework_type).removeprefix("torch.")
@@ -110,7 +110,7 @@ class ScalarConstant:
     """
 
     def __init__(self, value: Any, dtype: Any = None) -> None:
-        from feedline._constants import typed_scalar
+        from feedline._graph.constants import typed_scalar
 
         self.value, self.dtype = typed_scalar(value, dtype)
 
@@ -164,8 +164,8 @@ def Constant(
         device: A hint: "cpu" or "gpu".
         options: `name`, and DALI's tuning arguments.
     """
-    from feedline._constants import constant_arguments, is_scalar
-    from feedline._graph import add_node, at_the_callers_line
+    from feedline._graph.constants import constant_arguments, is_scalar
+    from feedline._graph.nodes import add_node, at_the_callers_line
 
     with at_the_callers_line("types.Constant"):
         if is_scalar(value) and not (layout or device or options) and _is_trivial(shape):

@@ -5,7 +5,7 @@ import hashlib
 import hmac
 from dataclasses import dataclass, field
 
-from feedline._credentials import Credentials
+from feedline._service.credentials import Credentials
 from feedline.errors import AccessError, ArgumentError
 
 

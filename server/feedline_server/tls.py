@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from feedline._tls import present, read_pair, read_pem, trust
+from feedline._service.tls import present, read_pair, read_pem, trust
 from feedline.errors import ArgumentError
 from feedline_server.access import Access
 

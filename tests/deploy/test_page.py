@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from feedline._verdict import ADVICE
+from feedline._fetch.bottleneck import ADVICE
 from tests.deploy.browser import calls, chromium, expect, refresh, visit
 from tests.service.harness import Service
 from tests.service.monitoring import add_slow_worker, training

@@ -16,7 +16,7 @@ from unittest import mock
 
 import cuda.bindings
 
-from feedline._cuda import cuda_device
+from feedline._arrays.cuda_driver import cuda_device
 from tests.emulation import fake_cupy, fake_driver, streams
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from cuda.bindings import driver as real
 
-from feedline._memfd import memfd
+from feedline._transport.memfd import memfd
 from tests.emulation import captures, memory, streams
 
 GRANULARITY = 1 << 21

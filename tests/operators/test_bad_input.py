@@ -8,7 +8,7 @@ import pytest
 
 import feedline
 from feedline import fn, math, types
-from feedline._graph import add_node, catalogue
+from feedline._graph.nodes import add_node, catalogue
 from feedline_server.engine.analysis import CheckedGraph
 from tests.support import outputs_of, source
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from feedline import fn
-from feedline._schema import ENUMS
+from feedline._core.schema import ENUMS
 from tests.support import apply, assert_same
 
 TYPES = [np.dtype(name) for name in ENUMS["dtype"]]

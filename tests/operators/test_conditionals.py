@@ -9,8 +9,8 @@ import pytest
 
 import feedline
 from feedline import fn, pipeline_def, types
-from feedline._conditionals.branching import switch
-from feedline._conditionals.conversion import call_with_conditionals
+from feedline._graph.conditionals.branching import switch
+from feedline._graph.conditionals.conversion import call_with_conditionals
 from feedline.pipeline import do_not_convert
 from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.program import Program

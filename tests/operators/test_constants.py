@@ -9,7 +9,7 @@ import pytest
 
 import feedline
 from feedline import fn, types
-from feedline._order import Rows
+from feedline._core.order import Rows
 from feedline_server.engine import core
 from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.program import Program, task_for

@@ -7,7 +7,7 @@ import pytest
 
 import feedline
 from feedline import custom, fn
-from feedline._conditionals.conversion import call_with_conditionals
+from feedline._graph.conditionals.conversion import call_with_conditionals
 from feedline_server.data import keys
 from feedline_server.engine.device import GpuStream
 from tests.emulation import emulated_gpu

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from feedline._schema import ENUMS
+from feedline._core.schema import ENUMS
 from feedline_server.cli.doctor.kernels import FAMILIES
 from feedline_server.engine.device import COMPILE_OPTIONS, GpuStream
 from feedline_server.ops.decoders.jpeg.launch import kernels_for

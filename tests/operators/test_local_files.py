@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import feedline
-from feedline._order import Rows
+from feedline._core.order import Rows
 from feedline_server.data import keys, retries
 from feedline_server.data.roots import Roots
 from feedline_server.engine.analysis import CheckedGraph

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import feedline
-from feedline._dali import wire
+from feedline._graph.dali import wire
 from feedline.plugin._feed import gpu_hints
 from feedline_server.engine.analysis import CheckedGraph
 from tests.serialized import ENTRIES, FOLDER, arrays, assert_as_recorded, each, stored

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 import feedline
 from feedline import fn, tfrecord
-from feedline._order import Rows
+from feedline._core.order import Rows
 from feedline_server.data.roots import Roots
 from feedline_server.data.snapshot import dump_snapshot, load_snapshot
 from feedline_server.engine.analysis import CheckedGraph

@@ -5,8 +5,8 @@ import ssl
 import httpx
 
 import feedline
-from feedline._credentials import Credentials
-from feedline._endpoint import Endpoint
+from feedline._service.credentials import Credentials
+from feedline._service.endpoint import Endpoint
 from tests.service.certificates import Authority, variables
 from tests.service.harness import Daemon
 

@@ -12,9 +12,9 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 
 import feedline
-from feedline._credentials import Credentials
-from feedline._endpoint import Endpoint
-from feedline._rest import ControlPlane
+from feedline._service.credentials import Credentials
+from feedline._service.endpoint import Endpoint
+from feedline._service.rest import ControlPlane
 from feedline_server.access import Access
 from feedline_server.control.server import ControlServer
 from feedline_server.network import listen

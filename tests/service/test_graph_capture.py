@@ -6,7 +6,7 @@ import gc
 import numpy as np
 import pytest
 
-from feedline._cuda import cuda_device
+from feedline._arrays.cuda_driver import cuda_device
 from tests.emulation import fake_driver, streams
 from tests.service.harness import eventually
 from tests.support import recipe

@@ -122,13 +122,13 @@ def ends_before_it_is_told_anything(patch):
         (process := subprocess.Popen(["/bin/false"])).wait()
         return process
 
-    patch.setattr("feedline._helper._start", start)
+    patch.setattr("feedline._transport.helper_link._start", start)
 
 
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda patch: patch.setattr("feedline._memfd._libc", object()), "no memfd"),
+        (lambda patch: patch.setattr("feedline._transport.memfd._libc", object()), "no memfd"),
         (lambda patch: patch.setattr(sys, "frozen", True, raising=False), "no Python interpreter"),
         (lambda patch: patch.setattr(sys, "executable", "/missing/python"), "did not start.*/missing/python"),
         (lambda patch: patch.setattr(sys, "executable", "/bin/false"), "ended with status 1"),

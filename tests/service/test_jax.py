@@ -13,7 +13,7 @@ import pytest
 
 import feedline
 from feedline import fn, pipeline_def, types
-from feedline._dlpack import GpuTensor, flat_at
+from feedline._arrays.dlpack import GpuTensor, flat_at
 from tests.emulation import emulated_gpu, memory
 from tests.service.test_delivery import whole_images
 from tests.service.test_pytorch_iterator import from_source, numbered
@@ -144,8 +144,8 @@ def gpu(request, jax, monkeypatch):
     if request.param == "gpu":
         yield
         return
-    monkeypatch.setattr("feedline._jax._cuda_devices", lambda jax: jax.devices("cpu")[:1])
-    monkeypatch.setattr("feedline._dlpack.DEVICE_TYPE", 1)
+    monkeypatch.setattr("feedline._arrays.jax._cuda_devices", lambda jax: jax.devices("cpu")[:1])
+    monkeypatch.setattr("feedline._arrays.dlpack.DEVICE_TYPE", 1)
     with emulated_gpu(), memory.accessible():
         yield
         gc.collect()
@@ -155,8 +155,8 @@ def gpu(request, jax, monkeypatch):
 def test_gpu_batches_are_copied_before_their_buffer_is_reused(
     jax, client, two_epochs, gpu, transport, slowly, monkeypatch
 ):
-    copier = feedline._jax._copier(jax)
-    monkeypatch.setattr("feedline._jax._copier", lambda _: lambda view: copier(slowly(view)))
+    copier = feedline._arrays.jax._copier(jax)
+    monkeypatch.setattr("feedline._arrays.jax._copier", lambda _: lambda view: copier(slowly(view)))
     with client.loader("train", framework="jax", device="cuda", transport=transport, zero_copy=True) as loader:
         kept = list(loader)
         for images, _ in loader:

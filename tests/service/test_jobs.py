@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import feedline
-from feedline._job import claimant
+from feedline._service.job import claimant
 from tests.service.harness import Service
 from tests.service.numbered import numbered, values, write_arrays
 from tests.support import ROOT
@@ -253,7 +253,7 @@ def test_a_dataloaders_workers_leave_the_groups_connection_alone(monkeypatch):
 
     script = """if True:
         import torch, torch.distributed as d
-        from feedline._job import claimant
+        from feedline._service.job import claimant
         d.init_process_group("gloo", rank=0, world_size=1)
         jobs = lambda _: {claimant(0, 2)["job"] for _ in range(300)}
         own = jobs(None)

@@ -9,7 +9,7 @@ import grpc
 import httpx
 import pytest
 
-from feedline._verdict import ADVICE
+from feedline._fetch.bottleneck import ADVICE
 from feedline.errors import DataError
 from feedline.v1 import worker_pb2 as wire
 from feedline.v1.worker_pb2_grpc import WorkerServiceStub

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 # A worker on which one sample does real harm, as a bug in a decoder would.
 POISONED = """
 import contextlib, ctypes, os, resource
-from feedline._cuda import CudaDevice
+from feedline._arrays.cuda_driver import CudaDevice
 from feedline.errors import DeviceError
 from feedline_server import cli
 from feedline_server.engine.core import Engine

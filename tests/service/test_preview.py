@@ -14,7 +14,7 @@ from PIL import Image
 
 import feedline
 from feedline import fn, pipeline_def
-from feedline._deadline import Deadline
+from feedline._core.deadline import Deadline
 from feedline.auto_aug import mixing
 from feedline_server.access import Access
 from feedline_server.control.preview.fetching import Fetcher

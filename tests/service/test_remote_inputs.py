@@ -17,9 +17,9 @@ import pytest
 
 import feedline
 from feedline import fn, pipeline_def, types
-from feedline._directory import Directory
-from feedline._endpoint import Endpoint
-from feedline._order import Rows
+from feedline._core.order import Rows
+from feedline._service.endpoint import Endpoint
+from feedline._service.worker_list import Directory
 from feedline.v1 import worker_pb2 as wire
 from feedline.v1.worker_pb2_grpc import WorkerServiceStub
 from feedline_server.data.roots import Roots

@@ -3,7 +3,7 @@
 import pytest
 
 import feedline
-from feedline._dali import wire
+from feedline._graph.dali import wire
 from tests.serialized import ENTRIES, FOLDER, arrays, assert_as_recorded, each, stored
 from tests.service.harness import Service
 from tests.service.test_cli import feedline_says

@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 import feedline
-from feedline._rest import ControlPlane
+from feedline._service.rest import ControlPlane
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.data.roots import Roots
 from feedline_server.worker.feed import serve_feed

@@ -56,7 +56,10 @@ def test_a_helper_can_be_asked_for(make):
     before = set(psutil.Process().children())
     elements = iter(make("train", workers=1, helper=True))
     next(elements)
-    assert any("feedline._relay" in " ".join(child.cmdline()) for child in set(psutil.Process().children()) - before)
+    assert any(
+        "feedline._transport.helper_main" in " ".join(child.cmdline())
+        for child in set(psutil.Process().children()) - before
+    )
 
 
 @pytest.mark.parametrize("transport", ["shm", "grpc"])

@@ -7,7 +7,7 @@ import typer
 from typer.testing import CliRunner
 
 import feedline
-from feedline._credentials import Credentials
+from feedline._service.credentials import Credentials
 from feedline_server.cli.access_options import access_settings
 from feedline_server.cli.options import flag_group
 from tests.service.certificates import variables

@@ -141,7 +141,7 @@ def test_without_the_driver_bindings_the_framework_uploads(client, two_epochs, c
     def missing(ordinal):
         raise errors.DeviceError("cuda-bindings is not installed.")
 
-    monkeypatch.setattr("feedline._dialer.cuda_device", missing)
+    monkeypatch.setattr("feedline._fetch.connect.cuda_device", missing)
     with client.loader("train", framework="cupy") as loader:
         assert contents(loader) == two_epochs[0]
         assert "because cuda-bindings is not installed" in loader.stats()["upload"]

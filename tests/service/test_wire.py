@@ -13,7 +13,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from feedline._endpoint import Endpoint
+from feedline._service.endpoint import Endpoint
 from feedline.v1 import worker_pb2 as wire
 from feedline.v1.worker_pb2_grpc import WorkerServiceStub
 from feedline_server.worker.service import MAX_LOADERS

@@ -11,7 +11,7 @@ import pytest
 
 import feedline
 from feedline import fn
-from feedline._endpoint import Endpoint
+from feedline._service.endpoint import Endpoint
 from feedline.v1 import worker_pb2 as wire
 from tests.service.harness import Daemon, Service, contents, eventually
 from tests.service.test_cli import feedline_says

@@ -5,7 +5,7 @@ import pytest
 
 import feedline
 from feedline import fn
-from feedline._order import Rows
+from feedline._core.order import Rows
 from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.cgroup import memory_limits
 from feedline_server.engine.core import Engine

@@ -14,7 +14,7 @@ from PIL import Image
 
 import feedline
 from feedline import fn
-from feedline._cuda import CudaDevice
+from feedline._arrays.cuda_driver import CudaDevice
 from feedline_server.engine.device import Gpu
 from feedline_server.graph.kernel import Kernel
 from feedline_server.ops.decoders import on_gpu
@@ -140,7 +140,9 @@ def test_a_wait_from_another_thread_lets_a_capture_end_first(cupy, monkeypatch, 
     stream, ended, done = cupy.cuda.Stream(), [], []
     stream.pending.append(lambda: done.append(True))
     monkeypatch.setattr(fake_driver, "cuEventRecord", record)
-    monkeypatch.setattr("feedline._cuda.time", SimpleNamespace(sleep=lambda _: ended.append(stream.end_capture())))
+    monkeypatch.setattr(
+        "feedline._arrays.cuda_driver.time", SimpleNamespace(sleep=lambda _: ended.append(stream.end_capture()))
+    )
     monkeypatch.setattr(captures, "valid", {})
     if begins == "before":
         stream.begin_capture(0)

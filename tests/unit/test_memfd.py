@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from feedline._memfd import sealed_memfd
+from feedline._transport.memfd import sealed_memfd
 from feedline.errors import LimitError
 
 
@@ -16,6 +16,6 @@ def test_a_segment_keeps_its_size_and_stays_out_of_other_programs():
 
 
 def test_a_refusal_gives_the_systems_reason(monkeypatch):
-    monkeypatch.setattr("feedline._memfd._MFD_ALLOW_SEALING", 1 << 20)
+    monkeypatch.setattr("feedline._transport.memfd._MFD_ALLOW_SEALING", 1 << 20)
     with pytest.raises(LimitError, match="the test cannot get 1 bytes of shared memory: Invalid argument"):
         sealed_memfd(1, "the test")

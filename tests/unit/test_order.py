@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from feedline._order import LAST_BATCH_POLICIES, Schedule, Sharding
+from feedline._core.order import LAST_BATCH_POLICIES, Schedule, Sharding
 from feedline_server.data import keys
 
 

@@ -6,8 +6,8 @@ import pytest
 
 import feedline
 from feedline import fn
-from feedline._order import Rows
-from feedline._settings import QueueDepth
+from feedline._core.order import Rows
+from feedline._core.settings import QueueDepth
 from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.core import Engine
 from feedline_server.engine.prefetch import Prefetcher

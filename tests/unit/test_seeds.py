@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from feedline import Pipeline, fn, pipeline_def
-from feedline._dali import wire
+from feedline._graph.dali import wire
 from feedline.plugin._naming import stable_name
 from tests.serialized import stored
 

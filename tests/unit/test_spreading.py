@@ -9,14 +9,14 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from feedline._choice import Preference, job_number
-from feedline._chunks import decode_chunk, encode_chunk
-from feedline._deadline import Deadline
-from feedline._order import Rows
-from feedline._pace import Pace
-from feedline._pool import WorkerPool
-from feedline._scout import Scout
-from feedline._suspects import Suspects
+from feedline._core.deadline import Deadline
+from feedline._core.order import Rows
+from feedline._fetch.crash_suspects import Suspects
+from feedline._fetch.latency import Pace
+from feedline._fetch.pool import WorkerPool
+from feedline._fetch.worker_watcher import Scout
+from feedline._service.worker_ranking import Preference, job_number
+from feedline._transport.chunks import decode_chunk, encode_chunk
 from feedline.v1 import worker_pb2 as wire
 
 

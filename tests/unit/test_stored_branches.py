@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from feedline._order import Rows
+from feedline._core.order import Rows
 from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.core import Engine
 from feedline_server.engine.program import Program, task_for

@@ -10,7 +10,7 @@ import pytest
 
 import feedline
 from feedline import fn
-from feedline._order import Rows
+from feedline._core.order import Rows
 from feedline_server.engine import turns
 from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.core import Engine

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from feedline._meter import Meter
-from feedline._verdict import ADVICE, find_limit
+from feedline._fetch.bottleneck import ADVICE, find_limit
+from feedline._fetch.stats import Meter
 from feedline.v1 import worker_pb2 as wire
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import feedline
 from feedline import fn
-from feedline._settings import QueueDepth
+from feedline._core.settings import QueueDepth
 from feedline_server.engine.arenas import Arena, Arenas, Block, host_block
 from feedline_server.worker import slots
 from feedline_server.worker.feed import SPARE_SLOTS, queue_depth

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from feedline import fn, types
-from feedline._graph import DataNode
-from feedline._schema import brief, check_value, refuse_unknown
+from feedline._core.schema import brief, check_value, refuse_unknown
+from feedline._graph.nodes import DataNode
 from feedline.auto_aug import augmentations
 from feedline.auto_aug.core import Augmentation
 from feedline.errors import ArgumentError

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline import fn, types
-from feedline._graph import DataNode
+from feedline._graph.nodes import DataNode
 from feedline.auto_aug.core import augmentation
 
 __all__ = [

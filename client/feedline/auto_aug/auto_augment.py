@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from feedline import fn
-from feedline._graph import DataNode, as_node
-from feedline._schema import refuse_unknown
+from feedline._core.schema import refuse_unknown
+from feedline._graph.nodes import DataNode, as_node
 from feedline.auto_aug import _policies, _shared, augmentations
 from feedline.auto_aug.core import Policy, select, signed_bin
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from feedline import fn
-from feedline._conditionals.branching import switch
-from feedline._conditionals.conversion import call_with_conditionals
-from feedline._graph import DataNode, as_node, at_the_callers_line
-from feedline._schema import brief, check_value
+from feedline._core.schema import brief, check_value
+from feedline._graph.conditionals.branching import switch
+from feedline._graph.conditionals.conversion import call_with_conditionals
+from feedline._graph.nodes import DataNode, as_node, at_the_callers_line
 from feedline.errors import ArgumentError
 
 __all__ = ["Augmentation", "Policy", "augmentation", "select", "signed_bin"]

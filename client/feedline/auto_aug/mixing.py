@@ -6,7 +6,7 @@ So results depend on the batch size and the number of ranks. Inside a branch, pa
 from collections.abc import Iterator
 
 from feedline import fn, math, types
-from feedline._graph import DataNode
+from feedline._graph.nodes import DataNode
 from feedline.auto_aug._shared import seeds
 
 __all__ = ["cutmix", "mixup"]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from feedline._graph import DataNode
-from feedline._schema import check_value
+from feedline._core.schema import check_value
+from feedline._graph.nodes import DataNode
 from feedline.auto_aug import _shared, augmentations
 from feedline.auto_aug.core import Augmentation, select, signed_bin
 from feedline.errors import ArgumentError

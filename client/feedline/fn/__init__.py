@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline import types
-from feedline._custom_operator import custom_operator
-from feedline._external_source import external_source
-from feedline._function import python_function
-from feedline._graph import DataNode, Operand, call_operator, missing_operator
+from feedline._graph.custom_operator import custom_operator
+from feedline._graph.external_source import external_source
+from feedline._graph.nodes import DataNode, Operand, call_operator, missing_operator
+from feedline._graph.python_function import python_function
 from feedline.fn import decoders, experimental, noise, random, readers, reductions, segmentation, transforms
 
 __all__ = [

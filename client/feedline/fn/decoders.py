@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline import types
-from feedline._graph import DataNode, Operand, call_operator, missing_operator
+from feedline._graph.nodes import DataNode, Operand, call_operator, missing_operator
 
 __all__ = [
     "audio",

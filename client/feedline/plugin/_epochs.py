@@ -4,7 +4,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import replace
 
-from feedline._order import Schedule
+from feedline._core.order import Schedule
 
 
 class LastBatchPolicy(enum.Enum):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from feedline._order import Schedule
+from feedline._core.order import Schedule
 from feedline.pipeline import Pipeline
 
 

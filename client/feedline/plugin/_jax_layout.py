@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline.errors import ArgumentError, DataError
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from feedline._cuda import Fence, cuda_device
-from feedline._framework import Framework
-from feedline._order import Schedule, Sharding
-from feedline._span import Span
-from feedline._tensor_list import TensorList
-from feedline._unpack import require_dense
+from feedline._arrays.cuda_driver import Fence, cuda_device
+from feedline._arrays.framework import Framework
+from feedline._arrays.span import Span
+from feedline._arrays.tensor_list import TensorList
+from feedline._arrays.unpack import require_dense
+from feedline._core.order import Schedule, Sharding
 from feedline.errors import ArgumentError, DeviceError, StateError
 from feedline.pipeline import Pipeline
 from feedline.plugin._feed import Feed, is_reader

@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from feedline._batch import Batch
+from feedline._arrays.batch import Batch
+from feedline._arrays.framework import Framework
 from feedline._client import Client
-from feedline._discovery import Wanted
-from feedline._framework import Framework
-from feedline._order import Rows, Schedule
-from feedline._schema import refuse_unknown
+from feedline._core.order import Rows, Schedule
+from feedline._core.schema import refuse_unknown
+from feedline._service.readiness import Wanted
 from feedline.errors import DataError
 from feedline.pipeline import Pipeline
 from feedline.plugin._feed import Feed, is_reader

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline._order import LAST_BATCH_POLICIES, Schedule
-from feedline._ranks import resolve_ranks
-from feedline._schema import check_value
-from feedline._span import aligned_bytes
+from feedline._arrays.span import aligned_bytes
+from feedline._core.order import LAST_BATCH_POLICIES, Schedule
+from feedline._core.schema import check_value
+from feedline._service.ranks import resolve_ranks
 from feedline.errors import ArgumentError, DataError
 from feedline.plugin._tf_sources import Epochs, Part, Source
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline.errors import ArgumentError, DataError, FeedlineError
 from feedline.plugin._tf_sources import Output
 from feedline.types import DALIDataType, to_numpy_type

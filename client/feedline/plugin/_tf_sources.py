@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline._arrays.tensor_list import TensorList
 from feedline._client import Client
-from feedline._discovery import Wanted
+from feedline._core.order import Rows, Schedule, Sharding
 from feedline._in_process import InProcessRun
-from feedline._loader import Loader
-from feedline._order import Rows, Schedule, Sharding
-from feedline._tensor_list import TensorList
+from feedline._loader.loader import Loader
+from feedline._service.readiness import Wanted
 from feedline.errors import ArgumentError, DataError
 from feedline.pipeline import Pipeline
 

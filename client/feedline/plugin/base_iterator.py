@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
+from feedline._arrays.frameworks import framework_for
 from feedline._client import Client, client_for
-from feedline._frameworks import framework_for
-from feedline._schema import brief, check_value, refuse_unknown
+from feedline._core.schema import brief, check_value, refuse_unknown
 from feedline.errors import ArgumentError, DataError, StateError
 from feedline.pipeline import Pipeline
 from feedline.plugin._epochs import CountedEpochs, Epochs, LastBatchPolicy, PaddedEpochs, SpanningEpochs

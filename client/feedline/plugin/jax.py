@@ -8,8 +8,8 @@ from typing import Any
 import jax
 
 from feedline._client import Client
-from feedline._schema import brief
-from feedline._settings import check_batch_size
+from feedline._core.schema import brief
+from feedline._core.settings import check_batch_size
 from feedline.errors import ArgumentError
 from feedline.pipeline import pipeline_def
 from feedline.plugin._jax_layout import RowParts, stack

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from feedline._arrays.tensor_list import TensorList
 from feedline._client import Client
-from feedline._schema import brief
-from feedline._tensor_list import TensorList
+from feedline._core.schema import brief
 from feedline.errors import ArgumentError
 from feedline.plugin.base_iterator import BaseIterator, LastBatchPolicy, Pipelines, as_pipelines
 

@@ -9,13 +9,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context as eager_context
 
-from feedline._bad_samples import Skips
-from feedline._checkpoint import check_counter
 from feedline._client import Client, _as_json, client_for
-from feedline._discovery import Wanted
-from feedline._ranks import resolve_ranks
-from feedline._schema import brief, check_value
-from feedline._settings import (
+from feedline._core.schema import brief, check_value
+from feedline._core.settings import (
     DEFAULT_DEPTH,
     MAX_QUEUE_DEPTH,
     QueueDepth,
@@ -23,7 +19,11 @@ from feedline._settings import (
     check_pipeline_name,
     check_seed,
 )
-from feedline._transports import TRANSPORTS
+from feedline._loader.bad_samples import Skips
+from feedline._service.checkpoint import check_counter
+from feedline._service.ranks import resolve_ranks
+from feedline._service.readiness import Wanted
+from feedline._transport.receivers import TRANSPORTS
 from feedline.errors import ArgumentError, DeviceError
 from feedline.pipeline import Pipeline, _has_shards
 from feedline.plugin._naming import stable_name

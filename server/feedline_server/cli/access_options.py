@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import typer
 
 import feedline
-from feedline._credentials import check_token, pem_path, token_in_file
-from feedline._rest import DEFAULT_URL
+from feedline._service.credentials import check_token, pem_path, token_in_file
+from feedline._service.rest import DEFAULT_URL
 from feedline.errors import ArgumentError
 from feedline_server.access import Access
 from feedline_server.cli.options import Control, flag

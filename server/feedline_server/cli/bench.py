@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import typer
 
 import feedline
-from feedline._discovery import Wanted, wait_until_ready
-from feedline._inputs import refuse_inputs
-from feedline._settings import check_pipeline_name
+from feedline._core.settings import check_pipeline_name
+from feedline._graph.inputs import refuse_inputs
+from feedline._service.readiness import Wanted, wait_until_ready
 from feedline_server.cli.access_options import connected_client
 from feedline_server.cli.options import flag, flag_group
 from feedline_server.cli.trial import endless

@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from feedline._rest import DEFAULT_URL
+from feedline._service.rest import DEFAULT_URL
 from feedline.errors import FeedlineError
 from feedline_server.access import Access
 from feedline_server.cli import options

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from feedline._cuda import cuda_device
+from feedline._arrays.cuda_driver import cuda_device
 from feedline.errors import DeviceError
 from feedline_server.access import Access
 from feedline_server.cli.logs import LogFormat

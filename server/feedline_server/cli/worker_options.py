@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from feedline._user_code import packages_in
+from feedline._graph.user_code import packages_in
 from feedline_server.cli.options import Device, DeviceChoice, flag, size_flag
 from feedline_server.worker.settings import WorkerSettings
 

@@ -8,8 +8,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 import feedline
-from feedline._schema import OperatorSchema
-from feedline._status import encode_error, http_status
+from feedline._core.error_codes import encode_error, http_status
+from feedline._core.schema import OperatorSchema
 from feedline.errors import ArgumentError, FeedlineError, NotFoundError
 from feedline_server.access import Access
 from feedline_server.control.database import Database, DiskFullError

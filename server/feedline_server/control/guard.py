@@ -13,8 +13,8 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from feedline._job import RANKS_PATH
-from feedline._status import encode_error
+from feedline._core.error_codes import encode_error
+from feedline._service.job import RANKS_PATH
 from feedline.errors import AccessError
 from feedline_server.access import Access, Role
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from feedline._verdict import ADVICE
+from feedline._fetch.bottleneck import ADVICE
 
 Stage = Literal["trainer", "storage", "host", "gpu", "cpu", "network"]
 

@@ -6,10 +6,10 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from feedline._dali.wire import is_dali_pipeline
-from feedline._job import JOB_HEADER
-from feedline._settings import PIPELINE_NAME, check_pipeline_name, load_pipeline_json
-from feedline._status import decode_error
+from feedline._core.error_codes import decode_error
+from feedline._core.settings import PIPELINE_NAME, check_pipeline_name, load_pipeline_json
+from feedline._graph.dali.wire import is_dali_pipeline
+from feedline._service.job import JOB_HEADER
 from feedline.errors import LimitError
 from feedline_server.control.claims import Claimant
 from feedline_server.control.fleet import Fleet

@@ -9,7 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, ConfigDict, Field
 
 from feedline._client import PREVIEW_SECONDS
-from feedline._deadline import Deadline
+from feedline._core.deadline import Deadline
 from feedline.errors import UnavailableError
 from feedline_server.access import Access
 from feedline_server.control.fleet import Fleet

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
-from feedline._job import RANKS_PATH, Stage
-from feedline._settings import is_generated_name
+from feedline._core.settings import is_generated_name
+from feedline._service.job import RANKS_PATH, Stage
 from feedline.errors import NotFoundError, StateError
 from feedline_server.control.claims import Claim, Claimant
 from feedline_server.control.database import Database

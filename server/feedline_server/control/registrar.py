@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from feedline._settings import is_generated_name
+from feedline._core.settings import is_generated_name
 from feedline.errors import NotFoundError, StateError
 from feedline_server.control.backlog import SILENCE_SECONDS
 from feedline_server.control.claims import Claim, Claimant

@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from feedline._schema import brief, suggestion
+from feedline._core.schema import brief, suggestion
 from feedline.errors import NotFoundError
 from feedline_server.control.database import Database
 from feedline_server.engine.analysis import CheckedGraph

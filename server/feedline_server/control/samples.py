@@ -5,8 +5,8 @@ import re
 import threading
 from typing import Any
 
-from feedline._samples import MOST_SAMPLES_A_REQUEST
-from feedline._schema import brief
+from feedline._core.schema import brief
+from feedline._service.sample_names import MOST_SAMPLES_A_REQUEST
 from feedline.errors import ArgumentError, NotFoundError
 from feedline_server.control.registry import Registry
 from feedline_server.data.snapshot import load_snapshot

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import uvicorn
 
-from feedline._rest import ControlPlane
+from feedline._service.rest import ControlPlane
 from feedline.errors import AccessError
 from feedline_server.access import Access
 from feedline_server.control.app import create_app

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from feedline._formats import PIPELINE_FORMAT
-from feedline._schema import DEVICES
-from feedline._settings import MAX_BATCH_SIZE, MAX_QUEUE_DEPTH, QueueDepth
+from feedline._core.json_formats import PIPELINE_FORMAT
+from feedline._core.schema import DEVICES
+from feedline._core.settings import MAX_BATCH_SIZE, MAX_QUEUE_DEPTH, QueueDepth
 from feedline_server.graph.document import MAX_NODES, MAX_OUTPUTS
 from feedline_server.ops import operators
 

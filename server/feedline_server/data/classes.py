@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from feedline._schema import brief, suggestion
+from feedline._core.schema import brief, suggestion
 from feedline.errors import ArgumentError, DataError
 
 _NUMBERED = re.compile(r"([^0-9]*)([0-9]{1,18})(?![0-9])")

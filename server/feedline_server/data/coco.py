@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._schema import brief, suggestion
+from feedline._core.schema import brief, suggestion
 from feedline.errors import DataError
 from feedline_server.data.coco_file import (
     CocoFile,

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.classes import Classes
 from feedline_server.data.coco_file import CocoFile, Fields, Id, as_int32, id_of, text_of

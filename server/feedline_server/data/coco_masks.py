@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.coco_file import Fields, refusal, singles, whole
 from feedline_server.data.run_lengths import decode

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline._schema import ENUMS, brief
+from feedline._core.schema import ENUMS, brief
 from feedline.errors import DataError
 from feedline_server.data.listing import Listing
 from feedline_server.data.roots import Roots

@@ -4,7 +4,7 @@ import fnmatch
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline.errors import DataError, LimitError
 from feedline_server.data.folders import entry_names
 from feedline_server.data.roots import Roots

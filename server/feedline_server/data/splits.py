@@ -10,7 +10,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline.errors import DataError, FeedlineError
 from feedline_server.data.entries import first_names, some
 from feedline_server.data.roots import Roots

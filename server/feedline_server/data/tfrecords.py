@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 from numba import int64
 
-from feedline._schema import brief, suggestion
+from feedline._core.schema import brief, suggestion
 from feedline.errors import DataError
 from feedline_server.compiling import cached_jit
 from feedline_server.data.crc32c import checksum_holds, link_crc32c, little_endian

@@ -1,6 +1,6 @@
 """Lists the files of a folder and then those of its sub-folders, without labels."""
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.entries import entries_of
 from feedline_server.data.folders import LeftOut, glob_filter

@@ -20,7 +20,7 @@ from decimal import Decimal
 
 import numpy as np
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data import tar
 from feedline_server.data.entries import some

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
-from feedline._order import Sharding
-from feedline._user_code import require_importable
+from feedline._core.order import Sharding
+from feedline._graph.user_code import require_importable
 from feedline.errors import ArgumentError, StateError
 from feedline_server.data.listing import Listing
 from feedline_server.engine.alignment import align, require_equally_many

@@ -1,6 +1,6 @@
 """Which rows an in-process run computes next: batches are always full, and span epochs unless the reader pads."""
 
-from feedline._order import Rows, Schedule
+from feedline._core.order import Rows, Schedule
 from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.dataset import sample_count
 

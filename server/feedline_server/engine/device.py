@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline._cuda import CudaDevice, cuda_device
+from feedline._arrays.cuda_driver import CudaDevice, cuda_device
 from feedline.errors import DeviceError, FeedlineError
 from feedline_server.engine.arenas import Arena, Block, Workspace, host_array
 from feedline_server.graph.kernel import Kernel

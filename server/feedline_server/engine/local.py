@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from feedline._external_source import Samples
-from feedline._order import Rows
-from feedline._settings import DEFAULT_DEPTH
+from feedline._core.order import Rows
+from feedline._core.settings import DEFAULT_DEPTH
+from feedline._graph.external_source import Samples
 from feedline.errors import DataError
 from feedline_server.data.roots import Roots
 from feedline_server.engine.analysis import CheckedGraph

@@ -17,7 +17,7 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from feedline._settings import QueueDepth
+from feedline._core.settings import QueueDepth
 from feedline.errors import DeviceError, FeedlineError, LimitError
 from feedline_server.engine.core import Engine, Work
 from feedline_server.engine.gpu import GpuWork

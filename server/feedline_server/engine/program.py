@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline._order import Rows
+from feedline._core.order import Rows
 from feedline.errors import DataError
 from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.arenas import ALIGNMENT, Block, Workspace

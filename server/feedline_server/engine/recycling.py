@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline._cuda import DeviceMemory, Fence
-from feedline._span import aligned_bytes
+from feedline._arrays.cuda_driver import DeviceMemory, Fence
+from feedline._arrays.span import aligned_bytes
 from feedline_server.engine.arenas import ALIGNMENT
 from feedline_server.engine.device import Gpu
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline._schema import Ref
+from feedline._core.schema import Ref
 from feedline.errors import ArgumentError, LimitError
 from feedline_server.graph.declaration import Operator
 from feedline_server.graph.document import Node, blaming

@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from feedline import DataNode, Pipeline, fn
-from feedline._order import Rows
-from feedline._span import aligned_bytes
+from feedline._arrays.span import aligned_bytes
+from feedline._core.order import Rows
 from feedline.errors import DeviceError, FeedlineError
 from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.core import Engine

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from feedline._schema import check_value
+from feedline._core.schema import check_value
 from feedline.errors import ArgumentError, StateError
 from feedline_server.engine.analysis import CheckedGraph
 from feedline_server.engine.core import Engine

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline._schema import ENUMS, ArgSchema, Ref
+from feedline._core.schema import ENUMS, ArgSchema, Ref
 from feedline.errors import ArgumentError
 from feedline_server.graph.ragged import Extents, Ragged, Spec, Stored
 

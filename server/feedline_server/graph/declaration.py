@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
-from feedline._schema import ArgSchema, InputSchema, OperatorSchema, OutputSchema
+from feedline._core.schema import ArgSchema, InputSchema, OperatorSchema, OutputSchema
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, as_single
 from feedline_server.graph.document import Node

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from feedline._constants import promoted
-from feedline._formats import PIPELINE_FORMAT, in_lowest_format, with_defaults_of
-from feedline._schema import DEVICES, OperatorSchema, Ref, brief, check_value, refuse_unknown, spelled, suggestion
-from feedline._settings import QueueDepth, check_batch_size, check_queue_depth, check_seed
+from feedline._core.json_formats import PIPELINE_FORMAT, in_lowest_format, with_defaults_of
+from feedline._core.schema import DEVICES, OperatorSchema, Ref, brief, check_value, refuse_unknown, spelled, suggestion
+from feedline._core.settings import QueueDepth, check_batch_size, check_queue_depth, check_seed
+from feedline._graph.constants import promoted
 from feedline.errors import ArgumentError, FeedlineError, LimitError
 from feedline_server.graph.context import SampleError
 

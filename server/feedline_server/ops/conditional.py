@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedline._schema import Ref
+from feedline._core.schema import Ref
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample
 from feedline_server.graph.declaration import (

@@ -8,7 +8,7 @@ import threading
 
 import numpy as np
 
-from feedline._schema import ENUMS, brief
+from feedline._core.schema import ENUMS, brief
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, HostOperator, Output, operator

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._external_source import Kind, Samples, kinds_of, settle_kind
+from feedline._graph.external_source import Kind, Samples, kinds_of, settle_kind
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Output, operator

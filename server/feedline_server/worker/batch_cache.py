@@ -12,7 +12,7 @@ import time
 import weakref
 from typing import NamedTuple
 
-from feedline._order import Rows
+from feedline._core.order import Rows
 from feedline.errors import DeviceError
 from feedline_server.engine.arenas import Block
 from feedline_server.engine.core import Engine

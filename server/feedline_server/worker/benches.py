@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline._status import BusyError
+from feedline._core.error_codes import BusyError
 from feedline.errors import LimitError
 from feedline_server.engine.arenas import Block, host_array
 from feedline_server.engine.core import Engine

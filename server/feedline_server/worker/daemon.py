@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from feedline._deadline import Deadline
-from feedline._rest import ControlPlane
+from feedline._core.deadline import Deadline
+from feedline._service.rest import ControlPlane
 from feedline.errors import ArgumentError
 from feedline_server.access import Access
 from feedline_server.data.roots import Roots

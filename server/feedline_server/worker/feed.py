@@ -12,9 +12,9 @@ from typing import TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from feedline._order import Rows
-from feedline._settings import DEFAULT_DEPTH, MAX_BATCH_SIZE, QueueDepth, check_pipeline_name
-from feedline._status import encode_error
+from feedline._core.error_codes import encode_error
+from feedline._core.order import Rows
+from feedline._core.settings import DEFAULT_DEPTH, MAX_BATCH_SIZE, QueueDepth, check_pipeline_name
 from feedline.errors import ArgumentError, FeedlineError, LimitError
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.core import Engine

@@ -4,7 +4,7 @@ import mmap
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from feedline._settings import QueueDepth
+from feedline._core.settings import QueueDepth
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.program import Program
 

@@ -6,7 +6,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from feedline._chunks import INPUT_CHUNK_BYTES
+from feedline._transport.chunks import INPUT_CHUNK_BYTES
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.access import Access
 from feedline_server.network import host_and_port, listen

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import grpc
 from grpc_health.v1 import health
 
-from feedline._status import GRPC_ERROR_KEY, encode_error, grpc_status
+from feedline._core.error_codes import GRPC_ERROR_KEY, encode_error, grpc_status
 from feedline.errors import AccessError
 from feedline_server.access import Access
 

@@ -11,8 +11,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from feedline._rest import ControlPlane
-from feedline._status import encode_error
+from feedline._core.error_codes import encode_error
+from feedline._service.rest import ControlPlane
 from feedline.errors import FeedlineError, NotFoundError, StateError, UnavailableError
 from feedline_server.data.listing import Listing, Progress
 from feedline_server.data.roots import Roots

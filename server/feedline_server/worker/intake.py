@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline._chunks import Inflow
-from feedline._external_source import settle_kind
-from feedline._inputs import common_rows, require_names
-from feedline._schema import ENUMS, brief
+from feedline._core.schema import ENUMS, brief
+from feedline._graph.external_source import settle_kind
+from feedline._graph.inputs import common_rows, require_names
+from feedline._transport.chunks import Inflow
 from feedline.errors import ArgumentError, DataError
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.analysis import CheckedGraph

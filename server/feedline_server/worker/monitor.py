@@ -12,7 +12,7 @@ from typing import Any
 
 import prometheus_client
 
-from feedline._status import encode_error
+from feedline._core.error_codes import encode_error
 from feedline.errors import AccessError, FeedlineError, NotFoundError, UnavailableError
 from feedline_server.access import Access
 from feedline_server.network import bind

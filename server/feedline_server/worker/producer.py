@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from feedline._order import Rows
+from feedline._core.order import Rows
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.prefetch import Job, Prefetcher
 from feedline_server.engine.program import BadSampleError, Computed, Prepared, Program, task_for

@@ -7,9 +7,9 @@ from dataclasses import replace
 import grpc
 import numpy as np
 
-from feedline._chunks import Inflow, encode_chunks
-from feedline._order import Rows
-from feedline._settings import check_pipeline_name
+from feedline._core.order import Rows
+from feedline._core.settings import check_pipeline_name
+from feedline._transport.chunks import Inflow, encode_chunks
 from feedline.errors import ArgumentError
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.analysis import CheckedGraph

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from feedline._memfd import has_memfd, sealed_memfd
+from feedline._transport.memfd import has_memfd, sealed_memfd
 from feedline.errors import LimitError, TransportError
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.device import Gpu

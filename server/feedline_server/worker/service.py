@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 import grpc
 
-from feedline._chunks import encode_chunk, parse_run_message
-from feedline._status import GRPC_ERROR_KEY, BrokenGpuError, BusyError, encode_error, grpc_status
+from feedline._core.error_codes import GRPC_ERROR_KEY, BrokenGpuError, BusyError, encode_error, grpc_status
+from feedline._transport.chunks import encode_chunk, parse_run_message
 from feedline.errors import ArgumentError, DeviceError, FeedlineError, LimitError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.cpu import usable_cores

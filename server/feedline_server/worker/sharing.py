@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from feedline._order import Rows
+from feedline._core.order import Rows
 from feedline_server.engine.program import Prepared
 from feedline_server.worker.batch_cache import BatchCache, Entry, Key
 from feedline_server.worker.footprint import Footprint

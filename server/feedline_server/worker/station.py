@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 
-from feedline._rest import ControlPlane
+from feedline._service.rest import ControlPlane
 from feedline.errors import ArgumentError
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.data.roots import Roots

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._status import decode_error, encode_error
+from feedline._core.error_codes import decode_error, encode_error
 from feedline.errors import DeviceError, FeedlineError
 from feedline_server.data.roots import Roots
 from feedline_server.data.snapshot import dump_snapshot, load_snapshot

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from feedline._transports import TRANSPORTS
-from feedline._verdict import ADVICE
+from feedline._fetch.bottleneck import ADVICE
+from feedline._transport.receivers import TRANSPORTS
 from feedline_server.worker.traffic import StreamTraffic
 
 # A report comes with a fetch, so a trainer that takes no batch sends none. Its last one holds for a few of its windows.

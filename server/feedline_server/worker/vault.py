@@ -16,7 +16,7 @@ import threading
 
 import numpy as np
 
-from feedline._socket_names import new_socket_name
+from feedline._transport.socket_names import new_socket_name
 from feedline.errors import ArgumentError, NotFoundError
 from feedline_server.worker.segments import Segment
 

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from feedline._rest import ControlPlane
+from feedline._service.rest import ControlPlane
 from feedline.errors import NotFoundError
 from feedline_server.data.roots import Roots
 from feedline_server.data.snapshot import load_snapshot

@@ -15,15 +15,15 @@ from typing import Any, TypeVar
 import grpc
 import numpy as np
 
-from feedline._choice import Worker, kind_to_use
-from feedline._deadline import Deadline
-from feedline._endpoint import Endpoint
-from feedline._link import DirectLink, ending_of
-from feedline._order import Rows
-from feedline._span import Span
-from feedline._status import OtherCodeError, decode_error
-from feedline._suspects import Suspects
-from feedline._unpack import spans_of
+from feedline._arrays.span import Span
+from feedline._arrays.unpack import spans_of
+from feedline._core.deadline import Deadline
+from feedline._core.error_codes import OtherCodeError, decode_error
+from feedline._core.order import Rows
+from feedline._fetch.crash_suspects import Suspects
+from feedline._service.endpoint import Endpoint
+from feedline._service.worker_ranking import Worker, kind_to_use
+from feedline._transport.link import DirectLink, ending_of
 from feedline.errors import AccessError, FeedlineError, LimitError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 from feedline.v1.worker_pb2_grpc import WorkerServiceStub

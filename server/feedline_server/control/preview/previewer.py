@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from feedline._deadline import Deadline
-from feedline._order import Schedule, Sharding
-from feedline._status import decode_error
+from feedline._core.deadline import Deadline
+from feedline._core.error_codes import decode_error
+from feedline._core.order import Schedule, Sharding
 from feedline.errors import ArgumentError, NotFoundError, StateError
 from feedline_server.access import Access
 from feedline_server.control.fleet import Fleet

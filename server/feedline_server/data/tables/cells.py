@@ -9,7 +9,7 @@ from decimal import Decimal
 
 import numpy as np
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.tables.columns import Column, Where
 from feedline_server.data.tables.request import Wanted

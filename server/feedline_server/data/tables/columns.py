@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from feedline._schema import brief, suggestion
+from feedline._core.schema import brief, suggestion
 from feedline.errors import DataError
 from feedline_server.data.tables.request import Wanted
 

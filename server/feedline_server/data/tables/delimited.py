@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.named import spellings
 from feedline_server.data.roots import Roots

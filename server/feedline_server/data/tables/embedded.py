@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.listing import Listing, ListingBuilder, Packing, Progress
 from feedline_server.data.roots import Roots

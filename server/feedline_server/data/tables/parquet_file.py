@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.roots import Roots
 from feedline_server.data.tables.arrow_columns import leaves, plain

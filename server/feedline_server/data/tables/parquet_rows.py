@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.hidden import HiddenEntries
 from feedline_server.data.listing import Listing, ListingBuilder, Progress

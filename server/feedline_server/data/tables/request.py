@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.classes import are_numerals
 

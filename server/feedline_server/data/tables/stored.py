@@ -20,7 +20,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline.errors import DataError, StateError
 from feedline_server.data.listing import Listing, ListingBuilder, Progress
 from feedline_server.data.roots import Roots

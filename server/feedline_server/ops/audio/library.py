@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline._memfd import has_memfd, memfd
+from feedline._transport.memfd import has_memfd, memfd
 from feedline_server.graph.context import SampleError
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline._schema import refuse_unknown
+from feedline._core.schema import refuse_unknown
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, SampleError, refuse_rows
 from feedline_server.graph.declaration import Arg, CompositeOperator, Input, KernelOperator, Output, Plan, operator

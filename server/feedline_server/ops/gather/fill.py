@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from feedline._schema import Ref
+from feedline._core.schema import Ref
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Output, Plan, operator
 from feedline_server.graph.lowering import Lowering

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, Input, Needs, Plan, operator

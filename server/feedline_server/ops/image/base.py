@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from feedline._schema import Ref
+from feedline._core.schema import Ref
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, refuse_rows
 from feedline_server.graph.declaration import Input, KernelOperator, Output, Plan

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedline._schema import ENUMS, ArgSchema
+from feedline._core.schema import ENUMS, ArgSchema
 from feedline.errors import ArgumentError, DataError, StateError
 from feedline_server.data.file_list import read_path_list
 from feedline_server.data.folders import require_folder

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from feedline._order import Sharding
+from feedline._core.order import Sharding
 from feedline.errors import ArgumentError, DataError
 from feedline_server.data import keys
 from feedline_server.data.listing import Listing, Progress

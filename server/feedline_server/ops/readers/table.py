@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._schema import ENUMS, brief
+from feedline._core.schema import ENUMS, brief
 from feedline.errors import ArgumentError
 from feedline_server.data.classes import check_classes
 from feedline_server.data.folders import require_folder

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._schema import refuse_unknown
+from feedline._core.schema import refuse_unknown
 from feedline.errors import ArgumentError, StateError
 from feedline_server.data.examples import Feature, parse_examples
 from feedline_server.data.listing import Listing, Progress

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedline._schema import brief, refuse_unknown
+from feedline._core.schema import brief, refuse_unknown
 from feedline.errors import ArgumentError, StateError
 from feedline_server.data.listing import Listing, Progress
 from feedline_server.data.roots import Roots

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from feedline._schema import brief
-from feedline._user_code import check_path
+from feedline._core.schema import brief
+from feedline._graph.user_code import check_path
 from feedline.errors import ArgumentError
 from feedline_server.graph.declaration import Arg
 from feedline_server.graph.ragged import Spec

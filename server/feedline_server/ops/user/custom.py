@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline import custom
-from feedline._schema import brief, check_value
+from feedline._core.schema import brief, check_value
 from feedline.errors import ArgumentError, DeviceError
 from feedline_server.graph import declaration
 from feedline_server.graph.context import Batch, SampleError, refuse_rows

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from feedline._user_code import file_digest
+from feedline._graph.user_code import file_digest
 
 _INSTALLED = {"site-packages", "dist-packages"}
 _NOT_THE_USERS = {"feedline", "feedline_server", "__main__", *sys.stdlib_module_names}

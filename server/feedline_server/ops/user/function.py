@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from feedline._external_source import _as_array
-from feedline._function import MOST_OUTPUTS, fitted_layouts
-from feedline._schema import ENUMS, OperatorSchema, OutputSchema, brief
+from feedline._core.schema import ENUMS, OperatorSchema, OutputSchema, brief
+from feedline._graph.external_source import _as_array
+from feedline._graph.python_function import MOST_OUTPUTS, fitted_layouts
 from feedline.errors import ArgumentError, DataError
 from feedline_server.graph.context import Batch, SampleError
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator

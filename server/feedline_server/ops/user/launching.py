@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._schema import brief
+from feedline._core.schema import brief
 from feedline_server.graph.kernel import _C_TYPES, Kernel, Stream, table_of
 from feedline_server.graph.ragged import DeviceRagged
 

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from feedline._schema import brief
-from feedline._status import OtherCodeError
-from feedline._user_code import named_here, packages_in, require_importable
+from feedline._core.error_codes import OtherCodeError
+from feedline._core.schema import brief
+from feedline._graph.user_code import named_here, packages_in, require_importable
 from feedline.custom import Operator
 from feedline.errors import ArgumentError
 from feedline_server.ops.user.faults import described

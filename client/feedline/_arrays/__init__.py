@@ -1,0 +1,1 @@
+"""Turns a batch's bytes into the arrays of NumPy, PyTorch, JAX or CuPy."""

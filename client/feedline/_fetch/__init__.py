@@ -1,0 +1,1 @@
+"""Gets batches from workers in order, as workers come, stall and go."""

@@ -1,0 +1,133 @@
+"""Watches the list of workers for one loader, and opens streams to those that it should be using.
+
+All of that happens on threads of its own, so the loader never waits for the control plane or for a worker to answer.
+They hold no reference to the Loader.
+"""
+
+import collections
+import contextlib
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from feedline._core.deadline import Deadline
+from feedline._core.error_codes import OtherCodeError
+from feedline._fetch.stream import WorkerStream
+from feedline._service.worker_list import Directory
+from feedline._service.worker_ranking import Preference, Worker
+from feedline.errors import FeedlineError, TransportError
+
+log = logging.getLogger("feedline")
+
+LEFT_OUT = "the worker at %s is left out for now: %s"
+
+_THREAD = "feedline-scout"
+_LOOK_SECONDS = 2.0
+# A large job looks less often, so that the control plane gets at most this many requests a second from it.
+_LOOKS_A_SECOND = 20
+# How long a worker that could not be opened is passed over. A transport that does not work seldom starts to.
+_SHUN_SECONDS = 10.0
+_SHUN_SECONDS_FOR_A_TRANSPORT = 300.0
+# How long a control plane that has restarted may take to hear from all workers again.
+_CATCH_UP_SECONDS = 10.0
+
+# httpx logs each request at INFO, which would fill a trainer's log.
+logging.getLogger("httpx").addFilter(lambda record: record.threadName != _THREAD)
+
+
+class Scout:
+    """`first` is the stream that the loader already has, and `failed` the addresses that it has just tried in vain.
+
+    Attributes:
+        found: New streams, for the loader to take.
+        chosen: The addresses that the loader should be reading from.
+    """
+
+    def __init__(
+        self,
+        directory: Directory,
+        preference: Preference,
+        open_stream: Callable[[Worker], WorkerStream],
+        first: WorkerStream,
+        failed: Sequence[str],
+    ) -> None:
+        self.found = collections.deque[WorkerStream]()
+        self.chosen = [first.address]
+        self._directory = directory
+        self._preference = preference
+        self._open_stream = open_stream
+        self._streams: dict[str, WorkerStream | None] = {first.address: first}  # None while it is being opened
+        self._shunned_until = dict.fromkeys(failed, time.monotonic() + _SHUN_SECONDS)
+        self._lacking_since: float | None = None
+        self._stopped = False
+        self._wake = queue.SimpleQueue[None]()
+
+    def start(self, workers: Sequence[Worker], patience: float) -> None:
+        """Begin with this list, and wait a little for the streams that it leads to."""
+        deadline = time.monotonic() + patience
+        for opening in self._follow(workers):
+            opening.join(max(0, deadline - time.monotonic()))
+        threading.Thread(target=self._watch, name=_THREAD, daemon=True).start()
+
+    def hurry(self) -> None:
+        """A worker has failed or is leaving. Look for another now."""
+        self._wake.put(None)
+
+    def stop(self) -> None:
+        """Safe in a finalizer."""
+        self._stopped = True
+        self._wake.put(None)
+        for stream in self.found.copy():
+            stream.hang_up()
+
+    def _watch(self) -> None:
+        while True:
+            next_look = Deadline(max(_LOOK_SECONDS, self._preference.world_size / _LOOKS_A_SECOND))
+            with contextlib.suppress(queue.Empty):
+                while next_look.left:
+                    self._wake.get(timeout=next_look.left)
+                    if self._stopped:
+                        return
+                    self._follow(self._directory.workers)
+            with contextlib.suppress(FeedlineError):
+                self._directory.refresh(_LOOK_SECONDS)
+            self._follow(self._directory.workers)
+
+    def _follow(self, workers: Sequence[Worker]) -> list[threading.Thread]:
+        now, listed = time.monotonic(), {worker["address"]: worker for worker in workers}
+        streams = {address: stream for address, stream in self._streams.copy().items() if stream}
+        failing = {address for address, s in streams.items() if s.ending or s.leaving or s.pace.stalled}
+        for address in failing:
+            if streams[address].ending:
+                del self._streams[address]
+        self._lacking_since = (self._lacking_since or now) if streams.keys() - listed.keys() else None
+        if self._lacking_since and now < self._lacking_since + _CATCH_UP_SECONDS and not failing:
+            return []  # the list lacks a worker that is up
+        shunned = failing | {address for address, until in self._shunned_until.copy().items() if now < until}
+        self.chosen = self._preference.chosen([worker for worker in workers if worker["address"] not in shunned])
+        openings = []
+        for address in self.chosen:
+            if address not in self._streams and not self._stopped:
+                self._streams[address] = None
+                openings.append(threading.Thread(target=self._open, args=[listed[address]], name=_THREAD, daemon=True))
+                openings[-1].start()
+        return openings
+
+    def _open(self, worker: Worker) -> None:
+        address = worker["address"]
+        try:
+            stream = self._streams[address] = self._open_stream(worker)
+        except FeedlineError as error:
+            is_news = isinstance(error, OtherCodeError) and address not in self._shunned_until
+            log.log(logging.WARNING if is_news else logging.INFO, LEFT_OUT, address, error)
+            seconds = _SHUN_SECONDS_FOR_A_TRANSPORT if isinstance(error, TransportError) else _SHUN_SECONDS
+            self._shunned_until[address] = time.monotonic() + seconds
+            del self._streams[address]
+            self.hurry()
+            return
+        self.found.append(stream)
+        stream.bell.set()
+        if self._stopped:
+            stream.hang_up()

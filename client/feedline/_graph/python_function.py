@@ -1,0 +1,53 @@
+"""`fn.python_function`"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from feedline._core.schema import check_value
+from feedline._graph.nodes import Operand, at_the_callers_line
+from feedline._graph.user_code import add_code_node
+from feedline.errors import ArgumentError
+
+MOST_OUTPUTS = 256
+
+
+def python_function(
+    *inputs: Operand,
+    function: Callable[..., Any] | str | None = None,
+    num_outputs: int = 1,
+    batch_processing: bool = False,
+    output_layouts: str | Sequence[str] | None = None,
+    output_dtypes: Any = None,
+    output_ndims: int | Sequence[int] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """Call a Python function on each sample, on several threads at once. docs/extending.md has the rules.
+
+    Args:
+        inputs: The function gets its own copy of a sample of each, as a NumPy array. If it has a parameter `rng`, that
+            is a `numpy.random.Generator` seeded for the sample.
+        function: A callable, or its import path "package.module:name". A worker needs one that it can import.
+        num_outputs: The function returns a tuple of this many arrays, and a list of nodes is returned.
+        batch_processing: Call it once a batch, with lists of samples, for lists of samples.
+        output_layouts: One layout for all outputs, or a list for the first ones.
+        output_dtypes: One type for all outputs, or one for each.
+        output_ndims: Likewise, their numbers of axes. What is not declared is learnt from a trial call.
+        kwargs: Keyword arguments for the function: JSON values, or nodes.
+        options: `seed`, `name`, `device`, and DALI's tuning arguments.
+    """
+    with at_the_callers_line("fn.python_function"):
+        if num_outputs == 0:
+            raise ArgumentError("'num_outputs' is 0, but only nodes that an output depends on are run. Return a value.")
+        count = check_value("num_outputs", num_outputs, "int", minimum=1, maximum=MOST_OUTPUTS)
+        given = check_value("output_layouts", output_layouts or "", "str", many=True)
+        layouts = fitted_layouts(given * count if isinstance(output_layouts, str) else given, count)
+    declared = {"output_layouts": layouts, "output_dtypes": output_dtypes, "output_ndims": output_ndims}
+    args = options | declared | {"num_outputs": count, "batch_processing": batch_processing}
+    return add_code_node("python_function", "function", function, inputs, kwargs, args)
+
+
+def fitted_layouts(layouts: list[str], count: int) -> list[str]:
+    if len(layouts) > count:
+        raise ArgumentError(f"'output_layouts' has {len(layouts)} items, but 'num_outputs' is {count}.")
+    return layouts + [""] * (count - len(layouts))

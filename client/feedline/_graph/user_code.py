@@ -1,0 +1,117 @@
+"""How a graph names the user's code: by an import path, "package.module:name", and never by the code itself.
+
+What has no such path, a lambda for one, gets a name with a "<" in it, and can run only in the process that holds it.
+"""
+
+import hashlib
+import json
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline._core.schema import brief, spelled
+from feedline._graph.nodes import DataNode, add_node, at_the_callers_line
+from feedline.errors import ArgumentError, StateError
+
+# The paths that this program has itself put into graphs. One that comes only from stored JSON is not trusted.
+named_here: set[str] = set()
+
+
+def is_dotted_name(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
+
+
+def packages_in(texts: Sequence[str]) -> tuple[str, ...]:
+    """The names in values of `--allow-package` or of its variable."""
+    names = [name for text in texts for name in re.findall(r"[^\s,:]+", text)]
+    for name in names:
+        if not is_dotted_name(name):
+            raise ArgumentError(f"{brief(name)} is no package to allow. Give the name that `import` takes.")
+    return tuple(dict.fromkeys(names))
+
+
+def check_path(argument: str, path: str) -> None:
+    module, _, name = path.partition(":")
+    if "<" not in path and not (is_dotted_name(module) and name.isidentifier()):
+        raise ArgumentError(
+            f"'{argument}' must be an import path such as \"package.module:name\", with one plain name after the "
+            f"colon, not {brief(path)}."
+        )
+
+
+def require_importable(path: str) -> None:
+    """Raise unless another process could find the same code under this path."""
+    # Importing a package's __main__ would run its command line.
+    if "<" in path or "__main__" in path.partition(":")[0].split("."):
+        raise ArgumentError(
+            f"{brief(path)} exists only in the program that built the pipeline, and code is never sent. Define it at "
+            "the top level of a module that the workers have, not in the script itself, and pass what a lambda, a "
+            "closure or a partial would hold as 'kwargs'. Or run the pipeline in-process."
+        )
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def module_in(file: str) -> str:
+    """The module's name, for a Python file's path from the folder that it is imported from."""
+    return file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+def require_same_code(name: str, files: Mapping[str, str]) -> None:
+    """`files` are what the workers run. Of those that this process has imported too, none may differ."""
+    for file, digest in files.items():
+        module = sys.modules.get(module_in(file))
+        path = Path(getattr(module, "__file__", None) or "")
+        if file.endswith(".py") and path.suffix == ".py" and path.is_file() and file_digest(path) != digest:
+            raise StateError(
+                f"pipeline '{name}' would run other code than this program has: the workers' {file} differs from "
+                f"{path}. Install this release on the workers and restart them. To run theirs, give the function's "
+                'import path, as in "package.module:name".'
+            )
+
+
+def add_code_node(op: str, argument: str, code: Any, inputs: Sequence[Any], kwargs: Any, args: dict[str, Any]) -> Any:
+    """`add_node` for code that is given as an object or as a path. Nodes among `kwargs` become the last inputs."""
+    with at_the_callers_line(spelled(op)):
+        if not (callable(code) or isinstance(code, str)):
+            raise ArgumentError(f"'{argument}' must be a callable or its import path, not {brief(code)}.")
+        check_path(argument, path := code if isinstance(code, str) else _path_of(code))
+        kwargs = {} if kwargs is None else kwargs
+        if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
+            raise ArgumentError(f"'kwargs' must be a dictionary with names as keys, not {brief(kwargs)}.")
+        nodes = {key: value for key, value in kwargs.items() if isinstance(value, DataNode)}
+        constants = _as_json({key: value for key, value in kwargs.items() if key not in nodes})
+    given = {argument: path, "kwargs": constants, "input_names": list(nodes) or None}
+    results = add_node(op, [*inputs, *nodes.values()], args | given)
+    named_here.add(path)
+    if callable(code):
+        (results[0] if isinstance(results, list) else results)._call.code = code
+    return results
+
+
+def _path_of(code: Any) -> str:
+    module, name = getattr(code, "__module__", None), getattr(code, "__name__", type(code).__name__)
+    if module in sys.modules and is_dotted_name(module) and vars(sys.modules[module]).get(name) is code:
+        return f"{module}:{name}"
+    return f"{module}:<{name.strip('<>')}>"
+
+
+def _as_json(constants: Mapping[str, Any]) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            return value.tolist()
+        raise TypeError(f"{brief(value)} has no JSON form")
+
+    try:
+        return json.dumps(dict(sorted(constants.items())), default=plain)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(
+            f"each of 'kwargs' must be a node, or JSON: numbers, strings, lists and dictionaries. But {error}."
+        ) from None

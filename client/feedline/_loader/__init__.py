@@ -1,0 +1,1 @@
+"""The Loader, which takes one rank through its epochs."""

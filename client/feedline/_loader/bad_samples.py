@@ -1,0 +1,95 @@
+"""What a loader knows of the samples that it has skipped, and when there are too many to go on."""
+
+import collections
+import logging
+from dataclasses import dataclass
+from typing import Self
+
+from feedline._core.schema import check_value
+from feedline.errors import ArgumentError, DataError
+from feedline.v1 import worker_pb2 as wire
+
+log = logging.getLogger("feedline")
+
+# A share of everything since the start would let a mount that is lost late go unnoticed for hours.
+_LATEST_SAMPLES = 1000
+_DEFAULT_SHARE = 0.1
+# So that by default a few bad files do not stop a tiny data set.
+_ALWAYS_ALLOWED = 8
+_MOST_LISTED = 100_000
+_MOST_LOGGED = 100
+
+
+@dataclass(frozen=True)
+class BadSample:
+    """A sample that cannot be read or processed.
+
+    Attributes:
+        index: Its index in the data set.
+        name: Its path or key.
+        reason: The message that `on_error="raise"` gives, with the operator and the cause.
+    """
+
+    index: int
+    name: str
+    reason: str
+
+
+def bad_samples_of(batch: wire.Batch) -> list[BadSample]:
+    return [BadSample(bad.index, bad.name.decode(errors="surrogateescape"), bad.reason) for bad in batch.bad_samples]
+
+
+class Skips:
+    def __init__(self, on_error: wire.OnError, max_bad_share: float | None = None) -> None:
+        self.on_error = on_error
+        self.count = 0
+        self.listed: dict[int, BadSample] = {}
+        self._share = max_bad_share
+        self._rows = 0
+        self._latest = collections.deque[tuple[int, int]]()  # how many rows came before each, and its index
+
+    @classmethod
+    def from_arguments(cls, on_error: str, max_bad_share: float | None) -> Self:
+        skips = check_value("on_error", on_error, "str", choices=["raise", "skip"]) == "skip"
+        if max_bad_share is not None:
+            max_bad_share = check_value("max_bad_share", max_bad_share, "float", minimum=0, maximum=1)
+            if not skips:
+                raise ArgumentError("'max_bad_share' is for on_error='skip'. Pass that too, or leave it out.")
+        return cls(wire.ON_ERROR_SKIP if skips else wire.ON_ERROR_UNSPECIFIED, max_bad_share)
+
+    def forget(self) -> None:
+        """For another version, whose indices mean other samples."""
+        self.listed.clear()
+        self._latest.clear()
+
+    def admit(self, batch: wire.Batch, samples: int | None) -> None:
+        """Record the batch's bad samples, or else raise DataError. `samples` is the size of the data set."""
+        if batch.bad_samples:
+            found, places = bad_samples_of(batch), [(self._rows + bad.row, bad.index) for bad in batch.bad_samples]
+            self._require_few(places, len(batch.mask), samples or 0, found[-1])
+            self._latest += places
+            self.count += len(found)
+            for sample in found:
+                self._list(sample)
+        self._rows += len(batch.mask)
+
+    def _require_few(self, places: list[tuple[int, int]], rows: int, samples: int, last: BadSample) -> None:
+        window = min(max(_LATEST_SAMPLES, rows), samples)
+        while self._latest and self._latest[0][0] < self._rows + rows - window:
+            self._latest.popleft()
+        # A small data set's bad samples come round again within the window.
+        bad = len({index for _, index in (*self._latest, *places)})
+        share = _DEFAULT_SHARE if self._share is None else self._share
+        if bad / window > share and (self._share is not None or bad > _ALWAYS_ALLOWED):
+            raise DataError(
+                f"skipping has given up: {bad:,} of the latest {window:,} samples are bad, and max_bad_share is "
+                f"{share:g}. Has a mount been lost? If not, `feedline check` lists them. The last was {last.reason}"
+            )
+
+    def _list(self, sample: BadSample) -> None:
+        if sample.index in self.listed or len(self.listed) == _MOST_LISTED:
+            return
+        self.listed[sample.index] = sample
+        if len(self.listed) <= _MOST_LOGGED:
+            more = " Further ones are only in loader.bad_samples." * (len(self.listed) == _MOST_LOGGED)
+            log.warning("a bad sample is skipped: %s%s", sample.reason, more)

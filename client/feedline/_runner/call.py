@@ -1,0 +1,93 @@
+"""One attempt at a Run call, on one worker."""
+
+import collections
+import contextlib
+import functools
+import queue
+from collections.abc import Iterator, Sequence
+
+import grpc
+import numpy as np
+
+from feedline._arrays.span import aligned_bytes
+from feedline._core.error_codes import GRPC_ERROR_KEY, BrokenGpuError
+from feedline._runner.connections import Line
+from feedline._transport.chunks import INPUT_CHUNK_BYTES, Inflow, encode_chunks, parse_run_message
+from feedline._transport.link import ending_of
+from feedline.errors import FeedlineError, TransportError, UnavailableError
+from feedline.v1 import worker_pb2 as wire
+
+_RUN = f"/{wire.DESCRIPTOR.services_by_name['WorkerService'].full_name}/Run"
+_parse = functools.partial(parse_run_message, wire.RunResponse)
+
+
+class Attempt:
+    """How far a call got, which decides whether it is made again.
+
+    Attributes:
+        accepted: The worker asked for the samples.
+        lost: It then vanished, or its GPU broke, before it had an answer. The samples may be why.
+    """
+
+    def __init__(self, line: Line) -> None:
+        self.accepted = self.lost = False
+        self._line = line
+        self._address = line.endpoint.address
+        self._answered = False
+
+    def make(
+        self, header: wire.Call, pieces: Sequence[np.ndarray], seconds: float
+    ) -> tuple[wire.Batch, list[np.ndarray]]:
+        """The batch, and each output's bytes."""
+        go = queue.SimpleQueue[bool]()
+        method = self._line.channel.stream_stream(_RUN, response_deserializer=_parse)
+        call = method(_requests(header, go, pieces), timeout=seconds, metadata=self._line.endpoint.metadata)
+        try:
+            self._expect("accepted", call)
+            self.accepted = True
+            go.put(True)
+            batch = self._expect("batch", call).batch
+            self._answered = True
+            outputs = self._receive(batch, Inflow(call))
+            with contextlib.suppress(grpc.RpcError):  # all is here, however the call ends
+                collections.deque(call, maxlen=0)
+            return batch, outputs
+        except grpc.RpcError as error:
+            error.__traceback__ = None  # gRPC raises the call itself, which this would keep in a cycle
+            raise self._explain(error) from None
+        finally:
+            go.put(False)
+            call.cancel()
+
+    def _expect(self, kind: str, call: Iterator[wire.RunResponse | np.ndarray]) -> wire.RunResponse:
+        response = next(call, None)
+        if not isinstance(response, wire.RunResponse) or not response.HasField(kind):
+            raise TransportError(f"the worker at {self._address} did not send '{kind}' when it was due.")
+        return response
+
+    def _receive(self, batch: wire.Batch, inflow: Inflow) -> list[np.ndarray]:
+        # Each in memory of its own, so that labels which are kept do not keep the images.
+        outputs = [aligned_bytes(size) for size in np.diff([*(each.offset for each in batch.outputs), batch.size])]
+        if not all(map(inflow.fill, outputs)):
+            raise TransportError(f"the worker at {self._address} ended a batch early.")
+        return outputs
+
+    def _explain(self, error: grpc.RpcError) -> FeedlineError:
+        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+            return TransportError(
+                f"the worker at {self._address} is from an older release, which cannot run a pipeline on a caller's "
+                "samples. Upgrade it."
+            )
+        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return UnavailableError(f"the worker at {self._address} did not answer in time.")
+        ending = ending_of(self._address, error)
+        vanished = GRPC_ERROR_KEY not in dict(error.trailing_metadata() or ())
+        self.lost = self.accepted and not self._answered and (vanished or isinstance(ending, BrokenGpuError))
+        return ending
+
+
+def _requests(header: wire.Call, go: queue.SimpleQueue[bool], pieces: Sequence[np.ndarray]) -> Iterator[bytes]:
+    """gRPC runs this on a thread of its own."""
+    yield wire.RunRequest(call=header).SerializeToString()
+    if go.get():
+        yield from encode_chunks(pieces, INPUT_CHUNK_BYTES)

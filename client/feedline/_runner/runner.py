@@ -1,0 +1,206 @@
+"""The Runner: a registered pipeline, called on the caller's own samples."""
+
+import logging
+import os
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from feedline._arrays.batch import Batch
+from feedline._arrays.frameworks import framework_for
+from feedline._arrays.unpack import ragged_positions, spans_of
+from feedline._core.deadline import Deadline
+from feedline._core.error_codes import BrokenGpuError, BusyError, OtherCodeError
+from feedline._core.schema import brief, check_value, refuse_unknown
+from feedline._core.settings import check_seed
+from feedline._graph.inputs import pack_inputs
+from feedline._runner.call import Attempt
+from feedline._runner.connections import Roster
+from feedline._service.checkpoint import check_counter
+from feedline._service.readiness import POLL_SECONDS, Wanted, wait_until_ready
+from feedline._service.rest import ControlPlane
+from feedline.errors import (
+    AccessError,
+    ArgumentError,
+    FeedlineError,
+    LimitError,
+    StateError,
+    TransportError,
+    UnavailableError,
+)
+from feedline.v1 import worker_pb2 as wire
+
+log = logging.getLogger("feedline")
+
+# After one loss the next worker tries the samples in a spare process, so a second loss means that this did not help.
+_MOST_LOSSES = 2
+
+
+class Runner:
+    """Get one from `Client.runner`, and call it. Any number of threads may do so at once.
+
+    Attributes:
+        name, version: What it was opened with, after defaults.
+        inputs: The names of the inputs that every call must give.
+    """
+
+    def __init__(
+        self,
+        control: ControlPlane,
+        name: str,
+        *,
+        version: Wanted,
+        layouts: Mapping[str, str] | None,
+        ragged: Any,
+        framework: str,
+        device: Any,
+        timeout: float,
+    ) -> None:
+        self._framework = framework_for(framework, device)
+        description = wait_until_ready(control, name, version, timeout)
+        if not description.get("inputs"):
+            raise ArgumentError(
+                f"pipeline '{name}' has no external_source, so it takes no inputs. Use client.loader('{name}')."
+            )
+        self.name = name
+        self.version: str = description["version"]
+        self.inputs: tuple[str, ...] = tuple(each["name"] for each in description["inputs"])
+        self._description = description
+        self._layouts = _check_layouts({} if layouts is None else layouts, self.inputs)
+        self._names = [output["name"] for output in description["outputs"]]
+        self._ragged = ragged_positions(ragged, self._names)
+        self._url, self._timeout, self._pid = control.url, timeout, os.getpid()
+        self._roster = Roster(control)
+        self._roster.look(timeout)
+        self._close = weakref.finalize(self, _close, self._roster, self._pid)
+        self._close.atexit = False
+
+    def __call__(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        /,
+        *,
+        seed: int | None = None,
+        epoch: int = 0,
+        position: int = 0,
+        **named: Any,
+    ) -> Batch:
+        """Run the pipeline on one batch of any size. The same arguments always give the same result.
+
+        Args:
+            inputs: The inputs as a dictionary, for names that cannot be keywords here.
+            seed: The default is the pipeline's.
+            epoch: With `seed` and `position`, it decides every random draw.
+            position: That of the first row. The others follow it.
+            named: For each input, a list of arrays or of `bytes`, one array whose first axis counts the samples, or
+                the `bytes` of a single file.
+        """
+        if os.getpid() != self._pid:
+            raise StateError(
+                "this runner was opened before a fork and belongs to the parent. Open one in this process."
+            )
+        packed = pack_inputs(self._merged(inputs, named), self._description["inputs"], self._layouts)
+        header = wire.Call(
+            pipeline=self.name,
+            version=self.version,
+            digest=self._description["digest"],
+            seed=self._description["seed"] if seed is None else check_seed(seed),
+            epoch=check_counter("epoch", epoch),
+            position=check_counter("position", position),
+            inputs=[each.header for each in packed],
+        )
+        batch, memories = self._persist(header, [piece for each in packed for piece in each.pieces])
+        spans = spans_of(batch, self._names, self._ragged, ())
+        outputs = [self._framework.output_from_host(m.view(s.dtype), s) for m, s in zip(memories, spans, strict=True)]
+        indices, mask = np.frombuffer(batch.indices, "<i8").copy(), np.frombuffer(batch.mask, np.bool_).copy()
+        return Batch(outputs, self._names, indices, mask, header.epoch, 0, self._framework.name)
+
+    def close(self) -> None:
+        """Close the connections, once the calls that are under way have ended. Batches stay valid."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise StateError("a runner cannot be pickled. Open one in each process.")
+
+    def _merged(self, inputs: Any, named: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(inputs, Mapping | None):
+            raise ArgumentError(f"give the inputs by name, as in run({self.inputs[0]}=samples), not {brief(inputs)}.")
+        given = dict(inputs or {})
+        if twice := given.keys() & named.keys():
+            raise ArgumentError(f"the input '{min(twice)}' is given twice.")
+        for name in ("seed", "epoch", "position"):
+            if name in self.inputs and name not in given:
+                raise ArgumentError(f"the input '{name}' is named as an option is. Write run({{'{name}': samples}}).")
+        return given | named
+
+    def _persist(self, header: wire.Call, pieces: Sequence[np.ndarray]) -> tuple[wire.Batch, list[np.ndarray]]:
+        """Try each worker in turn, again and again until the timeout while one may yet answer."""
+        deadline, losses = Deadline(self._timeout), 0
+        failures: dict[str, FeedlineError] = {}  # of this round
+        latest: FeedlineError | None = None
+        while deadline.left:
+            with self._roster.calling(failures) as chosen:
+                if chosen:
+                    line, worker = chosen
+                    attempt = Attempt(line)
+                    try:
+                        answer = attempt.make(header, pieces, deadline.left)
+                    except (UnavailableError, TransportError, LimitError, AccessError, OtherCodeError) as error:
+                        if attempt.accepted and not isinstance(error, UnavailableError | BusyError):
+                            raise
+                        # A copy, for its traceback would hold the samples until a garbage collection.
+                        failures[worker["address"]] = type(error)(*error.args)
+                    else:
+                        self._roster.kind = self._roster.kind or worker["device"]
+                        return answer
+                    failure = failures[worker["address"]]
+                    if isinstance(failure, OtherCodeError):
+                        log.warning("the worker at %s is passed over: %s", worker["address"], failure)
+                    if not isinstance(failure, LimitError):
+                        self._roster.shun(line)
+                    if attempt.lost:
+                        _suspect(header, failure, losses := losses + 1)
+                    # The last attempt is often cut short by the timeout, which says less than the failure before it.
+                    latest = failure if deadline.left else latest or failure
+                    continue
+            if failures and not any(isinstance(each, UnavailableError | BusyError) for each in failures.values()):
+                raise next(iter(failures.values()))
+            time.sleep(min(POLL_SECONDS, deadline.left))
+            self._roster.look_again(max(deadline.left, POLL_SECONDS))
+            failures = {}
+        if isinstance(latest, BusyError):
+            raise LimitError(f"no worker of {self._url} had room for the call within {self._timeout:g} s: {latest}")
+        cause = latest or f"no {self._roster.kind or 'live'} worker is up. Start `feedline worker`."
+        raise UnavailableError(f"no worker of {self._url} answered within {self._timeout:g} s: {cause}")
+
+
+def _suspect(header: wire.Call, failure: FeedlineError, losses: int) -> None:
+    """Have the next worker warned, or give up."""
+    if losses >= _MOST_LOSSES:
+        raise UnavailableError(
+            f"{losses} workers were lost while they had this call, so it is not sent to another: one of its samples "
+            f"may be what kills them. The last: {failure}"
+        )
+    log.warning("a worker was lost during a call, which is made again: %s", failure)
+    header.suspicion = wire.SUSPICION_DEVICE if isinstance(failure, BrokenGpuError) else wire.SUSPICION_HOST
+
+
+def _check_layouts(layouts: Any, inputs: Sequence[str]) -> dict[str, str]:
+    if not isinstance(layouts, Mapping):
+        raise ArgumentError(f"'layouts' must be a dictionary such as {{'{inputs[0]}': 'HWC'}}, not {brief(layouts)}.")
+    refuse_unknown("input in 'layouts'", layouts, inputs)
+    return {name: check_value(f"layouts[{name!r}]", layout, "str") for name, layout in layouts.items()}
+
+
+def _close(roster: Roster, pid: int) -> None:
+    if os.getpid() == pid:
+        roster.close()

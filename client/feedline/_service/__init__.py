@@ -1,0 +1,1 @@
+"""Calls to the control plane: versions, workers, and the ranks of a job."""

@@ -1,0 +1,34 @@
+"""The workers that the control plane last named, so that a loader can find them again during an outage."""
+
+from collections.abc import Sequence
+
+from feedline._service.endpoint import Endpoint
+from feedline._service.rest import ControlPlane
+from feedline._service.worker_ranking import Worker
+
+
+class Directory:
+    """Any of a loader's threads may use it."""
+
+    def __init__(self, control: ControlPlane) -> None:
+        self.url = control.url
+        self.left_out: set[str] = set()  # the ids of those that have other files
+        self._listed: Sequence[Worker] = []
+        self._credentials = control.credentials
+        self._control: ControlPlane | None = None
+
+    @property
+    def workers(self) -> Sequence[Worker]:
+        """Those that are left out come back when no other of their kind is up, since they check each file."""
+        listed = self._listed
+        kinds = {worker["device"] for worker in listed if worker["id"] not in self.left_out}
+        return [worker for worker in listed if worker["id"] not in self.left_out or worker["device"] not in kinds]
+
+    def refresh(self, timeout: float) -> Sequence[Worker]:
+        # Not the client's own, whose locks a forked child could find taken by one of the loader's threads.
+        self._control = self._control or ControlPlane(self.url, timeout, self._credentials)
+        self._listed = self._control.json("GET", "/v1/workers", timeout)
+        return self.workers
+
+    def endpoint(self, worker: Worker) -> Endpoint:
+        return Endpoint(worker["address"], worker.get("tls_name"), self._credentials)

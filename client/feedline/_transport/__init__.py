@@ -1,0 +1,1 @@
+"""Carries messages and batches between a worker and this process."""

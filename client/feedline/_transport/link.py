@@ -1,0 +1,72 @@
+"""The messages of one Feed call, to a worker and back."""
+
+import queue
+from collections.abc import Callable, Generator
+from typing import Protocol
+
+import grpc
+
+from feedline._core.error_codes import GRPC_ERROR_KEY, decode_error
+from feedline._service.endpoint import Endpoint
+from feedline._service.tls import untrusted_worker
+from feedline.errors import FeedlineError, TransportError, UnavailableError
+from feedline.v1 import worker_pb2 as wire
+from feedline.v1.worker_pb2_grpc import WorkerServiceStub
+
+# A worker that is frozen, or whose host has vanished, closes no connection. These notice it within 7 s. The
+# connections that carry batches have none, since a ping could wait there behind megabytes.
+LIVENESS_OPTIONS = {
+    "grpc.keepalive_time_ms": 2000,
+    "grpc.keepalive_timeout_ms": 5000,
+    "grpc.http2.ping_timeout_ms": 5000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.min_reconnect_backoff_ms": 4000,  # despite its name, how long connecting may take
+}
+
+# Each comes with the seconds that its batch has already spent in transfer.
+Responses = Generator[tuple[wire.FeedResponse, float], None, None]
+
+
+class Link(Protocol):
+    outbox: queue.SimpleQueue[wire.FeedRequest | None]  # None ends the call. A finalizer may put things here
+
+    def responses(self) -> Responses:
+        """For one thread, which must close the generator."""
+
+    def close(self) -> None:
+        """Make `responses` end. Any thread may call this, also twice."""
+
+
+class DirectLink:
+    """The call runs in this process. `on_end` is called when it ends, even if nothing is waiting for a response."""
+
+    def __init__(self, endpoint: Endpoint, on_end: Callable[[], None]) -> None:
+        self.outbox = queue.SimpleQueue[wire.FeedRequest | None]()
+        self._channel = endpoint.channel(LIVENESS_OPTIONS)
+        # Only the generator holds the call, which so ends with it. If its finalizer ran as Python exits, it could wait
+        # for ever on a lock that one of gRPC's stopped threads holds.
+        call = WorkerServiceStub(self._channel).Feed(iter(self.outbox.get, None), metadata=endpoint.metadata)
+        call.add_callback(on_end)
+        self._responses = ((response, 0.0) for response in call)
+
+    def responses(self) -> Responses:
+        return self._responses
+
+    def close(self) -> None:
+        self.outbox.put(None)
+        self._channel.close()
+
+
+def ending_of(address: str, error: Exception | None) -> FeedlineError:
+    """What to tell the trainer about a stream that has ended, with this error or without one."""
+    if error is None:
+        return UnavailableError(f"the worker at {address} closed the stream.")
+    if isinstance(error, grpc.RpcError):
+        if kind := dict(error.trailing_metadata() or ()).get(GRPC_ERROR_KEY):
+            return decode_error(kind, error.details())
+        if refusal := untrusted_worker(address, error.details() or ""):
+            return refusal
+        return UnavailableError(f"no connection to the worker at {address}: {error.details()}")
+    if isinstance(error, FeedlineError):
+        return type(error)(*error.args)  # its traceback would hold the stream's batches until a collection
+    return TransportError(f"cannot receive from the worker at {address}: {error!r}")
