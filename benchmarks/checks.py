@@ -17,10 +17,10 @@ from feedline import fn
 from feedline._core.order import Rows
 from feedline_server.data.listing import Listing
 from feedline_server.data.roots import Roots
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import list_dataset
+from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
-from feedline_server.engine.dataset import list_dataset
-from feedline_server.engine.program import Program, task_for
 
 FILE_BYTES, MEMBER_BYTES = 3000, 110_000
 SHARDS = 5

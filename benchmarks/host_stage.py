@@ -28,13 +28,13 @@ import feedline
 from feedline import fn
 from feedline._core.order import Rows
 from feedline_server.data.roots import Roots
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import list_dataset
+from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
-from feedline_server.engine.dataset import list_dataset
 from feedline_server.engine.device import Gpu
 from feedline_server.engine.prefetch import Prefetcher
-from feedline_server.engine.program import Program, task_for
-from feedline_server.worker.feed import queue_depth
+from feedline_server.worker.rpc.feed import queue_depth
 
 PEER = "Python loop, reads only"
 

@@ -6,7 +6,7 @@ from typing import Any
 from unittest import mock
 
 from feedline_server.engine import device
-from feedline_server.engine.arenas import Block, host_block
+from feedline_server.engine.memory.arenas import Block, host_block
 
 
 class Idle(contextlib.nullcontext):

@@ -23,7 +23,7 @@ from workload import jpeg_files, parser_for, recipe
 import feedline
 from feedline_server.cli.local_service import local_service
 from feedline_server.cli.trial import endless
-from feedline_server.worker.feed import queue_depth
+from feedline_server.worker.rpc.feed import queue_depth
 from feedline_server.worker.settings import WorkerSettings
 
 MIB = 1 << 20

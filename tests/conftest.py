@@ -92,7 +92,7 @@ def device(request):
     """Runs a test on the CPU, on the emulated GPU and, under `-m gpu`, on a real one."""
     if request.param == "emulated":
         # With nothing to spare, each piece of a first batch is an allocation, whose end the emulation guards.
-        with emulated_gpu(), mock.patch("feedline_server.engine.arenas._MOST_SPARE_BYTES", 0):
+        with emulated_gpu(), mock.patch("feedline_server.engine.memory.arenas._MOST_SPARE_BYTES", 0):
             yield request.param
     else:
         yield request.param

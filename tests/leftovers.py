@@ -6,7 +6,7 @@ import weakref
 from unittest import mock
 
 from feedline_server.engine import local
-from feedline_server.engine.turns import FairQueue
+from feedline_server.engine.fair_share import FairQueue
 
 
 @contextlib.contextmanager

@@ -10,8 +10,8 @@ import numpy as np
 import feedline
 from feedline_server.data.roots import Roots
 from feedline_server.data.snapshot import dump_snapshot, load_snapshot
-from feedline_server.engine.analysis import CheckedGraph
-from feedline_server.engine.dataset import list_dataset
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import list_dataset
 
 
 def pipeline_of(results, batch_size=1, **settings):

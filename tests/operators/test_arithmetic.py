@@ -8,8 +8,8 @@ import pytest
 import feedline
 from feedline import fn, math, types
 from feedline_server.engine import local
-from feedline_server.engine.analysis import CheckedGraph
-from feedline_server.engine.program import Program
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.program import Program
 from tests.support import assert_same, compute, source, spread
 
 

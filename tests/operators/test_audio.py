@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from feedline import Pipeline, fn, types
 from feedline.errors import ArgumentError, DataError
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
 from tests.support import assert_same, compute, outputs_of
 
 slow = pytest.mark.slow

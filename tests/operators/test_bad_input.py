@@ -9,7 +9,7 @@ import pytest
 import feedline
 from feedline import fn, math, types
 from feedline._graph.nodes import add_node, catalogue
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
 from tests.support import outputs_of, source
 
 BOX = np.ones((3, 3), np.float32)

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 import feedline
 from feedline import fn
 from feedline_server.engine import local
-from feedline_server.engine.dataset import attach_dataset, list_dataset
+from feedline_server.engine.compile.dataset import attach_dataset, list_dataset
 from tests.support import outputs_of
 
 WIDE, SQUARE = (24, 40), (40, 40)

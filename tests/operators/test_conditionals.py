@@ -12,9 +12,9 @@ from feedline import fn, pipeline_def, types
 from feedline._graph.conditionals.branching import switch
 from feedline._graph.conditionals.conversion import call_with_conditionals
 from feedline.pipeline import do_not_convert
-from feedline_server.engine.analysis import CheckedGraph
-from feedline_server.engine.program import Program
-from feedline_server.engine.scopes import Regroup
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.program import Program
+from feedline_server.engine.compile.scopes import Regroup
 from tests.support import assert_same, compute, noise, outputs_of, source
 
 Pair = collections.namedtuple("Pair", "first second")

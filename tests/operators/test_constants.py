@@ -11,8 +11,8 @@ import feedline
 from feedline import fn, types
 from feedline._core.order import Rows
 from feedline_server.engine import core
-from feedline_server.engine.analysis import CheckedGraph
-from feedline_server.engine.program import Program, task_for
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops import operators
 from feedline_server.recipe import PHOTOS

@@ -12,7 +12,7 @@ import pytest
 
 import feedline
 from feedline import fn
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
 from tests.operators.tables import column, epoch, reader_of
 from tests.operators.test_file_reader import write
 from tests.support import ROOT

@@ -7,8 +7,8 @@ import feedline
 from feedline import fn
 from feedline_server.data.file_list import read_path_list
 from feedline_server.data.roots import Roots
-from feedline_server.engine.analysis import CheckedGraph
-from feedline_server.engine.dataset import list_dataset
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import list_dataset
 from tests.support import DATA
 
 FIELD = DATA / "field-inputs"

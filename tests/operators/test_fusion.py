@@ -7,9 +7,9 @@ import pytest
 import feedline
 from feedline import fn, types
 from feedline_server.engine import local
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.program import Program
 from feedline_server.engine.device import GpuStream
-from feedline_server.engine.program import Program
 from tests.emulation import emulated_gpu
 from tests.support import MEAN, STD, apply, assert_same, noise, recipe, run_on
 

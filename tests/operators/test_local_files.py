@@ -15,11 +15,11 @@ import feedline
 from feedline._core.order import Rows
 from feedline_server.data import keys, retries
 from feedline_server.data.roots import Roots
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import list_dataset
+from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
-from feedline_server.engine.dataset import list_dataset
-from feedline_server.engine.program import Program, task_for
-from feedline_server.engine.reading import ReadThreads
+from feedline_server.engine.read_threads import ReadThreads
 from feedline_server.graph.context import MismatchError, StorageError
 from feedline_server.ops.readers import local_files
 from feedline_server.ops.readers.cache import FileCache, Shelf

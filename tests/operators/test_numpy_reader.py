@@ -12,8 +12,8 @@ import pytest
 import feedline
 from feedline import fn, types
 from feedline_server.data.roots import Roots
-from feedline_server.engine.analysis import CheckedGraph
-from feedline_server.engine.dataset import list_dataset
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import list_dataset
 from tests.support import DATA, assert_same, outputs_of, spread
 
 FIELD = DATA / "field-inputs"

@@ -12,8 +12,8 @@ import pytest
 import feedline
 from feedline_server.data.roots import Roots
 from feedline_server.data.tables import embedded, snappy
-from feedline_server.engine.analysis import CheckedGraph
-from feedline_server.engine.dataset import list_dataset
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.graph.ragged import Extents
 from feedline_server.ops.readers import parquet_values
 from feedline_server.ops.readers.base import BYTES

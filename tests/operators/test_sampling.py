@@ -8,8 +8,8 @@ from feedline import fn
 from feedline.errors import ArgumentError, DataError
 from feedline_server.data.roots import Roots
 from feedline_server.data.sampling import WeightedOrder
-from feedline_server.engine.analysis import CheckedGraph
-from feedline_server.engine.dataset import list_dataset
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import list_dataset
 from tests.operators.test_file_reader import reader, write
 
 

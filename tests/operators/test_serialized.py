@@ -9,7 +9,7 @@ import pytest
 import feedline
 from feedline._graph.dali import wire
 from feedline.plugin._feed import gpu_hints
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
 from tests.serialized import ENTRIES, FOLDER, arrays, assert_as_recorded, each, stored
 
 

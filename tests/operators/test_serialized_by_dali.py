@@ -11,7 +11,7 @@ import feedline
 from feedline._core.schema import ENUMS, Ref
 from feedline._graph.dali.names import dali_operators, present_name
 from feedline._graph.nodes import catalogue
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.graph.document import parse_document
 from feedline_server.ops.constant import Constant
 from tests.support import DATA, assert_same

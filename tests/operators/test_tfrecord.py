@@ -8,7 +8,7 @@ import pytest
 import feedline
 from feedline import fn, tfrecord
 from feedline.tfrecord import FixedLenFeature, VarLenFeature, float32, int64, string
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
 from tests.operators.shard_files import (
     example,
     field,

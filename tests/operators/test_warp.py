@@ -7,7 +7,7 @@ import pytest
 
 import feedline
 from feedline import fn, types
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
 from tests.support import assert_same, compute, noise, source
 
 NN, LINEAR = types.INTERP_NN, types.INTERP_LINEAR

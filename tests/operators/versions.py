@@ -13,10 +13,10 @@ from feedline import fn, tfrecord
 from feedline._core.order import Rows
 from feedline_server.data.roots import Roots
 from feedline_server.data.snapshot import dump_snapshot, load_snapshot
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import attach_dataset, list_dataset
+from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
-from feedline_server.engine.dataset import attach_dataset, list_dataset
-from feedline_server.engine.program import Program, task_for
 from feedline_server.graph.context import MismatchError
 from tests.operators.shard_files import example, pipeline_of, strings, write_records, write_tar
 

@@ -15,10 +15,10 @@ import feedline
 from feedline._service.credentials import Credentials
 from feedline._service.endpoint import Endpoint
 from feedline._service.rest import ControlPlane
-from feedline_server.access import Access
 from feedline_server.control.server import ControlServer
-from feedline_server.network import listen
-from feedline_server.tls import ServerTls
+from feedline_server.net.access import Access
+from feedline_server.net.addresses import listen
+from feedline_server.net.tls import ServerTls
 from tests.service.certificates import variables
 from tests.service.harness import Daemon
 from tests.service.locked import FILES, GRAPH, READ_TOKEN, TOKEN, WRONG_TOKEN, Locked, read

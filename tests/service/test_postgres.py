@@ -11,11 +11,11 @@ import pytest
 
 import feedline
 from feedline_server.control import registry
-from feedline_server.control.database import Database
+from feedline_server.control.db.database import Database
 from feedline_server.control.registrar import Registrar
 from feedline_server.data.listing import ListingBuilder
 from feedline_server.data.snapshot import dump_snapshot
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
 from tests.service.harness import Daemon, Service, contents, eventually
 from tests.service.postgres import PASSWORD
 from tests.service.test_rest import GRAPH, changed, http_for

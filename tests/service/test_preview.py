@@ -16,9 +16,9 @@ import feedline
 from feedline import fn, pipeline_def
 from feedline._core.deadline import Deadline
 from feedline.auto_aug import mixing
-from feedline_server.access import Access
 from feedline_server.control.preview.fetching import Fetcher
 from feedline_server.control.preview.previewer import Wanted, _order
+from feedline_server.net.access import Access
 from tests.service.certificates import variables
 from tests.service.harness import Daemon, Service, contents, eventually
 from tests.service.locked import GRAPH, READ_TOKEN, TOKEN, Locked

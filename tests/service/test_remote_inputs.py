@@ -23,13 +23,13 @@ from feedline._service.worker_list import Directory
 from feedline.v1 import worker_pb2 as wire
 from feedline.v1.worker_pb2_grpc import WorkerServiceStub
 from feedline_server.data.roots import Roots
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.program import task_for
 from feedline_server.engine.core import Engine
-from feedline_server.engine.program import task_for
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.user.packages import Packages
-from feedline_server.worker.fed import MOST_PROGRAMS, FedPrograms
-from feedline_server.worker.service import MAX_RUNS
+from feedline_server.worker.programs.with_inputs import MOST_PROGRAMS, FedPrograms
+from feedline_server.worker.rpc.service import MAX_RUNS
 from tests import extensions
 from tests.emulation import emulated_gpu
 from tests.service.harness import Service, eventually, to_numpy

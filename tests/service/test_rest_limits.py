@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline
-from feedline_server.control.limits import check_json_extent
+from feedline_server.control.routes.limits import check_json_extent
 from tests.service.test_rest import GRAPH, changed, http_for
 from tests.support import recipe
 

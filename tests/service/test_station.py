@@ -11,9 +11,9 @@ import feedline
 from feedline._service.rest import ControlPlane
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.data.roots import Roots
-from feedline_server.worker.feed import serve_feed
+from feedline_server.worker.rpc.feed import serve_feed
 from feedline_server.worker.settings import WorkerSettings
-from feedline_server.worker.station import Station
+from feedline_server.worker.state import Station
 from tests.service.harness import eventually
 from tests.support import no_garbage_collection
 

@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 import feedline
-from feedline_server.control.database import Database
+from feedline_server.control.db.database import Database
 from tests.service.harness import Service
 from tests.support import DATA
 

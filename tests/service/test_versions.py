@@ -14,7 +14,7 @@ import pytest
 import feedline
 from feedline import Pipeline, fn
 from feedline_server.control.digests import version_digest
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
 from tests.service.harness import FEEDLINE, Service, eventually
 from tests.service.numbered import numbered, values, write_arrays
 from tests.support import DATA

@@ -5,8 +5,8 @@ import contextlib
 import httpx
 import pytest
 
-from feedline_server.access import Access
 from feedline_server.control.server import ControlServer
+from feedline_server.net.access import Access
 from tests.service.locked import GRAPH, TOKEN
 from tests.support import ROOT
 

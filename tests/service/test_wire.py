@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from feedline._service.endpoint import Endpoint
 from feedline.v1 import worker_pb2 as wire
 from feedline.v1.worker_pb2_grpc import WorkerServiceStub
-from feedline_server.worker.service import MAX_LOADERS
+from feedline_server.worker.rpc.service import MAX_LOADERS
 from tests.service.harness import contents, eventually
 from tests.support import no_garbage_collection, recipe
 

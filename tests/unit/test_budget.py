@@ -6,15 +6,15 @@ import pytest
 import feedline
 from feedline import fn
 from feedline._core.order import Rows
-from feedline_server.engine.analysis import CheckedGraph
-from feedline_server.engine.cgroup import memory_limits
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
 from feedline_server.engine.device import Gpu
-from feedline_server.engine.program import Program, task_for
-from feedline_server.worker import budget as budgets
-from feedline_server.worker.batch_cache import BatchCache
-from feedline_server.worker.budget import Account, Budget
-from feedline_server.worker.footprint import Footprint
+from feedline_server.engine.memory.cgroup import memory_limits
+from feedline_server.worker.memory import budget as budgets
+from feedline_server.worker.memory.budget import Account, Budget
+from feedline_server.worker.memory.cost import Footprint
+from feedline_server.worker.sharing.batch_cache import BatchCache
 
 ENTRY = 3 * 4096  # for a batch of 4,400 bytes
 

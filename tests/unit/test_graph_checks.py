@@ -4,7 +4,7 @@ import random
 import pytest
 
 import feedline
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.ops import operators
 from tests.service.test_rest import GRAPH, changed
 

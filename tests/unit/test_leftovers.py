@@ -6,7 +6,7 @@ import pytest
 
 import feedline
 from feedline import fn
-from feedline_server.engine.turns import FairPool
+from feedline_server.engine.fair_share import FairPool
 from tests.leftovers import ending_pipelines
 
 

@@ -8,10 +8,10 @@ import feedline
 from feedline import fn
 from feedline._core.order import Rows
 from feedline._core.settings import QueueDepth
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
 from feedline_server.engine.prefetch import Prefetcher
-from feedline_server.engine.program import Program, task_for
 from tests.service.harness import eventually
 
 

@@ -13,7 +13,7 @@ from feedline_server.control.preview.depiction import depict
 from feedline_server.control.preview.lineage import trace_outputs
 from feedline_server.control.preview.painting import CARD, colour_of
 from feedline_server.control.preview.sheet import Tile, draw_sheet
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
 from tests.support import MEAN, STD, noise, spread
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from feedline._core.order import Rows
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
-from feedline_server.engine.program import Program, task_for
 from feedline_server.engine.user_code import restore_code
 from feedline_server.ops.user.packages import Packages
 from tests.support import DATA

@@ -11,19 +11,19 @@ import pytest
 import feedline
 from feedline import fn
 from feedline._core.order import Rows
-from feedline_server.engine import turns
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine import fair_share
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
-from feedline_server.engine.program import Program, task_for
-from feedline_server.engine.reading import ReadThreads
+from feedline_server.engine.read_threads import ReadThreads
 from tests.service.harness import eventually
 
 
 @pytest.fixture
 def serve(monkeypatch):
     """Runs (consumer, seconds) pieces, all waiting at once, on one thread with a clock that only they move."""
-    clock, pool = SimpleNamespace(now=0), turns.FairPool(1, "test")
-    monkeypatch.setattr(turns, "time", SimpleNamespace(thread_time=lambda: clock.now))
+    clock, pool = SimpleNamespace(now=0), fair_share.FairPool(1, "test")
+    monkeypatch.setattr(fair_share, "time", SimpleNamespace(thread_time=lambda: clock.now))
     queues = {name: pool.queue() for name in "ab-"}
 
     def run(pieces):
@@ -69,7 +69,7 @@ def test_a_batch_overtakes_the_queue_of_a_consumer_that_has_had_more_time():
 
 
 def test_a_piece_that_fails_or_is_cancelled_leaves_the_next_alone():
-    pool, go, ran = turns.FairPool(1, "test"), threading.Event(), []
+    pool, go, ran = fair_share.FairPool(1, "test"), threading.Event(), []
     queue, other = pool.queue(), pool.queue()
     other.submit(go.wait)
     failed, cancelled, last = queue.submit(int, "x"), queue.submit(ran.append, 1), queue.submit(ran.append, 2)
@@ -107,7 +107,7 @@ def test_reads_go_on_while_anothers_storage_hangs():
 
 
 def test_a_consumer_fills_the_gpu_only_while_it_is_alone():
-    launches = turns.LaunchTurns(2)
+    launches = fair_share.LaunchTurns(2)
     for consumer in "aaaabb":
         launches.enter(consumer)
     with concurrent.futures.ThreadPoolExecutor(1) as threads:

@@ -12,10 +12,10 @@ import pytest
 import feedline
 from feedline import fn
 from feedline._core.settings import QueueDepth
-from feedline_server.engine.arenas import Arena, Arenas, Block, host_block
-from feedline_server.worker import slots
-from feedline_server.worker.feed import SPARE_SLOTS, queue_depth
-from feedline_server.worker.segments import Segment
+from feedline_server.engine.memory.arenas import Arena, Arenas, Block, host_block
+from feedline_server.worker.rpc.feed import SPARE_SLOTS, queue_depth
+from feedline_server.worker.transport import slots
+from feedline_server.worker.transport.segments import Segment
 from tests.emulation import emulated_gpu, memory
 from tests.service.harness import eventually
 

@@ -8,8 +8,8 @@ import feedline
 from feedline._service.credentials import check_token, pem_path, token_in_file
 from feedline._service.rest import DEFAULT_URL
 from feedline.errors import ArgumentError
-from feedline_server.access import Access
 from feedline_server.cli.options import Control, flag
+from feedline_server.net.access import Access
 
 
 def _file_flag(name: str, help: str) -> Any:

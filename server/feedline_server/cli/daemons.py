@@ -13,12 +13,12 @@ import typer
 
 from feedline._service.rest import DEFAULT_URL
 from feedline.errors import FeedlineError
-from feedline_server.access import Access
 from feedline_server.cli import options
 from feedline_server.cli.access_options import access_settings
 from feedline_server.cli.logs import LogFormat, exit_with, start_logging
 from feedline_server.cli.options import DEFAULT_STATE_DIR, flag, flag_group
 from feedline_server.cli.worker_options import worker_settings
+from feedline_server.net.access import Access
 from feedline_server.worker.settings import WorkerSettings
 
 log = logging.getLogger("feedline")

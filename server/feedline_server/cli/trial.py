@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import feedline
-from feedline_server.access import Access
+from feedline_server.net.access import Access
 from feedline_server.worker.settings import WorkerSettings
 
 _Batch = TypeVar("_Batch")

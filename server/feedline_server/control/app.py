@@ -11,20 +11,20 @@ import feedline
 from feedline._core.error_codes import encode_error, http_status
 from feedline._core.schema import OperatorSchema
 from feedline.errors import ArgumentError, FeedlineError, NotFoundError
-from feedline_server.access import Access
-from feedline_server.control.database import Database, DiskFullError
+from feedline_server.control.db.database import Database, DiskFullError
 from feedline_server.control.fleet import Fleet
 from feedline_server.control.loaders import Loader
 from feedline_server.control.metrics import control_metrics
-from feedline_server.control.page_routes import page_routes
-from feedline_server.control.pipeline_routes import pipeline_routes
-from feedline_server.control.preview_routes import preview_routes
-from feedline_server.control.rank_routes import rank_routes
 from feedline_server.control.registrar import Registrar
 from feedline_server.control.registry import Registry
-from feedline_server.control.spec import PLAIN_TEXT, add_security, refusals
-from feedline_server.control.web import Changes, Json
-from feedline_server.control.worker_routes import Worker, worker_routes
+from feedline_server.control.routes.page import page_routes
+from feedline_server.control.routes.pipelines import pipeline_routes
+from feedline_server.control.routes.previews import preview_routes
+from feedline_server.control.routes.ranks import rank_routes
+from feedline_server.control.routes.responses import Changes, Json
+from feedline_server.control.routes.spec import PLAIN_TEXT, add_security, refusals
+from feedline_server.control.routes.workers import Worker, worker_routes
+from feedline_server.net.access import Access
 from feedline_server.ops import operators
 
 

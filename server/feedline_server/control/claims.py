@@ -13,7 +13,7 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
-from feedline_server.control.database import Database
+from feedline_server.control.db.database import Database
 
 # Far longer than a process group waits for a rank. An older claim is from a run that died as it started.
 _MATCH_SECONDS = 3600

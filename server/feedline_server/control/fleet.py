@@ -9,8 +9,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from feedline_server.control.backlog import SILENCE_SECONDS, Status
-from feedline_server.control.database import Database, DiskFullError
+from feedline_server.control.db.backlog import SILENCE_SECONDS, Status
+from feedline_server.control.db.database import Database, DiskFullError
 from feedline_server.control.loaders import merge_loaders
 
 # The worker that listed a data set before has the copy whose checksums are known, and two heartbeats to come for it.

@@ -9,8 +9,8 @@ import sqlalchemy as sa
 
 from feedline._core.schema import brief, suggestion
 from feedline.errors import NotFoundError
-from feedline_server.control.database import Database
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.control.db.database import Database
+from feedline_server.engine.compile.checked_graph import CheckedGraph
 
 log = logging.getLogger("feedline.control")
 

@@ -8,13 +8,13 @@ import uvicorn
 
 from feedline._service.rest import ControlPlane
 from feedline.errors import AccessError
-from feedline_server.access import Access
 from feedline_server.control.app import create_app
-from feedline_server.control.database import Database
+from feedline_server.control.auth import CertificateAwareProtocol, Guard, declare_token
+from feedline_server.control.db.database import Database
 from feedline_server.control.fleet import Fleet
-from feedline_server.control.guard import CertificateAwareProtocol, Guard, declare_token
-from feedline_server.network import WILDCARDS, host_and_port, listen
-from feedline_server.tls import ServerTls
+from feedline_server.net.access import Access
+from feedline_server.net.addresses import WILDCARDS, host_and_port, listen
+from feedline_server.net.tls import ServerTls
 
 _OWN_CALL_SECONDS = 60
 

@@ -8,16 +8,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from feedline_server.engine.arenas import Arena, Block, Workspace, host_array, host_block
-from feedline_server.engine.branches import Branches
-from feedline_server.engine.budget import Allowance, usable_memory
+from feedline_server.engine.compile.branches import Branches
+from feedline_server.engine.compile.program import Computed, Prepared, Program, Step
+from feedline_server.engine.compile.scopes import Regroup
 from feedline_server.engine.cpu import CpuKernels, usable_cores
 from feedline_server.engine.device import Gpu
+from feedline_server.engine.fair_share import FairQueue
 from feedline_server.engine.gpu import GpuWork
-from feedline_server.engine.program import Computed, Prepared, Program, Step
-from feedline_server.engine.reading import ReadThreads
-from feedline_server.engine.scopes import Regroup
-from feedline_server.engine.turns import FairQueue
+from feedline_server.engine.memory.arenas import Arena, Block, Workspace, host_array, host_block
+from feedline_server.engine.memory.batch_limit import Allowance, usable_memory
+from feedline_server.engine.read_threads import ReadThreads
 from feedline_server.graph.context import Batch, Task
 from feedline_server.graph.declaration import HostOperator, KernelOperator, Operator, ViewOperator, as_tuple
 from feedline_server.graph.document import blaming

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline_server.engine.branches import Branches
-from feedline_server.engine.program import Step
-from feedline_server.engine.turns import FairPool, FairQueue
+from feedline_server.engine.compile.branches import Branches
+from feedline_server.engine.compile.program import Step
+from feedline_server.engine.fair_share import FairPool, FairQueue
 from feedline_server.graph.context import SampleError
 from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import Extents, Ragged

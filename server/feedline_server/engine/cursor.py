@@ -1,8 +1,8 @@
 """Which rows an in-process run computes next: batches are always full, and span epochs unless the reader pads."""
 
 from feedline._core.order import Rows, Schedule
-from feedline_server.engine.analysis import CheckedGraph
-from feedline_server.engine.dataset import sample_count
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import sample_count
 
 
 class Cursor:

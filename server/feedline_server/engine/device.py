@@ -18,7 +18,7 @@ import numpy as np
 
 from feedline._arrays.cuda_driver import CudaDevice, cuda_device
 from feedline.errors import DeviceError, FeedlineError
-from feedline_server.engine.arenas import Arena, Block, Workspace, host_array
+from feedline_server.engine.memory.arenas import Arena, Block, Workspace, host_array
 from feedline_server.graph.kernel import Kernel
 
 # Without contraction, a*b + c rounds the same way in every variant of a kernel and on the CPU.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from feedline_server.engine.compile.program import Prepared
 from feedline_server.engine.device import Gpu, GpuStream
-from feedline_server.engine.program import Prepared
 from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged
 

@@ -14,12 +14,12 @@ from feedline._core.settings import DEFAULT_DEPTH
 from feedline._graph.external_source import Samples
 from feedline.errors import DataError
 from feedline_server.data.roots import Roots
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import list_dataset
+from feedline_server.engine.compile.program import BadSampleError, Prepared, Program, task_for
 from feedline_server.engine.core import Engine
 from feedline_server.engine.cursor import Cursor
-from feedline_server.engine.dataset import list_dataset
 from feedline_server.engine.prefetch import Job, Prefetcher
-from feedline_server.engine.program import BadSampleError, Prepared, Program, task_for
 from feedline_server.engine.recycling import GpuRecycler, Recycler
 from feedline_server.engine.self_test import choose_gpu
 from feedline_server.engine.user_code import learn_types, load_code, typed_for

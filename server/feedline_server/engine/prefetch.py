@@ -19,10 +19,10 @@ import numpy as np
 
 from feedline._core.settings import QueueDepth
 from feedline.errors import DeviceError, FeedlineError, LimitError
+from feedline_server.engine.compile.program import BadSampleError, Computed, Prepared
 from feedline_server.engine.core import Engine, Work
 from feedline_server.engine.gpu import GpuWork
-from feedline_server.engine.program import BadSampleError, Computed, Prepared
-from feedline_server.engine.reading import MOST_HOST_THREADS
+from feedline_server.engine.read_threads import MOST_HOST_THREADS
 
 # As CUDA's runtime and its driver name it. Unlike most of their errors, it leaves the context usable.
 _OUT_OF_GPU_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY")

@@ -13,8 +13,8 @@ import numpy as np
 
 from feedline._arrays.cuda_driver import DeviceMemory, Fence
 from feedline._arrays.span import aligned_bytes
-from feedline_server.engine.arenas import ALIGNMENT
 from feedline_server.engine.device import Gpu
+from feedline_server.engine.memory.arenas import ALIGNMENT
 
 # The allocator itself keeps smaller blocks.
 _LEAST_BYTES = 1 << 20

@@ -12,10 +12,10 @@ from feedline import DataNode, Pipeline, fn
 from feedline._arrays.span import aligned_bytes
 from feedline._core.order import Rows
 from feedline.errors import DeviceError, FeedlineError
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
 from feedline_server.engine.device import Gpu
-from feedline_server.engine.program import Program, task_for
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.external_source import spec_of
 from feedline_server.recipe import STD, augment, photo_files

@@ -13,8 +13,8 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline_server.data import keys
-from feedline_server.engine.arenas import Block
-from feedline_server.engine.program import BadSampleError, Computed, Place, Prepared, Program
+from feedline_server.engine.compile.program import BadSampleError, Computed, Place, Prepared, Program
+from feedline_server.engine.memory.arenas import Block
 from feedline_server.graph.context import Skipped, Task
 
 # With nine samples of ten bad, one search in a thousand fails.

@@ -14,9 +14,9 @@ import numpy as np
 
 from feedline._core.schema import check_value
 from feedline.errors import ArgumentError, StateError
-from feedline_server.engine.analysis import CheckedGraph
+from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.core import Engine
-from feedline_server.engine.trials import try_on_batch, try_on_dataset
+from feedline_server.engine.type_probe import try_on_batch, try_on_dataset
 from feedline_server.graph.context import Task
 from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import Spec

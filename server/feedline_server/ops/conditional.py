@@ -1,4 +1,4 @@
-"""What `if`, `and`, `or` and `not` on a node turn into. engine/scopes.py gives each branch its own rows."""
+"""What `if`, `and`, `or` and `not` on a node turn into. engine/compile/scopes.py gives each branch its own rows."""
 
 from collections.abc import Mapping
 from dataclasses import replace

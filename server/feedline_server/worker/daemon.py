@@ -13,19 +13,19 @@ from typing import Any
 from feedline._core.deadline import Deadline
 from feedline._service.rest import ControlPlane
 from feedline.errors import ArgumentError
-from feedline_server.access import Access
 from feedline_server.data.roots import Roots
 from feedline_server.engine.self_test import choose_gpu
-from feedline_server.network import WILDCARDS, bind, host_and_port
+from feedline_server.net.access import Access
+from feedline_server.net.addresses import WILDCARDS, bind, host_and_port
 from feedline_server.ops.user.packages import Packages
-from feedline_server.worker.grpc_server import GrpcServer, check_listening
 from feedline_server.worker.heartbeat import Heartbeat
+from feedline_server.worker.http_server import Monitor
+from feedline_server.worker.isolation.crash_check import Screen
 from feedline_server.worker.metrics import worker_metrics
-from feedline_server.worker.monitor import Monitor
-from feedline_server.worker.screen import Screen
-from feedline_server.worker.service import WorkerService
+from feedline_server.worker.rpc.server import GrpcServer, check_listening
+from feedline_server.worker.rpc.service import WorkerService
 from feedline_server.worker.settings import WorkerSettings
-from feedline_server.worker.station import Station
+from feedline_server.worker.state import Station
 
 log = logging.getLogger("feedline.worker")
 

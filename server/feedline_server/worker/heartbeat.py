@@ -17,11 +17,11 @@ from feedline.errors import FeedlineError, NotFoundError, StateError, Unavailabl
 from feedline_server.data.listing import Listing, Progress
 from feedline_server.data.roots import Roots
 from feedline_server.data.snapshot import dump_snapshot, load_snapshot
-from feedline_server.engine.analysis import CheckedGraph
-from feedline_server.engine.dataset import list_dataset
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.user_code import with_code
-from feedline_server.worker.screen import Screen
-from feedline_server.worker.versions import fetch_graph
+from feedline_server.worker.isolation.crash_check import Screen
+from feedline_server.worker.programs.versions import fetch_graph
 
 log = logging.getLogger("feedline.worker")
 

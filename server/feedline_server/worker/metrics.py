@@ -11,9 +11,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 import feedline
-from feedline_server.worker.service import WorkerService
-from feedline_server.worker.station import Station
-from feedline_server.worker.trainers import starvation
+from feedline_server.worker.rpc.service import WorkerService
+from feedline_server.worker.state import Station
+from feedline_server.worker.stats.trainers import starvation
 
 _BUSY_SECONDS = 10
 _FOR_EACH_PIPELINE = {

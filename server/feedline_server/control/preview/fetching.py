@@ -27,7 +27,7 @@ from feedline._transport.link import DirectLink, ending_of
 from feedline.errors import AccessError, FeedlineError, LimitError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 from feedline.v1.worker_pb2_grpc import WorkerServiceStub
-from feedline_server.access import Access
+from feedline_server.net.access import Access
 
 T = TypeVar("T")
 

@@ -8,7 +8,6 @@ from feedline._core.deadline import Deadline
 from feedline._core.error_codes import decode_error
 from feedline._core.order import Schedule, Sharding
 from feedline.errors import ArgumentError, NotFoundError, StateError
-from feedline_server.access import Access
 from feedline_server.control.fleet import Fleet
 from feedline_server.control.preview.depiction import Depiction, depict
 from feedline_server.control.preview.fetching import Fetcher, Order, Sample
@@ -18,6 +17,7 @@ from feedline_server.control.preview.lineage import trace_outputs
 from feedline_server.control.preview.sheet import Sheet, Tile, draw_sheet
 from feedline_server.control.registry import Registry
 from feedline_server.control.samples import SampleDirectory
+from feedline_server.net.access import Access
 
 
 @dataclass(frozen=True)

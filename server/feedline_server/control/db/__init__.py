@@ -1,0 +1,1 @@
+"""The registry's database: SQLite or PostgreSQL, and its migrations."""

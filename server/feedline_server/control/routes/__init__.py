@@ -1,0 +1,1 @@
+"""The REST routes, with their limits, their responses and their spec."""

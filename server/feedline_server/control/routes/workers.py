@@ -1,0 +1,84 @@
+"""/internal/v1: what workers call. It is not for users, and may change between releases."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Path, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel, Field
+
+from feedline_server.control.fleet import Fleet
+from feedline_server.control.loaders import Trainer
+from feedline_server.control.registrar import Registrar
+from feedline_server.control.registry import Registry
+from feedline_server.control.routes.limits import read_body, read_message
+from feedline_server.control.routes.responses import Changes, Json
+
+_HOLD_SECONDS = 1
+# Under SQLite's and PostgreSQL's limits on one value.
+_MAX_SNAPSHOT_BYTES = 900 << 20
+_MAX_MESSAGE_BYTES = 1 << 20
+_ID = r"^[A-Za-z0-9_.-]{1,128}$"
+
+Id = Annotated[str, Path(pattern=_ID)]
+
+
+class WorkerStatus(BaseModel):
+    address: str
+    tls_name: str | None = None
+    host: str
+    device: Literal["cpu", "gpu"]
+    device_reason: str
+    gpu_uuid: str | None
+    threads: int
+    loaders: int
+    usage: dict[str, int] = {}
+    allowed_packages: list[str] = []
+
+
+class Worker(WorkerStatus):
+    id: str
+
+
+class Heartbeat(WorkerStatus):
+    trainers: list[Trainer] = []
+    listing: dict[Annotated[str, Field(pattern=_ID)], Annotated[int, Field(ge=0, lt=2**63)]]
+
+
+class Failure(BaseModel):
+    error: str
+    reason: str
+
+
+def worker_routes(registry: Registry, registrar: Registrar, fleet: Fleet, changes: Changes) -> APIRouter:
+    router = APIRouter(prefix="/internal/v1", include_in_schema=False)
+
+    @router.put("/workers/{worker}")
+    async def heartbeat(worker: Id, request: Request) -> Response:
+        beat = await read_message(request, Heartbeat, _MAX_MESSAGE_BYTES)
+        await run_in_threadpool(fleet.heard_from, worker, beat.model_dump(exclude={"listing"}), beat.listing)
+        return Json({"list": await changes.until(lambda: fleet.assign_listing(worker), bool, _HOLD_SECONDS)})
+
+    @router.delete("/workers/{worker}", status_code=204)
+    def leave(worker: Id) -> None:
+        fleet.remove(worker)
+
+    @router.put("/versions/{version}/snapshot", status_code=204)
+    async def store_snapshot(version: Id, request: Request) -> None:
+        await run_in_threadpool(registrar.complete, version, await read_body(request, _MAX_SNAPSHOT_BYTES))
+        changes.announce()
+
+    @router.put("/versions/{version}/failure", status_code=204)
+    async def store_failure(version: Id, request: Request) -> None:
+        failure = await read_message(request, Failure, _MAX_MESSAGE_BYTES)
+        await run_in_threadpool(registrar.fail, version, failure.error, failure.reason)
+        changes.announce()
+
+    @router.get("/versions/{version}/snapshot")
+    def snapshot(version: Id) -> Response:
+        return Response(registry.snapshot(version), media_type="application/octet-stream")
+
+    @router.get("/versions/{version}/earlier-snapshot")
+    def earlier_snapshot(version: Id) -> Response:
+        return snapshot(registrar.predecessor(version))
+
+    return router

@@ -1,0 +1,138 @@
+"""Checks a pipeline as far as its graph allows. This needs no data, so the control plane can do it."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+from feedline._core.order import Sharding
+from feedline._graph.user_code import require_importable
+from feedline.errors import ArgumentError, StateError
+from feedline_server.data.listing import Listing
+from feedline_server.engine.compile.consumers import Consumers
+from feedline_server.engine.compile.reader_sync import align, require_equally_many
+from feedline_server.engine.compile.scopes import Scopes
+from feedline_server.graph.context import SampleError
+from feedline_server.graph.declaration import Operator
+from feedline_server.graph.document import blaming, parse_document
+from feedline_server.graph.ragged import MAX_AXES, Spec, refuse_oversize
+from feedline_server.ops import operators
+from feedline_server.ops.audio.decoder import DecodeAudio
+from feedline_server.ops.external_source import ExternalSource
+from feedline_server.ops.random.base import RandomOperator
+from feedline_server.ops.readers.base import Reader
+from feedline_server.ops.user.base import UserCode
+
+
+class CheckedGraph:
+    def __init__(self, data: Mapping[str, Any]) -> None:
+        classes = operators()
+        self.document = parse_document(data, {name: cls.schema for name, cls in classes.items()})
+        bound = {node: classes[node.op](node) for node in self.document.nodes}
+        ordinals: dict[object, int] = {}
+        for drawing in (op for op in bound.values() if isinstance(op, RandomOperator)):
+            drawing.ordinal = ordinals.setdefault(drawing.draw_group or drawing, len(ordinals))
+        for op in bound.values():
+            with _refusing(op):
+                op.check()
+        self.operators = [bound[node] for node in self.document.running_order]
+        self.scopes = Scopes(self.operators, self.document.outputs)
+        used = set(self.operators)
+        # In written order, which a stored snapshot relies on.
+        self.readers = [op for op in bound.values() if op in used and isinstance(op, Reader)]
+        self.external_sources = {op.node.outputs[0]: op for op in self.operators if isinstance(op, ExternalSource)}
+        self.sharding = self.readers[0].sharding if self.readers else Sharding()
+        align(self.readers)
+        consumers = Consumers(self.operators, self.document.outputs)
+        for op in self.operators:
+            if isinstance(op, Reader | DecodeAudio):
+                op.consumers = [consumers.of(value) for value in op.node.outputs]
+        self._untyped = {reader for reader in self.readers if reader.typed_by_data}
+        self.specs = self.infer({})
+
+    def learn(self, listings: Sequence[Listing]) -> None:
+        """Give each reader its listing, and check what only that shows."""
+        if len(listings) != len(self.readers):
+            raise StateError(f"the snapshot lists {len(listings)} readers, and the pipeline has {len(self.readers)}.")
+        require_equally_many(self.readers, listings)
+        for reader, listing in zip(self.readers, listings, strict=True):
+            with blaming(reader.node.label):
+                reader.learn(listing)
+        if self._untyped:
+            self._untyped = set()
+            self.specs = self.infer({})
+
+    @property
+    def user_code(self) -> list[UserCode]:
+        return [op for op in self.operators if isinstance(op, UserCode)]
+
+    def require_importable_code(self) -> None:
+        """As far as the paths show. Only a worker may look for what they name."""
+        for op in self.user_code:
+            with blaming(op.node.label):
+                require_importable(op.path)
+
+    def with_own_user_code(self) -> Self:
+        """A copy, whose user code can be given types while this graph's has none."""
+        other = copy.copy(self)
+        other.operators = [copy.copy(op) if isinstance(op, UserCode) else op for op in self.operators]
+        return other
+
+    def leading_to(self, last: Operator) -> Self:
+        """A graph without outputs, of that operator and what it depends on."""
+        other, needed = copy.copy(self), set(last.node.outputs)
+        for op in reversed(self.operators):
+            if not needed.isdisjoint(op.node.outputs):
+                needed.update(op.node.reads)
+        other.operators = [op for op in self.operators if not needed.isdisjoint(op.node.outputs)]
+        other.document = replace(self.document, outputs=[], output_names=[])
+        return other
+
+    def describe_data(self) -> dict[str, Any]:
+        """After `learn`. Classes are those of the first reader that has any."""
+        listings = [reader.listing for reader in self.readers]
+        return {
+            "samples": len(listings[0]) if listings else None,
+            "classes": next((listing.classes for listing in listings if listing.classes), []),
+            "column_classes": {name: names for each in listings[::-1] for name, names in each.column_classes.items()},
+            "warnings": [warning for listing in listings for warning in listing.warnings],
+        }
+
+    def infer(self, fed: Mapping[str, Spec]) -> dict[str, Spec]:
+        """Describe every value but those behind an external source not in `fed`, unlisted data or untyped user code."""
+        specs = dict(fed)
+        for op in self.operators:
+            node = op.node
+            if isinstance(op, ExternalSource) or op in self._untyped or not all(value in specs for value in node.reads):
+                continue
+            if isinstance(op, UserCode) and op.results is None:
+                continue
+            with _refusing(op):
+                results = op.describe_outputs(specs)
+                for result in results:
+                    if result.ndim > MAX_AXES:
+                        raise ArgumentError(f"its result would have {result.ndim} axes, and the limit is {MAX_AXES}.")
+                    refuse_oversize(result.extents(), result.dtype, "one sample")
+            specs.update(zip(node.outputs, results, strict=True))
+        return specs
+
+    def describe_outputs(self) -> list[dict[str, Any]]:
+        """With None for what is not known yet."""
+        specs = map(self.specs.get, self.document.outputs)
+        return [
+            {"name": name, "dtype": spec.dtype.name, "layout": spec.layout, "shape": list(spec.shape)}
+            if spec
+            else {"name": name, "dtype": None, "layout": None, "shape": None}
+            for name, spec in zip(self.document.output_names, specs, strict=True)
+        ]
+
+
+@contextmanager
+def _refusing(op: Operator) -> Iterator[None]:
+    """What would fail for every sample is a fault of the graph."""
+    with blaming(op.node.label):
+        try:
+            yield
+        except SampleError as error:
+            raise ArgumentError(str(error)) from None

@@ -1,0 +1,58 @@
+"""Lists a graph's data set, and gives its readers the listing."""
+
+from collections.abc import Sequence
+
+from feedline.errors import DataError
+from feedline_server.data.comparison import have_one_layout
+from feedline_server.data.listing import Listing, Progress
+from feedline_server.data.roots import Roots
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.label_range import label_range_warnings
+from feedline_server.engine.compile.reader_sync import alignment_warnings
+from feedline_server.graph.document import blaming
+from feedline_server.ops.readers.base import Reader
+from feedline_server.ops.readers.summing import has_changed, with_checks
+
+
+def list_dataset(
+    graph: CheckedGraph, roots: Roots, progress: Progress = lambda count: None, earlier: Sequence[Listing] | None = None
+) -> list[Listing]:
+    """`earlier` is None in-process. For the service it has the listings of the name's earlier versions, if any."""
+    listings = []
+    for reader in graph.readers:
+        with blaming(reader.node.label):
+            listings.append(reader.list_samples(roots, progress))
+    graph.learn(listings)
+    for number, reader in enumerate(graph.readers):
+        with blaming(reader.node.label):
+            listings[number] = _with_checks(reader, roots, progress, earlier)
+    attach_dataset(graph, listings, roots)
+    for reader, listing in zip(graph.readers, listings, strict=True):
+        listing.warnings.extend(label_range_warnings(reader))
+    for warning in alignment_warnings(graph.readers):
+        listings[-1].warnings.append(warning)
+    return listings
+
+
+def _with_checks(reader: Reader, roots: Roots, progress: Progress, earlier: Sequence[Listing] | None) -> Listing:
+    found = reader.listing
+    listing = with_checks(roots, reader.folder(roots), reader.runs(), found, reader.checksums, earlier, progress)
+    # Sums that were taken after a shard was rewritten would vouch for the new bytes under the old labels.
+    if found.packing and listing.checks and listing.checks.span and (name := has_changed(roots, found.files)):
+        # Mirrors differ in their times, and some servers give none, so only another look at the members can tell.
+        again = reader.list_samples(roots, lambda count: progress(0))
+        if not have_one_layout(found, again):
+            raise DataError(f"{name} changed while it was being listed. Register again once it is written.")
+    return listing
+
+
+def attach_dataset(graph: CheckedGraph, listings: Sequence[Listing], roots: Roots) -> None:
+    graph.learn(listings)
+    for reader in graph.readers:
+        with blaming(reader.node.label):
+            reader.attach(roots)
+
+
+def sample_count(graph: CheckedGraph) -> int | None:
+    """None for a graph without a reader, which never ends."""
+    return len(graph.readers[0].listing) if graph.readers else None

@@ -1,0 +1,194 @@
+"""A checked graph, rewritten and split between the host stage and the kernel stage."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline._core.order import Rows
+from feedline.errors import DataError
+from feedline_server.engine.compile.branches import Branches
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.fusion import fuse_expressions, fuse_image_chains
+from feedline_server.engine.memory.arenas import ALIGNMENT, Block, Workspace
+from feedline_server.graph.context import Batch, MismatchError, SampleError, StorageError, Task
+from feedline_server.graph.declaration import KernelOperator, Operator, Plan, ViewOperator
+from feedline_server.graph.lowering import Lowering, lowered
+from feedline_server.graph.ragged import Extents, Spec
+from feedline_server.ops.constant import Held
+from feedline_server.ops.gather.fill import Spread
+
+
+class BadSampleError(DataError):
+    """The fault lies with one sample, so the batch could be made without it.
+
+    `mismatch` is the sample's index in the data set, if another worker may have a sound copy of it.
+    """
+
+    def __init__(self, message: str, row: int = 0, mismatch: int | None = None) -> None:
+        super().__init__(message)
+        self.row, self.mismatch = row, mismatch
+
+
+@dataclass(frozen=True)
+class Step:
+    """A kernel operator, planned for one batch."""
+
+    op: KernelOperator
+    params: Any
+    result: Extents
+
+
+class Program:
+    """`fed` describes the external sources. Without `fuse` results are the same, only slower."""
+
+    def __init__(self, graph: CheckedGraph, on_gpu: bool, fed: Mapping[str, Spec] | None = None, fuse: bool = True):
+        self.graph = graph
+        self.on_gpu = on_gpu
+        self.specs = graph.infer(fed) if fed else dict(graph.specs)
+        regrouped = graph.scopes.regrouped(graph.operators, graph.document.outputs)
+        self.operators = [part for op in regrouped for part in lowered(op, self.specs)]
+        self._viewed: dict[str, str] = {}
+        for op in self.operators:
+            if isinstance(op, ViewOperator):
+                self._viewed[op.node.outputs[0]] = self.storage(op.node.inputs[0])
+        self.outputs = self._deliverable(graph.document.outputs)
+        if fuse:
+            self.operators = fuse_expressions(fuse_image_chains(self.operators, self.outputs), self.outputs)
+        self.in_host_stage, self.read_on_host = _host_stage(self.operators, on_gpu)
+        self._plan_keepers = {op for op in self.operators if op.follows_shapes and not op.host_reads()}
+        self._last_plans: dict[Operator, tuple[list[np.ndarray], Any, Extents]] = {}
+
+    def planned(
+        self, op: KernelOperator | ViewOperator, batch: Batch, inputs: Sequence[Extents]
+    ) -> tuple[Any, Extents]:
+        """An operator's params and result. Planning can take longer than a GPU's kernel, and shapes often repeat."""
+        shapes = [item.shapes for item in inputs]
+        if (last := self._last_plans.get(op)) and all(map(_are_equal, shapes, last[0])):
+            return last[1:]
+        if isinstance(op, ViewOperator):
+            plan, repeated = Plan(op.shapes(batch, *inputs)), inputs[0].repeated
+        else:
+            plan, repeated = op.plan(batch, *inputs), op.across_batch
+        result = Extents.of(self.specs[op.node.outputs[0]], plan.shapes, repeated)
+        if op in self._plan_keepers:
+            self._last_plans[op] = shapes, plan.params, result
+        return plan.params, result
+
+    def storage(self, value: str) -> str:
+        """The value whose memory this one is: itself, unless it is a view."""
+        return self._viewed.get(value, value)
+
+    def _deliverable(self, outputs: Sequence[str]) -> list[str]:
+        """A trainer gets arrays of its own, so a constant that is an output is written out for each sample."""
+        constants = {op.node.outputs[0] for op in self.operators if isinstance(op, Held)}
+        spread: dict[str, str] = {}
+        for node in [op.node for op in self.operators]:
+            if (value := node.outputs[0]) in outputs and self.storage(value) in constants:
+                parts = Lowering(replace(node, outputs=[f"{value}\0spread"]), self.specs)
+                spread[value] = parts.add(Spread, value)
+                self.operators += parts.operators
+        return [spread.get(value, value) for value in outputs]
+
+    def indices(self, task: Task) -> np.ndarray:
+        """Each row's index in the data set, or -1 for padding."""
+        readers = self.graph.readers
+        return np.where(task.mask, readers[0].indices(task) if readers else task.positions, -1)
+
+    @contextlib.contextmanager
+    def naming_samples(self, task: Task) -> Iterator[None]:
+        try:
+            yield
+        except SampleError as error:
+            found = [(reader, reader.indices(task)[error.row]) for reader in self.graph.readers]
+            names = ", ".join(reader.sample_place(index) for reader, index in found)
+            sample = f"sample {found[0][1]} ({names})" if found else f"sample {error.row} of the batch"
+            message = f"{error.label}, {sample}: {error}"
+            is_bad = found and not isinstance(error, StorageError)
+            mismatch = int(found[0][1]) if found and isinstance(error, MismatchError) else None
+            raise (BadSampleError(message, error.row, mismatch) if is_bad else DataError(message)) from None
+
+
+class Place(NamedTuple):
+    name: str
+    value: Extents
+    offset: int  # in bytes
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A batch whose every shape is known."""
+
+    program: Program
+    task: Task
+    values: dict[str, Extents]  # a Ragged where the host stage computed it
+    storage_seconds: float
+
+    @functools.cached_property
+    def places(self) -> list[Place]:
+        """The outputs, in order, as they lie in the destination."""
+        places, end = [], 0
+        for name in self.program.outputs:
+            place = Place(name, self.values[name], end + -end % ALIGNMENT)
+            places.append(place)
+            end = place.offset + place.value.nbytes
+        return places
+
+    @property
+    def nbytes(self) -> int:
+        """How large the destination must be."""
+        return self.places[-1].offset + self.places[-1].value.nbytes
+
+
+@dataclass(frozen=True)
+class Prepared(Planned):
+    """A batch after the host stage, for which `steps` remain to be run."""
+
+    steps: list[Step]
+    branches: Branches
+    workspace: Workspace
+    kernel_bytes: int  # what they work in, on the engine's device
+
+
+@dataclass(frozen=True)
+class Computed(Planned):
+    """A batch that lies finished on the engine's device, and can be copied to any number of destinations."""
+
+    block: Block
+    kernel_seconds: float
+
+
+def task_for(parts: Sequence[Rows]) -> Task:
+    epochs, positions, mask = [], [], []
+    for rows in parts:
+        epochs.append(np.full(rows.count + rows.padding, rows.epoch))
+        positions += [np.arange(rows.start, rows.start + rows.count), np.full(rows.padding, rows.pad_position)]
+        mask.append(np.arange(rows.count + rows.padding) < rows.count)
+    return Task(parts[0].seed, np.concatenate(epochs), np.concatenate(positions), np.concatenate(mask))
+
+
+def _are_equal(one: np.ndarray, other: np.ndarray) -> bool:
+    return one is other or np.array_equal(one, other)
+
+
+def _host_stage(operators: Sequence[Operator], on_gpu: bool) -> tuple[set[Operator], set[str]]:
+    """The operators that the kernel stage cannot run or whose results the host stage reads; and what it reads."""
+    chosen: set[Operator] = set()
+    needed: set[str] = set()
+    for op in reversed(operators):
+        needed.update(op.host_reads())
+        is_read = not needed.isdisjoint(op.node.outputs)
+        if not isinstance(op, KernelOperator):
+            chosen.add(op)
+            if is_read and isinstance(op, ViewOperator):
+                needed.add(op.node.inputs[0])
+        # The CPU's kernel stage sees only a run of rows at a time.
+        elif is_read or (op.across_batch and not on_gpu):
+            chosen.add(op)
+            needed.update(op.node.inputs)
+        elif op.reads_other_rows and not on_gpu:
+            needed.update(op.node.inputs)
+    return chosen, needed

@@ -1,0 +1,1 @@
+"""The working memory of batches, and its limits."""

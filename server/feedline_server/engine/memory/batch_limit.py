@@ -1,0 +1,29 @@
+"""How much memory one batch may take, so that an outsize one is refused before anything is allocated."""
+
+import os
+
+from feedline.errors import LimitError
+from feedline_server.engine.memory.cgroup import memory_limits
+
+
+def usable_memory() -> int:
+    """The machine's memory in bytes, or less if this process's container has a limit."""
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *memory_limits()])
+
+
+class Allowance:
+    """What one batch has claimed of one kind of memory."""
+
+    def __init__(self, memory: int, kind: str) -> None:
+        # At least two batches exist at once: one that a trainer holds, and the next.
+        self._limit = memory // 2
+        self._kind = kind
+        self._claimed = 0
+
+    def claim(self, nbytes: int) -> None:
+        self._claimed += nbytes
+        if self._claimed > self._limit:
+            raise LimitError(
+                f"its {nbytes / 2**20:,.0f} MiB bring one batch to {self._claimed / 2**20:,.0f} MiB, and the budget is "
+                f"{self._limit / 2**20:,.0f} MiB, half of the {self._kind}. Use smaller samples or a smaller batch."
+            )

@@ -1,0 +1,1 @@
+"""Addresses, tokens and TLS, for the control plane and the worker alike."""

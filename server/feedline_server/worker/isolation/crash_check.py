@@ -1,0 +1,138 @@
+"""Keeps a sample that killed one worker from killing the next.
+
+A loader or a runner marks the batches that a lost worker owed it. Each is first made in a taster process. If that dies,
+the batch fails with the name of the sample, as it would for a damaged file.
+"""
+
+import contextlib
+import functools
+import logging
+import signal
+import threading
+import weakref
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+from numba.core.registry import cpu_target
+
+from feedline.errors import DataError
+from feedline.v1 import worker_pb2 as wire
+from feedline_server.data.roots import Roots
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.program import Program
+from feedline_server.graph.context import SampleError, Task
+from feedline_server.graph.document import blaming
+from feedline_server.ops.user.packages import Packages
+from feedline_server.worker.isolation.fork_server import Nursery
+from feedline_server.worker.isolation.trial_process import (
+    GPU_BROKE,
+    MOST_LEARNING_SECONDS,
+    ask_about_code,
+    send_program,
+    send_task,
+    taste,
+)
+
+log = logging.getLogger("feedline.worker")
+
+
+class _InconclusiveError(Exception):
+    """Nothing was learnt about the batch."""
+
+
+class Screen:
+    """Make it while the process has no threads, and has not begun to use gRPC or CUDA."""
+
+    def __init__(self, roots: Roots, packages: Packages, threads: int | None, device_id: int) -> None:
+        # Numba would do this for the first kernel of each taster, while a trainer waits.
+        cpu_target.target_context.refresh()
+        self._nursery = Nursery(functools.partial(taste, roots, packages, threads, device_id))
+        self._packages = packages
+        self._lock = threading.Lock()
+        self._taster: Connection | None = None
+        self._loaded: tuple[weakref.ref[Program], bool] | None = None
+
+    def check(self, program: Program, task: Task, suspicion: wire.Suspicion) -> None:
+        """Raise DataError if the batch would kill the worker."""
+        if suspicion == wire.SUSPICION_UNSPECIFIED:
+            return
+        try:
+            with self._lock:
+                self._examine(program, task, program.on_gpu and suspicion == wire.SUSPICION_DEVICE)
+        except (_InconclusiveError, OSError) as error:
+            log.warning("a suspect batch could not be tried in a separate process, and is made here: %s", error)
+
+    def require_allowed(self, graph: CheckedGraph) -> None:
+        for op in graph.user_code:
+            with blaming(op.node.label):
+                self._packages.require_allowed(op.path)
+
+    def learn_code(self, graph: CheckedGraph, snapshot: bytes) -> tuple[bytes, dict[str, str]]:
+        """Have a taster load a new version's user code, and find its types and its files."""
+        with self._lock:
+            if self._taster:
+                self._dismiss()
+            self._taster = self._nursery.start()
+            try:
+                with contextlib.suppress(EOFError, ConnectionError):
+                    return ask_about_code(self._taster, graph, snapshot)
+            finally:
+                status = self._dismiss()
+        fate = f"takes more than {MOST_LEARNING_SECONDS} s" if status == -signal.SIGALRM else _killing(status)
+        paths = ", ".join(dict.fromkeys(op.path for op in graph.user_code))
+        raise DataError(f"loading {paths} and trying the first samples {fate}. The worker's log may have more.")
+
+    def _examine(self, program: Program, task: Task, with_gpu: bool) -> None:
+        if not self._harm(program, task, with_gpu):
+            return
+        for row in np.sort(np.unique(task.positions, return_index=True)[1]).tolist():
+            fed: dict[str, Any] = {value: batch.part(slice(row, row + 1)) for value, batch in task.fed.items()}
+            if harm := self._harm(program, replace(task.part([row]), fed=fed), with_gpu):
+                with program.naming_samples(task):
+                    remedy = "Do not send it again" if fed else "Repair or remove it, and register the pipeline again"
+                    error = SampleError(row, f"making it {harm}. {remedy}.")
+                    error.label = "the pipeline"
+                    raise error
+        if harm := self._harm(program, task, with_gpu):
+            raise DataError(
+                f"making the batch at position {task.positions[0]:,} of epoch {task.epochs[0]} {harm}, though none of "
+                "its samples does so alone. It may need more memory than there is: try a smaller batch."
+            )
+
+    def _harm(self, program: Program, task: Task, with_gpu: bool) -> str | None:
+        """What making these rows does to a process, if it does not survive."""
+        if self._taster and self._loaded != (weakref.ref(program), with_gpu):
+            self._dismiss()
+        is_new = self._taster is None
+        taster = self._taster or self._hire(program, with_gpu)
+        with contextlib.suppress(EOFError, ConnectionError):
+            send_task(taster, task)
+            return None
+        status = self._dismiss()
+        if status == 0 and not is_new:  # it had been idle for too long
+            return self._harm(program, task, with_gpu)
+        if status in (0, -signal.SIGALRM):
+            raise _InconclusiveError("it took too long" if status else "the process failed")
+        if status == GPU_BROKE:
+            return "breaks a CUDA context"
+        return _killing(status)
+
+    def _hire(self, program: Program, with_gpu: bool) -> Connection:
+        self._taster, self._loaded = self._nursery.start(), (weakref.ref(program), with_gpu)
+        try:
+            send_program(self._taster, program, with_gpu)
+        except (EOFError, ConnectionError):
+            raise _InconclusiveError(f"the process ended with status {self._dismiss()} as it started") from None
+        return self._taster
+
+    def _dismiss(self) -> int:
+        assert self._taster is not None
+        self._taster.close()
+        self._taster = None
+        return self._nursery.wait()
+
+
+def _killing(status: int) -> str:
+    return f"kills a process ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"

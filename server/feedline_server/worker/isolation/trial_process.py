@@ -1,0 +1,120 @@
+"""The process in which a suspect batch is made first, and the messages that it takes. `screen` is the other end.
+
+A message is JSON: either a pipeline, which its snapshot follows, or the rows of a batch, which its inputs follow.
+Each is answered with an empty message, if the process is still there to do so.
+
+A user's code is first run here too, when its pipeline is registered: a crash there would otherwise kill each worker in
+turn that takes up the listing. That pipeline is answered with the code's files and output types, or with an error.
+"""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline._core.error_codes import decode_error, encode_error
+from feedline.errors import DeviceError, FeedlineError
+from feedline_server.data.roots import Roots
+from feedline_server.data.snapshot import dump_snapshot, load_snapshot
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import attach_dataset
+from feedline_server.engine.compile.program import Program
+from feedline_server.engine.core import Engine
+from feedline_server.engine.device import Gpu
+from feedline_server.engine.user_code import dump_types, learn_types, load_code, restore_code, with_code
+from feedline_server.graph.context import Task
+from feedline_server.ops.user.files import code_files, watch_code
+from feedline_server.ops.user.packages import Packages
+from feedline_server.worker.programs.with_inputs import receive_inputs, receive_specs, send_inputs, send_specs
+
+GPU_BROKE = 70  # an exit status
+_IDLE_SECONDS = 5
+# SIGALRM ends a batch that takes longer, so that it does not hold up every other suspect.
+_MOST_SECONDS = 60
+# For importing a user's packages and trying their functions, while kernels compile.
+MOST_LEARNING_SECONDS = 300
+
+
+def send_program(taster: Connection, program: Program, with_gpu: bool) -> None:
+    """A CUDA context is slow to make. Without one, a GPU's program gets its host stage, which is all that can crash."""
+    order = {"graph": program.graph.document.to_json(), "on_gpu": program.on_gpu, "with_gpu": with_gpu}
+    taster.send_bytes(json.dumps(order).encode())
+    snapshot = dump_snapshot([reader.listing for reader in program.graph.readers], compress=False)
+    taster.send_bytes(with_code(snapshot, dump_types(program.graph), {}))
+    send_specs(taster, program)
+    taster.recv_bytes()
+
+
+def ask_about_code(taster: Connection, graph: CheckedGraph, snapshot: bytes) -> tuple[bytes, dict[str, str]]:
+    """Its types, as `dump_types` gives them, and its files' digests. The process ends after this."""
+    taster.send_bytes(json.dumps({"graph": graph.document.to_json(), "learn": True}).encode())
+    taster.send_bytes(snapshot)
+    if isinstance(answer := json.loads(taster.recv_bytes()), list):
+        raise decode_error(*answer)
+    return answer["types"].encode(), answer["files"]
+
+
+def send_task(taster: Connection, task: Task) -> None:
+    rows = {field: getattr(task, field).tolist() for field in ("epochs", "positions", "mask")}
+    taster.send_bytes(json.dumps([task.seed, task.in_listing_order, rows]).encode())
+    send_inputs(taster, task)
+    taster.recv_bytes()
+
+
+def taste(roots: Roots, packages: Packages, threads: int | None, device_id: int, worker: Connection) -> None:
+    """Until the worker closes the connection or has nothing more to try."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # one poisonous sample kills several tasters
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # when memory runs out, this goes and the worker stays
+    with contextlib.suppress(EOFError, ConnectionError):
+        order = json.loads(worker.recv_bytes())
+        graph = CheckedGraph(order["graph"])
+        attach_dataset(graph, load_snapshot(snapshot := worker.recv_bytes()), roots)
+        if order.get("learn"):
+            worker.send_bytes(json.dumps(_findings_or_error(graph, packages, Engine(None, threads))).encode())
+            return
+        restore_code(graph, packages, snapshot)
+        engine = Engine(Gpu(device_id) if order["with_gpu"] else None, threads)
+        program = Program(graph, order["on_gpu"], receive_specs(worker))
+        worker.send_bytes(b"")
+        while worker.poll(_IDLE_SECONDS):
+            seed, in_listing_order, rows = json.loads(worker.recv_bytes())
+            arrays: dict[str, Any] = {field: np.array(values) for field, values in rows.items()}
+            fed = receive_inputs(worker, program, len(arrays["positions"]))
+            _make(engine, program, Task(seed, **arrays, fed=fed, in_listing_order=in_listing_order))
+            worker.send_bytes(b"")
+
+
+def _findings_or_error(graph: CheckedGraph, packages: Packages, engine: Engine) -> object:
+    signal.alarm(MOST_LEARNING_SECONDS)
+    used = watch_code()
+    try:
+        load_code(graph, packages)
+        learn_types(graph, engine)
+    except FeedlineError as error:
+        return encode_error(error)
+    imported, opened = used()
+    files = code_files([*(op.module for op in graph.user_code), *imported], packages.allowed, opened)
+    return {"types": dump_types(graph).decode(), "files": files}
+
+
+def _make(engine: Engine, program: Program, task: Task) -> None:
+    signal.alarm(_MOST_SECONDS)
+    try:
+        with program.naming_samples(task):
+            batch = engine.prepare(program, task)
+            if engine.gpu or not program.on_gpu:
+                engine.start(batch, np.empty(batch.nbytes, np.uint8)).wait()
+    except DeviceError:
+        if engine.gpu and engine.gpu.driver.is_broken():
+            os._exit(GPU_BROKE)
+    except FeedlineError:
+        pass  # the worker will meet the same error, and report it
+    finally:
+        signal.alarm(0)

@@ -1,0 +1,73 @@
+"""The most memory that a loader takes in a worker, from the sizes of its largest batch. docs/resources.md has this."""
+
+import mmap
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from feedline._core.settings import QueueDepth
+from feedline.v1 import worker_pb2 as wire
+from feedline_server.engine.compile.program import Program
+
+# A `for` loop still holds one batch while it asks for the next.
+SPARE_SLOTS = 2
+# Its threads, gRPC's buffers, and the record of what it has asked for.
+_STREAM_BYTES = 1 << 20
+# Over grpc, four connections may each have a chunk of 4 MiB, in Python and again in gRPC.
+_MOST_CHUNK_BYTES = 32 << 20
+# What NVIDIA's GPUs round a shareable allocation up to.
+_CUDA_GRAIN = 2 << 20
+# For each row: an operator's shapes and arguments, and a decoder's parsed header with its Huffman tables.
+_OPERATOR_ROW_BYTES, _DECODER_ROW_BYTES = 256, 8192
+
+
+class Footprint(NamedTuple):
+    """One batch's bytes."""
+
+    host: int = 0  # all that the host stage can take for it
+    kernels: int = 0
+    output: int = 0
+    kernel_lanes: int = 0  # how many such batches can be in kernels at once
+
+    def covering(self, other: "Footprint") -> "Footprint":
+        return Footprint(*map(max, self, other))
+
+
+class Cost(NamedTuple):
+    host: int
+    gpu: int
+
+
+def row_bytes(program: Program) -> int:
+    """What the host stage keeps for each row of a batch, besides its data."""
+    decoders = sum(op.node.op.startswith("decoders.") for op in program.graph.operators)
+    return _DECODER_ROW_BYTES * decoders + _OPERATOR_ROW_BYTES * len(program.operators)
+
+
+def host_bytes(claimed: int, rows: int, each_row: int) -> int:
+    """A batch that outgrows its arena's block holds up to twice what it claims."""
+    return 2 * claimed + rows * each_row
+
+
+@dataclass(frozen=True)
+class Tariff:
+    """What a number of lanes cost. A lane is room for one batch, from the start of its host stage to its delivery."""
+
+    depth: QueueDepth
+    on_gpu: bool
+    transport: wire.Transport
+
+    def slots(self, lanes: int) -> int:
+        return min(lanes, self.depth.gpu_size) + SPARE_SLOTS
+
+    def slot_bytes(self, size: Footprint) -> int:
+        nbytes = size.output + size.output // 4
+        return nbytes + -nbytes % (_CUDA_GRAIN if self.transport == wire.TRANSPORT_CUDA else mmap.PAGESIZE)
+
+    def cost(self, size: Footprint, lanes: int, in_idle_slots: int = 0) -> Cost:
+        host = _STREAM_BYTES + lanes * size.host
+        if self.transport == wire.TRANSPORT_GRPC:
+            host += min(2 * size.output, _MOST_CHUNK_BYTES)
+        kernels = min(lanes, size.kernel_lanes) * size.kernels
+        host, gpu = (host, 2 * kernels) if self.on_gpu else (host + kernels, 0)
+        slots = self.slots(lanes) * self.slot_bytes(size) + in_idle_slots
+        return Cost(host, gpu + slots) if self.transport == wire.TRANSPORT_CUDA else Cost(host + slots, gpu)

@@ -1,0 +1,1 @@
+"""The pipeline versions that a worker has fetched and compiled."""

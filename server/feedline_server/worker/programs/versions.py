@@ -1,0 +1,122 @@
+"""The pipeline versions that a worker has fetched from the control plane and compiled."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Iterator
+
+from feedline._service.rest import ControlPlane
+from feedline.errors import NotFoundError
+from feedline_server.data.roots import Roots
+from feedline_server.data.snapshot import load_snapshot
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import attach_dataset
+from feedline_server.engine.compile.program import Program
+from feedline_server.engine.user_code import restore_code
+from feedline_server.ops.readers.cache import FileCache, Shelf
+from feedline_server.ops.user.packages import Packages
+from feedline_server.worker.memory.budget import Account, Budget
+from feedline_server.worker.programs.with_inputs import FedPrograms
+
+# Their graphs and constants count against no budget.
+_MOST_IDLE_VERSIONS = 16
+_LONGEST_ID = 80
+
+_Key = tuple[str, str, str]  # a pipeline's name, and a version's id and digest
+
+
+def fetch_graph(control: ControlPlane, name: str, version: str, digest: str = "") -> tuple[CheckedGraph, str]:
+    """And the version that it is from, which is another with the digest if this one is gone."""
+    found = control.json("GET", f"/v1/pipelines/{name}", params={"version": version, "digest": digest or None})
+    return CheckedGraph(found["graph"]), found["version"]
+
+
+class _Entry:
+    def __init__(self) -> None:
+        # Ranks start together: one of them loads the version, and the rest wait.
+        self.loading = threading.Lock()
+        self.program: Program | FedPrograms | None = None
+        self.account = Account()
+        self.users = 0
+
+
+class Versions:
+    """Listings count against `budget`. User code comes only from `packages`, which are none until they are set."""
+
+    def __init__(
+        self, control: ControlPlane, roots: Roots, on_gpu: bool, cache: FileCache | None, budget: Budget
+    ) -> None:
+        self.packages = Packages()
+        self._control = control
+        self._roots = roots
+        self._on_gpu = on_gpu
+        self._cache = cache
+        self._budget = budget
+        self._entries: dict[_Key, _Entry] = {}
+        self._idle_since: dict[_Key, float] = {}  # oldest first
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @contextlib.contextmanager
+    def using(self, name: str, version: str, digest: str = "") -> Iterator[Program | FedPrograms]:
+        """The version stays loaded, and keeps its cached files, for the length of the block."""
+        if not (version.isascii() and version.isalnum() and max(len(version), len(digest)) <= _LONGEST_ID):
+            raise NotFoundError(f"pipeline '{name}' has no version {version[:_LONGEST_ID]!r}.")
+        key = name, version, digest
+        with contextlib.ExitStack() as stack:
+            with self._lock:
+                entry = self._entries.setdefault(key, _Entry())
+                self._idle_since.pop(key, None)
+                entry.users += 1
+            stack.callback(self._leave, key)
+            with entry.loading:
+                entry.program = entry.program or self._load(*key, entry.account)
+            for reader in entry.program.graph.readers:
+                if reader.shelf:
+                    stack.enter_context(reader.shelf.in_use())
+            yield entry.program
+
+    def unload_idle(self, moment: float) -> None:
+        """Unload the versions that nobody has used since then."""
+        while self.unload_oldest(moment):
+            pass
+
+    def unload_oldest(self, idle_before: float = math.inf) -> bool:
+        """Whether there was an idle version to unload."""
+        with self._lock:
+            key = next(iter(self._idle_since), None)
+            if key is None or self._idle_since[key] >= idle_before:
+                return False
+            del self._idle_since[key]
+            entry = self._entries.pop(key)
+        entry.program = None
+        self._budget.close(entry.account)
+        return True
+
+    def _leave(self, key: _Key) -> None:
+        with self._lock:
+            entry = self._entries[key]
+            entry.users -= 1
+            if not entry.users and entry.program:
+                self._idle_since[key] = time.monotonic()
+            elif not entry.users:
+                self._budget.close(self._entries.pop(key).account)
+        if len(self._idle_since) > _MOST_IDLE_VERSIONS:
+            self.unload_oldest()
+
+    def _load(self, name: str, version: str, digest: str, account: Account) -> Program | FedPrograms:
+        graph, version = fetch_graph(self._control, name, version, digest)
+        snapshot = self._control.request("GET", f"/internal/v1/versions/{version}/snapshot").content
+        listings = load_snapshot(snapshot)
+        nbytes = sum(listing.nbytes for listing in listings)
+        self._budget.require(account, nbytes, f"the listing of '{name}'", newcomer=True)
+        attach_dataset(graph, listings, self._roots)
+        restore_code(graph, self.packages, snapshot)
+        for reader in graph.readers:
+            reader.shelf = Shelf(self._cache, reader.listing.sizes) if self._cache else None
+        return (
+            FedPrograms(graph, self._roots, self.packages) if graph.external_sources else Program(graph, self._on_gpu)
+        )

@@ -1,0 +1,1 @@
+"""The worker's gRPC methods: streams for loaders, and calls for runners."""

@@ -1,0 +1,234 @@
+"""One loader's stream. A thread follows the loader's requests, and the call's own thread sends the answers."""
+
+import contextlib
+import logging
+import mmap
+import os
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from feedline._core.error_codes import encode_error
+from feedline._core.order import Rows
+from feedline._core.settings import DEFAULT_DEPTH, MAX_BATCH_SIZE, QueueDepth, check_pipeline_name
+from feedline.errors import ArgumentError, FeedlineError, LimitError
+from feedline.v1 import worker_pb2 as wire
+from feedline_server.engine.compile.dataset import sample_count
+from feedline_server.engine.compile.program import BadSampleError, Computed, Program
+from feedline_server.engine.core import Engine
+from feedline_server.engine.prefetch import Job
+from feedline_server.engine.skipping import NoStandInError
+from feedline_server.graph.context import Skipped
+from feedline_server.worker.memory.cost import SPARE_SLOTS, Tariff
+from feedline_server.worker.rpc.producer import Producer
+from feedline_server.worker.state import Station
+from feedline_server.worker.transport.fd_server import Vault
+from feedline_server.worker.transport.segments import allocator_for
+from feedline_server.worker.transport.slots import Slot, SlotPool
+
+log = logging.getLogger("feedline.worker")
+
+MAX_COUNTER = 1 << 62
+_MOST_TRANSPORTS = 16
+# A batch's Huffman decoding lasts as long as its slowest file, and leaves most of a GPU idle unless others overlap it.
+_GPU_DEPTH = QueueDepth(4, 4)
+
+_Message = TypeVar("_Message", bound=Message)
+
+
+def serve_feed(requests: Iterator[wire.FeedRequest], station: Station) -> Generator[wire.FeedResponse, None, None]:
+    engine, versions, vault = station.engine, station.versions, station.vault
+    if (first := _expect("open", requests)) is None:
+        return
+    if len(first.open.transports) > _MOST_TRANSPORTS:
+        raise LimitError(f"'open' names {len(first.open.transports):,} transports, and may name {_MOST_TRANSPORTS}.")
+    if (on_error := first.open.on_error) not in wire.OnError.values():
+        raise ArgumentError(f"the worker does not know on_error {on_error}.")
+    with contextlib.ExitStack() as stack:
+        name = check_pipeline_name(first.open.pipeline)
+        program = stack.enter_context(versions.using(name, first.open.version, first.open.digest))
+        if not isinstance(program, Program):
+            raise ArgumentError(
+                f"pipeline '{first.open.pipeline}' takes inputs from its caller, and a loader sends none. "
+                "Use client.runner."
+            )
+        member = stack.enter_context(station.sharing.joining((program, on_error)))
+        depth = queue_depth(program.graph.document.depth, engine.gpu is not None, engine.burst)
+        with contextlib.ExitStack() as probes:
+            yield wire.FeedResponse(
+                opened=wire.Opened(
+                    offers=[_offer(kind, engine, vault, probes) for kind in dict.fromkeys(first.open.transports)],
+                    socket_path=vault.socket_path,
+                    gpu_uuid=engine.gpu.driver.uuid if engine.gpu else "",
+                    credits=depth.total,
+                    spare_slots=SPARE_SLOTS,
+                )
+            )
+            if (second := _expect("start", requests)) is None:
+                return
+        transport = second.start.transport
+        slots = SlotPool(depth.gpu_size + SPARE_SLOTS, allocator_for(transport, engine.gpu), vault, engine.burst)
+        tariff = Tariff(depth, engine.gpu is not None, transport)
+        with contextlib.closing(Producer(station, program, member, tariff, slots, on_error)) as producer:
+            yield from _Delivery(first.open.pipeline, producer, program, tariff, slots).answers(requests)
+
+
+def parser_of(kind: type[_Message]) -> Callable[[bytes], _Message]:
+    """Bytes that are no such message become an empty one, to be refused as that. gRPC would answer INTERNAL."""
+
+    def parse(data: bytes) -> _Message:
+        try:
+            return kind.FromString(data)
+        except DecodeError:
+            return kind()
+
+    return parse
+
+
+def queue_depth(asked: QueueDepth | None, on_gpu: bool, burst: int = 1) -> QueueDepth:
+    """A burst needs its batches prepared, and a slot for the batch that the trainer takes while they run."""
+    asked = asked or (_GPU_DEPTH if on_gpu else DEFAULT_DEPTH)
+    return QueueDepth(max(asked.cpu_size, burst), max(asked.gpu_size, burst + 1)) if burst > 1 else asked
+
+
+def _expect(kind: str, requests: Iterator[wire.FeedRequest]) -> wire.FeedRequest | None:
+    """None if the loader has gone."""
+    try:
+        request = next(requests, None)
+    except grpc.RpcError:
+        return None
+    if request is not None and not request.HasField(kind):
+        raise ArgumentError(f"expected '{kind}' on the stream, not {_described(request)}.")
+    return request
+
+
+def _described(request: wire.FeedRequest) -> str:
+    return f"'{kind}'" if (kind := request.WhichOneof("kind")) else "a message that is empty or no FeedRequest"
+
+
+def _offer(transport: wire.Transport, engine: Engine, vault: Vault, probes: contextlib.ExitStack) -> wire.Offer:
+    try:
+        allocate = allocator_for(transport, engine.gpu)
+        if transport == wire.TRANSPORT_GRPC:
+            return wire.Offer(transport=transport)
+        probe = allocate(mmap.PAGESIZE)
+    except FeedlineError as error:
+        return wire.Offer(transport=transport, refusal=str(error))
+    probes.callback(probe.close)
+    return wire.Offer(transport=transport, probe=wire.Segment(size=probe.size, secret=vault.deposit(probe)))
+
+
+class _Delivery:
+    def __init__(self, pipeline: str, producer: Producer, program: Program, tariff: Tariff, slots: SlotPool) -> None:
+        self._pipeline = pipeline
+        self._producer = producer
+        self._program = program
+        self._slots = slots
+        self._depth = tariff.depth
+        self._on_gpu = tariff.on_gpu
+        self._delivered_at = 0.0  # or when the first batch was asked for
+        self._fault: Exception | None = None
+
+    def answers(self, requests: Iterator[wire.FeedRequest]) -> Iterator[wire.FeedResponse]:
+        threading.Thread(target=self._follow, args=[requests], name="feedline-requests", daemon=True).start()
+        while answer := self._next_answer():
+            yield answer
+        if self._fault:
+            raise self._fault
+
+    def _follow(self, requests: Iterator[wire.FeedRequest]) -> None:
+        try:
+            for request in requests:
+                match request.WhichOneof("kind"):
+                    case "fetch":
+                        self._fetch(request.fetch)
+                    case "release":
+                        self._slots.release(request.release.slot)
+                    case "cancel":
+                        self._producer.queue.cancel()
+                    case _:
+                        raise ArgumentError(f"{_described(request)} cannot follow 'start' on the stream.")
+        except grpc.RpcError:
+            pass  # the loader has gone
+        except Exception as error:
+            self._fault = error
+        self._producer.stop()
+
+    def _fetch(self, fetch: wire.Fetch) -> None:
+        self._delivered_at = self._delivered_at or time.perf_counter()
+        if self._producer.queue.wanted >= self._depth.total:
+            raise LimitError(f"a fetch came without a credit: only {self._depth.total} may be unanswered.")
+        end = sample_count(self._program.graph) or MAX_COUNTER
+        if fetch.start + fetch.count > end or fetch.pad_position >= end or fetch.epoch > MAX_COUNTER:
+            raise ArgumentError(f"a fetch names a position or an epoch that does not exist; positions end at {end}.")
+        if not 1 <= fetch.count + fetch.padding <= MAX_BATCH_SIZE:
+            raise ArgumentError(f"a fetch needs 1 to {MAX_BATCH_SIZE:,} rows, not {fetch.count + fetch.padding:,}.")
+        if fetch.suspicion not in wire.Suspicion.values():
+            raise ArgumentError(f"the worker does not know suspicion {fetch.suspicion}.")
+        pad_position = fetch.pad_position if fetch.padding else 0  # so that equal batches have equal rows
+        rows = Rows(fetch.seed, fetch.epoch, fetch.start, fetch.count, fetch.padding, pad_position)
+        self._producer.submit(fetch.ticket, rows, fetch.suspicion)
+
+    def _next_answer(self) -> wire.FeedResponse | None:
+        while True:
+            with self._producer.next_job() as job:
+                if job is None:
+                    return None
+                if not (job.cancelled or job.error):
+                    return wire.FeedResponse(batch=self._deliver(job))
+                if job.destination:
+                    self._slots.put_back(job.destination)
+            if (error := job.error) and not job.cancelled:
+                kind, message = encode_error(error)
+                facts = {"pipeline": self._pipeline, "error": kind, "reason": str(error)}
+                unforeseen = None if isinstance(error, FeedlineError) else error
+                log.warning("a batch failed in '%(pipeline)s': %(reason)s", facts, exc_info=unforeseen)
+                failure = wire.Failure(ticket=job.ticket, type=kind, message=message)
+                if isinstance(error, BadSampleError | NoStandInError) and error.mismatch is not None:
+                    failure.mismatches.append(error.mismatch)
+                return wire.FeedResponse(failure=failure)
+
+    def _deliver(self, job: Job[Slot]) -> wire.Batch:
+        batch, slot = job.batch, job.destination
+        assert batch and slot
+        self._slots.deliver(slot)
+        previous, self._delivered_at = self._delivered_at, time.perf_counter()
+        # A shared batch's kernels ran, or were waited for, in the host stage; unless it was in the cache by then.
+        early = min(job.host_seconds, batch.kernel_seconds) if isinstance(batch, Computed) else 0.0
+        storage = min(job.host_seconds - early, batch.storage_seconds)
+        mask = batch.task.mask.copy()
+        for skipped in batch.task.skipped:
+            mask[skipped.row] = False
+        return wire.Batch(
+            ticket=job.ticket,
+            slot=slot.number,
+            segment=slot.handle,
+            size=batch.nbytes,
+            outputs=[
+                wire.Output(dtype=o.dtype.name, offset=offset, ndim=o.shapes.shape[1], shapes=o.shapes.tobytes())
+                for _, o, offset in batch.places
+            ],
+            indices=self._program.indices(batch.task).tobytes(),
+            mask=mask.tobytes(),
+            bad_samples=[self._bad_sample(skipped) for skipped in batch.task.skipped],
+            mismatches=[skipped.entry for skipped in batch.task.skipped if skipped.is_mismatch],
+            times=wire.StageTimes(
+                storage_seconds=storage,
+                host_seconds=job.host_seconds - early - storage,
+                launch_seconds=job.launch_seconds,
+                kernel_seconds=job.kernel_seconds + early,
+                period_seconds=self._delivered_at - previous,
+                host_lanes=self._producer.queue.host_threads,
+                kernel_lanes=self._depth.gpu_size,
+                on_gpu=self._on_gpu,
+            ),
+        )
+
+    def _bad_sample(self, skipped: Skipped) -> wire.BadSample:
+        name = os.fsencode(self._program.graph.readers[0].sample_name(skipped.entry))
+        reason = skipped.reason.encode(errors="backslashreplace").decode()
+        return wire.BadSample(row=skipped.row, index=skipped.entry, name=name, reason=reason)

@@ -1,0 +1,123 @@
+"""One Run call, from start to end on the call's own thread. The worker keeps nothing that a later result depends on."""
+
+import contextlib
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+
+import grpc
+import numpy as np
+
+from feedline._core.order import Rows
+from feedline._core.settings import check_pipeline_name
+from feedline._transport.chunks import Inflow, encode_chunks
+from feedline.errors import ArgumentError
+from feedline.v1 import worker_pb2 as wire
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import sample_count
+from feedline_server.engine.compile.program import Prepared, Program, task_for
+from feedline_server.engine.fair_share import FairQueue
+from feedline_server.engine.prefetch import explained
+from feedline_server.graph.context import Task
+from feedline_server.worker.memory.call_buffers import Bench, Needs
+from feedline_server.worker.memory.cost import host_bytes, row_bytes
+from feedline_server.worker.programs.with_inputs import FedPrograms
+from feedline_server.worker.rpc.feed import MAX_COUNTER
+from feedline_server.worker.rpc.run_inputs import Intake
+from feedline_server.worker.state import Station
+
+_ACCEPTED = wire.RunResponse(accepted=wire.Accepted()).SerializeToString()
+
+# As `parse_run_message` gives them.
+Requests = Iterator[wire.RunRequest | np.ndarray]
+
+
+def serve_run(requests: Requests, station: Station, caller: str, chunk_bytes: int) -> Generator[bytes, None, None]:
+    """Yields serialized responses. The calls of one `caller` share one turn on the threads and the GPU."""
+    with contextlib.suppress(grpc.RpcError):  # the caller has gone
+        first = next(requests, None)
+        if not (isinstance(first, wire.RunRequest) and first.HasField("call")):
+            raise ArgumentError("expected 'call' as the stream's first message.")
+        call = first.call
+        if call.suspicion not in wire.Suspicion.values():
+            raise ArgumentError(f"the worker does not know suspicion {call.suspicion}.")
+        with station.versions.using(check_pipeline_name(call.pipeline), call.version, call.digest) as programs:
+            if not isinstance(programs, FedPrograms):
+                raise ArgumentError(f"pipeline '{call.pipeline}' takes no inputs. Read it with Feed, as a loader does.")
+            run = _Run(call, programs, station, station.turn_of(caller))
+            with station.benches.using() as bench:
+                run.reserve(bench)
+                yield _ACCEPTED
+                try:
+                    batch, outputs = run.answer(Inflow(requests), bench)
+                except Exception as error:
+                    if not isinstance(error, grpc.RpcError):
+                        station.tally.add_failure(call.pipeline)
+                    raise explained(error) from None
+                station.tally.add_batch(call.pipeline, batch)
+                yield wire.RunResponse(batch=batch).SerializeToString()
+                yield from encode_chunks(outputs, chunk_bytes)
+
+
+class _Run:
+    def __init__(self, call: wire.Call, programs: FedPrograms, station: Station, turn: FairQueue) -> None:
+        self._intake = Intake(programs.graph, call.inputs)
+        self._rows = _rows_of(call, self._intake.rows, programs.graph)
+        self._suspicion = call.suspicion
+        self._programs = programs
+        self._station = station
+        self._turn = turn
+
+    def reserve(self, bench: Bench) -> None:
+        bench.reserve(Needs(self._intake.nbytes, self._intake.table_bytes))
+
+    def answer(self, inflow: Inflow, bench: Bench) -> tuple[wire.Batch, list[np.ndarray]]:
+        """The batch, and each output's bytes. Its working memory is free again on return."""
+        fed = self._intake.receive(inflow, bench.inputs.room_for(self._intake.nbytes))
+        task = replace(task_for([self._rows]), fed=fed)
+        program = self._programs.program_for(task, self._station.engine)
+        batch = self._prepare(program, task, bench)
+        self._compute(batch, destination := bench.outputs.room_for(batch.nbytes))
+        answer = wire.Batch(indices=program.indices(batch.task).tobytes(), mask=batch.task.mask.tobytes())
+        for _, output, _ in batch.places:
+            shapes = output.shapes
+            answer.outputs.add(
+                dtype=output.dtype.name, offset=answer.size, ndim=shapes.shape[1], shapes=shapes.tobytes()
+            )
+            answer.size += output.nbytes
+        # Without the gaps between them, which hold what other calls left there.
+        return answer, [destination[offset:][: output.nbytes] for _, output, offset in batch.places]
+
+    def _prepare(self, program: Program, task: Task, bench: Bench) -> Prepared:
+        engine, intake, each_row = self._station.engine, self._intake, row_bytes(program)
+
+        def reserve(claimed: int) -> None:
+            bench.reserve(Needs(host=intake.table_bytes + host_bytes(claimed, intake.rows, each_row)))
+
+        reserve(0)
+        self._station.screen(program, task, self._suspicion)
+        batch = engine.prepare(program, task, bench.workspace._replace(queue=self._turn), reserve)
+        uploads = intake.nbytes if engine.gpu else 0
+        bench.reserve(Needs(kernels=batch.kernel_bytes + uploads, outputs=batch.nbytes))
+        return batch
+
+    def _compute(self, batch: Prepared, destination: np.ndarray) -> None:
+        with contextlib.ExitStack() as stack:
+            if turns := self._station.launch_turns:
+                turns.enter(self._turn)
+                stack.callback(turns.leave, self._turn)
+            with batch.program.naming_samples(batch.task):
+                self._station.engine.start(batch, destination).wait()
+
+
+def _rows_of(call: wire.Call, count: int, graph: CheckedGraph) -> Rows:
+    if max(call.epoch, call.position) > MAX_COUNTER:
+        raise ArgumentError(f"a call's epoch and position may be at most {MAX_COUNTER:,}.")
+    if (samples := sample_count(graph)) is None:
+        return Rows(call.seed, call.epoch, call.position, count)
+    begin, end = graph.sharding.bounds(samples, call.epoch)
+    if call.position + count > end - begin:
+        raise ArgumentError(
+            f"the call has {count:,} rows from position {call.position:,}, and {graph.readers[0].node.label} has only "
+            f"{end - begin:,} samples in an epoch. Send fewer, or start at a lower position."
+        )
+    return Rows(call.seed, call.epoch, begin + call.position, count)

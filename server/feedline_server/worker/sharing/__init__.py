@@ -1,0 +1,1 @@
+"""Computes a batch once for all the loaders that want it."""

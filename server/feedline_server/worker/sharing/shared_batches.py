@@ -1,0 +1,130 @@
+"""Decides which batches go through the cache, and has each of those computed once.
+
+A batch is computed straight into its loader's slot unless another loader is expected to ask for it. Two loaders of a
+version expect each other once they have asked for the same batch, so the ranks of one job never do. A loader that has
+not asked for anything yet is expected by all. One that has let a whole cache of batches go by is expected no longer.
+The trainers of a sweep start one after another, so a batch that has to be computed again is kept for the next one.
+
+A shared batch is finished on the host thread that began it. That needs none of its loader's slots, so whoever waits
+for it does not wait for a trainer.
+"""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from feedline._core.order import Rows
+from feedline_server.engine.compile.program import Prepared
+from feedline_server.worker.memory.cost import Footprint
+from feedline_server.worker.sharing.batch_cache import BatchCache, Entry, Key
+
+_REMEMBERED_FOR_EACH_MEMBER = 512
+
+# Runs a batch's host stage. It is told whether the kernels will follow on the same thread.
+Prepare = Callable[[bool], tuple[Prepared, Footprint]]
+
+
+@dataclass(eq=False)
+class Member:
+    """A loader, among those of its version."""
+
+    circle: "_Circle"
+    companions: set["Member"] = field(default_factory=set)
+    passed_bytes: int = 0  # stored for it since it last asked for a batch that another had
+
+
+class _Circle:
+    def __init__(self) -> None:
+        self.members: set[Member] = set()
+        self.undecided: set[Member] = set()
+        self.latecomer = Member(self)  # stands for those who have yet to join
+        self._askers = collections.OrderedDict[Rows, tuple[Member, ...]]()
+
+    def note(self, member: Member, rows: Rows) -> set[Member]:
+        """Record a request, and return those who are likely to make it later."""
+        self.undecided.discard(member)
+        askers = self._askers.pop(rows, ())
+        if member in askers:
+            askers = ()  # another pass over the same batches has begun
+        for other in self.members.intersection(askers):
+            other.companions.add(member)
+            member.companions.add(other)
+            member.passed_bytes = 0
+        self._askers[rows] = (*self.members.intersection(askers), member)
+        while len(self._askers) > _REMEMBERED_FOR_EACH_MEMBER * len(self.members):
+            self._askers.popitem(last=False)
+        return (member.companions | self.undecided | ({self.latecomer} if askers else set())).difference(askers)
+
+
+class Sharing:
+    def __init__(self, cache: BatchCache) -> None:
+        self.computed = self.hits = 0
+        self._cache = cache
+        self._circles: dict[Hashable, _Circle] = {}
+        self._in_flight: dict[Key, Future[Entry | None]] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def loaders(self) -> int:
+        with self._lock:
+            return sum(len(circle.members) for circle in self._circles.values())
+
+    @contextlib.contextmanager
+    def joining(self, group: Hashable) -> Iterator[Member]:
+        """A group is the loaders that get the same batch for the same rows. Its batches go with its last loader."""
+        with self._lock:
+            member = Member(circle := self._circles.setdefault(group, _Circle()))
+            circle.members.add(member)
+            circle.undecided.add(member)
+            circle.latecomer.passed_bytes = 0
+        try:
+            yield member
+        finally:
+            with self._lock:
+                circle.members.remove(member)
+                circle.undecided.discard(member)
+                while member.companions:
+                    member.companions.pop().companions.remove(member)
+                if was_last := not circle.members:
+                    del self._circles[group]
+            if was_last:
+                self._cache.drop_group(circle)
+
+    def obtain(self, member: Member, rows: Rows, prepare: Prepare) -> Entry | Prepared:
+        """The batch, finished in the cache or else prepared for this member alone."""
+        key = member.circle, rows
+        with self._lock:
+            later = [each for each in member.circle.note(member, rows) if each.passed_bytes < self._cache.capacity]
+            entry, flight = self._cache.get(key), self._in_flight.get(key)
+            if leads := bool(later) and not (entry or flight):
+                self._in_flight[key] = Future()
+        if leads:
+            return self._lead(key, prepare, later)
+        # After a failure each tries for itself, since the cause may lie with the loader that led.
+        if entry := entry or (flight.result() if flight else None):
+            with self._lock:
+                self.hits += 1
+                member.passed_bytes = 0
+            return entry
+        return self._prepared(prepare, False)[0]
+
+    def _lead(self, key: Key, prepare: Prepare, later: list[Member]) -> Entry | Prepared:
+        entry = None
+        try:
+            batch, footprint = self._prepared(prepare, True)
+            entry = self._cache.compute(key, batch, footprint)
+            return entry or batch
+        finally:
+            with self._lock:
+                for each in later:
+                    each.passed_bytes += entry.batch.block.nbytes if entry else 0
+                self._in_flight.pop(key).set_result(entry)
+
+    def _prepared(self, prepare: Prepare, shared: bool) -> tuple[Prepared, Footprint]:
+        prepared = prepare(shared)
+        with self._lock:
+            self.computed += 1
+        return prepared

@@ -1,0 +1,136 @@
+"""What all of a worker's streams share."""
+
+import contextlib
+import ctypes
+import os
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+from feedline._service.rest import ControlPlane
+from feedline.errors import ArgumentError
+from feedline.v1 import worker_pb2 as wire
+from feedline_server.data.roots import Roots
+from feedline_server.engine.compile.program import Program
+from feedline_server.engine.core import Engine
+from feedline_server.engine.device import Gpu
+from feedline_server.engine.fair_share import FairQueue, LaunchTurns
+from feedline_server.graph.context import Task
+from feedline_server.ops.readers.cache import FileCache
+from feedline_server.worker.memory.budget import Budget, default_budget, mebibytes
+from feedline_server.worker.memory.call_buffers import Benches
+from feedline_server.worker.programs.versions import Versions
+from feedline_server.worker.settings import WorkerSettings
+from feedline_server.worker.sharing.batch_cache import BatchCache
+from feedline_server.worker.sharing.shared_batches import Sharing
+from feedline_server.worker.stats.totals import Tally
+from feedline_server.worker.transport.fd_server import Vault
+
+# Called on a host thread before a batch is made. It may wait, and raises if the batch must not be made.
+Screen = Callable[[Program, Task, wire.Suspicion], None]
+
+# 27 batches of the ResNet-50 recipe at 256 images. On a GPU, more would be taken from the trainers.
+_MOST_DEFAULT_BATCH_CACHE = 2 << 30
+# One batch's kernels run while the next one's files are uploaded.
+_LAUNCHES_AMONG_OTHERS = 2
+# Or the last trainer of a sweep would keep a full cache for nobody.
+_CACHED_SECONDS = 600
+_IDLE_BENCH_SECONDS = 30
+_TIDY_SECONDS = 0.5
+
+
+class Station:
+    def __init__(
+        self, control: ControlPlane, roots: Roots, gpu: Gpu | None, settings: WorkerSettings, screen: Screen
+    ) -> None:
+        self.engine = Engine(gpu, settings.threads, settings.burst)
+        self.screen = screen
+        self.launch_turns = LaunchTurns(max(_LAUNCHES_AMONG_OTHERS, settings.burst)) if gpu else None
+        self._file_bytes = settings.file_cache or 0
+        memory = _budget("--memory", settings.memory, self.engine.host_memory, "that this process may use")
+        if self._file_bytes >= memory:
+            raise ArgumentError(
+                f"--file-cache is {mebibytes(self._file_bytes)}, and this worker may use only "
+                f"{mebibytes(memory)} of memory in all. Lower it, or raise --memory."
+            )
+        self.memory = Budget(memory - self._file_bytes, "--memory")
+        on_gpu = gpu and _budget("--gpu-memory", settings.gpu_memory, gpu.memory, "of the GPU", settings.workers_on_gpu)
+        self.gpu_memory = Budget(on_gpu or 0, "--gpu-memory")
+        self._batch_cache = _batch_cache(settings.batch_cache, self.engine, self.gpu_memory if gpu else self.memory)
+        self.sharing = Sharing(self._batch_cache)
+        self.tally = Tally()
+        self.file_cache = FileCache(self._file_bytes) if self._file_bytes else None
+        self.versions = Versions(control, roots, gpu is not None, self.file_cache, self.memory)
+        self.memory.reclaimers.append(self.versions.unload_oldest)
+        self.benches = Benches(self.engine, (self.memory, self.gpu_memory))
+        self._turns = weakref.WeakValueDictionary[str, FairQueue]()
+        self._finding_turn = threading.Lock()
+        self.vault = Vault(os.fspath(settings.socket_dir or tempfile.gettempdir()))
+        self._closed = threading.Event()
+        threading.Thread(target=self._tidy, args=[settings.idle_seconds], name="feedline-tidy", daemon=True).start()
+
+    def usage(self) -> dict[str, int]:
+        """Counts for the heartbeat, which /v1/workers shows."""
+        return {
+            "loaders": self.sharing.loaders,
+            "pipelines": len(self.versions),
+            "computed_batches": self.sharing.computed,
+            "cache_hits": self.sharing.hits,
+            "batch_cache_used": self._batch_cache.nbytes,
+            "batch_cache_budget": self._batch_cache.capacity,
+            "memory_used": self.memory.used + self._file_bytes,
+            "memory_budget": self.memory.limit + self._file_bytes,
+            "gpu_memory_used": self.gpu_memory.used,
+            "gpu_memory_budget": self.gpu_memory.limit,
+            "gpu_memory_allocated": self.engine.gpu.driver.allocated if self.engine.gpu else 0,
+        }
+
+    def turn_of(self, caller: str) -> FairQueue:
+        """One for all of a caller's Run calls, so that more threads do not get it more than a loader's share."""
+        with self._finding_turn:
+            turn = self._turns.get(caller) or self.engine.workspace().queue
+            assert turn is not None
+            return self._turns.setdefault(caller, turn)
+
+    def close(self) -> None:
+        self._closed.set()
+        self.vault.close()
+
+    def _tidy(self, idle_seconds: float) -> None:
+        most_used = 0
+        while not self._closed.wait(_TIDY_SECONDS):
+            self._batch_cache.drop_older(time.monotonic() - _CACHED_SECONDS)
+            self.benches.drop_older(time.monotonic() - min(idle_seconds, _IDLE_BENCH_SECONDS))
+            self.versions.unload_idle(time.monotonic() - idle_seconds)
+            if (used := self.memory.used) < most_used / 2:
+                _trim_heap()
+                most_used = 0
+            most_used = max(most_used, used)
+
+
+def _budget(flag: str, given: int | None, memory: int, whose: str, workers: int = 1) -> int:
+    if given is None:
+        return default_budget(memory // workers)
+    if not 0 < given <= memory:
+        raise ArgumentError(
+            f"{flag} is {mebibytes(given)}. It must be above 0, and within the {mebibytes(memory)} {whose}."
+        )
+    return given
+
+
+def _batch_cache(given: int | None, engine: Engine, budget: Budget) -> BatchCache:
+    if given is not None and given > budget.limit:
+        raise ArgumentError(
+            f"--batch-cache is {mebibytes(given)}. It is part of {budget.flag}, which leaves {mebibytes(budget.limit)}."
+        )
+    cache = BatchCache(min(budget.limit // 4, _MOST_DEFAULT_BATCH_CACHE) if given is None else given, engine, budget)
+    budget.reclaimers.append(cache.drop_oldest)
+    return cache
+
+
+def _trim_heap() -> None:
+    """glibc would keep what the threads of loaders that have gone once allocated."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

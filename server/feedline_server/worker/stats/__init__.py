@@ -1,0 +1,1 @@
+"""What a worker counts, for its metrics and the web page."""

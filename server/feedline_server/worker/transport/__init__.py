@@ -1,0 +1,1 @@
+"""The worker's end of each transport, and the slots that carry batches."""
