@@ -17,7 +17,7 @@ from PIL import Image, ImageOps
 
 import feedline
 from feedline import fn
-from feedline_server.data.roots import Roots
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.self_test import choose_gpu

@@ -27,7 +27,7 @@ from workload import jpeg_files, parser_for, recipe
 import feedline
 from feedline import fn
 from feedline._core.order import Rows
-from feedline_server.data.roots import Roots
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.compile.program import Program, task_for

@@ -22,7 +22,7 @@ from PIL import Image
 import feedline
 from feedline import fn
 from feedline_server.cli.local_service import local_service
-from feedline_server.data.snapshot import load_snapshot
+from feedline_server.data.listing.snapshot import load_snapshot
 from feedline_server.worker.settings import WorkerSettings
 
 CLASSES = 1000

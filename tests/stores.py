@@ -27,7 +27,7 @@ from xml.sax.saxutils import escape
 import google_crc32c
 import pytest
 
-from feedline_server.data import retries
+from feedline_server.data.storage import retries
 from tests.service.harness import Daemon
 
 KEY_ID, SECRET = "dummy-key-id", "dummy-secret"

@@ -21,9 +21,9 @@ from feedline_server.engine.device import COMPILE_OPTIONS
 from feedline_server.graph.context import SampleError
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.decoders import codecs
-from feedline_server.ops.decoders.cpu_jpeg.window import decode_jpegs
+from feedline_server.ops.decoders.jpeg.cpu.window import decode_jpegs
+from feedline_server.ops.decoders.jpeg.gpu.launch import queue_decoding
 from feedline_server.ops.decoders.jpeg.header import BASELINE, OTHER, parse_jpegs
-from feedline_server.ops.decoders.jpeg.launch import queue_decoding
 from feedline_server.ops.decoders.jpeg.layout import lay_out
 from feedline_server.ops.decoders.jpeg.verdicts import COMPLETE, DAMAGED
 from feedline_server.ops.decoders.on_cpu import decode_on_cpu

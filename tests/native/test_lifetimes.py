@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from numba import int64, njit
 
-from feedline_server.compiling import jit, jitable
-from feedline_server.lifetimes import Compiler
-from feedline_server.ops.native import pointer
+from feedline_server.native.compiling import jit, jitable
+from feedline_server.native.lifetimes import Compiler
+from feedline_server.native.primitives import pointer
 from tests.support import ROOT
 
 native = njit(pipeline_class=Compiler)  # without a cache
@@ -23,7 +23,7 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 guard_native_arrays()
 """
 WITHOUT_THE_COMPILER = """
-from feedline_server.lifetimes import HoldAddressedArrays
+from feedline_server.native.lifetimes import HoldAddressedArrays
 HoldAddressedArrays.run_pass = lambda self, state: False
 """
 FILTER = """

@@ -16,11 +16,11 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
 from feedline.errors import DataError
-from feedline_server.data import tar
-from feedline_server.data.examples import Feature, feature_types, parse_examples
-from feedline_server.data.shards import Shard
-from feedline_server.data.tar_keys import Keys
-from feedline_server.data.tfrecords import _find_records
+from feedline_server.data.formats.tfrecord.examples import Feature, feature_types, parse_examples
+from feedline_server.data.formats.tfrecord.records import _find_records
+from feedline_server.data.formats.webdataset import tar
+from feedline_server.data.formats.webdataset.keys import Keys
+from feedline_server.data.listing.shards import Shard
 from feedline_server.graph.context import SampleError
 from feedline_server.graph.ragged import Ragged
 from tests.operators.shard_files import checked, example, field, floats, integers, strings, varint, write_tar

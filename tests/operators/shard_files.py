@@ -8,8 +8,8 @@ import google_crc32c
 import numpy as np
 
 import feedline
-from feedline_server.data.roots import Roots
-from feedline_server.data.snapshot import dump_snapshot, load_snapshot
+from feedline_server.data.listing.snapshot import dump_snapshot, load_snapshot
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 

@@ -8,8 +8,8 @@ import soundfile
 
 from feedline import fn
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.audio.decoding import Sounds, decode_sounds
-from feedline_server.ops.audio.headers import CHANNELS, FRAMES, read_headers
+from feedline_server.ops.audio.decoding.headers import CHANNELS, FRAMES, read_headers
+from feedline_server.ops.audio.decoding.on_cpu import Sounds, decode_sounds
 from feedline_server.ops.audio.sinc import filters_for
 from tests.support import compute
 

@@ -2,8 +2,8 @@
 
 import feedline
 from feedline import fn
-from feedline_server.data.roots import Roots
-from feedline_server.data.snapshot import dump_snapshot, load_snapshot
+from feedline_server.data.listing.snapshot import dump_snapshot, load_snapshot
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 

@@ -7,7 +7,7 @@ import pytest
 from feedline import fn, types
 from feedline.errors import DataError
 from feedline_server.graph.context import SampleError
-from feedline_server.ops.audio import library
+from feedline_server.ops.audio.decoding import library
 from tests.operators.sounds import as_samples, decode_alone, decoded, encoded, patched, read, sound
 from tests.support import assert_same, compute, outputs_of
 

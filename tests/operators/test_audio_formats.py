@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 from feedline_server.graph.context import SampleError
-from feedline_server.ops.audio import library
+from feedline_server.ops.audio.decoding import library
 from tests.operators.sounds import decode_alone, encoded, patched, read, sound
 from tests.support import assert_same
 

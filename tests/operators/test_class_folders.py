@@ -8,7 +8,7 @@ import pytest
 
 import feedline
 from feedline import fn, pipeline_def
-from feedline_server.data.roots import Roots
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from tests.operators.test_file_reader import entries, listing_of, reader, write

@@ -7,7 +7,7 @@ import pytest
 
 from feedline import fn, types
 from feedline.errors import ArgumentError, DataError
-from feedline_server.ops.convert import convert
+from feedline_server.ops.common.convert import convert
 from tests.support import apply, assert_same, compute, noise, outputs_of, source, spread
 
 # The first is aligned and longer than a run or a job. The later ones start anywhere.

@@ -8,7 +8,7 @@ import pytest
 import feedline
 from feedline import custom, fn
 from feedline._graph.conditionals.conversion import call_with_conditionals
-from feedline_server.data import keys
+from feedline_server.data.order import rng
 from feedline_server.engine.device import GpuStream
 from tests.emulation import emulated_gpu
 from tests.extensions import Repeat, install_examples
@@ -62,8 +62,8 @@ def test_one_launch_covers_a_batch():
 
 def test_the_draws_are_feedlines_own():
     some = np.array([0, 7, 2**64 - 1], np.uint64)
-    np.testing.assert_array_equal(custom.uniform(some[:, None], np.arange(5)).ravel(), keys.uniform(some, 5))
-    assert custom.uniform(2**64 - 1, 4) == keys.uniform(some, 5)[-1]
+    np.testing.assert_array_equal(custom.uniform(some[:, None], np.arange(5)).ravel(), rng.uniform(some, 5))
+    assert custom.uniform(2**64 - 1, 4) == rng.uniform(some, 5)[-1]
 
 
 @pytest.mark.many_kernels

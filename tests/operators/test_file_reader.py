@@ -5,8 +5,8 @@ import pytest
 
 import feedline
 from feedline import fn
-from feedline_server.data.file_list import read_path_list
-from feedline_server.data.roots import Roots
+from feedline_server.data.formats.file_list import read_path_list
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from tests.support import DATA

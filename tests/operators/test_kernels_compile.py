@@ -10,7 +10,7 @@ import pytest
 from feedline._core.schema import ENUMS
 from feedline_server.cli.doctor.kernels import FAMILIES
 from feedline_server.engine.device import COMPILE_OPTIONS, GpuStream
-from feedline_server.ops.decoders.jpeg.launch import kernels_for
+from feedline_server.ops.decoders.jpeg.gpu.launch import kernels_for
 from feedline_server.ops.image.map_gpu import map_kernel
 from tests.emulation import emulated_gpu
 from tests.emulation.compilers import compile_for_gpu

@@ -13,16 +13,17 @@ import pytest
 
 import feedline
 from feedline._core.order import Rows
-from feedline_server.data import keys, retries
-from feedline_server.data.roots import Roots
+from feedline_server.data.order import rng
+from feedline_server.data.storage import retries
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
 from feedline_server.engine.read_threads import ReadThreads
 from feedline_server.graph.context import MismatchError, StorageError
-from feedline_server.ops.readers import local_files
-from feedline_server.ops.readers.cache import FileCache, Shelf
+from feedline_server.ops.readers.fetch import local_files
+from feedline_server.ops.readers.fetch.cache import FileCache, Shelf
 from tests.operators.test_file_reader import listing_of, reader, write
 
 PAGE = mmap.PAGESIZE
@@ -220,8 +221,8 @@ def test_reads_get_more_threads_while_storage_makes_them_wait():
 
 
 def test_a_batch_is_shuffled_once(tmp_path, monkeypatch):
-    calls, permute = [], keys.permute
-    monkeypatch.setattr(keys, "permute", lambda *args: calls.append(1) or permute(*args))
+    calls, permute = [], rng.permute
+    monkeypatch.setattr(rng, "permute", lambda *args: calls.append(1) or permute(*args))
     files = Files([tmp_path], numbered(tmp_path, 9)[0], random_shuffle=True)
     batch = files.prepare()
     assert files.program.indices(batch.task).tolist() == batch.places[1].value.data.tolist()

@@ -6,7 +6,7 @@ from scipy import stats
 
 from feedline import fn, types
 from feedline.errors import ArgumentError
-from feedline_server.ops.convert import convert
+from feedline_server.ops.common.convert import convert
 from tests.support import apply, assert_same, compute, noise, outputs_of, spread
 
 COUNT = 200_000

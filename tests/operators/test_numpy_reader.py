@@ -11,7 +11,7 @@ import pytest
 
 import feedline
 from feedline import fn, types
-from feedline_server.data.roots import Roots
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from tests.support import DATA, assert_same, outputs_of, spread

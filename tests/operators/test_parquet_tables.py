@@ -10,13 +10,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import feedline
-from feedline_server.data.roots import Roots
-from feedline_server.data.tables import embedded, snappy
+from feedline_server.data.formats.tables import embedded, snappy
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.graph.ragged import Extents
-from feedline_server.ops.readers import parquet_values
 from feedline_server.ops.readers.base import BYTES
+from feedline_server.ops.readers.fetch import parquet_values
 from tests.operators.tables import column, epoch, pipeline_of, reader_of
 from tests.operators.test_file_reader import write
 

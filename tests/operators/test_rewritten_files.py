@@ -16,11 +16,11 @@ import pytest
 
 import feedline
 from feedline import fn
-from feedline_server.data import retries
-from feedline_server.data.comparison import contents_digest, is_unchanged
-from feedline_server.data.snapshot import load_snapshot
+from feedline_server.data.listing.comparison import contents_digest, is_unchanged
+from feedline_server.data.listing.snapshot import load_snapshot
+from feedline_server.data.storage import retries
 from feedline_server.engine.compile import dataset
-from feedline_server.ops.readers import copies, local_files, summing
+from feedline_server.ops.readers.fetch import copies, local_files, summing
 from tests.operators.shard_files import pipeline_of, write_tar
 from tests.operators.test_local_files import failing, loop  # noqa: F401
 from tests.operators.versions import KINDS, LONG_AGO, Version, bodies, set_times, write

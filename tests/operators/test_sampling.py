@@ -6,8 +6,8 @@ import pytest
 import feedline
 from feedline import fn
 from feedline.errors import ArgumentError, DataError
-from feedline_server.data.roots import Roots
-from feedline_server.data.sampling import WeightedOrder
+from feedline_server.data.order.weighted import WeightedOrder
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from tests.operators.test_file_reader import reader, write

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from feedline import fn, types
 from feedline.errors import ArgumentError, DataError
-from feedline_server.ops.convert import convert
+from feedline_server.ops.common.convert import convert
 from tests.support import apply, assert_same, compute, noise, outputs_of, source, spread
 
 # Each has an empty sample, and one that is smaller than the windows.

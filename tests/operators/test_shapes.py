@@ -167,7 +167,7 @@ def test_lookup_table_matches_a_dictionary(device, dtype):
 @pytest.mark.parametrize("graph", [lambda x: x[1:], lambda x: x + x], ids=["gather", "expression"])
 def test_positions_of_64_bits(device, graph, monkeypatch):
     """As a GPU uses for samples beyond 2^30 elements."""
-    monkeypatch.setattr("feedline_server.ops.groups._NARROW", 0)
+    monkeypatch.setattr("feedline_server.ops.common.groups._NARROW", 0)
     samples = samples_of("uint8")
     assert_same(compute(device, graph, samples), list(map(graph, samples)))
 

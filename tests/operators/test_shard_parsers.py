@@ -23,7 +23,7 @@ def test_checksums_are_verified_without_the_c_library():
 import sys
 sys.modules["google_crc32c._crc32c"] = None
 import numpy as np
-from feedline_server.data.examples import feature_types
+from feedline_server.data.formats.tfrecord.examples import feature_types
 from tests.operators.shard_files import checked, example, integers
 record = np.frombuffer(bytearray(checked(example(n=integers(1)))), np.uint8)
 print(feature_types(record))

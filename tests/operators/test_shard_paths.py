@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import feedline
-from feedline_server.data.patterns import expand
-from feedline_server.data.roots import Roots
-from feedline_server.data.shards import Found, find_shards, list_shards
+from feedline_server.data.listing.globs import expand
+from feedline_server.data.listing.shards import Found, find_shards, list_shards
+from feedline_server.data.storage.roots import Roots
 
 NAMES = ["a/x-1.tar", "a/x-0.tar", "a/._x-0.tar", "a/x-0.idx", "a/deep/x-2.tar", "b/x-0.tar", ".c/x-0.tar"]
 

@@ -13,16 +13,16 @@ import numpy as np
 import pytest
 
 import feedline
-from feedline_server.data import named
-from feedline_server.data.folders import entry_names
-from feedline_server.data.listing import ListingBuilder, Packing
-from feedline_server.data.named import list_named
-from feedline_server.data.roots import Roots
-from feedline_server.data.stores import connections
+from feedline_server.data.listing import named_files
+from feedline_server.data.listing.folders import entry_names
+from feedline_server.data.listing.listing import ListingBuilder, Packing
+from feedline_server.data.listing.named_files import list_named
+from feedline_server.data.storage.roots import Roots
+from feedline_server.data.storage.stores import connections
 from feedline_server.graph.context import MismatchError, SampleError, StorageError
 from feedline_server.graph.ragged import Ragged
-from feedline_server.ops.readers.cache import FileCache
-from feedline_server.ops.readers.sources import source_for
+from feedline_server.ops.readers.fetch.cache import FileCache
+from feedline_server.ops.readers.fetch.sources import source_for
 from tests.operators.test_file_reader import entries, listing_of, reader, write
 from tests.operators.test_local_files import Files
 from tests.service.certificates import Authority
@@ -293,7 +293,7 @@ def test_a_missing_file_is_reported_with_what_is_there(store, tmp_path, monkeypa
     if scheme != "http":
         assert message.endswith(f"{root}/cat holds b.jpg, a.JPG.")
         assert refusal("train/cat/b.jpg").endswith(f"{root} holds cat.")
-    monkeypatch.setattr(named, "_AT_ONCE", 2)
+    monkeypatch.setattr(named_files, "_AT_ONCE", 2)
     assert "files[2]: " in (message := refusal("cat/b.jpg", "cat/b.jpg", *"xyz")) and "At least 2 of" in message
 
 
@@ -439,7 +439,7 @@ def test_cloud_storage_gets_the_token_that_gcsfs_holds(store, monkeypatch):
 def test_roots_work_on_both_sides_of_a_fork(store, scheme):
     script = """
 import os, sys, threading
-from feedline_server.data.roots import Roots
+from feedline_server.data.storage.roots import Roots
 roots = Roots([sys.argv[1]])
 assert threading.active_count() == 1 and not {"fsspec", "aiohttp", "botocore", "pycurl"} & set(sys.modules)
 assert roots.read(roots.resolve("a"), "it") == b"1"

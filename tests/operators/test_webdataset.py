@@ -15,7 +15,7 @@ import pytest
 
 import feedline
 from feedline import fn, types
-from feedline_server.data.roots import Roots
+from feedline_server.data.storage.roots import Roots
 from tests.operators.shard_files import listed, pipeline_of, samples_of, write_tar
 from tests.support import DATA
 

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import feedline
 from feedline import fn, tfrecord
 from feedline._core.order import Rows
-from feedline_server.data.roots import Roots
-from feedline_server.data.snapshot import dump_snapshot, load_snapshot
+from feedline_server.data.listing.snapshot import dump_snapshot, load_snapshot
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import attach_dataset, list_dataset
 from feedline_server.engine.compile.program import Program, task_for

@@ -14,8 +14,8 @@ import pytest
 
 import feedline
 from feedline import fn, math
-from feedline_server.data.listing import ListingBuilder
-from feedline_server.data.snapshot import dump_snapshot, load_snapshot
+from feedline_server.data.listing.listing import ListingBuilder
+from feedline_server.data.listing.snapshot import dump_snapshot, load_snapshot
 from feedline_server.engine.device import GpuStream
 from feedline_server.ops.elementwise import on_cpu
 from feedline_server.ops.user.packages import Packages

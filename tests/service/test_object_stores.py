@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 import feedline
 from feedline_server.cli import options
-from feedline_server.data.stores.signing import Signer
+from feedline_server.data.storage.stores.signing import Signer
 from feedline_server.graph.context import MismatchError, StorageError
 from tests.operators.test_file_reader import entries, listing_of, reader, write
 from tests.operators.test_stores import ODD_NAMES, Samples

@@ -13,8 +13,8 @@ import feedline
 from feedline_server.control import registry
 from feedline_server.control.db.database import Database
 from feedline_server.control.registrar import Registrar
-from feedline_server.data.listing import ListingBuilder
-from feedline_server.data.snapshot import dump_snapshot
+from feedline_server.data.listing.listing import ListingBuilder
+from feedline_server.data.listing.snapshot import dump_snapshot
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from tests.service.harness import Daemon, Service, contents, eventually
 from tests.service.postgres import PASSWORD

@@ -22,7 +22,7 @@ from feedline._service.endpoint import Endpoint
 from feedline._service.worker_list import Directory
 from feedline.v1 import worker_pb2 as wire
 from feedline.v1.worker_pb2_grpc import WorkerServiceStub
-from feedline_server.data.roots import Roots
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.program import task_for
 from feedline_server.engine.core import Engine

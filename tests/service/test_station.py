@@ -10,7 +10,7 @@ import pytest
 import feedline
 from feedline._service.rest import ControlPlane
 from feedline.v1 import worker_pb2 as wire
-from feedline_server.data.roots import Roots
+from feedline_server.data.storage.roots import Roots
 from feedline_server.worker.rpc.feed import serve_feed
 from feedline_server.worker.settings import WorkerSettings
 from feedline_server.worker.state import Station

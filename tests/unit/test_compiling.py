@@ -23,7 +23,7 @@ def scale(x):
     return x * factor.FACTOR
 """,
     "loops": """
-from feedline_server.compiling import cached_jit
+from feedline_server.native.compiling import cached_jit
 from feedline_server.scaling import scale
 @cached_jit()
 def loop(x):
@@ -40,9 +40,10 @@ print(*[loop(eval(value)) for value in sys.argv[1:]], "loaded", sum(loop.stats.c
 
 @pytest.fixture
 def package(tmp_path):
-    (folder := tmp_path / "feedline_server").mkdir()
-    for name in ("compiling.py", "lifetimes.py"):
-        shutil.copy(SERVER / name, folder)
+    folder = tmp_path / "feedline_server"
+    (folder / "native").mkdir(parents=True)
+    for name in ("__init__.py", "compiling.py", "lifetimes.py"):
+        shutil.copy(SERVER / "native" / name, folder / "native")
     for name, source in (MODULES | {"__init__": ""}).items():
         (folder / f"{name}.py").write_text(source)
     return folder

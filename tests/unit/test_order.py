@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from feedline._core.order import LAST_BATCH_POLICIES, Schedule, Sharding
-from feedline_server.data import keys
+from feedline_server.data.order import rng
 
 
 def permutation(size, seed=0, epoch=0):
-    return keys.permute(keys.epoch_keys(seed, keys.SHUFFLE_STREAM, np.full(size, epoch)), np.arange(size), size)
+    return rng.permute(rng.epoch_keys(seed, rng.SHUFFLE_STREAM, np.full(size, epoch)), np.arange(size), size)
 
 
 def positions(schedules, epoch=0, offset=0):
@@ -56,5 +56,5 @@ def test_a_shuffle_keeps_no_trace_of_the_listing_or_of_the_last_epoch():
 
 def test_the_hash_is_splitmix64():
     """Its published first outputs from the seed 1234567."""
-    drawn = keys.derive(np.full(3, 1234567, np.uint64), np.arange(3))
+    drawn = rng.derive(np.full(3, 1234567, np.uint64), np.arange(3))
     assert drawn.tolist() == [6457827717110365317, 3203168211198807973, 9817491932198370423]

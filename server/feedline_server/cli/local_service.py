@@ -14,7 +14,7 @@ from feedline.errors import DeviceError
 from feedline_server.cli.logs import LogFormat
 from feedline_server.cli.supervisor import Supervisor
 from feedline_server.control.server import ControlServer
-from feedline_server.data.roots import Roots
+from feedline_server.data.storage.roots import Roots
 from feedline_server.net.access import Access
 from feedline_server.worker.settings import WorkerSettings
 

@@ -15,9 +15,9 @@ from feedline_server.control.db.backlog import SILENCE_SECONDS
 from feedline_server.control.db.database import Database, DiskFullError
 from feedline_server.control.digests import listing_key, version_digest
 from feedline_server.control.registry import Registry
-from feedline_server.data.comparison import contents_digest, is_unchanged
-from feedline_server.data.listing import Listing
-from feedline_server.data.snapshot import load_snapshot
+from feedline_server.data.listing.comparison import contents_digest, is_unchanged
+from feedline_server.data.listing.listing import Listing
+from feedline_server.data.listing.snapshot import load_snapshot
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.user_code import code_in, recall_types, types_in
 from feedline_server.ops.external_source import describe_inputs

@@ -9,7 +9,7 @@ from feedline._core.schema import brief
 from feedline._service.sample_names import MOST_SAMPLES_A_REQUEST
 from feedline.errors import ArgumentError, NotFoundError
 from feedline_server.control.registry import Registry
-from feedline_server.data.snapshot import load_snapshot
+from feedline_server.data.listing.snapshot import load_snapshot
 from feedline_server.ops.readers.base import Reader
 
 INDICES = rf"[0-9]{{1,18}}(,[0-9]{{1,18}}){{0,{MOST_SAMPLES_A_REQUEST - 1}}}"

@@ -13,7 +13,7 @@ from feedline._core.order import Rows
 from feedline._core.settings import DEFAULT_DEPTH
 from feedline._graph.external_source import Samples
 from feedline.errors import DataError
-from feedline_server.data.roots import Roots
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.compile.program import BadSampleError, Prepared, Program, task_for

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.errors import DataError
-from feedline_server.data import keys
+from feedline_server.data.order import rng
 from feedline_server.engine.compile.program import BadSampleError, Computed, Place, Prepared, Program
 from feedline_server.engine.memory.arenas import Block
 from feedline_server.graph.context import Skipped, Task
@@ -120,8 +120,8 @@ class Mending:
         one, graph = self._asked.part([fault.row]), self._program.graph
         begin, end = graph.sharding.bounds(len(graph.readers[0].listing), int(one.epochs[0]))
         count = min(end - begin, _MOST_CANDIDATES)
-        key = keys.derive(keys.epoch_keys(one.seed, keys.STAND_IN_STREAM, one.epochs), one.positions)
-        for position in begin + keys.permute(np.repeat(key, count), np.arange(count), end - begin):
+        key = rng.derive(rng.epoch_keys(one.seed, rng.STAND_IN_STREAM, one.epochs), one.positions)
+        for position in begin + rng.permute(np.repeat(key, count), np.arange(count), end - begin):
             if position != one.positions[0] and not _fault(replace(one, positions=np.array([position])), self._trial):
                 return int(position)
         raise NoStandInError(

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from feedline.errors import ArgumentError, DataError
-from feedline_server.data import keys
+from feedline_server.data.order import rng
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import sample_count
 from feedline_server.engine.compile.program import BadSampleError, Program
@@ -65,7 +65,7 @@ def _search(engine: Engine, graph: CheckedGraph, failures: list[str]) -> _Result
     """In whole batches, which some operators need. After the first, the samples come from all over the data set."""
     size, samples = graph.document.batch_size, sample_count(graph) or _MOST_SAMPLES
     count = min(samples, max(_MOST_SAMPLES, 2 * size))
-    spread = keys.permute(np.zeros(count, np.uint64), np.arange(count), samples)
+    spread = rng.permute(np.zeros(count, np.uint64), np.arange(count), samples)
     waiting = list(dict.fromkeys([*range(min(size, samples)), *spread.tolist()]))
     trial, epochs, mask = Program(graph, False), np.zeros(size, np.int64), np.ones(size, bool)
     while waiting and len(failures) < _MOST_FAILURES:

@@ -13,8 +13,8 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, HostOperator, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.axes import fitting_layout
-from feedline_server.ops.convert import convert
+from feedline_server.ops.common.axes import fitting_layout
+from feedline_server.ops.common.convert import convert
 
 # Enough for any list of axes or extents.
 _MOST_SHOWN_TO_THE_GRAPH = 64

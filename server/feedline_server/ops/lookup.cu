@@ -1,5 +1,5 @@
 // Replaces each key by its value in a table. A key beyond the table, or a negative one, takes the last value.
-#include "groups.cuh"
+#include "common/groups.cuh"
 
 extern "C" __global__ void look_up(const Sample* __restrict__ samples, const Value* __restrict__ table,
                                    unsigned long long last) {

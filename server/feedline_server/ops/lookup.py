@@ -13,11 +13,11 @@ from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Ker
 from feedline_server.graph.kernel import Kernel, Stream, table_of
 from feedline_server.graph.lowering import Lowering
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
-from feedline_server.ops.axes import INTEGERS, require_type
+from feedline_server.native.primitives import native, pointer
+from feedline_server.ops.common.axes import INTEGERS, require_type
+from feedline_server.ops.common.convert import convert
+from feedline_server.ops.common.groups import THREADS, by_groups, group_width
 from feedline_server.ops.constant import Held
-from feedline_server.ops.convert import convert
-from feedline_server.ops.groups import THREADS, by_groups, group_width
-from feedline_server.ops.native import native, pointer
 
 
 @operator("lookup_table")

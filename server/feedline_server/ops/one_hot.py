@@ -7,9 +7,9 @@ from feedline_server.graph.context import Batch, SampleError
 from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Output, operator
 from feedline_server.graph.lowering import Lowering
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.axes import INTEGERS, layout_with, one_letter, require_type
+from feedline_server.ops.common.axes import INTEGERS, layout_with, one_letter, require_type
+from feedline_server.ops.common.convert import truncate
 from feedline_server.ops.constant import Held
-from feedline_server.ops.convert import truncate
 from feedline_server.ops.elementwise.arithmetic import Apply
 from feedline_server.ops.views import Copy, Reshape
 

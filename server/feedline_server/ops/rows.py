@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.data import keys
+from feedline_server.data.order import rng
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Input, KernelOperator, Output, Plan, operator
 from feedline_server.graph.kernel import Stream
@@ -93,12 +93,12 @@ class BatchPermutation(RandomOperator, HostOperator):
     def compute(self, batch: Batch, *inputs: Extents) -> Ragged:
         own = np.arange(len(batch))
         # Padding repeats a position, so the row goes into the key too.
-        row_keys = keys.derive(self.sample_keys(batch), own)
+        row_keys = rng.derive(self.sample_keys(batch), own)
         avoid = self.no_fixed_points and len(own) > 1
         if self.allow_repetitions:
-            drawn = (keys.uniform(row_keys, 1) * (len(own) - avoid)).astype(np.int64)
+            drawn = (rng.uniform(row_keys, 1) * (len(own) - avoid)).astype(np.int64)
             return Ragged.from_dense((drawn + (avoid & (drawn >= own))).astype(np.int32))
         # At least a third of all permutations have no fixed point.
         while ((drawn := np.argsort(row_keys, kind="stable")) == own).any() and avoid:
-            row_keys = keys.derive(row_keys, own)
+            row_keys = rng.derive(row_keys, own)
         return Ragged.from_dense(drawn.astype(np.int32))

@@ -8,8 +8,8 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, Input, Needs, Output, ViewOperator, operator
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.axes import chosen_axes, fitting_layout, layout_with, numbered_axes, shown
-from feedline_server.ops.convert import round_half_away
+from feedline_server.ops.common.axes import chosen_axes, fitting_layout, layout_with, numbered_axes, shown
+from feedline_server.ops.common.convert import round_half_away
 
 
 class View(ViewOperator):

@@ -13,7 +13,7 @@ from typing import Any
 from feedline._core.deadline import Deadline
 from feedline._service.rest import ControlPlane
 from feedline.errors import ArgumentError
-from feedline_server.data.roots import Roots
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.self_test import choose_gpu
 from feedline_server.net.access import Access
 from feedline_server.net.addresses import WILDCARDS, bind, host_and_port

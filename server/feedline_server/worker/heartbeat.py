@@ -14,9 +14,9 @@ from typing import Any
 from feedline._core.error_codes import encode_error
 from feedline._service.rest import ControlPlane
 from feedline.errors import FeedlineError, NotFoundError, StateError, UnavailableError
-from feedline_server.data.listing import Listing, Progress
-from feedline_server.data.roots import Roots
-from feedline_server.data.snapshot import dump_snapshot, load_snapshot
+from feedline_server.data.listing.listing import Listing, Progress
+from feedline_server.data.listing.snapshot import dump_snapshot, load_snapshot
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.user_code import with_code

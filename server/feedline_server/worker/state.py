@@ -12,13 +12,13 @@ from collections.abc import Callable
 from feedline._service.rest import ControlPlane
 from feedline.errors import ArgumentError
 from feedline.v1 import worker_pb2 as wire
-from feedline_server.data.roots import Roots
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.program import Program
 from feedline_server.engine.core import Engine
 from feedline_server.engine.device import Gpu
 from feedline_server.engine.fair_share import FairQueue, LaunchTurns
 from feedline_server.graph.context import Task
-from feedline_server.ops.readers.cache import FileCache
+from feedline_server.ops.readers.fetch.cache import FileCache
 from feedline_server.worker.memory.budget import Budget, default_budget, mebibytes
 from feedline_server.worker.memory.call_buffers import Benches
 from feedline_server.worker.programs.versions import Versions

@@ -9,7 +9,7 @@ from typing import Any, Self
 from feedline._core.order import Sharding
 from feedline._graph.user_code import require_importable
 from feedline.errors import ArgumentError, StateError
-from feedline_server.data.listing import Listing
+from feedline_server.data.listing.listing import Listing
 from feedline_server.engine.compile.consumers import Consumers
 from feedline_server.engine.compile.reader_sync import align, require_equally_many
 from feedline_server.engine.compile.scopes import Scopes
@@ -18,7 +18,7 @@ from feedline_server.graph.declaration import Operator
 from feedline_server.graph.document import blaming, parse_document
 from feedline_server.graph.ragged import MAX_AXES, Spec, refuse_oversize
 from feedline_server.ops import operators
-from feedline_server.ops.audio.decoder import DecodeAudio
+from feedline_server.ops.audio.decoding.decoder import DecodeAudio
 from feedline_server.ops.external_source import ExternalSource
 from feedline_server.ops.random.base import RandomOperator
 from feedline_server.ops.readers.base import Reader

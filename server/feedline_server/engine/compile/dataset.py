@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from feedline.errors import DataError
-from feedline_server.data.comparison import have_one_layout
-from feedline_server.data.listing import Listing, Progress
-from feedline_server.data.roots import Roots
+from feedline_server.data.listing.comparison import have_one_layout
+from feedline_server.data.listing.listing import Listing, Progress
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.label_range import label_range_warnings
 from feedline_server.engine.compile.reader_sync import alignment_warnings
 from feedline_server.graph.document import blaming
 from feedline_server.ops.readers.base import Reader
-from feedline_server.ops.readers.summing import has_changed, with_checks
+from feedline_server.ops.readers.fetch.summing import has_changed, with_checks
 
 
 def list_dataset(

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from feedline.errors import ArgumentError, DataError
-from feedline_server.data.listing import Listing
-from feedline_server.data.pairing import first_out_of_step
+from feedline_server.data.listing.listing import Listing
+from feedline_server.data.listing.pairing import first_out_of_step
 from feedline_server.ops.readers.base import Reader
 
 

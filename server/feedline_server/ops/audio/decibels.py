@@ -8,7 +8,7 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Output, operator
 from feedline_server.graph.lowering import Lowering
 from feedline_server.graph.ragged import Spec
-from feedline_server.ops.axes import require_type
+from feedline_server.ops.common.axes import require_type
 from feedline_server.ops.constant import Held
 from feedline_server.ops.elementwise.arithmetic import Apply
 from feedline_server.ops.reductions.base import Reduce

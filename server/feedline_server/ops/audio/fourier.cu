@@ -1,8 +1,8 @@
 // The power of the Fourier transforms of a signal's frames, by the method of fourier.py.
 // A block takes FRAMES frames at a time through every pass, between two buffers. Those are in shared memory if
 // SHARED, and otherwise in `scratch`. SIZE is fixed by the graph, and as a constant it turns divisions into shifts.
-#include "../borders.cuh"
-#include "../memory.cuh"
+#include "../common/borders.cuh"
+#include "../common/memory.cuh"
 
 struct alignas(8) Point { float re, im; };
 

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numba import float32
 
-from feedline_server.ops.borders import fold
-from feedline_server.ops.native import copy_bytes, inner, native, pointer
-from feedline_server.ops.vectors import Memory, Total, Value, steps, vectorised
+from feedline_server.native.primitives import copy_bytes, inner, native, pointer
+from feedline_server.native.vectors import Memory, Total, Value, steps, vectorised
+from feedline_server.ops.common.borders import fold
 
 _LANES = 8
 

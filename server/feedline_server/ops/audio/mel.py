@@ -6,7 +6,7 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import refuse_rows
 from feedline_server.graph.declaration import Arg, Input, Output, operator
 from feedline_server.ops.audio.projection import Projection
-from feedline_server.ops.axes import numbered_axes
+from feedline_server.ops.common.axes import numbered_axes
 
 _MOST = 2**31 - 1
 # Slaney's scale is linear up to this frequency, which is so many mels, and then has 27 mels for each factor of 6.4.

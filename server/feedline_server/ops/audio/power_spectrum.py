@@ -6,7 +6,7 @@ from feedline_server.graph.context import Batch, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.audio.jobs import in_jobs
-from feedline_server.ops.axes import numbered_axes, require_type
+from feedline_server.ops.common.axes import numbered_axes, require_type
 
 # What NumPy's transform and its temporaries take for each result, at the most.
 _WORKING_BYTES = 256

@@ -1,5 +1,5 @@
 // Takes a share of each value away from the next. `before` is the place of the one before the first, or -1 for none.
-#include "../groups.cuh"
+#include "../common/groups.cuh"
 
 extern "C" __global__ void subtract_previous(const Sample* __restrict__ samples, long long before) {
   const Sample& sample = samples[blockIdx.x];

@@ -11,9 +11,9 @@ from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Ker
 from feedline_server.graph.kernel import Kernel, Stream, table_of
 from feedline_server.graph.lowering import Lowering
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
+from feedline_server.native.primitives import native, pointer
 from feedline_server.ops.cast import as_type
-from feedline_server.ops.groups import THREADS, by_groups, group_width
-from feedline_server.ops.native import native, pointer
+from feedline_server.ops.common.groups import THREADS, by_groups, group_width
 
 # The place of the value that stands before the first, or -1 for a zero.
 _BEFORE = {"zero": -1, "clamp": 0, "reflect": 1}

@@ -1,5 +1,5 @@
 // Multiplies the middle one of a sample's three axes by a matrix. A thread works out one result at a time.
-#include "../memory.cuh"
+#include "../common/memory.cuh"
 
 struct Row { long long first, count, weights; };
 

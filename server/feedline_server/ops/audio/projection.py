@@ -12,9 +12,9 @@ from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import KernelOperator, Plan
 from feedline_server.graph.kernel import Kernel, Stream, grid_for, table_of
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec, refuse_oversize
-from feedline_server.ops.axes import require_type
-from feedline_server.ops.groups import THREADS
-from feedline_server.ops.native import native, pointer
+from feedline_server.native.primitives import native, pointer
+from feedline_server.ops.common.axes import require_type
+from feedline_server.ops.common.groups import THREADS
 
 _RESULTS_A_JOB = 4 * THREADS
 

@@ -13,11 +13,11 @@ from feedline_server.graph.kernel import Kernel, Stream, grid_for, table_of
 from feedline_server.graph.lowering import Lowering
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.ops.audio import sinc
-from feedline_server.ops.axes import require_type
 from feedline_server.ops.cast import as_type
+from feedline_server.ops.common.axes import require_type
+from feedline_server.ops.common.groups import THREADS
 from feedline_server.ops.constant import Held
 from feedline_server.ops.elementwise.arithmetic import Apply
-from feedline_server.ops.groups import THREADS
 
 _TYPES = ["float32", "int8", "uint8", "int16", "uint16", "int32", "uint32"]
 # Enough that loading the filter's table is a small part of a block's work.

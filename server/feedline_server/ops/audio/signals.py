@@ -3,7 +3,7 @@
 import numpy as np
 
 from feedline_server.graph.context import refuse_rows
-from feedline_server.ops.axes import shown
+from feedline_server.ops.common.axes import shown
 
 
 def mono_lengths(shapes: np.ndarray) -> np.ndarray:

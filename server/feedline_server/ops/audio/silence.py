@@ -8,10 +8,10 @@ from numba import float32, int64
 from feedline_server.graph.context import Batch, as_single, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Ragged, Spec
+from feedline_server.native.primitives import inner, native, pointer
 from feedline_server.ops.audio.jobs import in_jobs
 from feedline_server.ops.audio.signals import mono_lengths
-from feedline_server.ops.axes import INTEGERS, require_type
-from feedline_server.ops.native import inner, native, pointer
+from feedline_server.ops.common.axes import INTEGERS, require_type
 
 _LONGEST = 2**31 - 1
 _INFINITY = 0x7FF << 52

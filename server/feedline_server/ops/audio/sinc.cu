@@ -1,5 +1,5 @@
 // Resampling by the filters of sinc.py. A thread works out one value at a time.
-#include "../memory.cuh"
+#include "../common/memory.cuh"
 
 __device__ float low_pass_at(const float* __restrict__ low_pass, float place) {
   place = fminf(fabsf(place), LOBES * LOW_PASS_POINTS);

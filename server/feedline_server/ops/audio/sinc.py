@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import float32
 
-from feedline_server.compiling import jitable
 from feedline_server.graph.declaration import Arg
-from feedline_server.ops.native import inner, native, pointer
-from feedline_server.ops.vectors import Memory, Total, Value, steps, vectorised
+from feedline_server.native.compiling import jitable
+from feedline_server.native.primitives import inner, native, pointer
+from feedline_server.native.vectors import Memory, Total, Value, steps, vectorised
 
 PHASES = 32  # the table's points between two values of the input
 LOW_PASS_POINTS = 512  # in each lobe

@@ -11,11 +11,11 @@ from feedline_server.graph.context import Batch, as_single, refuse_rows
 from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
 from feedline_server.graph.kernel import Kernel, Stream, grid_for
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
-from feedline_server.ops import borders
 from feedline_server.ops.audio.fourier import Transform, transform_frames
 from feedline_server.ops.audio.signals import mono_lengths
-from feedline_server.ops.axes import require_type
-from feedline_server.ops.groups import THREADS
+from feedline_server.ops.common import borders
+from feedline_server.ops.common.axes import require_type
+from feedline_server.ops.common.groups import THREADS
 
 _LONGEST = 1 << 22
 # Two buffers of so many points take 36 KiB of a block's 48 KiB of shared memory.

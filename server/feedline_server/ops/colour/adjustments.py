@@ -7,7 +7,7 @@ import numpy as np
 from feedline_server.graph.context import PerSample
 from feedline_server.graph.declaration import Arg, Input, Output, operator
 from feedline_server.ops.colour.matrix import ColourMatrix
-from feedline_server.ops.pieces import Cutting
+from feedline_server.ops.common.pieces import Cutting
 
 _TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.321], [0.211, -0.523, 0.311]])
 # In RGB: what keeps a pixel's luma, what keeps its chroma, and what turns its chroma by a right angle.

@@ -1,6 +1,6 @@
 // Histogram equalization in two launches. A block has a thread for each of the LEVELS, and a job is up to PIXELS pixels
 // and CHANNELS channels of one plane. equalize.py gives the rule.
-#include "../memory.cuh"
+#include "../common/memory.cuh"
 
 struct Job {
   long long first, stride;  // in elements of the sample

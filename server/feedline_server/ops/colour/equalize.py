@@ -9,14 +9,14 @@ import numpy as np
 from numba import uint8
 
 from feedline.errors import ArgumentError
-from feedline_server.compiling import jit
 from feedline_server.graph.context import Batch, refuse_rows
 from feedline_server.graph.declaration import Input, KernelOperator, Output, Plan, operator
 from feedline_server.graph.kernel import Kernel, Stream, grid_for
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
-from feedline_server.ops.axes import one_of, require_type
-from feedline_server.ops.native import inner, native, pointer
-from feedline_server.ops.pieces import Cutting, Pieces
+from feedline_server.native.compiling import jit
+from feedline_server.native.primitives import inner, native, pointer
+from feedline_server.ops.common.axes import one_of, require_type
+from feedline_server.ops.common.pieces import Cutting, Pieces
 
 _LAYOUTS = ("HW", "HWC", "CHW", "FHW", "FHWC", "FCHW")
 _LEVELS = 256

@@ -1,6 +1,6 @@
 // Multiplies each pixel of BEFORE channels by a matrix, giving AFTER channels. matrix.py plans it.
-#include "../convert.cuh"
-#include "../memory.cuh"
+#include "../common/convert.cuh"
+#include "../common/memory.cuh"
 
 struct Matrix {
   float rows[AFTER][BEFORE + 1];

@@ -11,12 +11,12 @@ from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import KernelOperator, Plan
 from feedline_server.graph.kernel import Kernel, Stream, grid_for
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
-from feedline_server.ops.axes import require_type
-from feedline_server.ops.floats import SINGLE, converter, move
-from feedline_server.ops.groups import THREADS, group_width
-from feedline_server.ops.native import native
-from feedline_server.ops.pieces import Cutting, Pieces, check_arguments
-from feedline_server.ops.vectors import Memory, Value, interleaved, steps, vectorised
+from feedline_server.native.floats import SINGLE, converter, move
+from feedline_server.native.primitives import native
+from feedline_server.native.vectors import Memory, Value, interleaved, steps, vectorised
+from feedline_server.ops.common.axes import require_type
+from feedline_server.ops.common.groups import THREADS, group_width
+from feedline_server.ops.common.pieces import Cutting, Pieces, check_arguments
 
 _LANES = 8
 # Elements at a time on the CPU. Their floats, before and after, take 24 KiB.

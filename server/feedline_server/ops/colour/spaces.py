@@ -6,7 +6,7 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.declaration import Arg, Input, Output, operator
 from feedline_server.graph.document import Node
 from feedline_server.ops.colour.matrix import ColourMatrix
-from feedline_server.ops.pieces import Cutting
+from feedline_server.ops.common.pieces import Cutting
 
 # ITU-R BT.601. Each acts on a pixel with a 1 appended, and keeps that 1.
 _FROM_RGB = {

@@ -1,5 +1,5 @@
 // Stores an 8-bit RGB pixel in the colour space COLOURS and the type Out, by the rules of colours.py.
-#include "../convert.cuh"
+#include "../common/convert.cuh"
 
 struct Rgb { int red, green, blue; };
 

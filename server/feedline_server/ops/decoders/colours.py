@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from feedline_server.ops.convert import convert
+from feedline_server.ops.common.convert import convert
 
 # ITU-R BT.601. The gray weights are in 16-bit fixed point, as Pillow has them.
 _GRAY = np.array([19595, 38470, 7471], np.int64)

@@ -4,8 +4,8 @@ import numpy as np
 
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.decoders.colours import PIXELS_AT_ONCE, recolour
-from feedline_server.ops.decoders.cpu_jpeg.window import decode_jpegs
 from feedline_server.ops.decoders.formats.source import OWN_CHANNELS
+from feedline_server.ops.decoders.jpeg.cpu.window import decode_jpegs
 from feedline_server.ops.decoders.jpeg.header import OTHER
 from feedline_server.ops.decoders.jpeg.verdicts import COMPLETE, refuse_damaged
 from feedline_server.ops.decoders.library import decode_window

@@ -13,8 +13,8 @@ import numpy as np
 from feedline_server.graph.context import Batch, SampleError
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged
+from feedline_server.ops.decoders.jpeg.gpu.launch import queue_decoding, scratch_bytes
 from feedline_server.ops.decoders.jpeg.header import BASELINE
-from feedline_server.ops.decoders.jpeg.launch import queue_decoding, scratch_bytes
 from feedline_server.ops.decoders.jpeg.layout import lay_out
 from feedline_server.ops.decoders.jpeg.verdicts import COMPLETE, refuse_damaged
 from feedline_server.ops.decoders.on_cpu import decode_on_cpu

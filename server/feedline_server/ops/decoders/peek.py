@@ -5,7 +5,7 @@ import numpy as np
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Ragged, Spec
-from feedline_server.ops.convert import convert
+from feedline_server.ops.common.convert import convert
 from feedline_server.ops.decoders.pictures import channels_of, read_headers, require_files
 
 

@@ -12,7 +12,7 @@ from llvmlite import binding
 from numba import int32, int64, types, uint64, uintp
 
 from feedline_server.graph.ragged import Ragged
-from feedline_server.ops.native import inner, native
+from feedline_server.native.primitives import inner, native
 
 
 def _link_zlib() -> bool:

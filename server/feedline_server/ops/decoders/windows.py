@@ -8,7 +8,7 @@ import numpy as np
 from feedline_server.graph.context import Batch, refuse_rows
 from feedline_server.graph.declaration import Input, Needs, operator
 from feedline_server.graph.ragged import Spec
-from feedline_server.ops.axes import shown, with_rank
+from feedline_server.ops.common.axes import shown, with_rank
 from feedline_server.ops.decoders.image import ImageDecoder
 from feedline_server.ops.gather.slice import Slice
 from feedline_server.ops.image.window import CropWindow, require_fit

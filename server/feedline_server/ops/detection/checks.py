@@ -7,7 +7,7 @@ import numpy as np
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import SampleError, refuse_rows
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.axes import one_of, require_type, shown
+from feedline_server.ops.common.axes import one_of, require_type, shown
 
 
 def require_table(spec: Spec, widths: Sequence[int], items: str = "boxes") -> None:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline_server.data.keys import hashed
-from feedline_server.ops.native import inner, native
+from feedline_server.data.order.rng import hashed
+from feedline_server.native.primitives import inner, native
 
 # A ratio that was just imposed must pass, whatever the rounding.
 _SLACK = 1 + 1e-6

@@ -9,10 +9,10 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, as_single
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.axes import require_type
+from feedline_server.native.primitives import copy_bytes, inner, native
+from feedline_server.ops.common.axes import require_type
 from feedline_server.ops.detection.checks import refuse_boxes, require_label_for_each, require_table, width_of, written
-from feedline_server.ops.native import copy_bytes, inner, native
-from feedline_server.ops.readers.background import in_runs
+from feedline_server.ops.readers.fetch.background import in_runs
 
 
 @operator("box_encoder")

@@ -6,8 +6,8 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.axes import require_type, shown
-from feedline_server.ops.convert import convert
+from feedline_server.ops.common.axes import require_type, shown
+from feedline_server.ops.common.convert import convert
 from feedline_server.ops.detection.checks import require_table, width_of
 
 # Coordinates pass through a few 64-bit arrays.

@@ -10,7 +10,7 @@ from feedline_server.graph.declaration import KernelOperator, Plan
 from feedline_server.graph.document import Node, blaming
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
-from feedline_server.ops.axes import dense_strides, shown, with_rank
+from feedline_server.ops.common.axes import dense_strides, shown, with_rank
 from feedline_server.ops.elementwise.expression import Access, Broadcast, Expression, Term
 from feedline_server.ops.elementwise.on_cpu import evaluate_on_cpu
 from feedline_server.ops.elementwise.on_gpu import evaluate_on_gpu

@@ -1,6 +1,6 @@
 // Evaluates one expression, which on_gpu.py writes from the formulas of functions.py.
-#include "../convert.cuh"
-#include "../groups.cuh"
+#include "../common/convert.cuh"
+#include "../common/groups.cuh"
 
 using boolean = bool;
 using uint8 = unsigned char;

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.ops.axes import INTEGERS, require_type
+from feedline_server.ops.common.axes import INTEGERS, require_type
 
 _FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(np.bool_)
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from feedline_server.compiling import cfunc
 from feedline_server.graph.ragged import Ragged
-from feedline_server.ops.boxes import copy_box
+from feedline_server.native.compiling import cfunc
+from feedline_server.native.primitives import LOOP, call_loop, compiled_once, native
+from feedline_server.native.strided_copy import copy_box
 from feedline_server.ops.elementwise.expression import Access, Broadcast, Expression, type_name
 from feedline_server.ops.elementwise.scalars import NAMES
-from feedline_server.ops.native import LOOP, call_loop, compiled_once, native
 
 # Elements. A few operands of this many stay in the first two caches.
 _BLOCK = 4096

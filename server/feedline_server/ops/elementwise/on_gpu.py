@@ -7,8 +7,8 @@ import numpy as np
 
 from feedline_server.graph.kernel import Kernel, Launch, Stream, once_a_plan, table_of
 from feedline_server.graph.ragged import DeviceRagged
+from feedline_server.ops.common.groups import THREADS, by_groups, group_width
 from feedline_server.ops.elementwise.expression import Access, Broadcast, Expression, type_name
-from feedline_server.ops.groups import THREADS, by_groups, group_width
 
 _FILE = Path(__file__).with_name("expression.cu")
 

@@ -10,8 +10,8 @@ from numba import int64, types, uint64
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from feedline_server.compiling import jitable
-from feedline_server.ops import native
+from feedline_server.native import primitives
+from feedline_server.native.compiling import jitable
 
 _inlined = jitable(error_model="numpy")
 
@@ -92,7 +92,8 @@ NAMES: dict[str, Any] = {
     **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "fmod")},
     **{name: _from_libm(name) for name in ("cbrt", "log2")},
     **{
-        name: getattr(native, name) for name in ("pointer", "round_half_away", "from_half", "to_half", "double_to_half")
+        name: getattr(primitives, name)
+        for name in ("pointer", "round_half_away", "from_half", "to_half", "double_to_half")
     },
     **{function.__name__: function for function in _OWN},
 }

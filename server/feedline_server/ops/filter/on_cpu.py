@@ -8,10 +8,10 @@ from numba import float32, int8, int16, types, uint8, uint16
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from feedline_server.compiling import jit
-from feedline_server.ops.borders import fold
+from feedline_server.native.compiling import jit
+from feedline_server.native.primitives import copy_bytes, from_half, native, pointer, to_half
+from feedline_server.ops.common.borders import fold
 from feedline_server.ops.filter.parts import TYPES
-from feedline_server.ops.native import copy_bytes, from_half, native, pointer, to_half
 
 # Sums that stay in registers through all of the taps: eight vectors of AVX2.
 RUN = 64

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from feedline_server.graph.kernel import Kernel, Stream, grid_for, once_a_plan
-from feedline_server.ops import borders
+from feedline_server.ops.common import borders
 from feedline_server.ops.filter.parts import Parts
 
 _THREADS = 256

@@ -12,9 +12,9 @@ from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Ker
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.lowering import Lowering
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
-from feedline_server.ops.axes import require_type, shown, with_rank
-from feedline_server.ops.borders import BORDERS, CONSTANT
 from feedline_server.ops.cast import as_type
+from feedline_server.ops.common.axes import require_type, shown, with_rank
+from feedline_server.ops.common.borders import BORDERS, CONSTANT
 from feedline_server.ops.filter.on_cpu import filter_on_cpu
 from feedline_server.ops.filter.on_gpu import filter_on_gpu
 from feedline_server.ops.filter.parts import TYPES, Parts

@@ -1,8 +1,8 @@
 // What both filter kernels share. A row of a Part (parts.py) holds its pixels' channels interleaved, and a column is a
 // place in that row. A block gives a tile of DEPTH planes, in which each thread has ROWS rows of COLUMNS columns.
-#include "../borders.cuh"
-#include "../convert.cuh"
-#include "../memory.cuh"
+#include "../common/borders.cuh"
+#include "../common/convert.cuh"
+#include "../common/memory.cuh"
 
 constexpr int TILE_ROWS = THREADS / 32 * ROWS, TILE_COLUMNS = 32 * COLUMNS;
 

@@ -8,10 +8,10 @@ import numpy as np
 from feedline_server.graph.declaration import Input, KernelOperator, Output
 from feedline_server.graph.kernel import Kernel, Stream, table_of
 from feedline_server.graph.ragged import DeviceRagged, Ragged
-from feedline_server.ops import borders
+from feedline_server.ops.common import borders
+from feedline_server.ops.common.groups import THREADS, by_groups
 from feedline_server.ops.gather.on_cpu import gather_on_cpu
 from feedline_server.ops.gather.window import Window
-from feedline_server.ops.groups import THREADS, by_groups
 
 _INSIDE = -1
 

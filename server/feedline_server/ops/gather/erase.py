@@ -8,8 +8,8 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, Plan, operator
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.axes import dense_strides, named_axes, numbered_axes
-from feedline_server.ops.convert import truncate
+from feedline_server.ops.common.axes import dense_strides, named_axes, numbered_axes
+from feedline_server.ops.common.convert import truncate
 from feedline_server.ops.gather.base import Gather
 from feedline_server.ops.gather.window import Window, channel_axis
 

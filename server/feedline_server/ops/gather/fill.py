@@ -10,8 +10,8 @@ from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Output, Plan, operator
 from feedline_server.graph.lowering import Lowering
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.axes import dense_strides, fitting_layout, shapes_from, shown, with_rank
 from feedline_server.ops.cast import as_type
+from feedline_server.ops.common.axes import dense_strides, fitting_layout, shapes_from, shown, with_rank
 from feedline_server.ops.constant import Held
 from feedline_server.ops.gather.base import Gather
 from feedline_server.ops.gather.window import Window

@@ -1,6 +1,6 @@
 // Carries out a Window (window.py) on elements of the size of T.
-#include "../borders.cuh"
-#include "../groups.cuh"
+#include "../common/borders.cuh"
+#include "../common/groups.cuh"
 
 constexpr int RANK = sizeof(Sample::extents) / sizeof(long long);
 

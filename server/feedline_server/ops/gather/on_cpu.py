@@ -3,11 +3,11 @@
 import numpy as np
 
 from feedline_server.graph.ragged import Ragged
-from feedline_server.ops.axes import dense_strides
-from feedline_server.ops.borders import CONSTANT, fold
-from feedline_server.ops.boxes import copy_box
+from feedline_server.native.primitives import copy_bytes, native
+from feedline_server.native.strided_copy import copy_box
+from feedline_server.ops.common.axes import dense_strides
+from feedline_server.ops.common.borders import CONSTANT, fold
 from feedline_server.ops.gather.window import Window
-from feedline_server.ops.native import copy_bytes, native
 
 
 def gather_on_cpu(window: Window, source: Ragged, out: Ragged) -> None:

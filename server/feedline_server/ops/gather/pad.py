@@ -7,8 +7,8 @@ import numpy as np
 from feedline_server.graph.context import Batch, PerSample
 from feedline_server.graph.declaration import Arg, Plan, operator
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.axes import chosen_axes
-from feedline_server.ops.convert import truncate
+from feedline_server.ops.common.axes import chosen_axes
+from feedline_server.ops.common.convert import truncate
 from feedline_server.ops.gather.base import Gather
 from feedline_server.ops.gather.window import Window
 

@@ -9,10 +9,10 @@ from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Needs, Output, Plan, operator
 from feedline_server.graph.lowering import Lowering
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.axes import chosen_axes, shown
-from feedline_server.ops.borders import BORDERS, CONSTANT
 from feedline_server.ops.cast import as_type
-from feedline_server.ops.convert import round_half_away, truncate
+from feedline_server.ops.common.axes import chosen_axes, shown
+from feedline_server.ops.common.borders import BORDERS, CONSTANT
+from feedline_server.ops.common.convert import round_half_away, truncate
 from feedline_server.ops.gather.base import Gather
 from feedline_server.ops.gather.window import Window, channel_axis
 

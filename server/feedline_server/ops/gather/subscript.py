@@ -9,7 +9,7 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, Input, Needs, Plan, operator
 from feedline_server.graph.ragged import MAX_AXES, Extents, Spec
-from feedline_server.ops.axes import dense_strides
+from feedline_server.ops.common.axes import dense_strides
 from feedline_server.ops.gather.base import Gather
 from feedline_server.ops.gather.window import Window
 

@@ -4,7 +4,7 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Plan, operator
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.axes import dense_strides, fitting_layout
+from feedline_server.ops.common.axes import dense_strides, fitting_layout
 from feedline_server.ops.gather.base import Gather
 from feedline_server.ops.gather.window import Window
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.ops.axes import dense_strides, with_rank
-from feedline_server.ops.borders import CONSTANT
+from feedline_server.ops.common.axes import dense_strides, with_rank
+from feedline_server.ops.common.borders import CONSTANT
 
 
 @dataclass(frozen=True)

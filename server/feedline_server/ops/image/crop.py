@@ -7,7 +7,7 @@ import numpy as np
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, operator
-from feedline_server.ops.convert import convert
+from feedline_server.ops.common.convert import convert
 from feedline_server.ops.image.base import ImageOperator, Stage
 from feedline_server.ops.image.mapping import CHANNEL, SPATIAL, Mapping
 from feedline_server.ops.image.window import CropWindow, require_fit

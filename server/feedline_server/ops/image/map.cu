@@ -8,7 +8,7 @@
 //   ONLY_TRIANGLES               every filter is the triangle, which takes the switch out of the inner loop
 //   GROUP                        how many channels are summed at once, in registers
 //   Offset, INTERLEAVED          a type that holds any offset within a sample; whether source channels are adjacent
-#include "../convert.cuh"
+#include "../common/convert.cuh"
 
 struct Tone { float mean, gain, fill; };
 

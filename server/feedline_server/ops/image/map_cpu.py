@@ -7,7 +7,7 @@ all their arithmetic and conversions. Other types are finished by NumPy, a sampl
 import numpy as np
 
 from feedline_server.graph.ragged import Ragged
-from feedline_server.ops.convert import convert
+from feedline_server.ops.common.convert import convert
 from feedline_server.ops.image import map_loops
 from feedline_server.ops.image.mapping import CHANNEL, FRAME, SPATIAL, MapParams
 

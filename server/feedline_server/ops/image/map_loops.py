@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numba import uint64
 
+from feedline_server.native.primitives import inner, native
+from feedline_server.native.vectors import Memory, Total, Value, joined, steps, vectorised
 from feedline_server.ops.image.mapping import CHANNEL, CUBIC, FRAME, GAUSSIAN, LANCZOS, NEAREST, WIDTH, support_of
-from feedline_server.ops.native import inner, native
-from feedline_server.ops.vectors import Memory, Total, Value, joined, steps, vectorised
 
 _FILL, _ADDED_CHANNEL = 256, 257
 # Rows that the horizontal pass takes together, since they share its weights; and the channels that it takes together.

@@ -16,8 +16,8 @@ import numpy as np
 
 from feedline_server.graph.kernel import copied
 from feedline_server.graph.ragged import Extents
-from feedline_server.ops.convert import convert
-from feedline_server.ops.native import brief, inner
+from feedline_server.native.primitives import brief, inner
+from feedline_server.ops.common.convert import convert
 
 AXES = "FDHWC"
 FRAME, DEPTH, HEIGHT, WIDTH, CHANNEL = range(5)

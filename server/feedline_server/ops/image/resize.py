@@ -10,7 +10,7 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Operator, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.convert import round_half_away
+from feedline_server.ops.common.convert import round_half_away
 from feedline_server.ops.image.base import refuse_huge
 from feedline_server.ops.image.mapping import CHANNEL, HEIGHT, SPATIAL, Mapping, to_five_axes
 from feedline_server.ops.image.resample import Resampler

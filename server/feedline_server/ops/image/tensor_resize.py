@@ -9,8 +9,8 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, as_single, refuse_rows
 from feedline_server.graph.declaration import Arg, Input, Output, Plan, operator
 from feedline_server.graph.ragged import Extents, Spec, refuse_oversize
-from feedline_server.ops.axes import named_axes, numbered_axes, shown
-from feedline_server.ops.convert import round_half_away
+from feedline_server.ops.common.axes import named_axes, numbered_axes, shown
+from feedline_server.ops.common.convert import round_half_away
 from feedline_server.ops.image.base import refuse_huge
 from feedline_server.ops.image.mapping import AXES, Mapping
 from feedline_server.ops.image.resample import Resampling

@@ -5,7 +5,7 @@ import numpy as np
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, Operator
-from feedline_server.ops.convert import round_half_away
+from feedline_server.ops.common.convert import round_half_away
 from feedline_server.ops.image.base import refuse_huge
 
 

@@ -1,5 +1,5 @@
 // Joins the inputs of each sample. Sizes count units of UNIT bytes, and a Piece's `end` is its end within a row.
-#include "../memory.cuh"
+#include "../common/memory.cuh"
 
 // The piece that holds a column of the row.
 __device__ inline int piece_at(const Piece* pieces, int count, long long column) {

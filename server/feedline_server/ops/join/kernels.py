@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from feedline_server.graph.kernel import Kernel, Stream, grid_for, table_of
-from feedline_server.ops.boxes import copy_items
-from feedline_server.ops.native import native
+from feedline_server.native.primitives import native
+from feedline_server.native.strided_copy import copy_items
 
 _FILE = Path(__file__).with_name("join.cu")
 _THREADS = 256

@@ -9,7 +9,7 @@ from feedline_server.graph.context import Batch, refuse_rows
 from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
-from feedline_server.ops.axes import layout_with, named_axes, numbered_axes, one_letter, shown
+from feedline_server.ops.common.axes import layout_with, named_axes, numbered_axes, one_letter, shown
 from feedline_server.ops.join.kernels import join_on_cpu, join_on_gpu
 
 

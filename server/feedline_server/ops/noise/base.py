@@ -9,9 +9,9 @@ from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Input, KernelOperator, Output, Plan
 from feedline_server.graph.kernel import Kernel, Stream, copied, table_of
 from feedline_server.graph.ragged import DeviceRagged, Extents, Spec, Stored
-from feedline_server.ops.axes import INTEGERS, require_type
-from feedline_server.ops.floats import DOUBLE, SINGLE, converter
-from feedline_server.ops.groups import THREADS, by_groups
+from feedline_server.native.floats import DOUBLE, SINGLE, converter
+from feedline_server.ops.common.axes import INTEGERS, require_type
+from feedline_server.ops.common.groups import THREADS, by_groups
 from feedline_server.ops.random.base import RandomOperator
 
 # Elements at a time on the CPU, which stay in the first cache.

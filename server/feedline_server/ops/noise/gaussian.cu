@@ -1,6 +1,6 @@
 // noise.gaussian. gaussian.py explains the steps.
-#include "../convert.cuh"
-#include "../groups.cuh"
+#include "../common/convert.cuh"
+#include "../common/groups.cuh"
 #include "hash.cuh"
 
 constexpr int ROOT_OF_A_HALF = 0x3F3504F3;

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numba import float32, int32, uint64
 
-from feedline_server.compiling import jit
-from feedline_server.data.keys import hashed
+from feedline_server.data.order.rng import hashed
 from feedline_server.graph.context import Batch, PerSample
 from feedline_server.graph.declaration import Arg, operator
 from feedline_server.graph.ragged import Extents, Ragged
-from feedline_server.ops.floats import move
-from feedline_server.ops.native import native
+from feedline_server.native.compiling import jit
+from feedline_server.native.floats import move
+from feedline_server.native.primitives import native
 from feedline_server.ops.noise.base import RUN, Noise, placed, through_floats
 
 _ROOT_OF_A_HALF = 0x3F3504F3  # as the bits of a float32

@@ -1,4 +1,4 @@
-// The hash of data/keys.py.
+// The hash of data/order/rng.py.
 
 __device__ inline unsigned long long hash(unsigned long long key, unsigned long long counter) {
   unsigned long long z = key + (counter + 1) * 0x9E3779B97F4A7C15ull;

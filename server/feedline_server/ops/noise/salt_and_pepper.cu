@@ -1,5 +1,5 @@
 // noise.salt_and_pepper. All channels of a pixel make the same draw.
-#include "../groups.cuh"
+#include "../common/groups.cuh"
 #include "hash.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) salt_and_pepper_noise(const Sample* __restrict__ samples) {

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from numba import uint64
 
-from feedline_server.data.keys import hashed
+from feedline_server.data.order.rng import hashed
 from feedline_server.graph.context import Batch, PerSample
 from feedline_server.graph.declaration import Arg, operator
 from feedline_server.graph.ragged import Extents, Ragged
-from feedline_server.ops.convert import truncate
-from feedline_server.ops.native import copy_bytes, native, pointer
+from feedline_server.native.primitives import copy_bytes, native, pointer
+from feedline_server.ops.common.convert import truncate
 from feedline_server.ops.noise.base import Noise, placed
 
 

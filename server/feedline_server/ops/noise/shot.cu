@@ -1,6 +1,6 @@
 // noise.shot. shot.py explains the steps and the constants.
-#include "../convert.cuh"
-#include "../groups.cuh"
+#include "../common/convert.cuh"
+#include "../common/groups.cuh"
 #include "hash.cuh"
 
 constexpr int LARGE_RATE = 10, MOST_TURNS = 100;

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numba import uint64
 
-from feedline_server.data.keys import hashed
+from feedline_server.data.order.rng import hashed
 from feedline_server.graph.context import Batch, PerSample
 from feedline_server.graph.declaration import Arg, operator
 from feedline_server.graph.ragged import Extents, Ragged
-from feedline_server.ops.floats import move
-from feedline_server.ops.native import copy_bytes, inner, native
+from feedline_server.native.floats import move
+from feedline_server.native.primitives import copy_bytes, inner, native
 from feedline_server.ops.noise.base import RUN, Noise, placed, through_floats
 
 # The rejection method holds from this rate on.

@@ -7,7 +7,7 @@ import numpy as np
 from feedline_server.graph.context import Batch, PerSample, as_single, refuse_rows
 from feedline_server.graph.declaration import Arg, Ignored, Input, Output, Plan, operator
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.convert import truncate
+from feedline_server.ops.common.convert import truncate
 from feedline_server.ops.gather.base import Gather
 from feedline_server.ops.gather.window import Window, channel_axis
 from feedline_server.ops.image.base import refuse_huge

@@ -1,5 +1,5 @@
 // Lays pieces on a canvas of zeros, in elements of the size of T. A later piece covers an earlier one.
-#include "../groups.cuh"
+#include "../common/groups.cuh"
 
 extern "C" __global__ void collage(const Sample* __restrict__ samples, const Piece* __restrict__ pieces,
                                    long long piece_count) {

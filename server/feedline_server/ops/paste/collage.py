@@ -8,9 +8,9 @@ import numpy as np
 
 from feedline_server.graph.kernel import Kernel, Stream, table_of
 from feedline_server.graph.ragged import DeviceRagged, Ragged, Stored
-from feedline_server.ops.boxes import copy_items
-from feedline_server.ops.groups import THREADS, by_groups
-from feedline_server.ops.native import native
+from feedline_server.native.primitives import native
+from feedline_server.native.strided_copy import copy_items
+from feedline_server.ops.common.groups import THREADS, by_groups
 from feedline_server.ops.paste.planes import clear_bytes
 
 # All but `top` and `height` count elements. The first three are in the source, and the rest on the canvas.

@@ -1,5 +1,5 @@
 // Clears the squares of a grid, in elements of the size of T. grid.py says what a phase is.
-#include "../groups.cuh"
+#include "../common/groups.cuh"
 
 using Phase = unsigned long long;
 

@@ -13,8 +13,8 @@ from feedline_server.graph.context import Batch, PerSample
 from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
 from feedline_server.graph.kernel import Kernel, Stream, table_of
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
-from feedline_server.ops.groups import THREADS, by_groups, group_width
-from feedline_server.ops.native import copy_bytes, native
+from feedline_server.native.primitives import copy_bytes, native
+from feedline_server.ops.common.groups import THREADS, by_groups, group_width
 from feedline_server.ops.paste.planes import as_planes, clear_bytes, height_axis
 
 # In tiles. It puts a pixel that lies on an edge beyond that edge, however the arguments were rounded.

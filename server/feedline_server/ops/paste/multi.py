@@ -11,8 +11,8 @@ from feedline_server.graph.document import Node
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.lowering import Lowering
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec, refuse_oversize
-from feedline_server.ops.axes import shown
 from feedline_server.ops.cast import as_type
+from feedline_server.ops.common.axes import shown
 from feedline_server.ops.paste.collage import Collage, collage_on_cpu, collage_on_gpu
 from feedline_server.ops.paste.planes import as_planes, height_axis, image_layout
 

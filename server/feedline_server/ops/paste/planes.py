@@ -3,7 +3,7 @@
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.ops.native import inner, pointer
+from feedline_server.native.primitives import inner, pointer
 
 _ASSUMED = {2: "HW", 3: "HWC", 4: "FHWC"}
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from feedline_server.data import keys
+from feedline_server.data.order import rng
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Operator
 
@@ -19,5 +19,5 @@ class RandomOperator(Operator):
 
     def sample_keys(self, batch: Batch) -> np.ndarray:
         task = batch.task
-        seed, stream = (task.seed, self.ordinal) if self.seed < 0 else (self.seed, keys.OWN_SEED_STREAM)
-        return keys.derive(keys.epoch_keys(seed, stream, task.epochs), task.positions)
+        seed, stream = (task.seed, self.ordinal) if self.seed < 0 else (self.seed, rng.OWN_SEED_STREAM)
+        return rng.derive(rng.epoch_keys(seed, stream, task.epochs), task.positions)

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from feedline_server.data import keys
+from feedline_server.data.order import rng
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, operator
 from feedline_server.ops.random.distributions import Distribution, standard_normal
@@ -30,7 +30,7 @@ class Beta(Distribution):
         # Each gamma variate has a key of its own, so that one's retries cannot shift another's draws.
         places = np.arange(2 * counts.sum()) - np.repeat(2 * (counts.cumsum() - counts), 2 * counts)
         parameters = np.repeat(self._parameters(batch), counts, axis=0).ravel()
-        first, second = _log_gamma(keys.derive(np.repeat(sample_keys, 2 * counts), places), parameters).reshape(-1, 2).T
+        first, second = _log_gamma(rng.derive(np.repeat(sample_keys, 2 * counts), places), parameters).reshape(-1, 2).T
         return np.exp(-np.logaddexp(0, second - first))
 
     def _parameters(self, batch: Batch | None) -> np.ndarray:
@@ -47,11 +47,11 @@ def _log_gamma(own_keys: np.ndarray, shapes: np.ndarray) -> np.ndarray:
 
     The method is Marsaglia and Tsang's (2000), for shape + 1. It accepts over 98% of its candidates.
     """
-    result = np.log1p(-keys.uniform(own_keys, 1)) / shapes
+    result = np.log1p(-rng.uniform(own_keys, 1)) / shapes
     pending = np.arange(len(shapes))
     for attempt in itertools.count(1):
-        attempt_keys = keys.derive(own_keys[pending], np.full(len(pending), attempt))
-        radius, angle, luck = keys.uniform(attempt_keys, 3).reshape(-1, 3).T
+        attempt_keys = rng.derive(own_keys[pending], np.full(len(pending), attempt))
+        radius, angle, luck = rng.uniform(attempt_keys, 3).reshape(-1, 3).T
         normal, centre = standard_normal(radius, angle), shapes[pending] + 2 / 3
         step = normal / np.sqrt(9 * centre)
         with np.errstate(invalid="ignore", divide="ignore"):

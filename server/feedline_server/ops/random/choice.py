@@ -3,7 +3,7 @@
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.data import keys
+from feedline_server.data.order import rng
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, Input, Needs, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
@@ -44,7 +44,7 @@ class Choice(ShapedDraws):
         items, lengths = inputs[0], _lengths(inputs[0])
         out = self.room(batch, items.dtype, inputs[1:])
         rows = np.repeat(np.arange(len(batch)), out.counts)
-        fractions = keys.uniform(self.sample_keys(batch), out.counts)
+        fractions = rng.uniform(self.sample_keys(batch), out.counts)
         if self.p.given:
             longest = batch.values[self.p.ref].counts.max() if self.p.ref else len(self.p.constant)
             batch.claim(24 * len(batch) * int(longest))

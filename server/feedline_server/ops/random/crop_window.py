@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.data import keys
+from feedline_server.data.order import rng
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg
-from feedline_server.ops.native import brief
+from feedline_server.native.primitives import brief
 from feedline_server.ops.random.base import RandomOperator
 
 
@@ -32,7 +32,7 @@ class RandomWindow(RandomOperator):
 
     def windows(self, batch: Batch, extents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For images of these heights and widths, each window's top left corner and its size."""
-        draws = keys.uniform(self.sample_keys(batch), 2 + 2 * self.num_attempts).reshape(len(batch), -1, 2)
+        draws = rng.uniform(self.sample_keys(batch), 2 + 2 * self.num_attempts).reshape(len(batch), -1, 2)
         areas, ratios = ((float(ends[0]), float(ends[-1])) for ends in (self.random_area, self.random_aspect_ratio))
         corners, sizes = np.empty((2, len(batch), 2), np.int64)
         _choose(draws, np.ascontiguousarray(extents), areas, ratios, corners, sizes)

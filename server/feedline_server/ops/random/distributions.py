@@ -6,12 +6,12 @@ from typing import ClassVar
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.data import keys
+from feedline_server.data.order import rng
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.axes import shapes_from
-from feedline_server.ops.convert import convert
+from feedline_server.ops.common.axes import shapes_from
+from feedline_server.ops.common.convert import convert
 from feedline_server.ops.random.base import RandomOperator
 
 
@@ -73,7 +73,7 @@ class CoinFlip(Distribution):
     default_dtype = np.dtype(np.int32)
 
     def draw(self, batch: Batch, sample_keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        return keys.uniform(sample_keys, counts) < np.repeat(self.probability.values(batch), counts)
+        return rng.uniform(sample_keys, counts) < np.repeat(self.probability.values(batch), counts)
 
 
 @operator("random.uniform")
@@ -96,7 +96,7 @@ class Uniform(Distribution):
         self._range(None)
 
     def draw(self, batch: Batch, sample_keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        fractions = keys.uniform(sample_keys, counts)
+        fractions = rng.uniform(sample_keys, counts)
         if self.values.given:
             choices = self.values.ragged(batch)
             lengths = choices.counts
@@ -125,7 +125,7 @@ class Normal(Distribution):
     stddev: PerSample = Arg("float", "Its standard deviation.", 1.0, per_sample=True, minimum=0)
 
     def draw(self, batch: Batch, sample_keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        standard = standard_normal(*keys.uniform(sample_keys, 2 * counts).reshape(-1, 2).T)
+        standard = standard_normal(*rng.uniform(sample_keys, 2 * counts).reshape(-1, 2).T)
         return np.repeat(self.mean.values(batch), counts) + np.repeat(self.stddev.values(batch), counts) * standard
 
 

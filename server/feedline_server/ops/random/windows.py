@@ -3,11 +3,11 @@
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.data import keys
+from feedline_server.data.order import rng
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.axes import INTEGERS, require_type, shown
+from feedline_server.ops.common.axes import INTEGERS, require_type, shown
 from feedline_server.ops.random.base import RandomOperator
 from feedline_server.ops.random.crop_window import RandomWindow
 
@@ -80,7 +80,7 @@ class RoiRandomCrop(RandomOperator, HostOperator):
     def compute(self, batch: Batch, *inputs: Extents) -> Ragged:
         batch.claim(128 * len(batch) * max(len(part.constant or ()) for part in self._lists))
         first, last = self._range(batch, [item.shapes for item in inputs])
-        fractions = keys.uniform(self.sample_keys(batch), first.shape[1]).reshape(first.shape)
+        fractions = rng.uniform(self.sample_keys(batch), first.shape[1]).reshape(first.shape)
         return Ragged.from_dense((first + np.floor(fractions * (last - first + 1))).astype(np.int64))
 
     @property

@@ -10,24 +10,24 @@ import numpy as np
 
 from feedline._core.schema import ENUMS, ArgSchema
 from feedline.errors import ArgumentError, DataError, StateError
-from feedline_server.data.file_list import read_path_list
-from feedline_server.data.folders import require_folder
-from feedline_server.data.listing import Listing, Progress
-from feedline_server.data.named import list_named
-from feedline_server.data.npy import Header, common_type, distinct_headers, parse_header
-from feedline_server.data.roots import Roots
-from feedline_server.data.two_levels import DEFAULT_PATTERN, list_two_levels
+from feedline_server.data.formats.file_list import read_path_list
+from feedline_server.data.formats.npy import Header, common_type, distinct_headers, parse_header
+from feedline_server.data.formats.unlabelled_folders import DEFAULT_PATTERN, list_two_levels
+from feedline_server.data.listing.folders import require_folder
+from feedline_server.data.listing.listing import Listing, Progress
+from feedline_server.data.listing.named_files import list_named
+from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch, PerSample, SampleError, refuse_rows
 from feedline_server.graph.declaration import Arg, Ignored, Output, operator
 from feedline_server.graph.document import Node
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.axes import dense_strides
-from feedline_server.ops.convert import convert
+from feedline_server.ops.common.axes import dense_strides
+from feedline_server.ops.common.convert import convert
 from feedline_server.ops.gather.on_cpu import gather_on_cpu
 from feedline_server.ops.gather.slice import Slice
 from feedline_server.ops.gather.window import Window
-from feedline_server.ops.readers.background import in_runs
 from feedline_server.ops.readers.base import Reader
+from feedline_server.ops.readers.fetch.background import in_runs
 
 # For each argument that places the region, the one of `slice` that means the same.
 _REGION = {f"{kind}roi_{part}": f"{kind}{part}" for kind in ("", "rel_") for part in ("start", "end", "shape")}

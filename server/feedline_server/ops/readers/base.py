@@ -8,15 +8,15 @@ import numpy as np
 
 from feedline._core.order import Sharding
 from feedline.errors import ArgumentError, DataError
-from feedline_server.data import keys
-from feedline_server.data.listing import Listing, Progress
-from feedline_server.data.roots import Roots
-from feedline_server.data.sampling import WeightedOrder, sample_weights
+from feedline_server.data.listing.listing import Listing, Progress
+from feedline_server.data.order import rng
+from feedline_server.data.order.weighted import WeightedOrder, sample_weights
+from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch, Task
 from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.readers.cache import Shelf
-from feedline_server.ops.readers.sources import Source, source_for
+from feedline_server.ops.readers.fetch.cache import Shelf
+from feedline_server.ops.readers.fetch.sources import Source, source_for
 
 BYTES = Spec(np.dtype(np.uint8), (None,))
 
@@ -171,8 +171,8 @@ class Reader(HostOperator):
         if self.random_shuffle:
             part = ((indices + 1) * shards - 1) // samples
             begin, end = samples * part // shards, samples * (part + 1) // shards
-            part_keys = keys.derive(keys.epoch_keys(seed, keys.SHARD_SHUFFLE_STREAM, task.epochs), part)
-            indices = begin + keys.permute(part_keys, indices - begin, end - begin)
+            part_keys = rng.derive(rng.epoch_keys(seed, rng.SHARD_SHUFFLE_STREAM, task.epochs), part)
+            indices = begin + rng.permute(part_keys, indices - begin, end - begin)
         if self.shuffle_after_epoch:
-            indices = keys.permute(keys.epoch_keys(whole_seed, keys.SHUFFLE_STREAM, task.epochs), indices, samples)
+            indices = rng.permute(rng.epoch_keys(whole_seed, rng.SHUFFLE_STREAM, task.epochs), indices, samples)
         return indices

@@ -1,4 +1,4 @@
-"""readers.coco. data/coco.py describes what its listing holds."""
+"""readers.coco. data/formats/coco/annotations.py describes what its listing holds."""
 
 import functools
 import os
@@ -7,20 +7,20 @@ from dataclasses import fields
 import numpy as np
 
 from feedline.errors import ArgumentError, StateError
-from feedline_server.data.classes import check_classes
-from feedline_server.data.coco import TABLES, Options, list_coco
-from feedline_server.data.coco_labels import after_background
-from feedline_server.data.folders import require_folder
-from feedline_server.data.listing import Listing, Progress
-from feedline_server.data.roots import Roots
-from feedline_server.data.run_lengths import paint
+from feedline_server.data.formats.coco.annotations import TABLES, Options, list_coco
+from feedline_server.data.formats.coco.labels import after_background
+from feedline_server.data.formats.coco.run_lengths import paint
+from feedline_server.data.listing.classes import check_classes
+from feedline_server.data.listing.folders import require_folder
+from feedline_server.data.listing.listing import Listing, Progress
+from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Ignored, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.decoders.image import ImageDecoder
-from feedline_server.ops.readers.background import in_runs
 from feedline_server.ops.readers.base import BYTES, Reader
 from feedline_server.ops.readers.coco_frames import FrameCheck
+from feedline_server.ops.readers.fetch.background import in_runs
 
 _SPECS = {name: Spec(dtype, (None, *row)) for name, (dtype, row) in TABLES.items()} | {
     "contents": BYTES,

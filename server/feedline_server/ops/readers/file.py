@@ -6,18 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.data.class_folders import Selection, list_class_folders
-from feedline_server.data.classes import Classes, check_classes
-from feedline_server.data.file_list import read_file_list
-from feedline_server.data.folders import Filter, glob_filter, require_folder
-from feedline_server.data.listing import Listing, Progress
-from feedline_server.data.named import list_named
-from feedline_server.data.roots import Roots
+from feedline_server.data.formats.class_folders import Selection, list_class_folders
+from feedline_server.data.formats.file_list import read_file_list
+from feedline_server.data.listing.classes import Classes, check_classes
+from feedline_server.data.listing.folders import Filter, glob_filter, require_folder
+from feedline_server.data.listing.listing import Listing, Progress
+from feedline_server.data.listing.named_files import list_named
+from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.audio.decoder import DecodeAudio
-from feedline_server.ops.audio.extensions import EXTENSIONS as SOUND_EXTENSIONS
+from feedline_server.ops.audio.decoding.decoder import DecodeAudio
+from feedline_server.ops.audio.decoding.extensions import EXTENSIONS as SOUND_EXTENSIONS
 from feedline_server.ops.decoders.extensions import EXTENSIONS as IMAGE_EXTENSIONS
 from feedline_server.ops.decoders.image import ImageDecoder
 from feedline_server.ops.decoders.peek import PeekImageShape

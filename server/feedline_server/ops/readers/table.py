@@ -7,20 +7,20 @@ import numpy as np
 
 from feedline._core.schema import ENUMS, brief
 from feedline.errors import ArgumentError
-from feedline_server.data.classes import check_classes
-from feedline_server.data.folders import require_folder
-from feedline_server.data.listing import Listing, Progress
-from feedline_server.data.roots import Roots
-from feedline_server.data.shards import find_shards
-from feedline_server.data.tables import stored
-from feedline_server.data.tables.request import Request, Wanted
-from feedline_server.data.tables.runs import has_runs
+from feedline_server.data.formats.tables import stored
+from feedline_server.data.formats.tables.request import Request, Wanted
+from feedline_server.data.formats.tables.runs import has_runs
+from feedline_server.data.listing.classes import check_classes
+from feedline_server.data.listing.folders import require_folder
+from feedline_server.data.listing.listing import Listing, Progress
+from feedline_server.data.listing.shards import find_shards
+from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.readers.base import BYTES, Reader
-from feedline_server.ops.readers.parquet_values import ParquetValues, stored_runs
-from feedline_server.ops.readers.sources import Source
+from feedline_server.ops.readers.fetch.parquet_values import ParquetValues, stored_runs
+from feedline_server.ops.readers.fetch.sources import Source
 
 
 @operator("readers.table")

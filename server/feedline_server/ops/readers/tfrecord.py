@@ -8,11 +8,11 @@ import numpy as np
 
 from feedline._core.schema import refuse_unknown
 from feedline.errors import ArgumentError, StateError
-from feedline_server.data.examples import Feature, parse_examples
-from feedline_server.data.listing import Listing, Progress
-from feedline_server.data.roots import Roots
-from feedline_server.data.shards import find_indices, find_shards
-from feedline_server.data.tfrecords import check_features, list_records
+from feedline_server.data.formats.tfrecord.examples import Feature, parse_examples
+from feedline_server.data.formats.tfrecord.records import check_features, list_records
+from feedline_server.data.listing.listing import Listing, Progress
+from feedline_server.data.listing.shards import find_indices, find_shards
+from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Ignored, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec

@@ -7,18 +7,18 @@ import numpy as np
 
 from feedline._core.schema import brief, refuse_unknown
 from feedline.errors import ArgumentError, StateError
-from feedline_server.data.listing import Listing, Progress
-from feedline_server.data.roots import Roots
-from feedline_server.data.shards import find_indices, find_shards
-from feedline_server.data.tar_keys import MAX_EXTENSIONS
-from feedline_server.data.webdataset import INLINE, Component, Request, list_tars
+from feedline_server.data.formats.webdataset.keys import MAX_EXTENSIONS
+from feedline_server.data.formats.webdataset.samples import INLINE, Component, Request, list_tars
+from feedline_server.data.listing.listing import Listing, Progress
+from feedline_server.data.listing.shards import find_indices, find_shards
+from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.readers.base import BYTES, Reader
-from feedline_server.ops.readers.cache import copy_each
-from feedline_server.ops.readers.sources import Source, source_for
-from feedline_server.ops.readers.tar_headers import TarHeaders
+from feedline_server.ops.readers.fetch.cache import copy_each
+from feedline_server.ops.readers.fetch.sources import Source, source_for
+from feedline_server.ops.readers.fetch.tar_headers import TarHeaders
 
 _BEHAVIORS = ("empty", "skip", "error")
 

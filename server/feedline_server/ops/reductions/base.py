@@ -10,7 +10,7 @@ from feedline_server.graph.context import Batch, refuse_rows
 from feedline_server.graph.declaration import KernelOperator, Plan
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
-from feedline_server.ops.axes import named_axes, numbered_axes, shown
+from feedline_server.ops.common.axes import named_axes, numbered_axes, shown
 from feedline_server.ops.reductions.folding import SQUARES, SUM, Folding, alternating
 from feedline_server.ops.reductions.on_cpu import reduce_on_cpu
 from feedline_server.ops.reductions.on_gpu import reduce_on_gpu

@@ -9,8 +9,8 @@ from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Output, ViewOperator, operator
 from feedline_server.graph.lowering import Lowering
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.axes import shown, with_rank
 from feedline_server.ops.cast import as_type
+from feedline_server.ops.common.axes import shown, with_rank
 from feedline_server.ops.constant import Held
 from feedline_server.ops.elementwise.arithmetic import Apply
 from feedline_server.ops.reductions.base import BatchSum, Reduce, reduced_axes

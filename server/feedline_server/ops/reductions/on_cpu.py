@@ -9,9 +9,9 @@ import numba
 import numpy as np
 from numba import float32, float64, int64, uint8, uint16, uint32, uint64
 
-from feedline_server.compiling import cfunc, jit, jitable
 from feedline_server.graph.ragged import Ragged
-from feedline_server.ops.native import LOOP, call_loop, compiled_once, native, pointer
+from feedline_server.native.compiling import cfunc, jit, jitable
+from feedline_server.native.primitives import LOOP, call_loop, compiled_once, native, pointer
 from feedline_server.ops.reductions.folding import MAX, MIN, SQUARES, SUM, Folding
 
 _BLOCK = 1024

@@ -9,8 +9,8 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Output, operator
 from feedline_server.graph.lowering import Lowering
 from feedline_server.graph.ragged import Spec
-from feedline_server.ops.axes import INTEGERS, one_of, require_type
 from feedline_server.ops.cast import as_type
+from feedline_server.ops.common.axes import INTEGERS, one_of, require_type
 from feedline_server.ops.elementwise.arithmetic import Apply
 from feedline_server.ops.reductions.base import Reduce, reduced_axes, reduced_spec, refuse_odd_centres
 from feedline_server.ops.reductions.folding import MAX, MIN, SQUARES, SUM

@@ -5,8 +5,8 @@
 // - Otherwise each thread has RESULTS of its own, and a step is one term of each.
 // A tile's steps may be split among blocks. The last to finish adds their totals in a fixed order, so floats need no
 // atomics and the result does not depend on which block that was.
-#include "../convert.cuh"
-#include "../memory.cuh"
+#include "../common/convert.cuh"
+#include "../common/memory.cuh"
 
 constexpr int RANK = sizeof(Sample::extents) / sizeof(long long);
 constexpr int LANES = 16 / sizeof(In);

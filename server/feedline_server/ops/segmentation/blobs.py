@@ -9,8 +9,8 @@ import numpy as np
 
 from feedline_server.graph.context import Batch
 from feedline_server.graph.ragged import Ragged
-from feedline_server.ops.native import inner, native, pointer
-from feedline_server.ops.readers.background import in_runs
+from feedline_server.native.primitives import inner, native, pointer
+from feedline_server.ops.readers.fetch.background import in_runs
 
 _START, _END, _LABEL, _PARENT = range(4)
 

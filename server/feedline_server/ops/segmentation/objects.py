@@ -3,12 +3,12 @@
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.data import keys
+from feedline_server.data.order import rng
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Ragged, Spec
-from feedline_server.ops.axes import INTEGERS, require_type
-from feedline_server.ops.convert import convert
+from feedline_server.ops.common.axes import INTEGERS, require_type
+from feedline_server.ops.common.convert import convert
 from feedline_server.ops.random.base import RandomOperator
 from feedline_server.ops.segmentation.blobs import Blobs, find_blobs
 
@@ -76,7 +76,7 @@ class RandomObjectBbox(RandomOperator, HostOperator):
     def compute(self, batch: Batch, *inputs: Ragged) -> tuple[Ragged, ...]:
         (mask,) = inputs
         sample_keys = self.sample_keys(batch)
-        luck, fractions = keys.uniform(sample_keys, 2).reshape(-1, 2).T
+        luck, fractions = rng.uniform(sample_keys, 2).reshape(-1, 2).T
         labels, listed = self._classes(batch)
         blobs = find_blobs(batch, mask, luck < self.foreground_prob.values(batch), labels)
         if self.threshold.given:
@@ -143,9 +143,9 @@ def _of_one_class(blobs: Blobs, sample_keys: np.ndarray, listed: tuple[np.ndarra
         present = np.isin(listed[0], pairs)
         weights = np.bincount(np.searchsorted(pairs, listed[0][present]), listed[1][present], len(pairs))
     # Each class waits for an exponential time at its own rate, so it is the first in proportion to that rate.
-    class_keys = keys.derive(keys.derive(sample_keys[rows], np.full(len(rows), 2)), blobs.labels[firsts])
+    class_keys = rng.derive(rng.derive(sample_keys[rows], np.full(len(rows), 2)), blobs.labels[firsts])
     with np.errstate(divide="ignore", invalid="ignore"):
-        waits = -np.log1p(-keys.uniform(class_keys, 1)) / weights
+        waits = -np.log1p(-rng.uniform(class_keys, 1)) / weights
     order = np.lexsort((waits, rows))
     winners = order[np.unique(rows, return_index=True)[1]]
     return blobs.only(np.isin(which, winners[weights[winners] > 0]))

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from feedline_server.data import keys
+from feedline_server.data.order import rng
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Ragged, Spec
-from feedline_server.ops.axes import INTEGERS, dense_strides, require_type, shown
-from feedline_server.ops.native import native, pointer
+from feedline_server.native.primitives import native, pointer
+from feedline_server.ops.common.axes import INTEGERS, dense_strides, require_type, shown
 from feedline_server.ops.random.base import RandomOperator
-from feedline_server.ops.readers.background import in_runs
+from feedline_server.ops.readers.fetch.background import in_runs
 
 # The foreground is counted in blocks, so that only one of them is searched for the pixel.
 _BLOCK = 4096
@@ -36,7 +36,7 @@ class RandomMaskPixel(RandomOperator, HostOperator):
     def compute(self, batch: Batch, *inputs: Ragged) -> Ragged:
         (mask,) = inputs
         refuse_rows(mask.counts == 0, lambda row: f"a mask of shape {shown(mask.shapes[row])} has no pixel to draw.")
-        fractions = keys.uniform(self.sample_keys(batch), 1)
+        fractions = rng.uniform(self.sample_keys(batch), 1)
         places = (fractions * mask.counts).astype(np.int64)
         if "value" in self.node.args:
             bounds = np.nextafter(value := self.value.values(batch), -np.inf), value

@@ -1,7 +1,7 @@
 // Filters along one axis, whose `length` positions lie `stride` elements apart. on_gpu.py chains these passes.
-#include "../borders.cuh"
-#include "../convert.cuh"
-#include "../groups.cuh"
+#include "../common/borders.cuh"
+#include "../common/convert.cuh"
+#include "../common/groups.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) filter_axis(const Pass* __restrict__ passes) {
   const Pass& pass = passes[blockIdx.x];

@@ -4,10 +4,10 @@ import numpy as np
 from numba import float32
 
 from feedline_server.graph.ragged import Ragged
-from feedline_server.ops.borders import REFLECT_101, fold
+from feedline_server.native.floats import SINGLE, converter, move
+from feedline_server.native.primitives import inner, native, pointer
+from feedline_server.ops.common.borders import REFLECT_101, fold
 from feedline_server.ops.filter.on_cpu import RUN, correlate_run
-from feedline_server.ops.floats import SINGLE, converter, move
-from feedline_server.ops.native import inner, native, pointer
 from feedline_server.ops.separable.plan import Separable
 
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from feedline_server.graph.kernel import Kernel, Stream, table_of
 from feedline_server.graph.ragged import DeviceRagged
-from feedline_server.ops import borders
-from feedline_server.ops.floats import SINGLE
-from feedline_server.ops.groups import THREADS, by_groups
+from feedline_server.native.floats import SINGLE
+from feedline_server.ops.common import borders
+from feedline_server.ops.common.groups import THREADS, by_groups
 from feedline_server.ops.separable.plan import Separable
 
 _WIDTH = 4

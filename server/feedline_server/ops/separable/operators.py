@@ -11,8 +11,8 @@ from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
-from feedline_server.ops.axes import INTEGERS, require_type, shown, with_rank
-from feedline_server.ops.pieces import Cutting, check_arguments
+from feedline_server.ops.common.axes import INTEGERS, require_type, shown, with_rank
+from feedline_server.ops.common.pieces import Cutting, check_arguments
 from feedline_server.ops.separable.on_cpu import filter_on_cpu, working_bytes
 from feedline_server.ops.separable.on_gpu import filter_on_gpu, scratch_bytes
 from feedline_server.ops.separable.plan import Separable

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from feedline_server.ops.pieces import Pieces
+from feedline_server.ops.common.pieces import Pieces
 
 
 @dataclass(frozen=True)

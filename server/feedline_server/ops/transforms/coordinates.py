@@ -8,9 +8,9 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, as_single, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.axes import INTEGERS, require_type
-from feedline_server.ops.convert import convert
-from feedline_server.ops.frames import Frames, require_sequences, shape_of_one
+from feedline_server.ops.common.axes import INTEGERS, require_type
+from feedline_server.ops.common.convert import convert
+from feedline_server.ops.common.frames import Frames, require_sequences, shape_of_one
 from feedline_server.ops.transforms.matrices import diagonal
 
 _TYPES = [*INTEGERS, "float32"]

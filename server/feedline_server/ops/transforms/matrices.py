@@ -6,7 +6,7 @@ Nothing here uses BLAS or LAPACK, whose last bits depend on the CPU.
 import numpy as np
 
 from feedline_server.graph.context import PerSample, as_single
-from feedline_server.ops.frames import Frames
+from feedline_server.ops.common.frames import Frames
 
 
 def affine(linear: np.ndarray, offset: np.ndarray) -> np.ndarray:

@@ -8,8 +8,8 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, as_single
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Ragged, Spec
-from feedline_server.ops.axes import require_type, shown
-from feedline_server.ops.frames import Frames, shape_of_one
+from feedline_server.ops.common.axes import require_type, shown
+from feedline_server.ops.common.frames import Frames, shape_of_one
 from feedline_server.ops.transforms.matrices import affine, composed, diagonal, pinned, rotations
 
 _MOST_DIMENSIONS = 6

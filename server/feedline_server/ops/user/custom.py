@@ -14,7 +14,7 @@ from feedline_server.graph.context import Batch, SampleError, refuse_rows
 from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
-from feedline_server.ops.axes import fitting_layout
+from feedline_server.ops.common.axes import fitting_layout
 from feedline_server.ops.user.base import UserCode
 from feedline_server.ops.user.faults import described, for_whole_batch
 from feedline_server.ops.user.launching import GpuRows, Rows, Tensors, read_only

@@ -5,9 +5,9 @@ import numpy as np
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import PerSample
 from feedline_server.graph.declaration import Arg, Input, Needs, operator
-from feedline_server.ops.borders import CLAMP, CONSTANT
-from feedline_server.ops.convert import convert
-from feedline_server.ops.frames import Frames
+from feedline_server.ops.common.borders import CLAMP, CONSTANT
+from feedline_server.ops.common.convert import convert
+from feedline_server.ops.common.frames import Frames
 from feedline_server.ops.transforms.matrices import affine, applied, inverted, pinned, rotations
 from feedline_server.ops.warp.base import IMAGES, TYPES, ByMatrix, Interpolation, Size, WarpOperator, given_size
 

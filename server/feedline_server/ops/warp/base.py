@@ -11,10 +11,10 @@ from feedline_server.graph.context import Batch, PerSample, as_single, refuse_ro
 from feedline_server.graph.declaration import Arg, KernelOperator, Output, Plan
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec, refuse_oversize
-from feedline_server.ops.axes import require_type, with_rank
-from feedline_server.ops.borders import CONSTANT
-from feedline_server.ops.convert import round_half_away
-from feedline_server.ops.frames import Frames, require_sequences
+from feedline_server.ops.common.axes import require_type, with_rank
+from feedline_server.ops.common.borders import CONSTANT
+from feedline_server.ops.common.convert import round_half_away
+from feedline_server.ops.common.frames import Frames, require_sequences
 from feedline_server.ops.image.base import MAX_EXTENT, ImageOperator, refuse_huge
 from feedline_server.ops.image.mapping import CHANNEL, to_five_axes
 from feedline_server.ops.warp.on_cpu import warp_on_cpu

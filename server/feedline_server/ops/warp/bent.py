@@ -5,9 +5,9 @@ import numpy as np
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, as_single
 from feedline_server.graph.declaration import Arg, Input, Needs, operator
-from feedline_server.ops.borders import CLAMP, CONSTANT, REFLECT_101, REFLECT_1001, WRAP
-from feedline_server.ops.convert import convert, truncate
-from feedline_server.ops.frames import Frames
+from feedline_server.ops.common.borders import CLAMP, CONSTANT, REFLECT_101, REFLECT_1001, WRAP
+from feedline_server.ops.common.convert import convert, truncate
+from feedline_server.ops.common.frames import Frames
 from feedline_server.ops.transforms.matrices import affine, diagonal, inverted
 from feedline_server.ops.warp.base import ByMatrix, Interpolation, Size, WarpOperator, given_size
 from feedline_server.ops.warp.parts import PERSPECTIVE, SPHERE, STRAIGHT, WATER

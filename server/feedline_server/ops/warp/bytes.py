@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from feedline_server.ops.native import copy_bytes, native
-from feedline_server.ops.vectors import Memory, Value, joined, steps, vectorised
+from feedline_server.native.primitives import copy_bytes, native
+from feedline_server.native.vectors import Memory, Value, joined, steps, vectorised
 from feedline_server.ops.warp.points import RUN, trace
 
 _LANES, _LOAD = 16, 8

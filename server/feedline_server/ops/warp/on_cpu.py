@@ -6,9 +6,9 @@ import numpy as np
 from numba import float32, float64, uint64
 
 from feedline_server.graph.ragged import Ragged
-from feedline_server.ops.borders import CLAMP, CONSTANT, fold
-from feedline_server.ops.convert import convert
-from feedline_server.ops.native import inner, native, round_half_away
+from feedline_server.native.primitives import inner, native, round_half_away
+from feedline_server.ops.common.borders import CLAMP, CONSTANT, fold
+from feedline_server.ops.common.convert import convert
 from feedline_server.ops.warp.bytes import suits_vectors, warp_bytes
 from feedline_server.ops.warp.parts import FARTHEST, Warp
 from feedline_server.ops.warp.points import RUN, trace

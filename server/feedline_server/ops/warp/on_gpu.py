@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline_server.graph.kernel import Kernel, Stream, grid_for
 from feedline_server.graph.ragged import DeviceRagged
-from feedline_server.ops import borders
+from feedline_server.ops.common import borders
 from feedline_server.ops.warp.parts import FARTHEST, PART, PERSPECTIVE, SPHERE, WATER, Warp
 
 # A block takes a square of the result, so that what it reads lies close together whatever the angle.

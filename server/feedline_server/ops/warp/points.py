@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import float32, uint64
 
-from feedline_server.ops.native import inner
+from feedline_server.native.primitives import inner
 from feedline_server.ops.warp.parts import PERSPECTIVE, SPHERE, WATER
 
 RUN = 256

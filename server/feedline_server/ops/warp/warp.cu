@@ -1,7 +1,7 @@
 // Reads each pixel of the result from a point of the source, with the arithmetic of on_cpu.py. CHANNELS is 0 where
 // only the table knows them.
-#include "../borders.cuh"
-#include "../convert.cuh"
+#include "../common/borders.cuh"
+#include "../common/convert.cuh"
 
 // The offsets of the pixels on both sides of a point, negative for the fill value, and the second's weight.
 struct Neighbours { Offset first, second; float weight; };

@@ -19,7 +19,7 @@ from numba.core.registry import cpu_target
 
 from feedline.errors import DataError
 from feedline.v1 import worker_pb2 as wire
-from feedline_server.data.roots import Roots
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.program import Program
 from feedline_server.graph.context import SampleError, Task

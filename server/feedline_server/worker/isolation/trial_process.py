@@ -20,8 +20,8 @@ import numpy as np
 
 from feedline._core.error_codes import decode_error, encode_error
 from feedline.errors import DeviceError, FeedlineError
-from feedline_server.data.roots import Roots
-from feedline_server.data.snapshot import dump_snapshot, load_snapshot
+from feedline_server.data.listing.snapshot import dump_snapshot, load_snapshot
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import attach_dataset
 from feedline_server.engine.compile.program import Program

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 
 from feedline._service.rest import ControlPlane
 from feedline.errors import NotFoundError
-from feedline_server.data.roots import Roots
-from feedline_server.data.snapshot import load_snapshot
+from feedline_server.data.listing.snapshot import load_snapshot
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import attach_dataset
 from feedline_server.engine.compile.program import Program
 from feedline_server.engine.user_code import restore_code
-from feedline_server.ops.readers.cache import FileCache, Shelf
+from feedline_server.ops.readers.fetch.cache import FileCache, Shelf
 from feedline_server.ops.user.packages import Packages
 from feedline_server.worker.memory.budget import Account, Budget
 from feedline_server.worker.programs.with_inputs import FedPrograms

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from feedline.errors import ArgumentError, DataError
-from feedline_server.data.roots import Roots
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import attach_dataset
 from feedline_server.engine.compile.program import Program

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from feedline_server.compiling import cached_jit, jit
+from feedline_server.native.compiling import cached_jit, jit
 
 # The parsers check their own lengths. Should one miss a case, it raises and does not read foreign memory.
 checked_entry = cached_jit(nogil=True, boundscheck=True)

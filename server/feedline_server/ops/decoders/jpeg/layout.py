@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from feedline_server.graph.ragged import Extents
+from feedline_server.native.primitives import brief, inner
 from feedline_server.ops.decoders.jpeg.header import JPEG
 from feedline_server.ops.decoders.pictures import Pictures
-from feedline_server.ops.native import brief, inner
 
 # A tile and its Huffman tables just fit the 48 KiB of shared memory that every GPU gives a block.
 SPAN_BYTES, SPANS_A_TILE = 124, 256

@@ -1,0 +1,1 @@
+"""A lister for each form in which a data set can lie."""

@@ -1,0 +1,112 @@
+"""The headers of NumPy's .npy files, versions 1.0 to 3.0. Nothing in a file is ever unpickled or run."""
+
+import functools
+import io
+import math
+import re
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline._core.schema import ENUMS, brief
+from feedline.errors import DataError
+from feedline_server.data.listing.listing import Listing
+from feedline_server.data.storage.roots import Roots
+from feedline_server.graph.ragged import MAX_BATCH_BYTES, Ragged
+
+_MAGIC = b"\x93NUMPY"
+# The magic, two bytes of version, and the length of the text: two bytes in version 1 and four after it.
+_PREAMBLE = 12
+_LONGEST_HEADER = 10_000  # NumPy's own limit
+_VOTERS = 16
+
+_OTHER_FORMATS = {
+    b"PK": "this is a zip archive such as .npz, not a .npy file. Save each array in a file of its own with np.save.",
+    b"\x1f\x8b": "this is a gzip file, not a .npy file. Decompress it first.",
+    b"\x80": "this is a pickle, which is never loaded, not a .npy file. Save the array with np.save.",
+    b"version https://git-lfs": "this is a Git LFS pointer, not a .npy file. Fetch the data with 'git lfs pull'.",
+}
+_OTHER_KINDS = {
+    "O": "Python objects, which are never unpickled. Save a plain array of numbers.",
+    "V": "records or raw bytes. Save each field as an array of numbers, in a file of its own.",
+    "c": "complex numbers. Save the real and imaginary parts along an axis of two.",
+    **dict.fromkeys("SU", "strings. Save numbers, or the strings' bytes as uint8."),
+    **dict.fromkeys("mM", "dates or durations. Save them as int64."),
+}
+
+
+class Header(NamedTuple):
+    dtype: np.dtype  # in this machine's byte order
+    shape: tuple[int, ...]
+    is_fortran: bool
+    is_swapped: bool
+    data_start: int
+    data_end: int
+
+
+def common_type(roots: Roots, folder: str, listing: Listing) -> tuple[np.dtype, int]:
+    """The type and number of axes that most of a few files have, so that one odd file does not decide."""
+    votes, faults = Counter[tuple[np.dtype, int]](), []
+    for index in np.linspace(0, len(listing) - 1, min(len(listing), _VOTERS)).round().astype(int):
+        path = roots.join(folder, listing.name(index))
+        try:
+            with roots.open(roots.resolve(path)) as file:
+                header = parse_header(file.read(_LONGEST_HEADER))
+            votes[header.dtype, len(header.shape)] += 1
+        except (OSError, DataError) as error:
+            faults.append(f"{path}: {getattr(error, 'strerror', None) or error}")
+    if not votes:
+        raise DataError(f"none of the {len(faults)} files tried holds an array. " * (len(faults) > 1) + faults[0])
+    return votes.most_common(1)[0][0]
+
+
+def distinct_headers(files: Ragged) -> tuple[list[bytes], np.ndarray]:
+    """What to give `parse_header` for a batch of files, with no repeats, and which of these each row has."""
+    preambles = _beginnings(files, np.minimum(files.counts, _PREAMBLE), _PREAMBLE)
+    is_short = preambles[:, 6] == 1
+    lengths = preambles[:, 8:].copy().view("<u4")[:, 0].astype(np.int64)
+    lengths = np.where(is_short, (lengths & 0xFFFF) + _PREAMBLE - 2, lengths + _PREAMBLE)
+    lengths = np.minimum(np.minimum(lengths, _LONGEST_HEADER), files.counts)
+    heads = _beginnings(files, lengths, max(int(lengths.max()), 1))
+    _, rows, which = np.unique(heads.view(f"V{heads.shape[1]}")[:, 0], return_index=True, return_inverse=True)
+    return [heads[row, : lengths[row]].tobytes() for row in rows], which
+
+
+def _beginnings(files: Ragged, lengths: np.ndarray, width: int) -> np.ndarray:
+    """A row for each file: so many of its first bytes, and then zeros."""
+    columns = np.arange(width)
+    data = files.data if files.size else np.zeros(1, np.uint8)
+    return data.take(files.starts[:, None] + columns, mode="clip") * (columns < lengths[:, None])
+
+
+# NumPy's parser takes longer than reading a small file does, and a data set has few shapes as a rule.
+@functools.lru_cache(4096)
+def parse_header(start: bytes) -> Header:
+    """From the first bytes of a file. Raises DataError unless they describe an array that operators can take."""
+    if not start.startswith(_MAGIC):
+        known = (advice for magic, advice in _OTHER_FORMATS.items() if start.startswith(magic))
+        unknown = f"this is not a .npy file: it begins with {brief(start[:16])}." if start else "the file is empty."
+        raise DataError(next(known, f"{unknown} Write it with np.save."))
+    shape, is_fortran, stored, data_start = _fields(start)
+    if stored.name not in ENUMS["dtype"]:
+        what = _OTHER_KINDS.get(stored.kind, "numbers that no operator takes. Save them as float64 or a smaller type.")
+        raise DataError(f"the array's type is {brief(str(stored))}: {what}")
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) * stored.itemsize > MAX_BATCH_BYTES:
+        raise DataError(f"the shape {brief(shape)} is negative or takes more than {MAX_BATCH_BYTES >> 30} GiB.")
+    data_end = data_start + math.prod(shape) * stored.itemsize
+    return Header(np.dtype(stored.name), shape, is_fortran, not stored.isnative, data_start, data_end)
+
+
+def _fields(start: bytes) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    version = tuple(start[6:8])
+    if len(version) == 2 and version not in ((1, 0), (2, 0), (3, 0)):
+        raise DataError(f"the file has the .npy version {version[0]}.{version[1]}, and only 1.0 to 3.0 are read.")
+    # Python 2 wrote (3L, 4L), about which NumPy would warn. Version 3 differs from 2 only in the names of fields.
+    text = io.BytesIO(start[:_PREAMBLE] + re.sub(rb"(?<=\d)L", b" ", start[_PREAMBLE:]))
+    read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+    try:
+        text.seek(8)
+        return (*read(text), text.tell())
+    except Exception as error:  # NumPy lets through whatever Python's tokenizer and parser raise
+        raise DataError(f"the .npy header is damaged or cut short ({brief(str(error))}). Save it again.") from None

@@ -1,0 +1,171 @@
+"""Lists a table, and gives its labels back from the listing.
+
+The stored form, beside the samples' own names, sizes and packing:
+
+- `facts["format"]`: 1;
+- `facts["folder"]`: where relative paths start, unless the pipeline has a `file_root`;
+- `facts["tables"]`, and the column `table_starts`: the table's files, and the first sample of each;
+- `facts["shapes"]`: the shape of each label, with null for a first extent that varies;
+- the column `label.N`: the values of label N, flat and in their final type; and if its first extent varies,
+  `label.N.ends`: the sum of that extent up to each sample's end;
+- the column `weights`, in float64, if there is a column of weights;
+- for compressed bytes, the columns that `runs` describes.
+"""
+
+import functools
+import importlib.util
+import math
+import os
+from dataclasses import replace
+
+import numpy as np
+
+from feedline._core.schema import brief
+from feedline.errors import DataError, StateError
+from feedline_server.data.formats.tables.columns import Column, as_weights, finish_column
+from feedline_server.data.formats.tables.csv_rows import read_csv
+from feedline_server.data.formats.tables.request import Request, Wanted
+from feedline_server.data.formats.tables.rows import Rows
+from feedline_server.data.formats.tables.runs import has_runs, runs_are_sound
+from feedline_server.data.listing.listing import Listing, ListingBuilder, Progress
+from feedline_server.data.listing.splits import Names, split_warnings
+from feedline_server.data.storage.roots import Roots
+from feedline_server.graph.ragged import Extents, Ragged, Spec
+
+TABLE_FORMAT = 1
+# Of a sibling table: text that is read whole, or Parquet of which one column is.
+_LARGEST_TEXT, _LARGEST_PARQUET = 8 << 20, 256 << 20
+
+
+def list_table(roots: Roots, files: Listing, request: Request, weight: str | None, progress: Progress) -> Listing:
+    """`files` has the paths as the pipeline would write them: workers may have their roots in different places."""
+    names, labels = [files.name(number) for number in range(len(files))], request.labels
+    if weight:
+        request = replace(request, labels=[*labels, Wanted(weight, "float64")])
+    rows = _read(roots, files, request, progress)
+    listing, where = rows.samples, rows.origins
+    if not len(listing):
+        others = f", nor have the {len(names) - 1:,} other files" * (len(names) > 1)
+        raise DataError(f"{where.paths[0]} has no samples{others}. {' '.join(listing.warnings) or 'It needs rows.'}")
+    columns = [finish_column(column, wanted, where) for column, wanted in zip(rows.columns, labels, strict=False)]
+    arrays = listing.columns | {"table_starts": np.array(where.starts, np.int64)}
+    for number, column in enumerate(columns):
+        arrays[f"label.{number}"] = column.values
+        if column.ends is not None:
+            arrays[f"label.{number}.ends"] = column.ends
+    if weight:
+        arrays["weights"] = as_weights(rows.columns[-1], weight, where)
+    if columns and _can_be_classes(columns[0]):
+        listing = replace(listing, labels=columns[0].values.astype(np.int32), classes=columns[0].classes or [])
+    shapes = [list(column.shape or [1]) for column in columns]
+    facts = {"format": TABLE_FORMAT, "folder": os.path.dirname(names[0]), "tables": names, "shapes": shapes}
+    classes = {one.name: column.classes for one, column in zip(labels, columns, strict=True) if column.classes}
+    return replace(listing, columns=arrays, facts=facts, column_classes=classes)
+
+
+def class_warnings(roots: Roots, listing: Listing, request: Request) -> list[str]:
+    """For each column of classes that a sibling split would number otherwise. Only for a table of one file."""
+
+    def classes_in(wanted: Wanted, sibling: str) -> Names:
+        status = roots.status(sibling)
+        if status.size > (_LARGEST_PARQUET if _is_parquet(roots, sibling) else _LARGEST_TEXT):
+            return {}
+        files = ListingBuilder()
+        files.add_file(sibling, None, status)
+        other = list_table(roots, files.finish(), replace(request, data=None, labels=[wanted]), None, lambda _: None)
+        return dict(enumerate(other.column_classes.get(wanted.name, ())))
+
+    warnings = []
+    path, *others = listing.facts["tables"]
+    for number, wanted in enumerate(request.labels):
+        if wanted.classes is None and not others:
+            ours = dict(enumerate(listing.column_classes.get(wanted.name, ())))
+            advice = f"Give both readers the same 'classes' for the column {brief(wanted.name)}"
+            advice += ", which must then be a reader's first label column" * bool(number)
+            warnings += split_warnings(roots, path, ours, functools.partial(classes_in, wanted), advice)
+    return warnings
+
+
+def check_table(listing: Listing, label_count: int) -> None:
+    if (version := listing.facts.get("format")) != TABLE_FORMAT:
+        raise StateError(f"the table's listing has format {version}; this release reads {TABLE_FORMAT}.")
+    try:
+        sound = len(listing.facts["shapes"]) == label_count and isinstance(listing.facts["folder"], str)
+        sound &= len(listing.facts["tables"]) == len(listing.columns["table_starts"])
+        sound &= all(_label_is_sound(listing, number) for number in range(label_count))
+        sound &= runs_are_sound(listing) if has_runs(listing) else True
+    except (KeyError, TypeError, IndexError):
+        sound = False
+    if not sound:
+        raise StateError("the table's listing is damaged. Register the pipeline again.")
+
+
+def label_spec(listing: Listing, number: int) -> Spec:
+    return Spec(listing.columns[f"label.{number}"].dtype, tuple(listing.facts["shapes"][number]))
+
+
+def label_extents(listing: Listing, number: int, indices: np.ndarray) -> Extents:
+    spec = label_spec(listing, number)
+    shapes = np.full((len(indices), spec.ndim), [extent or 0 for extent in spec.shape], np.int64)
+    if spec.shape[0] is None:
+        ends = listing.columns[f"label.{number}.ends"]
+        shapes[:, 0] = ends[indices] - np.where(indices > 0, ends[indices - 1], 0)
+    return Extents.of(spec, shapes)
+
+
+def label_values(listing: Listing, number: int, indices: np.ndarray, extents: Extents) -> Ragged:
+    values, (first, *inner) = listing.columns[f"label.{number}"], listing.facts["shapes"][number]
+    if first is not None:
+        return extents.on_host(values.reshape(len(listing), first * math.prod(inner))[indices].reshape(-1))
+    shifts = listing.columns[f"label.{number}.ends"][indices] * math.prod(inner) - extents.offsets[1:]
+    return extents.on_host(values[np.repeat(shifts, extents.counts) + np.arange(extents.size)])
+
+
+def row_name(listing: Listing, index: int) -> str:
+    starts = listing.columns["table_starts"]
+    table = np.searchsorted(starts, index, side="right") - 1
+    return f"{listing.facts['tables'][table]}, row {index - starts[table]}"
+
+
+def require_pyarrow(path: str) -> None:
+    if importlib.util.find_spec("pyarrow") is None:
+        raise DataError(
+            f"{path} is a Parquet file, which needs pyarrow. Run pip install 'feedline[parquet]' on each worker."
+        )
+
+
+def _read(roots: Roots, files: Listing, request: Request, progress: Progress) -> Rows:
+    paths = [roots.resolve(files.name(number)) for number in range(len(files))]
+    if not _is_parquet(roots, paths[0]):
+        return read_csv(roots, paths, request, progress)
+    require_pyarrow(paths[0])
+    from feedline_server.data.formats.tables.parquet_rows import read_parquet
+
+    return read_parquet(roots, paths, files, request, progress)
+
+
+def _is_parquet(roots: Roots, path: str) -> bool:
+    try:
+        with roots.open(path) as file:
+            return file.read(4) == b"PAR1" or path.lower().endswith(".parquet")
+    except OSError as error:
+        raise DataError(f"cannot read the table {path}: {error.strerror}.") from None
+
+
+def _can_be_classes(column: Column) -> bool:
+    values = column.values
+    return (
+        not column.shape and values.dtype.kind in "biu" and -(2**31) <= int(values.min()) <= int(values.max()) < 2**31
+    )
+
+
+def _label_is_sound(listing: Listing, number: int) -> bool:
+    values, (first, *inner) = listing.columns[f"label.{number}"], listing.facts["shapes"][number]
+    if first is not None:
+        items = len(listing) * first
+    else:
+        ends = listing.columns[f"label.{number}.ends"]
+        if ends.dtype != np.int64 or ends.shape != listing.sizes.shape or (np.diff(ends, prepend=0) < 0).any():
+            return False
+        items = ends[-1]
+    return values.dtype.kind in "biuf" and values.shape == (items * math.prod(inner),)

@@ -1,0 +1,41 @@
+"""Lists the files of a folder and then those of its sub-folders, without labels."""
+
+from feedline._core.schema import brief
+from feedline.errors import DataError
+from feedline_server.data.listing.folders import LeftOut, glob_filter
+from feedline_server.data.listing.listing import Listing, ListingBuilder, Progress
+from feedline_server.data.storage.entries import entries_of
+from feedline_server.data.storage.roots import Roots
+
+DEFAULT_PATTERN = "*.npy"
+
+
+def list_two_levels(roots: Roots, folder: str, pattern: str, progress: Progress) -> Listing:
+    """`folder` is resolved. The glob pattern is for a file's own name, and tells upper case from lower."""
+    is_sample = glob_filter([pattern], case_sensitive=True)
+    builder, left_out = ListingBuilder(progress), LeftOut()
+    too_deep: list[str] = []
+    unmatched: list[str] = []
+
+    def add_files(prefix: str) -> list[str]:
+        found = entries_of(roots, roots.resolve(roots.join(folder, prefix)))
+        for index, name in enumerate(found.files):
+            if is_sample(name):
+                builder.add_file(prefix + name, None, found.status(index))
+            else:
+                left_out.add(name)
+        unmatched.extend(prefix + name for name in found.files[:3])
+        return found.folders
+
+    for name in add_files(""):
+        too_deep += [f"{name}/{inner}" for inner in add_files(f"{name}/")]
+    warnings = [f"folders inside sub-folders are not read: {brief(too_deep)}"] if too_deep else []
+    if not len(builder):
+        raise DataError(
+            f"the folder {folder} and its sub-folders have no file that 'file_filter' ({pattern!r}) matches."
+            + (f" They hold {brief(unmatched)}." if unmatched else "")
+            + (f" Deeper folders, such as {too_deep[0]}, are not read: point 'file_root' lower." if too_deep else "")
+        )
+    if pattern == DEFAULT_PATTERN:
+        warnings += left_out.warnings(f"files that the default 'file_filter' ({pattern}) does not match")
+    return builder.finish(warnings=warnings)

@@ -1,0 +1,78 @@
+"""Tells whether two listings are of the same data, without touching the storage."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from feedline_server.data.listing.listing import Listing
+from feedline_server.data.storage.status import NO_TIME, S3_TAG, follows_contents, kind_of
+
+_Part = tuple[str, np.ndarray]
+
+
+def contents_digest(listings: Sequence[Listing]) -> str:
+    """Equal for copies of one data set, whatever their file times. Checkpoints store it, so it never changes."""
+    return _digest(part for i, one in enumerate(listings) for part in (*_layout(one, str(i)), *_proofs(one, str(i))))
+
+
+def is_unchanged(earlier: Sequence[Listing], later: Sequence[Listing], since: float) -> bool:
+    """Whether `later` proves the data to be what `earlier` listed, at the Unix time `since`."""
+    if len(earlier) != len(later):
+        return False
+    return all(_is_unchanged(one, other, since) for one, other in zip(earlier, later, strict=True))
+
+
+def have_one_layout(one: Listing, other: Listing) -> bool:
+    """Whether they agree in names, sizes, labels and all else but what shows the bytes."""
+    return _digest(_layout(one, "")) == _digest(_layout(other, ""))
+
+
+def _is_unchanged(earlier: Listing, later: Listing, since: float) -> bool:
+    before, now = earlier.files, later.files
+    if not (earlier.checks and later.checks):
+        is_old = (now.times != NO_TIME) & (now.times <= since * 1e9)
+        return bool(is_old.all()) and have_one_layout(earlier, later)
+    if contents_digest([earlier]) != contents_digest([later]):
+        return False
+    if earlier.checks.is_whole and later.checks.is_whole:
+        return True
+    if not np.array_equal(before.tags, now.tags):
+        return False
+    # Of all tags, only S3's follow the contents and come with every read too.
+    if len(now.tags) and (kind_of(now.tags) == S3_TAG).all():
+        return True
+    if earlier.checks.place == later.checks.place:
+        return earlier.checks.identity == later.checks.identity  # which sees a time that was set back
+    return np.array_equal(before.times, now.times)
+
+
+def _digest(parts: Iterable[_Part]) -> str:
+    digest = hashlib.sha256()
+    for name, array in parts:
+        digest.update(json.dumps([name, array.dtype.str, array.shape]).encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+def _proofs(listing: Listing, prefix: str) -> Iterator[_Part]:
+    checks, tags = listing.checks, listing.files.tags
+    if checks and checks.span:
+        yield f"{prefix}.span", np.array([checks.span], np.int64)
+        yield f"{prefix}.sums", checks.sums
+    if follows_contents(tags).any() and not (checks and checks.is_whole):
+        yield f"{prefix}.tags", tags * follows_contents(tags)
+
+
+def _layout(listing: Listing, prefix: str) -> Iterator[_Part]:
+    notes = json.dumps([listing.classes, listing.column_classes, listing.facts], sort_keys=True)
+    yield f"{prefix}.notes", np.frombuffer(notes.encode(), np.uint8)
+    for field in ("names", "name_ends", "labels", "sizes"):
+        yield f"{prefix}.{field}", getattr(listing, field)
+    for name in sorted(listing.columns):
+        yield f"{prefix}.columns.{name}", listing.columns[name]
+    if packing := listing.packing:
+        yield f"{prefix}.file", packing.file
+        yield f"{prefix}.offsets", packing.offsets
+        yield from _layout(packing.files, f"{prefix}.files")

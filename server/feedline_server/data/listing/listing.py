@@ -1,0 +1,138 @@
+"""What a reader found in storage, in compact arrays and with no Python object for each sample."""
+
+import os
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from feedline_server.data.storage.status import NO_TIME, Status
+
+# Told how many samples were just found. It may raise to stop the listing.
+Progress = Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Where samples lie that are parts of larger files."""
+
+    files: "Listing"  # their paths as the pipeline would write them, and their sizes
+    file: np.ndarray  # int32: each sample's entry in `files`
+    offsets: np.ndarray  # int64: where its bytes begin
+
+
+@dataclass(frozen=True)
+class Checks:
+    """What shows that the bytes which are read are those that were listed. ops/readers/fetch has the sums."""
+
+    sums: np.ndarray  # uint32: a row for each of the reader's `runs`, and none if `span` is 0
+    span: int  # the most bytes of a sample that its sum covers
+    is_whole: bool  # whether the sums cover every byte of every sample
+    place: tuple[str, str]  # hashes of the host that listed, and of the folder there
+    identity: str  # a hash of the files' statuses and of what was to be summed: while it holds, so do the sums
+
+
+def _no_numbers() -> np.ndarray:
+    return np.zeros(0, np.int64)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Each sample is one run of bytes: the file that it names or, with `packing`, a part of a file."""
+
+    names: np.ndarray  # the bytes of all names, one after another
+    name_ends: np.ndarray  # empty if samples have no names
+    labels: np.ndarray  # int32: each sample's class; empty if there are none
+    sizes: np.ndarray
+    classes: list[str]  # in label order
+    warnings: list[str]
+    packing: Packing | None = None
+    column_classes: dict[str, list[str]] = field(default_factory=dict)  # for a reader with several label columns
+    # The reader's own arrays, of any length, and its own JSON values. Both are part of the stored format.
+    columns: dict[str, np.ndarray] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+    # Where the entries are files: the rest of each one's Status. Each is empty if no file has one.
+    times: np.ndarray = field(default_factory=_no_numbers)
+    tags: np.ndarray = field(default_factory=_no_numbers)
+    inodes: np.ndarray = field(default_factory=_no_numbers)  # not stored
+    checks: Checks | None = None  # not in a snapshot of format 1, nor if no file is read for a sample
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = [self.names, self.name_ends, self.labels, self.sizes, self.times, self.tags, *self.columns.values()]
+        arrays += [self.checks.sums] if self.checks else []
+        packed: list[Any] = [self.packing.files, self.packing.file, self.packing.offsets] if self.packing else []
+        return sum(part.nbytes for part in arrays + packed)
+
+    def name(self, index: int) -> str:
+        start = self.name_ends[index - 1] if index else 0
+        return os.fsdecode(self.names[start : self.name_ends[index]].tobytes())
+
+    @property
+    def files(self) -> "Listing":
+        """The files that hold the samples."""
+        return self.packing.files if self.packing else self
+
+    def with_sums(self, part: int) -> "Listing":
+        """With only this row of the sums, as a Source needs it."""
+        return replace(self, checks=self.checks and replace(self.checks, sums=self.checks.sums[part : part + 1]))
+
+    def lacks_whole_sums(self, indices: np.ndarray) -> np.ndarray:
+        """For each of these samples, whether a change of its bytes could escape its checksum."""
+        if not self.checks or not self.checks.span:
+            return np.ones(len(indices), bool)
+        return (self.checks.sums[0, indices] == 0) | (self.sizes[indices] > self.checks.span)
+
+    def status(self, index: int) -> Status:
+        """Of an entry that is a file."""
+        time = int(self.times[index]) if len(self.times) else NO_TIME
+        tag, inode = (int(column[index]) if len(column) else 0 for column in (self.tags, self.inodes))
+        return Status(int(self.sizes[index]), time, tag, inode)
+
+    def container(self, index: int) -> str | None:
+        """The file that a packed sample is part of."""
+        return self.packing.files.name(self.packing.file[index]) if self.packing else None
+
+
+class ListingBuilder:
+    """Give every sample a name or none, and a label or none. `dataclasses.replace` adds the other fields."""
+
+    def __init__(self, progress: Progress = lambda count: None) -> None:
+        self._progress = progress
+        self._names = bytearray()
+        self._name_ends, self._labels, self._sizes = array("q"), array("i"), array("q")
+        self._times, self._tags, self._inodes = array("q"), array("q"), array("i")
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def add(self, name: str | None, label: int | None, size: int) -> None:
+        if name is not None:
+            self._names += os.fsencode(name)
+            self._name_ends.append(len(self._names))
+        if label is not None:
+            self._labels.append(label)
+        self._sizes.append(size)
+        self._progress(1)
+
+    def add_file(self, name: str, label: int | None, status: Status) -> None:
+        """For a sample that is a whole file. If one is, all are."""
+        size, time, tag, inode = status
+        self._times.append(time)
+        if tag:  # local files need no room for them
+            self._tags.frombytes(bytes(8 * (len(self._sizes) - len(self._tags))))
+            self._tags.append(tag)
+        self._inodes.append(inode)
+        self.add(name, label, size)
+
+    def finish(self, classes: Sequence[str] = (), warnings: Sequence[str] = ()) -> Listing:
+        ends, labels, sizes = (np.asarray(column) for column in (self._name_ends, self._labels, self._sizes))
+        listing = Listing(np.frombuffer(self._names, np.uint8), ends, labels, sizes, list(classes), list(warnings))
+        tags = np.pad(self._tags, (0, len(sizes) - len(self._tags))) if self._tags else _no_numbers()
+        inodes = np.asarray(self._inodes) if np.any(self._inodes) else _no_numbers()
+        return replace(listing, times=np.asarray(self._times), tags=tags, inodes=inodes)

@@ -1,0 +1,85 @@
+"""What all stores share: reads that are repeated until they succeed or the reason is known to last."""
+
+import errno
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from feedline_server.data.storage.retries import Patience, StoreError, is_passing, passing, patiently
+from feedline_server.data.storage.status import NO_TIME, Status
+from feedline_server.data.storage.stores.transfer import Transfer
+
+
+@dataclass(eq=False, slots=True)
+class Read:
+    """Fills `target` as far as the object goes. Afterwards it has either an error or the whole object's status."""
+
+    url: str
+    start: int = 0
+    target: memoryview = memoryview(b"")  # noqa: RUF009
+    size: int = 0
+    time: int = NO_TIME
+    tag: int = 0
+    error: OSError | None = None
+
+    @property
+    def status(self) -> Status:
+        return Status(self.size, self.time, self.tag)
+
+
+class Store:
+    """Many threads may use it at once. Making one is cheap, and touches nothing."""
+
+    def fetch(self, reads: Sequence[Read]) -> None:
+        """Make the reads at once. If one ends with a StoreError, the others may be left with any error."""
+        patience = None
+        try:
+            while reads:
+                patiently(self._attempt, reads)
+                if any(isinstance(read.error, StoreError) for read in reads):
+                    return
+                if reads := [read for read in reads if read.error and is_passing(read.error)]:
+                    assert reads[0].error
+                    patience = patience or Patience()
+                    patience.wait_after(reads[0].error)
+        except StoreError as error:
+            for read in reads:
+                read.error = error.with_traceback(None)
+
+    def _attempt(self, reads: Sequence[Read]) -> None:
+        """Ask once for each, and `settle` it."""
+        raise NotImplementedError
+
+
+def settle(read: Read, transfer: Transfer, error: OSError | None = None) -> None:
+    """`error` is what the store makes of the answer, where it knows more than the status tells."""
+    read.error, read.size = transfer.broke_off or error, transfer.size or 0
+    if read.error:
+        return
+    if transfer.misses_range:
+        reason = "the server does not honour Range requests. Use one that does, or copy the data to a folder"
+        read.error = StoreError(errno.ESPIPE, reason)
+    elif transfer.status == 416:
+        # The object ends before the range begins. Not every server says where.
+        stated = transfer.header("content-range").rpartition("/")[2]
+        read.size = min(int(stated), read.start) if stated.isdecimal() else read.start
+    elif transfer.status not in (200, 206):
+        read.error = error_of(transfer.status)
+    elif not transfer.is_complete:
+        read.error = passing("the answer was cut short")
+
+
+def error_of(status: int, code: str = "") -> OSError:
+    """`code` is the store's own word for it. The rest of a body is never repeated: it may quote the credentials."""
+    answer = f"HTTP {status} {code}".strip()
+    if status in (404, 410, 414):
+        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    if status in (408, 429) or status >= 500:
+        return passing(f"the server answered {answer}")
+    if status in (401, 403):
+        return StoreError(errno.EACCES, f"access was refused ({answer})")
+    return StoreError(errno.EPROTO, f"the server answered {answer}")
+
+
+def is_refusal(error: OSError | None) -> bool:
+    return isinstance(error, StoreError) and error.errno == errno.EACCES

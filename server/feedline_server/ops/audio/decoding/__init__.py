@@ -1,0 +1,1 @@
+"""decoders.audio, and the file formats that it reads."""

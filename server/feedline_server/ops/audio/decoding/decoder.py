@@ -1,0 +1,77 @@
+"""decoders.audio"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from feedline_server.graph.context import Batch, PerSample
+from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Operator, Output, operator
+from feedline_server.graph.document import blaming
+from feedline_server.graph.ragged import Extents, Ragged, Spec
+from feedline_server.ops.audio.decoding.headers import CHANNELS, FRAMES, RATE, read_headers
+from feedline_server.ops.audio.decoding.on_cpu import Sounds, decode_sounds
+from feedline_server.ops.audio.jobs import in_jobs
+from feedline_server.ops.audio.preemphasis import PreemphasisFilter
+from feedline_server.ops.audio.signals import mono_lengths
+from feedline_server.ops.audio.sinc import ANTIALIAS, QUALITY, filters_for
+from feedline_server.ops.decoders.pictures import require_files
+
+# Of a sample on its way, as floats: decoded, padded and resampled.
+_COPIES = 3
+
+
+@operator("decoders.audio")
+class DecodeAudio(HostOperator):
+    """Decode WAV, FLAC, Ogg (Vorbis or Opus), MP3, AIFF, W64, NIST SPHERE, CAF, AU and libsndfile's other formats.
+
+    The format is told by the content, not the name. An MP3 file gives all its frames, even without a header that counts
+    them. A file that is damaged, cut short or without sound is a bad sample. So is one that libsndfile cannot decode,
+    such as M4A, AAC, WMA, WebM, AMR or SPHERE coded with Shorten, and the message names its format. A GPU worker
+    decodes on CPU threads too.
+    """
+
+    encoded = Input("The bytes of sound files.", host_needs=Needs.DATA)
+    audio = Output("The signals, in the shape [time, channels], or [time] with `downmix`.")
+    rate = Output("Their rates in Hz, as float32 scalars.")
+
+    sample_rate: PerSample = Arg(
+        "float",
+        "The rate to resample to, as `audio_resample` does. 0 keeps the file's.",
+        0.0,
+        per_sample=True,
+        minimum=0,
+    )
+    downmix: bool = Arg("bool", "Give the mean of the channels.", False)
+    dtype: np.dtype = Arg(
+        "dtype",
+        "The values' type. They are scaled to its range, which is -1 to 1 for float32.",
+        "float32",
+        choices=["float32", "int16", "int32"],
+    )
+    quality: float = QUALITY
+    antialias: bool = ANTIALIAS
+
+    consumers: Sequence[Sequence[Operator | None]] = ()  # of each output
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
+        require_files(inputs[0])
+        return Spec(self.dtype, (None,) if self.downmix else (None, None)), Spec(np.dtype(np.float32), ())
+
+    def compute(self, batch: Batch, *inputs: Ragged) -> tuple[Ragged, Ragged]:
+        (files,) = inputs
+        headers, asked = read_headers(files), self.sample_rate.values(batch)
+        rates = np.where(asked > 0, asked, headers[:, RATE])
+        steps = headers[:, RATE] / rates
+        frames = np.where(steps == 1, headers[:, FRAMES], np.ceil(headers[:, FRAMES] * rates / headers[:, RATE]))
+        shapes = frames[:, None] if self.downmix else np.stack([frames, headers[:, CHANNELS]], axis=1)
+        # That filter takes any axes as one, and only here is it known that the second holds channels.
+        for op in self.consumers[0] if self.consumers else ():
+            if isinstance(op, PreemphasisFilter) and op.node.inputs[0] == self.node.outputs[0]:
+                with blaming(op.node.label):
+                    mono_lengths(shapes)
+        out = batch.room_for(Extents.of(Spec(self.dtype, ()), shapes))
+        counts = np.maximum(headers[:, FRAMES] * headers[:, CHANNELS], out.counts)
+        batch.claim(_COPIES * 4 * int(counts.max()))
+        sounds = Sounds(headers, steps, filters_for(self.quality, self.antialias))
+        in_jobs(batch, counts, lambda rows: decode_sounds(sounds[rows], files.part(rows), out.part(rows)))
+        return out, Ragged.from_dense(rates.astype(np.float32))

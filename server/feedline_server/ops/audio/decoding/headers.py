@@ -1,0 +1,218 @@
+"""Reads the headers of sound files, and holds them against the rest of each file.
+
+libsndfile takes a file that is cut short, or whose header is wrong, for a shorter or a different sound. So what it may
+be given is decided here. This code reads bytes from anyone, and always checks its indices.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import int64
+
+from feedline_server.graph.context import refuse_rows
+from feedline_server.graph.ragged import Ragged
+from feedline_server.native.compiling import cached_jit
+from feedline_server.ops.audio.decoding.coded import CUT_SHORT, NO_SOUND, examine
+from feedline_server.ops.audio.decoding.containers import UNKNOWN_SIZE
+from feedline_server.ops.audio.decoding.fields import ID3, after_id3, big, checked, little
+
+# A header's columns. For a plain WAV file, WIDTH is the size of its values in bytes and OFFSET is where they start.
+# For the other kinds, the last three are a `library.Part`.
+KIND, FRAMES, CHANNELS, RATE, WIDTH, OFFSET, END, PADDED = range(8)
+# Kinds. The first two are plain WAV files, and the library decodes the next two.
+INTEGER_WAV, FLOAT_WAV, CODED_INTEGERS, CODED_FLOATS, _UNEXAMINED = range(5)
+
+_EMPTY, _CUT, _BAD_WAV, _LONG_WAV, _BAD_FLAC, _UNSIZED_FLAC, _BAD_OGG, _CHAINED = range(-8, 0)
+_FAULTS = {
+    _EMPTY: "the file is empty.",
+    _CUT: CUT_SHORT,
+    _BAD_WAV: "the WAV header is damaged: its format is missing, or contradicts itself.",
+    _LONG_WAV: "the WAV header is damaged: the sound goes on beyond the length that it states.",
+    _BAD_FLAC: "the FLAC file is cut short or damaged: its frames do not have the length and format in its header.",
+    _UNSIZED_FLAC: "the FLAC header does not state a length, as when it is written to a pipe. Encode it to a file.",
+    _BAD_OGG: "the Ogg file is damaged: a page is missing, or fails its checksum.",
+    _CHAINED: "the Ogg file holds more than one stream. Put each in a file of its own.",
+}
+
+_RIFF, _RF64, _WAVE, _DS64, _FMT, _DATA, _FLAC, _OGGS = (
+    int.from_bytes(tag, "little") for tag in b"RIFF,RF64,WAVE,ds64,fmt ,data,fLaC,OggS".split(b",")
+)
+_PCM, _IEEE_FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
+# By their codes in a frame. 0 is for those that the frame does not state there.
+_FLAC_RATES = np.array([0, 88200, 176400, 192000, 8000, 16000, 22050, 24000, 32000, 44100, 48000, 96000, 0, 0, 0, -1])
+_FLAC_BITS = np.array([0, 8, 12, -1, 16, 20, 24, 32])
+# A packet of Opus holds up to 120 ms at 48 kHz, and one of Vorbis less.
+_MOST_FRAMES_A_PACKET = 5760
+_ANY_LENGTH = 1 << 48
+
+
+def _crc_table(polynomial: int, bits: int) -> np.ndarray:
+    table = np.arange(256) << bits - 8
+    for _ in range(8):
+        table = (table << 1 ^ (table >> bits - 1) * polynomial) & (1 << bits) - 1
+    return table
+
+
+_FLAC_CRC, _OGG_CRC = _crc_table(0x07, 8), _crc_table(0x04C11DB7, 32)
+
+
+def read_headers(files: Ragged) -> np.ndarray:
+    """A row for each file. Raises SampleError for a bad one."""
+    headers = np.zeros((len(files), 8), np.int64)
+    _parse(files.data, files.starts, files.counts, headers)
+    refuse_rows(headers[:, KIND] < 0, lambda row: _FAULTS[headers[row, KIND]])
+    most = headers[:, FRAMES].copy()
+    for row in np.flatnonzero(headers[:, KIND] == _UNEXAMINED).tolist():
+        coded = examine(files[row], row, int(headers[row, OFFSET]))
+        kind = CODED_FLOATS if coded.has_floats else CODED_INTEGERS
+        headers[row] = kind, coded.frames, coded.channels, coded.rate, 0, *coded.part
+    frames = headers[:, FRAMES]
+    refuse_rows(frames <= 0, lambda row: NO_SOUND)
+    refuse_rows(frames > most, lambda row: f"the file is damaged: it is too small for its {frames[row]:,} frames.")
+    return headers
+
+
+@checked
+def _wav(file: Any, header: Any) -> int:
+    place, form, long_size, riff_size = 12, 0, -1, little(file, 4, 4)
+    while True:
+        if place + 8 > len(file):
+            return _CUT
+        tag, size = little(file, place, 4), little(file, place + 4, 4)
+        place += 8
+        if tag == _DATA:
+            break
+        if tag == _FMT and size >= 16:
+            form = place
+        elif tag == _DS64:
+            riff_size, long_size = little(file, place, 7), little(file, place + 8, 7)
+        place += size + size % 2
+    if size == 0xFFFFFFFF or size >= UNKNOWN_SIZE > len(file):
+        size = len(file) - place if long_size < 0 else long_size
+    if place + size > len(file):
+        return _CUT
+    # What follows is another chunk, whose name is text, or padding. Some writers leave out the byte that aligns it.
+    after = place + size + (size % 2 if little(file, place + size, 1) == 0 else 0)
+    if after + 8 <= min(riff_size + 8, len(file)) and little(file, after, 8) != 0:
+        for i in range(3):
+            if not 32 <= file[after + i] < 127:
+                return _LONG_WAV
+        name = little(file, after, 3)
+        if name != ID3 and after + little(file, after + 4, 4) > len(file):
+            return _LONG_WAV
+    coding, channels, rate = little(file, form, 2), little(file, form + 2, 2), little(file, form + 4, 4)
+    frame_bytes, width = little(file, form + 12, 2), (little(file, form + 14, 2) + 7) // 8
+    if form == 0 or channels == 0 or rate == 0:
+        return _BAD_WAV
+    if coding == _EXTENSIBLE:
+        coding = little(file, form + 24, 2)
+    is_consistent = frame_bytes == channels * width > 0 and little(file, form + 8, 4) == rate * frame_bytes
+    if coding in (_PCM, _IEEE_FLOAT) and not is_consistent:
+        return _BAD_WAV
+    if not (width <= 4 if coding == _PCM else coding == _IEEE_FLOAT and width in (4, 8)):
+        header[FRAMES] = _ANY_LENGTH
+        return _UNEXAMINED
+    header[FRAMES], header[CHANNELS], header[RATE] = size // frame_bytes, channels, rate
+    header[OFFSET], header[WIDTH] = header[OFFSET] + place, width
+    return INTEGER_WAV if coding == _PCM else FLOAT_WAV
+
+
+@checked
+def _flac_frame(file: Any, place: int, block: int, header: Any, bits: int) -> tuple[int, int]:
+    """The span of time of a frame that starts here and has the stream's format, or -1 twice."""
+    codes = big(file, place, 4)
+    size_code, rate_code, layout = codes >> 12 & 15, codes >> 8 & 15, codes >> 4 & 15
+    own_bits, channels = _FLAC_BITS[codes >> 1 & 7], layout + 1 if layout < 8 else 2
+    if codes >> 17 != 0x7FFC or codes & 1 or channels != header[CHANNELS] or (own_bits != 0 and own_bits != bits):
+        return -1, -1
+    # The frame's number, or that of its first value, is coded as UTF-8 is.
+    lead, ones = big(file, place + 4, 1), 0
+    while ones < 7 and lead << ones & 0x80:
+        ones += 1
+    number, end = lead & 0x7F >> ones, place + 5
+    for _ in range(ones - 1):
+        number, end = number << 6 | big(file, end, 1) & 0x3F, end + 1
+    size = 192 if size_code < 2 else 144 << size_code if size_code < 6 else 1 << size_code
+    if size_code == 6 or size_code == 7:
+        size, end = big(file, end, size_code - 5) + 1, end + size_code - 5
+    rate = _FLAC_RATES[rate_code]
+    if 12 <= rate_code <= 14:
+        count = 1 if rate_code == 12 else 2
+        rate, end = big(file, end, count) * (1000 if rate_code == 12 else 1 if rate_code == 13 else 10), end + count
+    crc = 0
+    for i in range(place, end + 1):
+        crc = _FLAC_CRC[crc ^ big(file, i, 1)]
+    if crc != 0 or (rate_code != 0 and rate != header[RATE]):
+        return -1, -1
+    start = number if codes >> 16 & 1 else number * block
+    return start, start + size
+
+
+@checked
+def _flac(file: Any, header: Any) -> int:
+    if len(file) < 42:
+        return _CUT
+    block, form, frames = big(file, 10, 2), big(file, 18, 4), big(file, 21, 5) & (1 << 36) - 1
+    bits = (form >> 4 & 31) + 1
+    header[FRAMES], header[CHANNELS], header[RATE] = frames, (form >> 9 & 7) + 1, form >> 12
+    if frames == 0:
+        return _UNSIZED_FLAC
+    # The last frame must end at that length. A frame takes at least 9 bytes, which bounds what a file may ask for.
+    if header[RATE] > 0 and frames <= len(file) // 9 * block:
+        for place in range(len(file) - 1, 41, -1):
+            if file[place] == 0xFF:
+                start, end = _flac_frame(file, place, block, header, bits)
+                if start == frames:
+                    break
+                if end == frames:
+                    header[END] = header[OFFSET] + len(file)
+                    return CODED_INTEGERS if bits in (8, 16, 24) else _UNEXAMINED
+    return _BAD_FLAC
+
+
+@checked
+def _ogg(file: Any, header: Any) -> int:
+    """Sets FRAMES to the most that its packets can hold."""
+    place, number = 0, little(file, 18, 4)
+    while True:
+        if place + 27 > len(file):
+            return _CUT
+        if little(file, place, 4) != _OGGS:
+            return _BAD_OGG
+        end = place + 27 + int64(file[place + 26])
+        for i in range(place + 27, min(end, len(file))):
+            end += int64(file[i])
+            header[FRAMES] += _MOST_FRAMES_A_PACKET * (file[i] < 255)
+        if end > len(file):
+            return _CUT
+        crc = 0
+        for i in range(place, end):
+            crc = (crc << 8 & 0xFFFFFFFF) ^ _OGG_CRC[crc >> 24 ^ (0 if 22 <= i - place < 26 else int64(file[i]))]
+        if crc != little(file, place + 22, 4):
+            return _BAD_OGG
+        if little(file, place + 14, 4) != little(file, 14, 4):
+            return _CHAINED
+        if little(file, place + 18, 4) != number:
+            return _BAD_OGG
+        if file[place + 5] & 4:  # the stream's last page
+            return _CHAINED if little(file, end, 4) == _OGGS else _UNEXAMINED
+        place, number = end, number + 1
+
+
+@cached_jit(nogil=True, boundscheck=True, error_model="numpy")
+def _parse(data: np.ndarray, starts: np.ndarray, counts: np.ndarray, headers: np.ndarray) -> None:
+    for row in range(len(headers)):
+        file, header = data[starts[row] : starts[row] + counts[row]], headers[row]
+        first = header[OFFSET] = after_id3(file, 0)
+        file = file[first:]
+        magic = little(file, 0, 4)
+        if len(file) == 0:
+            header[KIND] = _CUT if first else _EMPTY
+        elif magic in (_RIFF, _RF64) and little(file, 8, 4) == _WAVE:
+            header[KIND] = _wav(file, header)
+        elif magic == _OGGS:
+            header[KIND] = _ogg(file, header)
+        elif magic == _FLAC:
+            header[KIND] = _flac(file, header)
+        else:
+            header[KIND], header[FRAMES] = _UNEXAMINED, _ANY_LENGTH

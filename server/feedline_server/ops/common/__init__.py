@@ -1,0 +1,1 @@
+"""Axes, borders, conversions and launches that many operators share."""

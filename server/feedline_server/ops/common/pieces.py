@@ -1,0 +1,92 @@
+"""For operators that keep a sample's positions, and whose arguments may differ between the frames of a sequence."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.errors import ArgumentError
+from feedline_server.graph.context import Batch, PerSample, SampleError
+from feedline_server.graph.kernel import copied, table_of
+from feedline_server.graph.ragged import Extents, Spec, Stored
+from feedline_server.ops.common.frames import Frames, require_sequences, shape_of_one
+
+# Its row of a table, and the arrays that lead to it.
+_BYTES_A_PIECE = 1024
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """What a kernel is to do. A piece is a sample, or a frame if an argument differs by frame. None is empty."""
+
+    samples: np.ndarray  # the sample of each piece, in order
+    table: np.ndarray  # `source` and `target` count elements from the start of the sample
+
+    def __getitem__(self, rows: slice) -> "Pieces":
+        own = slice(*np.searchsorted(self.samples, [rows.start, rows.stop]))
+        return Pieces(self.samples[own] - rows.start, self.table[own])
+
+    def placed(self, source: Stored, target: Stored) -> np.ndarray:
+        """The table with addresses."""
+        table = copied(self.table)
+        for name, batch in (("source", source), ("target", target)):
+            table[name] = batch.addresses[self.samples] + table[name] * batch.dtype.itemsize
+        return table
+
+
+def check_arguments(arguments: Sequence[PerSample], source: Spec, width: int = 1) -> None:
+    """What the graph shows of arguments that give a piece one number or `width` of them."""
+    require_sequences(arguments, source.layout)
+    for argument in arguments:
+        if None not in shape_of_one(argument):
+            _columns(Frames(None, [argument]), argument, width)
+
+
+class Cutting:
+    """Cuts a batch into pieces."""
+
+    def __init__(self, batch: Batch, source: Extents, arguments: Sequence[PerSample] = ()) -> None:
+        self._frames = Frames(batch, arguments, source.shapes[:, 0] if source.shapes.shape[1] else None)
+        if self._frames.differ:
+            batch.claim(len(self._frames) * _BYTES_A_PIECE)
+        self._kept = (source.counts > 0)[self._frames.samples]
+        self.samples = self._frames.samples[self._kept]
+        self.counts = self.share(source.counts)
+
+    def share(self, amounts: np.ndarray) -> np.ndarray:
+        """Each piece's part of an amount that its sample has."""
+        return amounts[self.samples] // self._frames.counts[self.samples]
+
+    def numbers(self, argument: PerSample) -> np.ndarray:
+        """float64, one for each piece."""
+        return self.columns(argument, 1)[:, 0]
+
+    def columns(self, argument: PerSample, width: int) -> np.ndarray:
+        """float64, with a row for each piece. A single number stands for all columns."""
+        return _columns(self._frames, argument, width)[self._kept]
+
+    @contextmanager
+    def naming_samples(self) -> Iterator[None]:
+        """Inside, the row of a SampleError counts pieces."""
+        try:
+            yield
+        except SampleError as error:
+            error.row = int(self.samples[error.row])
+            raise
+
+    def pieces(self, result_counts: np.ndarray | None = None, **columns: np.ndarray) -> Pieces:
+        """`result_counts` gives the elements of each piece's result, if they are not as many as its own."""
+        frames = self._frames.numbers[self._kept]
+        target = frames * (self.counts if result_counts is None else result_counts)
+        return Pieces(self.samples, table_of(source=frames * self.counts, target=target, **columns))
+
+
+def _columns(frames: Frames, argument: PerSample, width: int) -> np.ndarray:
+    if (values := frames.values(argument)).shape[1] not in (1, width):
+        each = f", or one for each of the {width} spatial axes" if width > 1 else ""
+        raise ArgumentError(
+            f"'{argument.name}' has {values.shape[1]} values. Give one{each}. "
+            "Mark values for each frame with fn.per_frame."
+        )
+    return np.broadcast_to(values, (len(values), width))

@@ -1,0 +1,1 @@
+"""Baseline JPEG on the GPU, to the pixels of libjpeg-turbo's accurate transform and upsampling."""

@@ -1,0 +1,302 @@
+"""Reads samples from local files with no Python for each, in four system calls: open, fstat, pread and close.
+
+Samples that are parts of one file share all but the pread. One more fstat checks the time, where that counts.
+
+The native loop accepts only what `Roots.open` would, and stops at any row that it cannot read. Python reads that row
+again, which either succeeds, as after EINTR or a passing failure of a mount, or says what is wrong. Where the loop
+cannot run, Python reads every row.
+"""
+
+import ctypes
+import errno
+import os
+import platform
+import stat
+import sys
+import time
+from typing import Any
+
+import numpy as np
+from numba import int32, int64, types
+
+from feedline.errors import DataError
+from feedline_server.data.listing.listing import Listing
+from feedline_server.data.storage.retries import StoreError, passing, patiently
+from feedline_server.data.storage.roots import OPEN_FILES, Roots
+from feedline_server.data.storage.status import NO_TIME, local_status
+from feedline_server.graph.context import MismatchError, SampleError, StorageError
+from feedline_server.graph.ragged import Ragged
+from feedline_server.native.primitives import copy_bytes, native, pointer
+from feedline_server.ops.readers.fetch.copies import has_listed_times
+
+# The number of fstat, which glibc exports only from 2.33 on, and the offset of st_mode in its result.
+_ABIS = {("linux", "x86_64"): (5, 24), ("linux", "aarch64"): (80, 16)}
+_FSTAT, _MODE_OFFSET = _ABIS.get((sys.platform, platform.machine()), (0, 0))
+_SIZE_OFFSET, _TIME_OFFSET = 48, 88
+_OPENAT2, _AT_FDCWD, _RESOLVE_NO_SYMLINKS = 437, -100, 4
+_RUSAGE_THREAD, _VOLUNTARY_SWITCHES = 1, 16
+_CLOCK_MONOTONIC, _CLOCK_THREAD_CPUTIME = 1, 3
+_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
+_FILE_TYPE = 0o170000
+_PATH_MAX = 4096
+_SLASH, _DOT, _ZERO = b"/.0"
+_OPEN_FILES = np.frombuffer(f"{OPEN_FILES}/".encode(), np.uint8)
+
+_syscall = types.ExternalFunction("syscall", int64(int64, int64, int64, int64, int64))
+_open = types.ExternalFunction("open", int32(int64, int32))
+_pread = types.ExternalFunction("pread", int64(int32, int64, int64, int64))
+_readlink = types.ExternalFunction("readlink", int64(int64, int64, int64))
+_getrusage = types.ExternalFunction("getrusage", int32(int32, int64))
+_clock_gettime = types.ExternalFunction("clock_gettime", int32(int32, int64))
+_close = types.ExternalFunction("close", int32(int32))
+
+
+class LocalFiles:
+    """A Source for `listing`, whose relative paths start at the real path `folder`."""
+
+    def __init__(self, roots: Roots, folder: str, listing: Listing) -> None:
+        self._roots = roots
+        self._folder = folder
+        self._listing = listing
+        self._files = files = listing.files
+        checks = listing.checks
+        self._compares_times = bool(checks and not checks.is_whole and has_listed_times(roots, folder, listing))
+        self._is_native = bool(_FSTAT) and roots.can_name_open_files
+        prefixes = _bytes_of("".join(f"{prefix}\0" for prefix in roots.prefixes))
+        self._tables = prefixes, _bytes_of(os.path.join(folder, "")), files.names, files.name_ends, files.sizes
+
+    def read(
+        self,
+        indices: np.ndarray,
+        copies: np.ndarray,
+        contents: Ragged,
+        rows: slice | np.ndarray,
+        leads: np.ndarray | None = None,
+    ) -> float:
+        """A row of `leads` gets the bytes before its sample, at its end if the file has fewer."""
+        wanted = self._wanted(indices, copies, contents, rows)
+        if leads is not None:
+            wanted = _with_leads(wanted, leads)
+        done, room, waited = 0, np.empty(2 * _PATH_MAX, np.uint8), 0.0
+        while done < len(wanted):
+            if self._is_native:
+                done, idle = _read_rows(*self._tables, room, wanted, done)
+                waited += idle
+            if done < len(wanted):
+                began = time.perf_counter()
+                self._read_row(*wanted[done].tolist())
+                done, waited = done + 1, waited + time.perf_counter() - began
+        return waited
+
+    def _wanted(
+        self, indices: np.ndarray, copies: np.ndarray, contents: Ragged, rows: slice | np.ndarray
+    ) -> np.ndarray:
+        """For each row: its number, its file, its start there, its copy, its target and size, and the file's time."""
+        order, files = np.arange(len(indices))[rows], indices[rows]
+        starts = np.zeros_like(order)
+        if packing := self._listing.packing:
+            order = order[np.argsort(files)]
+            files, starts = packing.file[indices[order]], packing.offsets[indices[order]]
+        times = np.full(len(order), NO_TIME)
+        if self._compares_times:
+            times = np.where(self._listing.lacks_whole_sums(indices[order]), self._files.times[files], times)
+        targets = contents.addresses[order], contents.counts[order]
+        return np.stack([order, files, starts, copies[order], *targets, times], 1)
+
+    def _read_row(self, row: int, entry: int, start: int, copy: int, address: int, size: int, modified: int) -> None:
+        if copy:
+            ctypes.memmove(address, copy, size)
+            return
+        path = os.path.join(self._folder, self._files.name(entry))
+        target = memoryview((ctypes.c_char * size).from_address(address))
+        try:
+            patiently(self._read_file, path, self._files.sizes[entry], modified, start, target)
+        except OSError as error:
+            raise unreadable(row, path, error) from None
+        except DataError as error:
+            raise MismatchError(row, str(error)) from None
+
+    def _read_file(self, path: str, listed: int, modified: int, start: int, target: memoryview) -> None:
+        with self._roots.open(path) as file:
+            file.seek(start)
+            done = 0
+            count: int | None = 0
+            while done < len(target) and (count := file.readinto(target[done:])):
+                done += count
+            if count is None:  # how Python reports EAGAIN
+                raise passing(os.strerror(errno.EAGAIN))
+            status = local_status(os.fstat(file.fileno()))
+            if status.size != listed or done < len(target):
+                raise DataError(resized(path, listed, status.size))
+            if modified not in (NO_TIME, status.time):
+                raise DataError(changed(path, "it has another modification time"))
+
+
+def unreadable(row: int, path: str, error: OSError) -> SampleError:
+    kind = StorageError if isinstance(error, StoreError) else MismatchError
+    return kind(row, f"cannot read {path}: {error.strerror}.")
+
+
+def changed(path: str, how: str) -> str:
+    return (
+        f"{path} is not the file that was listed: {how}. Register the pipeline again or, in-process, build a new one."
+    )
+
+
+def resized(path: str, listed: int, size: int) -> str:
+    return changed(path, f"it had {listed:,} bytes when it was listed and has {size:,} now")
+
+
+def _with_leads(wanted: np.ndarray, leads: np.ndarray) -> np.ndarray:
+    """Each row comes after one for its lead, which is empty for a copy."""
+    both = np.repeat(wanted, 2, axis=0)
+    rows, _, starts, copies, addresses, sizes, times = both[::2].T
+    times[:] = NO_TIME
+    sizes[:] = np.minimum(starts, leads.shape[1]) * (copies == 0)
+    addresses[:] = leads.ctypes.data + (rows + 1) * leads.shape[1] - sizes
+    starts -= sizes
+    return both
+
+
+def _bytes_of(text: str) -> np.ndarray:
+    return np.frombuffer(os.fsencode(text), np.uint8)
+
+
+@native
+def _read_rows(
+    prefixes: np.ndarray,
+    folder: np.ndarray,
+    names: np.ndarray,
+    name_ends: np.ndarray,
+    file_sizes: np.ndarray,
+    room: np.ndarray,
+    wanted: np.ndarray,
+    first: int,
+) -> tuple[int, float]:
+    """Returns the first of `wanted` that was not read, and the seconds of waiting for storage if all were."""
+    path = int64(room.ctypes.data)
+    spare = path + _PATH_MAX
+    sleeps, idle = _sleeps_so_far(spare), _idle_seconds(spare)
+    # One link, or a kernel without openat2, suggests that trying it for the other rows would be a wasted call.
+    without_links = len(prefixes) > 0
+    file, opened, done = -1, -1, first
+    while done < len(wanted):
+        _, entry, start, copy, address, size, modified = wanted[done]
+        if copy:
+            copy_bytes(address, copy, size)
+            done += 1
+            continue
+        if entry != opened:
+            if file >= 0:
+                _close(file)
+            file, opened = -1, entry
+            name = names[name_ends[entry - 1] if entry else 0 : name_ends[entry]]
+            before = 0 if len(name) and name[0] == _SLASH else len(folder)
+            length = before + len(name)
+            if length >= _PATH_MAX:
+                break
+            copy_bytes(path, int64(folder.ctypes.data), before)
+            copy_bytes(path + before, int64(name.ctypes.data), len(name))
+            room[length] = 0
+            if without_links and _is_inside(prefixes, path, length):
+                file = _open_without_links(path, spare)
+                without_links = file >= 0
+            is_allowed = file >= 0 or not len(prefixes)
+            if file < 0:
+                file = _open(path, _FLAGS)
+            # Ask about the open file, since a link can be swapped in between a check and the opening.
+            if file < 0 or not (is_allowed or _is_inside(prefixes, path, _real_path(file, path, spare))):
+                break
+            if not _is_as_listed(file, spare, file_sizes[entry]):
+                break
+        if not _read_range(file, start, address, size):
+            break
+        # After the read, so that a write during it shows too.
+        if modified != NO_TIME and _time_of(file, spare) != modified:
+            break
+        done += 1
+    if file >= 0:
+        _close(file)
+    if done < len(wanted):
+        return done, 0.0
+    # A thread that never slept has waited only for a core.
+    return done, max(0.0, _idle_seconds(spare) - idle) if _sleeps_so_far(spare) > sleeps else 0.0
+
+
+@native
+def _idle_seconds(spare: int) -> Any:
+    # Not in Python: asking for CPU time invites the scheduler to switch, which must not happen under the GIL.
+    _clock_gettime(_CLOCK_THREAD_CPUTIME, spare)
+    _clock_gettime(_CLOCK_MONOTONIC, spare + 16)
+    times = pointer(spare, int64)
+    return times[2] - times[0] + (times[3] - times[1]) * 1e-9
+
+
+@native
+def _sleeps_so_far(spare: int) -> Any:
+    _getrusage(_RUSAGE_THREAD, spare)
+    return pointer(spare, int64)[_VOLUNTARY_SWITCHES]
+
+
+@native
+def _is_inside(prefixes: np.ndarray, address: int, length: int) -> bool:
+    """Whether a path starts with one of the prefixes, each ended by a zero, and has no way up."""
+    path = pointer(address, prefixes)
+    for i in range(length - 2):
+        if path[i] == _SLASH and path[i + 1] == path[i + 2] == _DOT and (i + 3 == length or path[i + 3] == _SLASH):
+            return False
+    matched = 0  # -1 once this prefix differs
+    for byte in prefixes:
+        if byte:
+            matched = matched + 1 if 0 <= matched < length and path[matched] == byte else -1
+        elif matched > 0:
+            return True
+        else:
+            matched = 0
+    return False
+
+
+@native
+def _open_without_links(path: int, spare: int) -> Any:
+    how = pointer(spare, int64)
+    how[0], how[1], how[2] = _FLAGS, 0, _RESOLVE_NO_SYMLINKS
+    return _syscall(_OPENAT2, _AT_FDCWD, path, spare, 24)
+
+
+@native
+def _real_path(file: int, path: int, spare: int) -> Any:
+    """Write the path of an open file to `path`, and return its length, or -1."""
+    link, start, digits = pointer(spare, _OPEN_FILES), len(_OPEN_FILES), 1
+    for i in range(start):
+        link[i] = _OPEN_FILES[i]
+    while file >= 10**digits:
+        digits += 1
+    for i in range(digits):
+        link[start + i] = _ZERO + file // 10 ** (digits - 1 - i) % 10
+    link[start + digits] = 0
+    return _readlink(spare, path, _PATH_MAX)
+
+
+@native
+def _is_as_listed(file: int, status: int, size: int) -> bool:
+    """Whether it is a regular file of this size."""
+    if _syscall(_FSTAT, file, status, 0, 0) or pointer(status + _SIZE_OFFSET, int64)[0] != size:
+        return False
+    return pointer(status + _MODE_OFFSET, int32)[0] & _FILE_TYPE == stat.S_IFREG
+
+
+@native
+def _time_of(file: int, status: int) -> Any:
+    times = pointer(status + _TIME_OFFSET, int64)
+    return NO_TIME if _syscall(_FSTAT, file, status, 0, 0) else times[0] * 10**9 + times[1]
+
+
+@native
+def _read_range(file: int, start: int, target: int, size: int) -> bool:
+    done = 0
+    while done < size:
+        count = _pread(file, target + done, size - done, start + done)
+        if count <= 0:
+            return False
+        done += count
+    return True
