@@ -6,12 +6,13 @@ from unittest import mock
 
 import pytest
 
-pytest.register_assert_rewrite("tests.support", "tests.service.harness")
+pytest.register_assert_rewrite("tests.support", "tests.harness.service")
+pytest_plugins = ["tests.harness.fixtures"]
 
 from feedline_server.engine.self_test import choose_gpu  # noqa: E402
 from tests.emulation import emulated_gpu  # noqa: E402
-from tests.leftovers import ending_pipelines  # noqa: E402
-from tests.native.guard import guard_native_arrays  # noqa: E402
+from tests.harness.leftovers import ending_pipelines  # noqa: E402
+from tests.server.native.guard import guard_native_arrays  # noqa: E402
 from tests.support import make_dataset  # noqa: E402
 
 

@@ -14,7 +14,7 @@ import typer.main
 import feedline
 from feedline.v1 import worker_pb2
 from feedline_server.cli.app import build_app
-from tests.service.harness import Service
+from tests.harness.service import Service
 from tests.support import DATA
 
 RECORD = DATA / "surface.txt"

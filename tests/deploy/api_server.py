@@ -11,9 +11,9 @@ import yaml
 
 from tests.deploy.manifests import helm, output_of
 from tests.deploy.tools import tool
-from tests.service.certificates import Authority
-from tests.service.harness import Daemon, eventually
-from tests.service.proxy import free_port
+from tests.harness.certificates import Authority
+from tests.harness.proxy import free_port
+from tests.harness.service import Daemon, eventually
 
 
 class ApiServer(contextlib.ExitStack):

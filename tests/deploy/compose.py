@@ -13,8 +13,8 @@ import subprocess
 
 from tests.deploy.containers import Container, run
 from tests.deploy.tools import tool
-from tests.service.harness import eventually
-from tests.service.proxy import free_port
+from tests.harness.proxy import free_port
+from tests.harness.service import eventually
 from tests.support import ROOT
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from tests.deploy.tools import tool
-from tests.service.harness import Daemon
+from tests.harness.service import Daemon
 
 USER = 10001
 CACHE = "/var/cache/feedline"

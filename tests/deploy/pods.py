@@ -20,8 +20,8 @@ import httpx
 
 from tests.deploy import manifests
 from tests.deploy.manifests import NAMESPACE, contents_of, of_kind, pod_spec, port_number
-from tests.service.harness import EMULATED, FEEDLINE, eventually
-from tests.service.proxy import Proxy, free_port
+from tests.harness.proxy import Proxy, free_port
+from tests.harness.service import EMULATED, FEEDLINE, eventually
 from tests.support import ROOT
 
 _ROOT = "/proc/self/cwd"

@@ -25,10 +25,10 @@ from tests.deploy.manifests import (
     selects,
 )
 from tests.deploy.pods import Cluster
-from tests.service.certificates import Authority
-from tests.service.harness import contents, eventually, from_two, read_until
-from tests.service.postgres import Postgres
-from tests.stores import KEY_ID, SECRET, no_cloud, store  # noqa: F401
+from tests.harness.certificates import Authority
+from tests.harness.postgres import Postgres
+from tests.harness.service import contents, eventually, from_two, read_until
+from tests.harness.stores import KEY_ID, SECRET, no_cloud, store  # noqa: F401
 from tests.support import ROOT, recipe
 
 pytestmark = pytest.mark.deploy

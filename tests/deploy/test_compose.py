@@ -10,7 +10,7 @@ import pytest
 import feedline
 from tests.deploy.compose import Project, configuration
 from tests.deploy.dockerfile import stages
-from tests.service.harness import eventually
+from tests.harness.service import eventually
 from tests.support import ROOT
 
 pytestmark = pytest.mark.deploy

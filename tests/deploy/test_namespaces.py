@@ -8,8 +8,8 @@ import signal
 import pytest
 
 from tests.deploy.containers import CACHE, Container, run
-from tests.service.harness import Service, eventually
-from tests.service.locked import FILES, GRAPH
+from tests.harness.locked import FILES, GRAPH
+from tests.harness.service import Service, eventually
 
 pytestmark = pytest.mark.deploy
 

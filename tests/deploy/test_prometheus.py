@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from tests.deploy.tools import tool
-from tests.service.harness import Daemon, Service, eventually
-from tests.service.monitoring import monitor_of, scrape, training
-from tests.service.proxy import free_port
+from tests.harness.monitoring import monitor_of, scrape, training
+from tests.harness.proxy import free_port
+from tests.harness.service import Daemon, Service, eventually
 from tests.support import ROOT, recipe
 
 pytestmark = pytest.mark.deploy

@@ -1,0 +1,147 @@
+"""Runs the service as real, separate processes."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+import psutil
+
+import feedline
+from tests.harness.proxy import Proxy, free_port
+from tests.support import ROOT
+
+FEEDLINE = [sys.executable, "-m", "feedline_server"]
+EMULATED = [sys.executable, "-m", "tests.emulation", *FEEDLINE]
+
+
+def eventually(condition, seconds=60):
+    """Wait for a state. The limit only stops a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+class Daemon:
+    def __init__(self, *arguments, program=FEEDLINE, env=None):
+        self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        environment = os.environ | (env or {})
+        command = [*program, *map(str, arguments)]
+        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, cwd=ROOT, env=environment)
+
+    @property
+    def log(self):
+        with open(self._log.name) as file:
+            return file.read()
+
+    def wait_for(self, pattern):
+        def look():
+            ended, match = self.process.poll() is not None, re.search(pattern, self.log)
+            assert match or not ended, self.log
+            return match
+
+        return eventually(look)
+
+    def usage(self):
+        process = psutil.Process(self.process.pid)
+        with open(f"/proc/{process.pid}/maps") as maps:
+            segments = sum("memfd:feedline" in line or "memfd:emulated" in line for line in maps)
+        counts = {"threads": process.num_threads(), "descriptors": process.num_fds(), "segments": segments}
+        return counts | {"megabytes": process.memory_info().rss >> 20}
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.kill()
+            print(self.log)  # shown if the test failed
+            self._log.close()
+
+
+class Service(contextlib.ExitStack):
+    """A control plane, and workers as they are added."""
+
+    def __init__(self, data_root, state_from=None, control_arguments=(), env=None, **credentials):
+        """`env` is for every daemon, and `credentials` are the client's."""
+        super().__init__()
+        self._control_arguments, self._env, self._credentials = control_arguments, env or {}, credentials
+        self.data_root = data_root
+        self.folder = self.enter_context(tempfile.TemporaryDirectory())
+        if state_from:
+            shutil.copy(state_from, self.folder)
+        self.start_control()
+
+    def start_control(self, port=0):
+        arguments = ["--port", port, "--state-dir", self.folder, *self._control_arguments]
+        self.control = self.enter_context(Daemon("control", *arguments, env=self._env))
+        self.url, self.port = self.control.wait_for(r"serving at (\S+:(\d+));").groups()
+        self.client = feedline.connect(self.url, **self._credentials)
+
+    def add_worker(self, device="cpu", *arguments, env=None, program=None):
+        options = ["--control", self.url, "--data-root", self.data_root, "--socket-dir", self.folder, *arguments]
+        program = program or (EMULATED if device == "emulated" else FEEDLINE)
+        kind, env = "cpu" if device == "cpu" else "gpu", self._env | (env or {})
+        env = {"EMULATED_GPU_UNCHECKED": "1"} | env  # the tests of the operators check the same kernels
+        self.worker = self.enter_context(Daemon("worker", *options, "--device", kind, program=program, env=env))
+        self.address = self.worker.address = self.worker.wait_for(r"worker at (\S+)")[1]
+        eventually(lambda: self.address in [worker["address"] for worker in self.client.workers()])
+        return self.worker
+
+    def add_worker_behind_proxy(self):
+        """Returns the worker, whose `proxy` is the only way to it that loaders know."""
+        proxy = self.enter_context(contextlib.closing(Proxy()))
+        proxy.target = free_port()
+        worker = self.add_worker("cpu", "--port", proxy.target, "--advertise", proxy.address)
+        worker.proxy = proxy
+        return worker
+
+    def wait_until_idle(self):
+        # The count of loaders is as old as the last heartbeat, so it can be 0 while a stream is still closing.
+        process, port = psutil.Process(self.worker.process.pid), int(self.address.rpartition(":")[2])
+        eventually(lambda: not any(c.raddr and c.laddr.port == port for c in process.net_connections("tcp")))
+        eventually(lambda: not any(worker["loaders"] for worker in self.client.workers()))
+
+
+def to_numpy(array):
+    if isinstance(array, np.ndarray):
+        return array
+    return array.cpu().numpy() if hasattr(array, "cpu") else array.get()
+
+
+def contents(batches):
+    """Everything that the batches hold, copied as they come."""
+    return [(batch.indices.tolist(), *(to_numpy(output).tobytes() for output in batch)) for batch in batches]
+
+
+def indices(batches):
+    return [index for batch in batches for index in batch.indices[batch.mask].tolist()]
+
+
+def read_until(loader, want, condition):
+    """Read the first epoch again and again, until its stats meet the condition."""
+
+    def once_more():
+        loader.set_epoch(0)
+        assert contents(loader) == want
+        return condition(loader.stats())
+
+    eventually(once_more)
+
+
+def from_two(stats):
+    return sum(count > 0 for count in stats["workers"].values()) == 2
