@@ -4,10 +4,12 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -27,6 +29,13 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
     return result
+
+
+def _has_stopped(thread):
+    try:
+        return "\nState:\tT" in (thread / "status").read_text()
+    except OSError:  # it has ended
+        return True
 
 
 class Daemon:
@@ -55,6 +64,12 @@ class Daemon:
             segments = sum("memfd:feedline" in line or "memfd:emulated" in line for line in maps)
         counts = {"threads": process.num_threads(), "descriptors": process.num_fds(), "segments": segments}
         return counts | {"megabytes": process.memory_info().rss >> 20}
+
+    def freeze(self):
+        """Returns once every thread has stopped. On a busy machine some run on for a while after the signal."""
+        self.process.send_signal(signal.SIGSTOP)
+        threads = Path(f"/proc/{self.process.pid}/task")
+        eventually(lambda: all(_has_stopped(thread) for thread in threads.iterdir()))
 
     def kill(self):
         self.process.kill()

@@ -27,7 +27,7 @@ FAULTS = {
     "kill": (lambda worker: worker.kill(), 2),
     "terminate": (lambda worker: worker.process.terminate(), 2),
     "cut": (lambda worker: worker.proxy.cut(), 2),
-    "freeze": (lambda worker: worker.process.send_signal(signal.SIGSTOP), 10),
+    "freeze": (lambda worker: worker.freeze(), 10),
     "silence": (lambda worker: worker.proxy.silence(), 10),
 }
 EPOCHS = 6
@@ -142,7 +142,7 @@ def test_a_frozen_only_worker_is_named_at_the_timeout_and_used_again_when_it_tha
     (worker,) = start(own_service, 1)
     with own_service.client.loader("train", timeout=3) as loader:
         batches = iter(loader)
-        worker.process.send_signal(signal.SIGSTOP)
+        worker.freeze()
         try:
             with pytest.raises(feedline.UnavailableError, match=f"{worker.address} sent nothing for 3 s"):
                 next(batches)

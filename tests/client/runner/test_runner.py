@@ -6,7 +6,6 @@ import json
 import os
 import pickle
 import queue
-import signal
 import sys
 from dataclasses import replace
 
@@ -438,7 +437,7 @@ def test_calls_go_on_when_workers_drain_freeze_and_die(own_service):
         assert draining.process.wait(60) == 0
         eventually(lambda: echoes(run) and len(run._roster._directory.workers) == 2)
         frozen = worker_in_use(run, workers)
-        frozen.process.send_signal(signal.SIGSTOP)
+        frozen.freeze()
         try:
             assert echoes(run)
         finally:

@@ -111,7 +111,7 @@ def test_a_replica_that_freezes_in_a_write_does_not_block_the_other_for_good(rep
             with holding_up(url, "LOCK TABLE contents") as until_waiting:
                 interrupted = pool.submit(frozen.put, "/v1/pipelines/interrupted", json=GRAPH)
                 until_waiting(1)
-                one.control.process.send_signal(signal.SIGSTOP)
+                one.control.freeze()
             assert http.put("/v1/pipelines/later", json=GRAPH).status_code == 202
         finally:
             one.control.process.send_signal(signal.SIGCONT)

@@ -128,7 +128,7 @@ def test_a_worker_serves_suspects_without_its_spare_processes_and_leaves_none_be
     def read_with_suspects():
         with own_service.client.loader("train") as loader:
             batches = iter(loader)
-            worker.process.send_signal(signal.SIGSTOP)
+            worker.freeze()
             loader._pool.prefetch(list(loader._rows_from(0, 0)))
             worker.proxy.cut()
             worker.process.send_signal(signal.SIGCONT)

@@ -5,7 +5,6 @@ import concurrent.futures
 import io
 import os
 import shutil
-import signal
 
 import httpx
 import numpy as np
@@ -233,7 +232,7 @@ def test_a_lost_worker_is_followed_by_another_and_a_silent_one_given_up(own_serv
         return sample.index
 
     assert Fetcher(listed, Access(), Deadline(200)).fetch(order, index_of) == want
-    second.process.send_signal(signal.SIGSTOP)
+    second.freeze()
     with pytest.raises(feedline.UnavailableError, match=r"not ready within 0\.5 s"):
         Fetcher(listed, Access(), Deadline(0.5)).fetch(order, index_of)
     second.kill()
