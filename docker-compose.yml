@@ -1,5 +1,5 @@
 # A control plane, two workers and a demo trainer: docker compose up --build
-# docs/containers.md has the variables, the GPU profile, and how to add your own trainer.
+# docs/operations/containers.md has the variables, the GPU profile, and how to add your own trainer.
 name: feedline
 
 x-container: &container

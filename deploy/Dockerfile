@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f deploy/Dockerfile --target cpu -t feedline:cpu .
-# docs/containers.md says how to run it.
+# docs/operations/containers.md says how to run it.
 
 FROM python:3.11-slim-trixie AS interpreter
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1

@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 
 from tests.support import ROOT
 
-# Besides Feedline's own dependencies and CuPy. docs/performance.md has the same list.
+# Besides Feedline's own dependencies and CuPy. docs/reference/performance.md has the same list.
 PACKAGES = [
     "cuda-bindings",
     "hypothesis",

@@ -16,7 +16,9 @@ NAME = __name__
 
 def install_examples(folder):
     """Returns a function that gives the manual's pipeline. The folder must be on the path by then."""
-    for name, text in re.findall(r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S):
+    for name, text in re.findall(
+        r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs/guides/custom-code.md").read_text(), re.S
+    ):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
     return lambda **settings: runpy.run_path(str(folder / "train.py"))["train"](**settings)

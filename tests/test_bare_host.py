@@ -35,7 +35,7 @@ def test_every_gpu_test_is_collected(python):
 
     assert "No module named" in run(python, "-c", "import feedline").stderr
     assert len(everywhere := collected(sys.executable)) > 1000 and collected(python) == everywhere
-    assert all(f"`{name}`" in (ROOT / "docs/performance.md").read_text() for name in PACKAGES)
+    assert all(f"`{name}`" in (ROOT / "docs/reference/performance.md").read_text() for name in PACKAGES)
 
 
 def test_all_parts_run_on_the_emulation(python, data_root):

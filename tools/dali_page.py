@@ -1,4 +1,4 @@
-"""The text of docs/dali-operators.md: DALI's operators, held against the declarations."""
+"""The text of docs/reference/dali-operators.md: DALI's operators, held against the declarations."""
 
 import importlib
 import inspect
@@ -30,7 +30,7 @@ def dali_page(schemas: Mapping[str, OperatorSchema], hand_written: Mapping[str, 
         f"Feedline has {sum(item.name in schemas for item in present)} of the {len(present)} operators of DALI 2.4.0, "
         "and its [arithmetic, `math` and indexing](arithmetic.md).",
         "An argument that an operator lacks is refused by name. [The reference](operators.md) gives the values that",
-        "each argument takes, and [the guide to porting](porting.md) says where results differ.",
+        "each argument takes, and [the guide to porting](../guides/porting.md) says where results differ.",
         "",
         "| Operator | Supported | Arguments that it lacks |",
         "|---|---|---|",

@@ -1,4 +1,4 @@
-"""Draws the charts of docs/performance.md from its own tables, so that each figure is written down once.
+"""Draws the charts of docs/reference/performance.md from its own tables, so that each figure is written down once.
 
 An image `![TITLE](charts/NAME.svg)` shows the column TITLE of the table before it, as a bar for each row.
 """
@@ -7,7 +7,7 @@ import html
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "performance.md"
 _CHART = re.compile(r"((?:^\|.*\n)+)\n!\[(.+)\]\((charts/.+\.svg)\)$", re.M)
 _LABELS, _BARS, _VALUES, _ROW = 310, 340, 70, 26  # in pixels
 _OURS, _PEERS = "#2f6fde", "#9aa3ad"

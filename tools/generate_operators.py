@@ -111,7 +111,7 @@ def module(group: str, schemas: list[OperatorSchema], groups: list[str]) -> str:
 def math_module(schemas: list[OperatorSchema]) -> str:
     functions = {s.name.removeprefix("math."): s for s in schemas if f"{s.name}(" in (s.syntax or "")}
     lines = [
-        '"""Functions of each element of graph nodes. docs/arithmetic.md has the rules for types and shapes.\n',
+        '"""Functions of each element of graph nodes. See docs/reference/arithmetic.md for types and shapes.\n',
         f'{NOTICE}\n"""\n',
         "from feedline._graph.nodes import DataNode, Operand, calculate, missing_operator",
         "\n__all__ = [",
@@ -135,7 +135,7 @@ def reference(schemas: list[OperatorSchema]) -> str:
         "",
         f"<!-- {NOTICE} -->",
         "",
-        "Names, arguments, defaults and results are DALI's; [porting.md](porting.md) lists the differences.",
+        "Names, arguments, defaults and results are DALI's; [Porting](../guides/porting.md) lists the differences.",
         "Every operator also takes `device` (a hint) and `name`, and ignores `bytes_per_sample_hint` and `preserve`.",
         "An argument marked *per sample* may be another operator's result, and a single value may stand for a list of",
         "one. A number or an array may stand for any operator's result.",
@@ -177,8 +177,10 @@ def generated_files() -> dict[Path, str]:
     return {
         ROOT / "client/feedline/_graph/catalogue.json": f"[\n{catalogue}\n]\n",
         ROOT / "client/feedline/math.py": math_module(schemas),
-        ROOT / "docs/operators.md": reference(schemas),
-        ROOT / "docs/dali-operators.md": dali_page({schema.name: schema for schema in schemas}, HAND_WRITTEN, NOTICE),
+        ROOT / "docs/reference/operators.md": reference(schemas),
+        ROOT / "docs/reference/dali-operators.md": dali_page(
+            {schema.name: schema for schema in schemas}, HAND_WRITTEN, NOTICE
+        ),
         **{ROOT / f"client/feedline/fn/{g or '__init__'}.py": module(g, own, groups) for g, own in by_group.items()},
     }
 

@@ -118,7 +118,7 @@ class Client:
         helper: bool | None = None,
         timeout: float | None = None,
     ) -> Loader:
-        """Open a loader on a registered pipeline. docs/loader.md has the details.
+        """Open a loader on a registered pipeline. docs/guides/loader.md has the details.
 
         Args:
             name: The pipeline's name.
@@ -174,7 +174,7 @@ class Client:
         device: Any = None,
         timeout: float | None = None,
     ) -> Runner:
-        """Open a runner, which has workers run a pipeline on your own samples. docs/serving.md has the details.
+        """Open a runner, which has workers run a pipeline on your own samples. See docs/guides/inference.md.
 
         Args:
             name: The name of a pipeline with at least one `external_source`.
@@ -251,7 +251,7 @@ class Client:
         epoch: int = 0,
         seed: int | None = None,
     ) -> bytes:
-        """A PNG file with a grid of the samples that a trainer gets. docs/preview.md has the details.
+        """A PNG file with a grid of the samples that a trainer gets. docs/guides/preview.md has the details.
 
         Args:
             name: The pipeline's name.

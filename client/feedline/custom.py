@@ -1,4 +1,4 @@
-"""Operators of your own, with a CPU and a GPU form, for `fn.custom_operator`. docs/extending.md has an example.
+"""Operators of your own, with a CPU and a GPU form, for `fn.custom_operator`. See docs/guides/custom-code.md.
 
 Subclass `Operator`. The other classes describe what its methods are given, and of those you make only a `Spec`.
 """

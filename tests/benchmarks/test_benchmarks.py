@@ -36,10 +36,12 @@ def test_a_race_has_a_rate_for_every_contender(call, ways, data_root):
 
 
 def test_the_charts_show_their_tables():
-    page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/performance.md").read_text(encoding="utf-8")
     charts = runpy.run_path(str(ROOT / "tools/draw_charts.py"))["charts"](page)
     assert len(charts) == page.count("](charts/") > 0
-    stored = {f"charts/{path.name}": path.read_text(encoding="utf-8") for path in (ROOT / "docs/charts").iterdir()}
+    stored = {
+        f"charts/{path.name}": path.read_text(encoding="utf-8") for path in (ROOT / "docs/reference/charts").iterdir()
+    }
     assert stored == charts, "run tools/draw_charts.py"
 
 

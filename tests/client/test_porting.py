@@ -107,7 +107,7 @@ def test_to_dali_type():
 
 
 def test_the_page_has_a_row_for_each_of_dalis_operators():
-    lines = (ROOT / "docs/dali-operators.md").read_text().splitlines()
+    lines = (ROOT / "docs/reference/dali-operators.md").read_text().splitlines()
     rows = {line.split("`")[1].removeprefix("fn."): line for line in lines if line.startswith("| `fn.")}
     assert rows.keys() == dali_operators().keys()
     assert all(("[yes]" in rows[name]) == (name in catalogue()) for name in ("resize", "dump_image", "readers.coco"))

@@ -61,7 +61,7 @@ def test_the_manual_names_every_value():
         for key, inner in schema["properties"].items():
             yield from names(f"{prefix}{key}.", inner) if "properties" in inner else [(prefix, key)]
 
-    manual = (ROOT / "docs/kubernetes.md").read_text()
+    manual = (ROOT / "docs/operations/kubernetes.md").read_text()
     values = set(names("", json.loads((CHART / "values.schema.json").read_text()))) - {("", "global")}
     assert len(values) > 50
     assert [name for name in values if not re.search(f"`({name[0]}|\\.)?{name[1]}`", manual)] == []

@@ -41,7 +41,7 @@ def cluster_with_data(folder, data_root, **options):
 
 
 def tls_secret(authority):
-    """With the names that docs/kubernetes.md asks for, and the address that stands for them here."""
+    """With the names that docs/operations/kubernetes.md asks for, and the address that stands for them here."""
     paths = *authority.issue("feedline", f"feedline.{NAMESPACE}.svc", "feedline", "127.0.0.1"), authority.path
     texts = [Path(path).read_text() for path in paths]
     return secret("feedline-tls", dict(zip(("tls.crt", "tls.key", "ca.crt"), texts, strict=True)))

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.deploy
 
 def documented(project, ending):
     """Runs the page's `docker compose exec` command that ends so."""
-    page = (ROOT / "docs/containers.md").read_text()
+    page = (ROOT / "docs/operations/containers.md").read_text()
     service, command = re.search(rf"docker compose exec (?:-T )?(\S+) ([^#)\n]*{ending})", page).groups()
     return project.replicas[service][0].execute(*shlex.split(command)).strip()
 

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.deploy
 ALERTS = ROOT / "deploy/helm/feedline/files/alerts.yaml"
 DASHBOARD = ROOT / "deploy/helm/feedline/files/dashboard.json"
 CASES = ROOT / "tests/deploy/alert_cases.yaml"
-MANUAL = (ROOT / "docs/monitoring.md").read_text(encoding="utf-8")
+MANUAL = (ROOT / "docs/operations/monitoring.md").read_text(encoding="utf-8")
 
 
 def promtool(*arguments, text=None):

@@ -1,6 +1,6 @@
 """Stand-ins for CuPy and the CUDA driver, which run the real kernels and the real launch code on the host.
 
-docs/development.md says what they catch, and what they cannot. These variables change the emulated GPU:
+docs/internals/development.md says what they catch, and what they cannot. These variables change the emulated GPU:
 
     EMULATED_GPU               its name, from which its UUID is made
     EMULATED_GPU_FREE          the bytes that can be allocated

@@ -14,7 +14,7 @@ def custom_operator(
     kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> DataNode:
-    """Apply an operator of your own, which has a CPU and a GPU form. docs/extending.md has an example.
+    """Apply an operator of your own, which has a CPU and a GPU form. docs/guides/custom-code.md has an example.
 
     Args:
         inputs: One or more.

@@ -246,7 +246,7 @@ def missing_operator(group: str) -> Callable[[str], Any]:
             vars(subgroup)["__getattr__"] = missing_operator(op)
             return subgroup
         if op in dali_operators():
-            advice = "DALI has it, but Feedline does not. docs/dali-operators.md lists what it has."
+            advice = "DALI has it, but Feedline does not. docs/reference/dali-operators.md lists what it has."
         else:
             advice = f"Write {catalogue()[op].syntax}." if op in catalogue() else suggestion(op, catalogue())
         raise _MissingOperator(f"{caller_location()}: unknown operator '{spelled(op)}'. {advice}")

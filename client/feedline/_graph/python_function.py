@@ -22,7 +22,7 @@ def python_function(
     kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """Call a Python function on each sample, on several threads at once. docs/extending.md has the rules.
+    """Call a Python function on each sample, on several threads at once. docs/guides/custom-code.md has the rules.
 
     Args:
         inputs: The function gets its own copy of a sample of each, as a NumPy array. If it has a parameter `rng`, that

@@ -1,4 +1,4 @@
-"""RandAugment, TrivialAugment and AutoAugment under DALI's names, and MixUp and CutMix. See docs/augmentation.md."""
+"""RandAugment, TrivialAugment and AutoAugment under DALI's names, and MixUp and CutMix."""
 
 from feedline.auto_aug import augmentations, auto_augment, core, mixing, rand_augment, trivial_augment
 

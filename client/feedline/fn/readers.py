@@ -106,7 +106,7 @@ def coco(
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
         checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
-            match. The default reads as much as a budget allows. See docs/storage.md.
+            match. The default reads as much as a budget allows. See docs/guides/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -189,7 +189,7 @@ def file(
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
         checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
-            match. The default reads as much as a budget allows. See docs/storage.md.
+            match. The default reads as much as a budget allows. See docs/guides/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -277,7 +277,7 @@ def numpy(
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
         checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
-            match. The default reads as much as a budget allows. See docs/storage.md.
+            match. The default reads as much as a budget allows. See docs/guides/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -362,7 +362,7 @@ def table(
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
         checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
-            match. The default reads as much as a budget allows. See docs/storage.md.
+            match. The default reads as much as a budget allows. See docs/guides/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -408,7 +408,7 @@ def tfrecord(
 ) -> dict[str, DataNode]:
     """Read features from TFRecord files of `tf.train.Example`s. In Python it returns a dictionary by feature name.
 
-    Neither TensorFlow nor an index is needed, and checksums are verified. docs/shards.md has the details.
+    Neither TensorFlow nor an index is needed, and checksums are verified. docs/guides/shards.md has the details.
 
     Args:
         path: Required. The files, or patterns such as `train-{000..127}.tfrecord` and `train-*`.
@@ -431,7 +431,7 @@ def tfrecord(
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
         checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
-            match. The default reads as much as a budget allows. See docs/storage.md.
+            match. The default reads as much as a budget allows. See docs/guides/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -477,7 +477,7 @@ def webdataset(
 ) -> Any:
     """Read samples from tar files, in which the members that share a name up to its first dot form a sample.
 
-    No index is needed, and shuffling covers all samples of all shards. docs/shards.md has the details.
+    No index is needed, and shuffling covers all samples of all shards. docs/guides/shards.md has the details.
 
     Args:
         paths: Required. The tar files, or patterns such as `train-{000..146}.tar` and `train/*.tar`.
@@ -503,7 +503,7 @@ def webdataset(
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
         checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
-            match. The default reads as much as a budget allows. See docs/storage.md.
+            match. The default reads as much as a budget allows. See docs/guides/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 

@@ -1,4 +1,4 @@
-"""DALI's JAX iterator, over pipelines in this process or on a service. docs/jax.md has the details."""
+"""DALI's JAX iterator, over pipelines in this process or on a service. docs/guides/jax.md has the details."""
 
 import functools
 import inspect

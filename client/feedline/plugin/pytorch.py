@@ -1,4 +1,4 @@
-"""DALI's PyTorch iterators, over pipelines in this process or on a service. docs/pytorch.md has the details."""
+"""DALI's PyTorch iterators, over pipelines in this process or on a service. docs/guides/pytorch.md has the details."""
 
 import warnings
 from collections.abc import Sequence

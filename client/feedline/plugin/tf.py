@@ -1,4 +1,4 @@
-"""A pipeline as a `tf.data.Dataset`. docs/tensorflow.md has the details."""
+"""A pipeline as a `tf.data.Dataset`. docs/guides/tensorflow.md has the details."""
 
 import functools
 import threading

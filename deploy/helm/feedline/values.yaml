@@ -1,4 +1,4 @@
-# `image` and `data` are required. docs/kubernetes.md goes from here to a fed trainer.
+# `image` and `data` are required. docs/operations/kubernetes.md goes from here to a fed trainer.
 
 # The whole reference of an image that you have built from deploy/Dockerfile and pushed.
 image: ""

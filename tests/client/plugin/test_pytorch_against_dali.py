@@ -74,7 +74,7 @@ def test_readers(dali, data_root, service, shape, policy, pad):
     ],
 )
 def test_where_dali_drifts(dali, data_root, shape, policy, pad, second_epoch):
-    """The differences that docs/pytorch.md lists."""
+    """The differences that docs/guides/pytorch.md lists."""
     for library in (dali, feedline):
         rows = read_shards(library, data_root, shape, policy, {"pad_last_batch": pad}, alone=True)[1][2]
         assert ([step[0] for step in rows] == second_epoch) == (library is dali)

@@ -167,7 +167,7 @@ def test_it_ignores_ctrl_c_and_dies_with_a_killed_trainer(service, tmp_path):
 
 @pytest.mark.slow
 def test_the_example_for_a_thin_link(client):
-    page = (ROOT / "docs/loader.md").read_text().partition("## A thin link")[2]
+    page = (ROOT / "docs/guides/loader.md").read_text().partition("## A thin link")[2]
     names = {"client": client}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     client.register("thick", recipe(size=224, batch_size=256))

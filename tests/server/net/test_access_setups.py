@@ -222,7 +222,7 @@ def test_serve_with_another_authority_for_its_clients(site):
 
 @pytest.mark.slow
 def test_the_certificate_that_the_manual_makes(site):
-    (command,) = re.findall(r"^openssl req (?:.*\\\n)*.*", (ROOT / "docs/security.md").read_text(), re.M)
+    (command,) = re.findall(r"^openssl req (?:.*\\\n)*.*", (ROOT / "docs/operations/security.md").read_text(), re.M)
     subprocess.run(command, shell=True, check=True, cwd=site.folder)
     site.tls = {"ca_cert": site.folder / "feedline.pem"}
     with site.serve(token=TOKEN, tls_cert=site.tls["ca_cert"], tls_key=site.folder / "feedline.key") as daemon:

@@ -59,7 +59,7 @@ class _Lacks:
         if lines:
             raise ArgumentError(
                 f"this DALI pipeline uses what Feedline lacks:{''.join(lines)}\n"
-                "Replace these or leave them out. docs/dali-operators.md lists what Feedline has."
+                "Replace these or leave them out. docs/reference/dali-operators.md lists what Feedline has."
             )
 
 

@@ -1,4 +1,4 @@
-# Prometheus rules for Feedline. docs/monitoring.md says what to do about each.
+# Prometheus rules for Feedline. docs/operations/monitoring.md says what to do about each.
 # Every replica of a control plane exports the same figures, so rules on them take a maximum and never a sum.
 groups:
   - name: feedline

@@ -49,7 +49,7 @@ class Reader(HostOperator):
     checksums: bool | None = Arg(
         "bool",
         "Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must match. "
-        "The default reads as much as a budget allows. See docs/storage.md.",
+        "The default reads as much as a budget allows. See docs/guides/storage.md.",
     )
 
     dont_use_mmap = Ignored("bool", False)

@@ -23,7 +23,7 @@ from feedline_server.ops.readers.base import Reader
 class TFRecordReader(Reader):
     """Read features from TFRecord files of `tf.train.Example`s. In Python it returns a dictionary by feature name.
 
-    Neither TensorFlow nor an index is needed, and checksums are verified. docs/shards.md has the details.
+    Neither TensorFlow nor an index is needed, and checksums are verified. docs/guides/shards.md has the details.
     """
 
     feature = Output("A string's bytes as uint8, or the numbers as int64 or float32.", for_each="features")

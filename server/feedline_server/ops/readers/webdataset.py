@@ -27,7 +27,7 @@ _BEHAVIORS = ("empty", "skip", "error")
 class WebdatasetReader(Reader):
     """Read samples from tar files, in which the members that share a name up to its first dot form a sample.
 
-    No index is needed, and shuffling covers all samples of all shards. docs/shards.md has the details.
+    No index is needed, and shuffling covers all samples of all shards. docs/guides/shards.md has the details.
     """
 
     component = Output("The member's bytes or, for one of `numbers`, its value with the shape [1].", for_each="ext")

@@ -23,7 +23,7 @@ from feedline_server.ops.user.packages import is_operator
 
 @declaration.operator("custom_operator")
 class CustomOperator(UserCode, KernelOperator):
-    """Beyond DALI: apply a subclass of `feedline.custom.Operator`. [extending.md](extending.md) has an example."""
+    """Beyond DALI: apply a subclass of `feedline.custom.Operator`. See [an example](../guides/custom-code.md)."""
 
     inputs = Input("From 1 to 256.", most=256)
     result = Output("What the operator wrote.")

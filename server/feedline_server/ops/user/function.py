@@ -42,7 +42,7 @@ class NoGoodRowError(SampleError):
 
 @operator("python_function")
 class PythonFunction(UserCode, HostOperator):
-    """Call a Python function on each sample, on several threads at once. [extending.md](extending.md) has the rules.
+    """Call a Python function on each sample, on several threads at once. See [the rules](../guides/custom-code.md).
 
     It runs on the host and gets NumPy arrays, whatever `device` says.
     """

@@ -1,4 +1,4 @@
-"""The memory that one call works in, and its part of the budgets. docs/serving.md has the sums.
+"""The memory that one call works in, and its part of the budgets. docs/guides/inference.md has the sums.
 
 A bench outlasts its call for a while, since fresh pages are slow, and freeing CUDA's stalls all that share the GPU.
 Nothing that a call left on it is ever sent to another.

@@ -1,4 +1,4 @@
-"""The most memory that a loader takes in a worker, from the sizes of its largest batch. docs/resources.md has this."""
+"""The most memory that a loader takes in a worker, from the sizes of its largest batch."""
 
 import mmap
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Random arguments, compared with DALI on the CPU. docs/porting.md lists the differences that are avoided here."""
+"""Random arguments, compared with DALI on the CPU. docs/guides/porting.md lists the differences, avoided here."""
 
 import importlib
 import random
