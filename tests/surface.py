@@ -1,6 +1,6 @@
 """The public surface: names with their parameters, commands with their flags, routes, and the proto's fields.
 
-`python -m tests.surface` adds today's to the record, from which nothing is ever taken.
+`python -m tests.surface` adds today's to the record, from which nothing that the docs showed is ever taken.
 """
 
 import enum
@@ -18,6 +18,8 @@ from tests.harness.service import Service
 from tests.support import DATA
 
 RECORD = DATA / "surface.txt"
+# A program gets these from Feedline and never makes one, so their constructors are private.
+NOT_CONSTRUCTED = {"BadSample", "Batch", "Client", "DataNode", "Feature", "Loader", "Runner", "TensorList"}
 
 
 def recorded():
@@ -43,7 +45,10 @@ def _members(name, value):
     if isinstance(value, enum.EnumType):
         yield name, value.__members__
         return
-    yield name, _parameters(value.__init__ if inspect.isclass(value) else value)
+    if inspect.isclass(value) and value.__name__ in NOT_CONSTRUCTED:
+        yield name, getattr(value, "__match_args__", ())  # a record's fields
+    else:
+        yield name, _parameters(value.__init__ if inspect.isclass(value) else value)
     for owner in value.__mro__ if inspect.isclass(value) else ():
         for member in vars(owner) if owner.__module__.startswith("feedline") else ():
             if not member.startswith("_"):
