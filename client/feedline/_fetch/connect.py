@@ -17,13 +17,13 @@ from feedline._arrays.framework import Framework
 from feedline._core.deadline import Deadline
 from feedline._core.error_codes import OtherCodeError
 from feedline._core.schema import check_value
-from feedline._fetch.crash_suspects import Suspects
-from feedline._fetch.mismatches import Copies
+from feedline._fetch.crash_suspects import CrashSuspects
+from feedline._fetch.mismatches import MismatchChecker
 from feedline._fetch.ownership import Ownership
 from feedline._fetch.pool import WorkerPool
 from feedline._fetch.reporter import Reporter
-from feedline._fetch.stream import Route, WorkerStream
-from feedline._fetch.worker_watcher import LEFT_OUT, Scout
+from feedline._fetch.stream import StreamConfig, WorkerStream
+from feedline._fetch.worker_watcher import LEFT_OUT, WorkerWatcher
 from feedline._service.readiness import POLL_SECONDS
 from feedline._service.rest import ControlPlane
 from feedline._service.worker_list import Directory
@@ -46,14 +46,14 @@ log = logging.getLogger("feedline")
 # A smaller batch crosses in a few milliseconds, which is not worth a process.
 _LEAST_BYTES_FOR_A_HELPER = 1 << 22
 # How long a new loader waits for its other workers, once it has the first. They may also join later.
-_GATHER_SECONDS = 1.0
+_OTHER_WORKERS_SECONDS = 1.0
 # How long the control plane may take to name its workers, while the last list could be tried instead.
-_LOOK_SECONDS = 2.0
+_REFRESH_SECONDS = 2.0
 # Another worker may not fail so. One that has the version loaded still serves it after it is deleted.
 _OF_ONE_WORKER = UnavailableError, TransportError, LimitError, AccessError, NotFoundError, OtherCodeError
 
 
-class Dialer:
+class Connector:
     """The arguments are the loader's."""
 
     def __init__(
@@ -80,13 +80,13 @@ class Dialer:
         self._on_error = on_error
         self._kind: str | None = None
         self._delivered = collections.Counter[str]()
-        self._suspects = Suspects()
+        self._suspects = CrashSuspects()
         self._skipped: dict[str, str] = {}  # why transports were not tried
         self._upload: str | None = None  # how batches get from host memory to a GPU, if they do
         self._helper_fault: str | None = None
         self._warned_of_socket = False
 
-    def dial(
+    def connect(
         self,
         description: Mapping[str, Any],
         seed: int,
@@ -109,8 +109,10 @@ class Dialer:
         name, version = description["name"], description["version"]
         job, report = job_number(version, seed), functools.partial(getattr, self._reporter, "latest")
         digest = description["digest"]
-        route = Route(name, version, digest, transports, ordinal, upload_to, self._timeout, self._on_error, report)
-        open_stream = functools.partial(self._open, route, _may_be_large(description, batch_size))
+        config = StreamConfig(
+            name, version, digest, transports, ordinal, upload_to, self._timeout, self._on_error, report
+        )
+        open_stream = functools.partial(self._open, config, _may_be_large(description, batch_size))
         why = lost.ending if lost else None
         workers = self._directory.workers if lost else self._directory.refresh(max(deadline.left, POLL_SECONDS))
         while True:
@@ -129,9 +131,12 @@ class Dialer:
                 for other, refusal in failures.items():
                     if isinstance(refusal, OtherCodeError):
                         log.warning(LEFT_OUT, other, refusal)
-                scout = Scout(self._directory, preference, open_stream, first, list(failures))
-                copies, seconds = Copies(self._directory, route), 0 if lost else min(_GATHER_SECONDS, deadline.left)
-                return self._gather(first, scout, copies, workers, seconds)
+                watcher = WorkerWatcher(self._directory, preference, open_stream, first, list(failures))
+                mismatches, seconds = (
+                    MismatchChecker(self._directory, config),
+                    0 if lost else min(_OTHER_WORKERS_SECONDS, deadline.left),
+                )
+                return self._start_pool(first, watcher, mismatches, workers, seconds)
             failure = next(iter(failures.values()), None)
             # A running loader outlasts a registry that is being filled again, and workers that are being replaced.
             passing = (UnavailableError, NotFoundError, OtherCodeError) if lost else UnavailableError
@@ -147,7 +152,7 @@ class Dialer:
                 cause = why or f"no {self._kind or 'live'} worker is up. Start `feedline worker`."
                 raise UnavailableError(f"no worker of {self._control.url} answered within {self._timeout:g} s: {cause}")
             with contextlib.suppress(UnavailableError):
-                workers = self._directory.refresh(min(max(deadline.left, POLL_SECONDS), _LOOK_SECONDS))
+                workers = self._directory.refresh(min(max(deadline.left, POLL_SECONDS), _REFRESH_SECONDS))
 
     def outdated(self, pool: WorkerPool) -> bool:
         """Whether the pool has broken, or uploads go to a GPU that is no longer the trainer's current one."""
@@ -171,39 +176,44 @@ class Dialer:
             "upload": None if stream.transport == "cuda" else self._upload,
         }
 
-    def _gather(
-        self, first: WorkerStream, scout: Scout, copies: Copies, workers: Sequence[Worker], seconds: float
+    def _start_pool(
+        self,
+        first: WorkerStream,
+        watcher: WorkerWatcher,
+        mismatches: MismatchChecker,
+        workers: Sequence[Worker],
+        seconds: float,
     ) -> WorkerPool:
-        pool = WorkerPool(first, scout, self._own, self._delivered, self._suspects, copies)
+        pool = WorkerPool(first, watcher, self._ownership_for, self._delivered, self._suspects, mismatches)
         try:
-            scout.start(workers, seconds)
+            watcher.start(workers, seconds)
         except BaseException:
             pool.close()
             raise
         return pool
 
-    def _open(self, route: Route, large: bool, worker: Worker, seconds: float | None = None) -> WorkerStream:
-        """The scout's threads call this too."""
+    def _open(self, config: StreamConfig, large: bool, worker: Worker, seconds: float | None = None) -> WorkerStream:
+        """The watcher's threads call this too."""
         endpoint, seconds = self._directory.endpoint(worker), seconds or self._timeout
-        stream = WorkerStream(endpoint, route, seconds)  # only this can tell the transport, and so if a helper is due
+        stream = WorkerStream(endpoint, config, seconds)  # only this can tell the transport, and so if a helper is due
         if self._helper or (self._helper is None and large and stream.transport == "grpc" and not self._helper_fault):
             stream.close()
-            refusals, route = stream.refusals, dataclasses.replace(route, transports=[stream.transport])
+            refusals, config = stream.refusals, dataclasses.replace(config, transports=[stream.transport])
             try:
-                stream = WorkerStream(endpoint, route, seconds, in_helper=True)
+                stream = WorkerStream(endpoint, config, seconds, in_helper=True)
             except HelperError as error:
                 if self._helper:
                     raise TransportError(f"helper=True does not work here: {error}") from None
                 log.warning("batches will be received in the trainer's process: %s", error)
-                stream, self._helper_fault = WorkerStream(endpoint, route, seconds), str(error)
+                stream, self._helper_fault = WorkerStream(endpoint, config, seconds), str(error)
             stream.refusals = refusals
         level, reason = logging.INFO, self._reason(stream)
         if NEAR_BUT_UNSHARED in reason and not self._warned_of_socket:
             level, self._warned_of_socket = logging.WARNING, True
-        log.log(level, "'%s' comes from %s over %s. %s", route.name, stream.address, stream.transport, reason)
+        log.log(level, "'%s' comes from %s over %s. %s", config.name, stream.address, stream.transport, reason)
         return stream
 
-    def _own(self, stream: WorkerStream) -> Ownership:
+    def _ownership_for(self, stream: WorkerStream) -> Ownership:
         return Ownership(stream.spare_slots, self._framework, self._zero_copy)
 
     def _reason(self, stream: WorkerStream) -> str:

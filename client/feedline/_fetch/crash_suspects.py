@@ -11,7 +11,7 @@ from feedline.v1 import worker_pb2 as wire
 _MOST_KEPT = 1024
 
 
-class Suspects:
+class CrashSuspects:
     def __init__(self) -> None:
         self._levels: dict[Rows, wire.Suspicion] = {}
 
@@ -23,12 +23,12 @@ class Suspects:
         if len(self._levels) > _MOST_KEPT:
             del self._levels[next(iter(self._levels))]
 
-    def blame(self, unanswered: Iterable[tuple[Rows, wire.Suspicion]], ending: FeedlineError) -> None:
+    def mark_lost(self, unanswered: Iterable[tuple[Rows, wire.Suspicion]], ending: FeedlineError) -> None:
         """`unanswered` is what a stream still owed when it ended, each with the warning that it came with."""
         if not isinstance(ending, HelperError):
             for rows, warned in unanswered:
                 on_device = warned or isinstance(ending, BrokenGpuError)
                 self.add(rows, wire.SUSPICION_DEVICE if on_device else wire.SUSPICION_HOST)
 
-    def acquit(self, rows: Rows) -> None:
+    def clear(self, rows: Rows) -> None:
         self._levels.pop(rows, None)

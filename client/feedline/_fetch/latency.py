@@ -13,7 +13,7 @@ _LATE_BATCHES = 4
 _LATE_SECONDS_AT_FIRST = 30.0
 
 
-class Pace:
+class Latency:
     """A batch is timed from its fetch or from the answer before it, whichever came later.
 
     A worker whose slots may be full of batches that wait for the trainer is `hindered`. Its time then says only how

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from feedline._core.deadline import Deadline
 from feedline._core.order import Rows
-from feedline._fetch.stream import Route, WorkerStream
+from feedline._fetch.stream import StreamConfig, WorkerStream
 from feedline._service.worker_list import Directory
 from feedline._service.worker_ranking import Worker
 from feedline.errors import FeedlineError
@@ -22,12 +22,12 @@ _ANSWER_SECONDS = 30.0  # a worker may have to load the version
 _MOST_AGREEMENTS = 16
 
 
-class Copies:
+class MismatchChecker:
     """For one version."""
 
-    def __init__(self, directory: Directory, route: Route) -> None:
+    def __init__(self, directory: Directory, config: StreamConfig) -> None:
         self._directory = directory
-        self._route = replace(route, transports=["grpc"], gpu=None, upload_to=None, on_error=wire.ON_ERROR_LIST)
+        self._config = replace(config, transports=["grpc"], gpu=None, upload_to=None, on_error=wire.ON_ERROR_LIST)
         self._lacking: set[tuple[str, int]] = set()  # a worker, and a sample that it has no sound copy of either
         self._agreements = collections.Counter[tuple[str, str]]()
 
@@ -42,7 +42,7 @@ class Copies:
                     log.warning(
                         "the worker at %s has other files than version %s of '%s' lists, and is left out: it lacks "
                         "sample %d as it was listed, which the worker at %s has.",
-                        *(address, self._route.version, self._route.name, sample, other["address"]),
+                        *(address, self._config.version, self._config.name, sample, other["address"]),
                     )
                     self._directory.left_out.update(worker["id"] for worker in here)
                     return True
@@ -53,7 +53,7 @@ class Copies:
         unasked = [sample for sample in samples if (other["id"], sample) not in self._lacking]
         if not (unasked := unasked[: _MOST_AGREEMENTS - self._agreements[pair]]):
             return None
-        with contextlib.closing(WorkerStream(self._directory.endpoint(other), self._route, patience.left)) as stream:
+        with contextlib.closing(WorkerStream(self._directory.endpoint(other), self._config, patience.left)) as stream:
             for sample in unasked:
                 stream.ask(Rows(0, 0, sample, 1))
                 stream.wait(patience.left)

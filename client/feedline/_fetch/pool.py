@@ -14,19 +14,19 @@ from typing import NoReturn
 
 from feedline._core.deadline import Deadline
 from feedline._core.order import Rows
-from feedline._fetch.crash_suspects import Suspects
-from feedline._fetch.mismatches import Copies
+from feedline._fetch.crash_suspects import CrashSuspects
+from feedline._fetch.mismatches import MismatchChecker
 from feedline._fetch.ownership import Ownership
-from feedline._fetch.scheduler import Plan, Step
+from feedline._fetch.scheduler import ScheduledBatch, Scheduler
 from feedline._fetch.stream import Arrival, WorkerStream
-from feedline._fetch.worker_watcher import Scout
+from feedline._fetch.worker_watcher import WorkerWatcher
 from feedline.errors import FeedlineError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 
 log = logging.getLogger("feedline")
 
 # A batch that is slow everywhere should not occupy the whole fleet.
-_MOST_RIVALS = 2
+_MOST_HEDGES = 2
 
 
 class WorkerPool:
@@ -40,29 +40,29 @@ class WorkerPool:
     def __init__(
         self,
         first: WorkerStream,
-        scout: Scout,
+        watcher: WorkerWatcher,
         own: Callable[[WorkerStream], Ownership],
         delivered: collections.Counter[str],
-        suspects: Suspects,
-        copies: Copies,
+        suspects: CrashSuspects,
+        mismatches: MismatchChecker,
     ) -> None:
         self.nearest = first
         self.broken = False
-        self._bell = first.bell
+        self._wakeup = first.wakeup
         self._delivered = delivered
         self._suspects = suspects
-        self._copies = copies
-        self._scout = scout
-        self._own = own
+        self._mismatches = mismatches
+        self._watcher = watcher
+        self._ownership_for = own
         self._streams = {first: own(first)}
-        self._plan = Plan(suspects)
-        self._rivals: list[WorkerStream] = []
+        self._scheduler = Scheduler(suspects)
+        self._late: list[WorkerStream] = []
         self._retiring: list[WorkerStream] = []  # they finish their steps, and get no more
-        self._harmless: Rows | None = None  # what trials ask for: a batch that is new could kill two workers at once
+        self._trial_rows: Rows | None = None  # what trials ask for: a batch that is new could kill two workers at once
 
     @property
     def streams(self) -> list[WorkerStream]:
-        return [*self._streams, *self._scout.found.copy()]
+        return [*self._streams, *self._watcher.found.copy()]
 
     @property
     def horizon(self) -> int:
@@ -79,17 +79,17 @@ class WorkerPool:
         """The first batch of `window`, with the others on their way, and whose slot it lies in."""
         began = time.monotonic()
         while True:
-            self._bell.clear()
-            self._tend()
+            self._wakeup.clear()
+            self._update_streams()
             self.prefetch(window)
             for ownership in self._streams.values():
                 ownership.settle()
-            step = self._plan.steps[0]
+            step = self._scheduler.steps[0]
             assert step.stream is not None
             ending = step.stream.ending  # read first, since batches come before it
-            for stream in (step.stream, *self._rivals):
+            for stream in (step.stream, *self._late):
                 if stream.ready:
-                    if (samples := stream.mismatches) and self._copies.leave_out(stream.address, samples, deadline):
+                    if (samples := stream.mismatches) and self._mismatches.leave_out(stream.address, samples, deadline):
                         self.broken = True
                         raise UnavailableError(f"the worker at {stream.address} has other files.")
                     return self._take(step, stream), self._streams[stream]
@@ -99,30 +99,30 @@ class WorkerPool:
                 silence = f"the worker at {step.stream.address} sent nothing for {deadline.seconds:g} s."
                 advice = "If a batch can take that long, pass a larger timeout."
                 self._give_up(step.stream, UnavailableError(f"{silence} {advice}"))
-            self._bell.wait(min(deadline.left, self._chase(step, began)))
+            self._wakeup.wait(min(deadline.left, self._hedge_if_late(step, began)))
 
     def prefetch(self, window: Sequence[Rows]) -> None:
         """Make sure that the first batches of `window` are the ones on their way."""
-        if not self._plan.fits(window):
-            self._plan.in_doubt = True
+        if not self._scheduler.fits(window):
+            self._scheduler.in_doubt = True
             for stream in self._streams:
                 stream.withdraw()
-            self._rivals, self._plan = [], Plan(self._suspects)
-        self._plan.extend(window[: self.horizon], self._best_streams())
-        if window and self._harmless and len(self._streams) > 1:
+            self._late, self._scheduler = [], Scheduler(self._suspects)
+        self._scheduler.extend(window[: self.horizon], self._best_streams())
+        if window and self._trial_rows and len(self._streams) > 1:
             now = time.monotonic()
             for stream in self._streams:
-                if not stream.asked and stream not in self._retiring and stream.pace.needs_trial(now):
-                    stream.ask(self._harmless, trial=True)
+                if not stream.asked and stream not in self._retiring and stream.latency.needs_trial(now):
+                    stream.ask(self._trial_rows, trial=True)
 
     def hang_up(self) -> None:
         """End everything without waiting. Safe in a finalizer."""
-        self._scout.stop()
+        self._watcher.stop()
         for stream in self.streams:
             stream.hang_up()
 
     def close(self) -> None:
-        self._scout.stop()
+        self._watcher.stop()
         with contextlib.ExitStack() as stack:
             for stream in self.streams:
                 stack.callback(stream.close)
@@ -131,78 +131,80 @@ class WorkerPool:
 
     def _best_streams(self) -> list[WorkerStream]:
         """Those that get steps. While one has been timed, a newcomer first gets a trial."""
-        if len(self._rivals) == len(self._streams):
-            self._end_race()
+        if len(self._late) == len(self._streams):
+            self._end_hedging()
         defects = {
-            stream: (stream.pace.stalled, stream.pace.seconds is None, stream in self._retiring)
+            stream: (stream.latency.stalled, stream.latency.seconds is None, stream in self._retiring)
             for stream in self._streams
-            if stream not in self._rivals
+            if stream not in self._late
         }
         least = min(defects.values())
         return [stream for stream in defects if defects[stream] == least]
 
-    def _take(self, step: Step, stream: WorkerStream) -> Arrival:
-        self._plan.in_doubt = True
+    def _take(self, step: ScheduledBatch, stream: WorkerStream) -> Arrival:
+        self._scheduler.in_doubt = True
         arrival = stream.receive()
-        del self._plan.steps[0]
+        del self._scheduler.steps[0]
         if step.stream and step.stream is not stream:
-            self._plan.withdraw(step.stream)
-        self._end_race()
-        self._plan.in_doubt = False
+            self._scheduler.withdraw(step.stream)
+        self._end_hedging()
+        self._scheduler.in_doubt = False
         self._delivered[stream.address] += 1
-        self._suspects.acquit(step.rows)
-        self._harmless = step.rows
+        self._suspects.clear(step.rows)
+        self._trial_rows = step.rows
         return arrival
 
-    def _chase(self, step: Step, began: float) -> float:
+    def _hedge_if_late(self, step: ScheduledBatch, began: float) -> float:
         """Act if the step is late. Returns how long there is nothing to do but wait."""
         late = step.stream
         assert late is not None
-        patience = late.pace.patience * 2 ** len(self._rivals)
+        patience = late.latency.patience * 2 ** len(self._late)
         if (left := max(began, step.asked_at) + patience - time.monotonic()) > 0:
             return left
-        if not late.pace.stalled:
-            late.pace.stalled = True
-            self._scout.hurry()
-        others = [stream for stream in self._streams if not (stream.pace.stalled or stream in (late, *self._rivals))]
-        if not others or len(self._rivals) >= _MOST_RIVALS:
+        if not late.latency.stalled:
+            late.latency.stalled = True
+            self._watcher.refresh_now()
+        others = [stream for stream in self._streams if not (stream.latency.stalled or stream in (late, *self._late))]
+        if not others or len(self._late) >= _MOST_HEDGES:
             return math.inf
         log.warning("the worker at %s is %.1f s late with a batch, so another is asked too", late.address, patience)
-        if late.pace.seconds is not None:
+        if late.latency.seconds is not None:
             self._suspects.add(step.rows, wire.SUSPICION_HOST)  # it may be eating that worker's memory
-        self._plan.in_doubt = True
-        self._rivals.append(late)
-        self._plan.disown(late)
-        self._plan.in_doubt = False
+        self._scheduler.in_doubt = True
+        self._late.append(late)
+        self._scheduler.unassign(late)
+        self._scheduler.in_doubt = False
         return 0.0
 
-    def _end_race(self) -> None:
-        while self._rivals:
-            self._rivals[-1].withdraw()
-            self._rivals.pop()
+    def _end_hedging(self) -> None:
+        while self._late:
+            self._late[-1].withdraw()
+            self._late.pop()
 
     def _give_up(self, stream: WorkerStream, error: FeedlineError) -> NoReturn:
         self.broken = True
-        self._suspects.blame(stream.unanswered, error)
-        self._scout.stop()
+        self._suspects.mark_lost(stream.unanswered, error)
+        self._watcher.stop()
         raise type(error)(*error.args)  # a traceback on a stream's ending would keep the loader alive
 
-    def _tend(self) -> None:
-        """Take in the scout's streams, and let go of those that have ended or been replaced."""
-        while self._scout.found:
-            stream = self._scout.found.popleft()
-            self._streams[stream] = self._own(stream)
+    def _update_streams(self) -> None:
+        """Take in the watcher's streams, and let go of those that have ended or been replaced."""
+        while self._watcher.found:
+            stream = self._watcher.found.popleft()
+            self._streams[stream] = self._ownership_for(stream)
         for stream in list(self._streams):
             if stream.ending and len(self._streams) > 1:
                 log.warning("a worker is lost, and the others take over its batches: %s", stream.ending)
-                self._suspects.blame(stream.unanswered, stream.ending)
+                self._suspects.mark_lost(stream.unanswered, stream.ending)
                 self._drop(stream)
-                self._scout.hurry()
+                self._watcher.refresh_now()
         leaving = [stream for stream in self._streams if stream.leaving]
         if any(stream not in self._retiring for stream in leaving):
-            self._scout.hurry()
-        sound = {s.address for s in self._streams if s.pace.seconds is not None and not (s.pace.stalled or s.leaving)}
-        chosen = self._scout.chosen
+            self._watcher.refresh_now()
+        sound = {
+            s.address for s in self._streams if s.latency.seconds is not None and not (s.latency.stalled or s.leaving)
+        }
+        chosen = self._watcher.chosen
         replaced = bool(chosen) and sound.issuperset(chosen)
         self._retiring = [s for s in self._streams if s in leaving or (replaced and s.address not in chosen)]
         for stream in self._retiring:
@@ -210,9 +212,9 @@ class WorkerPool:
                 self._drop(stream)
 
     def _drop(self, stream: WorkerStream) -> None:
-        self._plan.withdraw(stream)
-        if stream in self._rivals:
-            self._rivals.remove(stream)
+        self._scheduler.withdraw(stream)
+        if stream in self._late:
+            self._late.remove(stream)
         ownership = self._streams.pop(stream)
         self.nearest = next(iter(self._streams))
         try:

@@ -4,7 +4,7 @@ import secrets
 import socket
 import time
 
-from feedline._fetch.stats import Meter
+from feedline._fetch.stats import LoaderStats
 from feedline._fetch.stream import Arrival
 from feedline.v1 import worker_pb2 as wire
 
@@ -18,7 +18,7 @@ class Reporter:
         host = socket.gethostname().encode(errors="replace").decode()
         self._who = wire.Report(loader=secrets.token_hex(6), host=host)
         self.latest = self._who
-        self._meter = Meter()
+        self._stats = LoaderStats()
         self._since: float | None = None
         self._filled = 0.0
 
@@ -31,16 +31,16 @@ class Reporter:
         now = time.perf_counter()
         # The first batch only starts the clock: its wait is for compiling, which no number of workers would shorten.
         if self._since is not None:
-            self._meter.add(asked_at, samples, arrival)
+            self._stats.add(asked_at, samples, arrival)
             self._filled += fill
             if now - self._since < _WINDOW_SECONDS:
                 return
             self.latest = self._report(epoch, has_all)
-        self._meter.reset(now)
+        self._stats.reset(now)
         self._since, self._filled = now, 0.0
 
     def _report(self, epoch: int, has_all_workers: bool) -> wire.Report:
-        totals = self._meter.totals()
+        totals = self._stats.totals()
         report = wire.Report(
             epoch=epoch,
             queue_fill=self._filled / totals["batches"],

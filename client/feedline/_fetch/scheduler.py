@@ -12,20 +12,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from feedline._core.order import Rows
-from feedline._fetch.crash_suspects import Suspects
+from feedline._fetch.crash_suspects import CrashSuspects
 from feedline._fetch.stream import WorkerStream
 
 
 @dataclass(eq=False)
-class Step:
+class ScheduledBatch:
     rows: Rows
     stream: WorkerStream | None = None  # the one that has been asked for it
     asked_at: float = 0.0
 
 
-class Plan:
-    def __init__(self, suspects: Suspects) -> None:
-        self.steps: list[Step] = []  # the one that is due comes first
+class Scheduler:
+    def __init__(self, suspects: CrashSuspects) -> None:
+        self.steps: list[ScheduledBatch] = []  # the one that is due comes first
         self.in_doubt = False  # a failed batch or Ctrl-C has left the steps and the streams out of step
         self._suspects = suspects
 
@@ -34,11 +34,11 @@ class Plan:
 
     def extend(self, window: Sequence[Rows], streams: Sequence[WorkerStream]) -> None:
         """Plan all of `window`, and ask `streams` for what their credits allow."""
-        self.steps += map(Step, window[len(self.steps) :])
+        self.steps += map(ScheduledBatch, window[len(self.steps) :])
         while not self._assign(streams):
             pass
 
-    def disown(self, stream: WorkerStream) -> None:
+    def unassign(self, stream: WorkerStream) -> None:
         """Plan its steps anew, without telling it."""
         for step in self.steps:
             if step.stream is stream:
@@ -46,7 +46,7 @@ class Plan:
 
     def withdraw(self, stream: WorkerStream) -> None:
         was_in_doubt, self.in_doubt = self.in_doubt, True
-        self.disown(stream)
+        self.unassign(stream)
         stream.withdraw()
         self.in_doubt = was_in_doubt
 
@@ -54,8 +54,8 @@ class Plan:
         """False if steps had to be withdrawn, and planning must start over."""
         now = time.monotonic()
         # Until one has been timed, each takes a single step.
-        blind = len(streams) > 1 and all(stream.pace.seconds is None for stream in streams)
-        forecasts = {stream: stream.pace.forecast(now) for stream in streams}
+        blind = len(streams) > 1 and all(stream.latency.seconds is None for stream in streams)
+        forecasts = {stream: stream.latency.forecast(now) for stream in streams}
         busy = {stream: float(stream.asked) if blind else wait for stream, (wait, _) in forecasts.items()}
         each = {stream: 1.0 if blind else seconds for stream, (_, seconds) in forecasts.items()}
         last = {step.stream: place for place, step in enumerate(self.steps)}

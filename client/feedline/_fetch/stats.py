@@ -8,7 +8,7 @@ from feedline._fetch.bottleneck import ADVICE, find_limit
 from feedline._fetch.stream import Arrival
 
 
-class Meter:
+class LoaderStats:
     def __init__(self) -> None:
         self.reset()
 

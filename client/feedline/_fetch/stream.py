@@ -19,7 +19,7 @@ from feedline._arrays.cuda_driver import CudaDevice, DeviceMemory
 from feedline._arrays.span import aligned_bytes
 from feedline._core.error_codes import decode_error
 from feedline._core.order import Rows
-from feedline._fetch.latency import Pace
+from feedline._fetch.latency import Latency
 from feedline._service.endpoint import Endpoint
 from feedline._transport.helper_link import HelperLink
 from feedline._transport.link import DirectLink, Link, ending_of
@@ -51,7 +51,7 @@ class Arrival:
 
 
 @dataclass(frozen=True)
-class Route:
+class StreamConfig:
     """What a stream is for, and how its batches may travel."""
 
     name: str
@@ -63,7 +63,7 @@ class Route:
     timeout: float
     on_error: wire.OnError
     report: Callable[[], wire.Report | None] = lambda: None  # the loader's latest
-    bell: threading.Event = field(default_factory=threading.Event)  # set when any of its streams has news
+    wakeup: threading.Event = field(default_factory=threading.Event)  # set when any of its streams has news
 
 
 class WorkerStream:
@@ -76,41 +76,45 @@ class WorkerStream:
         leaving: Whether the worker has said that it will stop soon.
     """
 
-    def __init__(self, endpoint: Endpoint, route: Route, open_seconds: float, in_helper: bool = False) -> None:
+    def __init__(self, endpoint: Endpoint, config: StreamConfig, open_seconds: float, in_helper: bool = False) -> None:
         self.address = endpoint.address
-        self.bell = route.bell
+        self.wakeup = config.wakeup
         self.in_helper = in_helper
         self.refusals: dict[str, str] = {}
         self.asked = 0
         self.ending: FeedlineError | None = None
         self.leaving = False
-        self.pace = Pace()
+        self.latency = Latency()
         self.uploader: Uploader | None = None
         self._endpoint = endpoint
-        self._timeout = route.timeout
-        self._report = route.report
+        self._timeout = config.timeout
+        self._report = config.report
         self._reported: wire.Report | None = None
         self._inbox = collections.deque[Any]()
-        self._turn = threading.Condition()  # keeps the inbox and the pace in step with what is wanted
+        self._lock = threading.Condition()  # keeps the inbox and the latency in step with what is wanted
         self._tickets = self._first_wanted = 0
         self._trial: int | None = None
         self._unanswered = collections.deque[tuple[int, Rows, wire.Suspicion]](maxlen=_MOST_UNANSWERED)
         self._receiver: Receiver | None = None
-        self._link: Link = HelperLink(endpoint, route.timeout) if in_helper else DirectLink(endpoint, self._cancel_read)
+        self._link: Link = (
+            HelperLink(endpoint, config.timeout) if in_helper else DirectLink(endpoint, self._cancel_read)
+        )
         self._thread = threading.Thread(target=self._receive_loop, name="feedline-receive", daemon=True)
         self._thread.start()
         try:
-            offered = [TRANSPORTS[name] for name in route.transports]
-            wanted = wire.Open(pipeline=route.name, version=route.version, transports=offered, on_error=route.on_error)
-            wanted.digest = route.digest or ""
+            offered = [TRANSPORTS[name] for name in config.transports]
+            wanted = wire.Open(
+                pipeline=config.name, version=config.version, transports=offered, on_error=config.on_error
+            )
+            wanted.digest = config.digest or ""
             self._send(open=wanted)
             self.wait(open_seconds)
             if not self._inbox:
                 raise UnavailableError(f"the worker at {self.address} did not open a stream in time.")
             opened = self._inbox.popleft()
             self.credits, self.spare_slots = int(opened.credits), int(opened.spare_slots)
-            uploader = Uploader(route.upload_to, self.spare_slots) if route.upload_to else None
-            self.transport, self._receiver = self._choose(route, opened, uploader)
+            uploader = Uploader(config.upload_to, self.spare_slots) if config.upload_to else None
+            self.transport, self._receiver = self._choose(config, opened, uploader)
             self.uploader = None if self.transport == "cuda" else uploader
             self._send(start=wire.Start(transport=TRANSPORTS[self.transport]))
         except BaseException:
@@ -135,13 +139,13 @@ class WorkerStream:
     @property
     def unanswered(self) -> list[tuple[Rows, wire.Suspicion]]:
         """What the worker may be making, or was making when the stream ended. Withdrawn batches count too."""
-        with self._turn:
+        with self._lock:
             return [(rows, suspicion) for _, rows, suspicion in self._unanswered]
 
     def ask(self, rows: Rows, suspicion: wire.Suspicion = wire.SUSPICION_UNSPECIFIED, trial: bool = False) -> None:
         """A trial only times the worker, and its batch is thrown away."""
-        with self._turn:
-            self.pace.asked(len(self._inbox) > 1, afresh=trial)
+        with self._lock:
+            self.latency.asked(len(self._inbox) > 1, afresh=trial)
             if trial:
                 self._trial = self._tickets
             else:
@@ -155,17 +159,17 @@ class WorkerStream:
 
     def withdraw(self) -> None:
         """Give up all that was asked for. That frees every credit, and every slot that the trainer does not hold."""
-        with self._turn:
+        with self._lock:
             self._first_wanted, self.asked, self._trial = self._tickets, 0, None
-            self.pace.withdrawn()
+            self.latency.withdrawn()
             self._send(cancel=wire.Cancel())
             while self._inbox:
                 _discard(self._inbox.popleft())
 
     def wait(self, seconds: float) -> None:
         """For an answer, or for the ending, which is raised."""
-        with self._turn:
-            self._turn.wait_for(lambda: self._inbox or self.ending, seconds)
+        with self._lock:
+            self._lock.wait_for(lambda: self._inbox or self.ending, seconds)
         if self.ending and not self._inbox:
             raise type(self.ending)(*self.ending.args)  # a traceback on `ending` would keep the loader alive
 
@@ -201,9 +205,9 @@ class WorkerStream:
     def _send(self, **message: Any) -> None:
         self._link.outbox.put(wire.FeedRequest(**message))
 
-    def _choose(self, route: Route, opened: wire.Opened, uploader: Uploader | None) -> tuple[str, Receiver]:
+    def _choose(self, config: StreamConfig, opened: wire.Opened, uploader: Uploader | None) -> tuple[str, Receiver]:
         offers = {offer.transport: offer for offer in opened.offers}
-        for name in route.transports:
+        for name in config.transports:
             offer = offers[TRANSPORTS[name]]
             try:
                 if offer.refusal:
@@ -213,7 +217,7 @@ class WorkerStream:
                 if name == "grpc":
                     allocate = uploader.pinned if uploader else aligned_bytes
                     return name, ChunkReceiver(self._endpoint, self._timeout, allocate)
-                gpu = matching_gpu(opened.gpu_uuid, route.gpu) if name == "cuda" else None
+                gpu = matching_gpu(opened.gpu_uuid, config.gpu) if name == "cuda" else None
                 receiver = SegmentReceiver(functools.partial(claim_from_worker, opened.socket_path, self._timeout), gpu)
                 receiver.map(offer.probe)
                 return name, receiver
@@ -245,10 +249,10 @@ class WorkerStream:
         except Exception as error:
             ending = ending_of(self.address, error)
             error.__traceback__ = None  # gRPC raises the call itself, which this would keep in a cycle
-        with self._turn:
+        with self._lock:
             self.ending = ending
-            self._turn.notify()
-        self.bell.set()
+            self._lock.notify()
+        self.wakeup.set()
         self.hang_up()
         self._link.close()
         if self._receiver:
@@ -277,24 +281,24 @@ class WorkerStream:
         self._deliver(batch.ticket, Arrival(batch, payload, give_back, time.perf_counter() - started))
 
     def _deliver(self, ticket: int, item: Arrival | wire.Failure) -> None:
-        with self._turn:
+        with self._lock:
             while self._unanswered and self._unanswered[0][0] <= ticket:
                 self._unanswered.popleft()
             if ticket < self._first_wanted:
                 _discard(item)
                 return
-            self.pace.answered(bool(self._inbox), failed=isinstance(item, wire.Failure))
+            self.latency.answered(bool(self._inbox), failed=isinstance(item, wire.Failure))
             if ticket == self._trial:
                 self._trial = None
                 _discard(item)
             else:
                 self._post(item)
-        self.bell.set()
+        self.wakeup.set()
 
     def _post(self, item: object) -> None:
-        with self._turn:
+        with self._lock:
             self._inbox.append(item)
-            self._turn.notify()
+            self._lock.notify()
 
 
 def _discard(item: object) -> None:

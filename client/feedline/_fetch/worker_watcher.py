@@ -23,13 +23,13 @@ log = logging.getLogger("feedline")
 
 LEFT_OUT = "the worker at %s is left out for now: %s"
 
-_THREAD = "feedline-scout"
-_LOOK_SECONDS = 2.0
+_THREAD = "feedline-watch-workers"
+_REFRESH_SECONDS = 2.0
 # A large job looks less often, so that the control plane gets at most this many requests a second from it.
-_LOOKS_A_SECOND = 20
+_REFRESHES_A_SECOND = 20
 # How long a worker that could not be opened is passed over. A transport that does not work seldom starts to.
-_SHUN_SECONDS = 10.0
-_SHUN_SECONDS_FOR_A_TRANSPORT = 300.0
+_RETRY_SECONDS = 10.0
+_RETRY_SECONDS_FOR_A_TRANSPORT = 300.0
 # How long a control plane that has restarted may take to hear from all workers again.
 _CATCH_UP_SECONDS = 10.0
 
@@ -37,7 +37,7 @@ _CATCH_UP_SECONDS = 10.0
 logging.getLogger("httpx").addFilter(lambda record: record.threadName != _THREAD)
 
 
-class Scout:
+class WorkerWatcher:
     """`first` is the stream that the loader already has, and `failed` the addresses that it has just tried in vain.
 
     Attributes:
@@ -59,7 +59,7 @@ class Scout:
         self._preference = preference
         self._open_stream = open_stream
         self._streams: dict[str, WorkerStream | None] = {first.address: first}  # None while it is being opened
-        self._shunned_until = dict.fromkeys(failed, time.monotonic() + _SHUN_SECONDS)
+        self._retry_at = dict.fromkeys(failed, time.monotonic() + _RETRY_SECONDS)
         self._lacking_since: float | None = None
         self._stopped = False
         self._wake = queue.SimpleQueue[None]()
@@ -71,7 +71,7 @@ class Scout:
             opening.join(max(0, deadline - time.monotonic()))
         threading.Thread(target=self._watch, name=_THREAD, daemon=True).start()
 
-    def hurry(self) -> None:
+    def refresh_now(self) -> None:
         """A worker has failed or is leaving. Look for another now."""
         self._wake.put(None)
 
@@ -84,29 +84,29 @@ class Scout:
 
     def _watch(self) -> None:
         while True:
-            next_look = Deadline(max(_LOOK_SECONDS, self._preference.world_size / _LOOKS_A_SECOND))
+            next_refresh = Deadline(max(_REFRESH_SECONDS, self._preference.world_size / _REFRESHES_A_SECOND))
             with contextlib.suppress(queue.Empty):
-                while next_look.left:
-                    self._wake.get(timeout=next_look.left)
+                while next_refresh.left:
+                    self._wake.get(timeout=next_refresh.left)
                     if self._stopped:
                         return
                     self._follow(self._directory.workers)
             with contextlib.suppress(FeedlineError):
-                self._directory.refresh(_LOOK_SECONDS)
+                self._directory.refresh(_REFRESH_SECONDS)
             self._follow(self._directory.workers)
 
     def _follow(self, workers: Sequence[Worker]) -> list[threading.Thread]:
         now, listed = time.monotonic(), {worker["address"]: worker for worker in workers}
         streams = {address: stream for address, stream in self._streams.copy().items() if stream}
-        failing = {address for address, s in streams.items() if s.ending or s.leaving or s.pace.stalled}
+        failing = {address for address, s in streams.items() if s.ending or s.leaving or s.latency.stalled}
         for address in failing:
             if streams[address].ending:
                 del self._streams[address]
         self._lacking_since = (self._lacking_since or now) if streams.keys() - listed.keys() else None
         if self._lacking_since and now < self._lacking_since + _CATCH_UP_SECONDS and not failing:
             return []  # the list lacks a worker that is up
-        shunned = failing | {address for address, until in self._shunned_until.copy().items() if now < until}
-        self.chosen = self._preference.chosen([worker for worker in workers if worker["address"] not in shunned])
+        excluded = failing | {address for address, until in self._retry_at.copy().items() if now < until}
+        self.chosen = self._preference.chosen([worker for worker in workers if worker["address"] not in excluded])
         openings = []
         for address in self.chosen:
             if address not in self._streams and not self._stopped:
@@ -120,14 +120,14 @@ class Scout:
         try:
             stream = self._streams[address] = self._open_stream(worker)
         except FeedlineError as error:
-            is_news = isinstance(error, OtherCodeError) and address not in self._shunned_until
+            is_news = isinstance(error, OtherCodeError) and address not in self._retry_at
             log.log(logging.WARNING if is_news else logging.INFO, LEFT_OUT, address, error)
-            seconds = _SHUN_SECONDS_FOR_A_TRANSPORT if isinstance(error, TransportError) else _SHUN_SECONDS
-            self._shunned_until[address] = time.monotonic() + seconds
+            seconds = _RETRY_SECONDS_FOR_A_TRANSPORT if isinstance(error, TransportError) else _RETRY_SECONDS
+            self._retry_at[address] = time.monotonic() + seconds
             del self._streams[address]
-            self.hurry()
+            self.refresh_now()
             return
         self.found.append(stream)
-        stream.bell.set()
+        stream.wakeup.set()
         if self._stopped:
             stream.hang_up()

@@ -21,11 +21,11 @@ from feedline._core.deadline import Deadline
 from feedline._core.order import LAST_BATCH_POLICIES, Rows, Schedule, Sharding
 from feedline._core.schema import check_value
 from feedline._core.settings import check_batch_size, check_seed
-from feedline._fetch.connect import Dialer
+from feedline._fetch.connect import Connector
 from feedline._fetch.ownership import Ownership
 from feedline._fetch.pool import WorkerPool
 from feedline._fetch.reporter import Reporter
-from feedline._fetch.stats import Meter
+from feedline._fetch.stats import LoaderStats
 from feedline._fetch.stream import Arrival
 from feedline._graph.inputs import refuse_inputs
 from feedline._loader.bad_samples import BadSample, Skips
@@ -90,14 +90,14 @@ class Loader:
         self._last_batch = check_value("last_batch", last_batch, "str", choices=LAST_BATCH_POLICIES)
         self._framework = framework_for(framework, device)
         self._reporter = Reporter()
-        self._dialer = Dialer(
+        self._connector = Connector(
             control, self._framework, transport, zero_copy, workers, helper, timeout, skips.on_error, self._reporter
         )
         self._skips = skips
         self._pid = os.getpid()
         self._closed = False
         self._turn = threading.RLock()
-        self._meter = Meter()
+        self._stats = LoaderStats()
         # Each of these is an epoch and an offset in it.
         self._place = (0, 0)  # what a checkpoint records
         self._upcoming = (0, 0)  # where the next `for` starts
@@ -201,7 +201,7 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """Totals from the first request to the latest batch. A `wait_share` near 0 means that input keeps up."""
-        return self._meter.totals() | {"skipped": self._skips.count} | self._dialer.describe(self._pool)
+        return self._stats.totals() | {"skipped": self._skips.count} | self._connector.describe(self._pool)
 
     @property
     def bad_samples(self) -> list[BadSample]:
@@ -252,7 +252,9 @@ class Loader:
         undecided, (rank, world_size) = ranks is None, ranks or (0, 1)
         names = [output["name"] for output in description["outputs"]]
         ragged = ragged_positions(self._wanted_ragged, names)
-        self._use(self._dialer.dial(description, self.seed, self.batch_size, rank, world_size, Deadline(self._timeout)))
+        self._use(
+            self._connector.connect(description, self.seed, self.batch_size, rank, world_size, Deadline(self._timeout))
+        )
         self._reporter.introduce(rank, world_size, self.batch_size)
         self.version: str = description["version"]
         self.classes: list[str] = description["classes"]
@@ -284,7 +286,7 @@ class Loader:
     def _reconnect(self, deadline: Deadline) -> None:
         ranks = self._schedule.rank, self._schedule.world_size
         lost = self._pool.nearest if self._pool.broken else None
-        self._use(self._dialer.dial(self._description, self.seed, self.batch_size, *ranks, deadline, lost))
+        self._use(self._connector.connect(self._description, self.seed, self.batch_size, *ranks, deadline, lost))
 
     def _disconnect(self) -> None:
         assert self._hang_up is not None
@@ -339,8 +341,8 @@ class Loader:
         self._pool.prefetch(window[1:])
         indices = np.frombuffer(arrival.batch.indices, "<i8").copy()
         mask = np.frombuffer(arrival.batch.mask, np.bool_).copy()
-        samples, has_all = int(mask.sum()), self._dialer.has_all_workers(self._pool)
-        self._meter.add(asked_at, samples, arrival)
+        samples, has_all = int(mask.sum()), self._connector.has_all_workers(self._pool)
+        self._stats.add(asked_at, samples, arrival)
         self._reporter.add(asked_at, samples, arrival, window[0].epoch, fill, has_all)
         return Batch(outputs, self._names, indices, mask, window[0].epoch, step, self._framework.name)
 
@@ -348,7 +350,7 @@ class Loader:
         """Whenever the last stream is lost, find workers anew, until the timeout."""
         deadline, losses = Deadline(self._timeout), 0
         while True:
-            if self._dialer.outdated(self._pool):
+            if self._connector.outdated(self._pool):
                 self._reconnect(deadline)
             try:
                 return self._pool.receive(window, deadline)

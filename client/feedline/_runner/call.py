@@ -11,8 +11,8 @@ import numpy as np
 
 from feedline._arrays.span import aligned_bytes
 from feedline._core.error_codes import GRPC_ERROR_KEY, BrokenGpuError
-from feedline._runner.connections import Line
-from feedline._transport.chunks import INPUT_CHUNK_BYTES, Inflow, encode_chunks, parse_run_message
+from feedline._runner.connections import Connection
+from feedline._transport.chunks import INPUT_CHUNK_BYTES, IncomingChunks, encode_chunks, parse_run_message
 from feedline._transport.link import ending_of
 from feedline.errors import FeedlineError, TransportError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
@@ -29,10 +29,10 @@ class Attempt:
         lost: It then vanished, or its GPU broke, before it had an answer. The samples may be why.
     """
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, connection: Connection) -> None:
         self.accepted = self.lost = False
-        self._line = line
-        self._address = line.endpoint.address
+        self._connection = connection
+        self._address = connection.endpoint.address
         self._answered = False
 
     def make(
@@ -40,15 +40,15 @@ class Attempt:
     ) -> tuple[wire.Batch, list[np.ndarray]]:
         """The batch, and each output's bytes."""
         go = queue.SimpleQueue[bool]()
-        method = self._line.channel.stream_stream(_RUN, response_deserializer=_parse)
-        call = method(_requests(header, go, pieces), timeout=seconds, metadata=self._line.endpoint.metadata)
+        method = self._connection.channel.stream_stream(_RUN, response_deserializer=_parse)
+        call = method(_requests(header, go, pieces), timeout=seconds, metadata=self._connection.endpoint.metadata)
         try:
             self._expect("accepted", call)
             self.accepted = True
             go.put(True)
             batch = self._expect("batch", call).batch
             self._answered = True
-            outputs = self._receive(batch, Inflow(call))
+            outputs = self._receive(batch, IncomingChunks(call))
             with contextlib.suppress(grpc.RpcError):  # all is here, however the call ends
                 collections.deque(call, maxlen=0)
             return batch, outputs
@@ -65,10 +65,10 @@ class Attempt:
             raise TransportError(f"the worker at {self._address} did not send '{kind}' when it was due.")
         return response
 
-    def _receive(self, batch: wire.Batch, inflow: Inflow) -> list[np.ndarray]:
+    def _receive(self, batch: wire.Batch, chunks: IncomingChunks) -> list[np.ndarray]:
         # Each in memory of its own, so that labels which are kept do not keep the images.
         outputs = [aligned_bytes(size) for size in np.diff([*(each.offset for each in batch.outputs), batch.size])]
-        if not all(map(inflow.fill, outputs)):
+        if not all(map(chunks.fill, outputs)):
             raise TransportError(f"the worker at {self._address} ended a batch early.")
         return outputs
 

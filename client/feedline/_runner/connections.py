@@ -17,15 +17,15 @@ from feedline.errors import FeedlineError, StateError
 
 # How old the list of workers may be before a call has it fetched again, without waiting for that.
 _STALE_SECONDS = 2.0
-_LOOK_SECONDS = 2.0
+_REFRESH_SECONDS = 2.0
 # A worker that has failed comes last for this long, by when the control plane has dropped it if it is gone.
-_SHUNNED_SECONDS = 30.0
+_FAILED_SECONDS = 30.0
 # Twice a loader's patience, since these pings share their connection with the data.
 _OPTIONS = LIVENESS_OPTIONS | {"grpc.keepalive_timeout_ms": 10_000, "grpc.http2.ping_timeout_ms": 10_000}
 
 
-class Line:
-    """A connection. Closing one would cancel its calls, so a line that is retired is closed by the last of them."""
+class Connection:
+    """Closing one would cancel its calls, so one that is retired is closed by the last of them."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -33,7 +33,7 @@ class Line:
         self.calls = 0
 
 
-class Roster:
+class Connections:
     """`kind` is None until the runner has had an answer, and from then on that of the only workers it uses."""
 
     def __init__(self, control: ControlPlane) -> None:
@@ -41,88 +41,88 @@ class Roster:
         self._directory = Directory(control)
         # Of many processes that each make one call at a time, each starts at its own worker.
         self._place = secrets.randbits(16)
-        self._lines: dict[str, Line] = {}
-        self._shunned: dict[str, float] = {}  # until when
+        self._open: dict[str, Connection] = {}
+        self._failed_until: dict[str, float] = {}  # until when
         self._closed = False
         self._lock = threading.Lock()
-        self._looking = threading.Lock()
-        self._looked_at = -math.inf
+        self._refreshing = threading.Lock()
+        self._refreshed_at = -math.inf
 
-    def look(self, seconds: float) -> None:
+    def refresh(self, seconds: float) -> None:
         """Fetch the list of workers, unless another thread has just done so."""
-        if self._looking.acquire(timeout=seconds):
-            self._finish_looking(seconds)
+        if self._refreshing.acquire(timeout=seconds):
+            self._finish_refresh(seconds)
 
-    def look_again(self, seconds: float) -> None:
+    def try_refresh(self, seconds: float) -> None:
         """Should the control plane be away, the workers that were last known will do."""
         with contextlib.suppress(FeedlineError):
-            self.look(min(seconds, _LOOK_SECONDS))
+            self.refresh(min(seconds, _REFRESH_SECONDS))
 
     @contextlib.contextmanager
-    def calling(self, tried: Collection[str]) -> Iterator[tuple[Line, Worker] | None]:
+    def calling(self, tried: Collection[str]) -> Iterator[tuple[Connection, Worker] | None]:
         """The least busy worker whose address is not among these, if there is one."""
-        if time.monotonic() - self._looked_at > _STALE_SECONDS and self._looking.acquire(blocking=False):
-            threading.Thread(target=self._look_in_background, name="feedline-scout", daemon=True).start()
+        if time.monotonic() - self._refreshed_at > _STALE_SECONDS and self._refreshing.acquire(blocking=False):
+            threading.Thread(target=self._refresh_in_background, name="feedline-list-workers", daemon=True).start()
         with self._lock:
             if self._closed:
                 raise StateError("the runner is closed.")
             if worker := self._choose(tried):
-                if not (line := self._lines.get(worker["address"])):
-                    line = self._lines[worker["address"]] = Line(self._directory.endpoint(worker))
-                line.calls += 1
+                if not (connection := self._open.get(worker["address"])):
+                    connection = self._open[worker["address"]] = Connection(self._directory.endpoint(worker))
+                connection.calls += 1
         if not worker:
             yield None
             return
-        assert line is not None
+        assert connection is not None
         try:
-            yield line, worker
+            yield connection, worker
         finally:
             with self._lock:
-                line.calls -= 1
-                if not line.calls and self._lines.get(worker["address"]) is not line:
-                    line.channel.close()
+                connection.calls -= 1
+                if not connection.calls and self._open.get(worker["address"]) is not connection:
+                    connection.channel.close()
 
-    def shun(self, line: Line) -> None:
+    def mark_failed(self, connection: Connection) -> None:
         """Prefer other workers for a while. The next call there connects anew, without gRPC's growing pauses."""
         with self._lock:
-            self._shunned[address := line.endpoint.address] = time.monotonic() + _SHUNNED_SECONDS
-            if self._lines.get(address) is line:
+            self._failed_until[address := connection.endpoint.address] = time.monotonic() + _FAILED_SECONDS
+            if self._open.get(address) is connection:
                 self._retire(address)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for address in list(self._lines):
+            for address in list(self._open):
                 self._retire(address)
 
     def _choose(self, tried: Collection[str]) -> Worker | None:
         workers, now = self._directory.workers, time.monotonic()
         listed = {worker["address"]: worker for worker in workers}
-        for address in self._lines.keys() - listed.keys():
+        for address in self._open.keys() - listed.keys():
             self._retire(address)
-        self._shunned = {address: until for address, until in self._shunned.items() if until > now}
+        self._failed_until = {address: until for address, until in self._failed_until.items() if until > now}
         ranked = Preference(self.kind or kind_to_use(workers), None, self._place, 1, 1).ranked(workers)
 
         def load(address: str) -> tuple[bool, int]:
-            return address in self._shunned, self._lines[address].calls if address in self._lines else 0
+            return address in self._failed_until, self._open[address].calls if address in self._open else 0
 
         untried = [address for address in ranked if address not in tried]
         return listed[min(untried, key=load)] if untried else None
 
     def _retire(self, address: str) -> None:
-        if not (line := self._lines.pop(address)).calls:
-            line.channel.close()
+        if not (connection := self._open.pop(address)).calls:
+            connection.channel.close()
 
-    def _look_in_background(self) -> None:
+    def _refresh_in_background(self) -> None:
         with contextlib.suppress(FeedlineError):
-            self._finish_looking(_LOOK_SECONDS)
+            self._finish_refresh(_REFRESH_SECONDS)
 
-    def _finish_looking(self, seconds: float) -> None:
+    def _finish_refresh(self, seconds: float) -> None:
         try:
-            if time.monotonic() - self._looked_at >= POLL_SECONDS:
+            if time.monotonic() - self._refreshed_at >= POLL_SECONDS:
                 try:
                     self._directory.refresh(seconds)
                 finally:
-                    self._looked_at = time.monotonic()
+                    self._refreshed_at = time.monotonic()
         finally:
-            self._looking.release()
+            self._refreshing.release()

@@ -18,7 +18,7 @@ from feedline._core.schema import brief, check_value, refuse_unknown
 from feedline._core.settings import check_seed
 from feedline._graph.inputs import pack_inputs
 from feedline._runner.call import Attempt
-from feedline._runner.connections import Roster
+from feedline._runner.connections import Connections
 from feedline._service.checkpoint import check_counter
 from feedline._service.readiness import POLL_SECONDS, Wanted, wait_until_ready
 from feedline._service.rest import ControlPlane
@@ -73,9 +73,9 @@ class Runner:
         self._names = [output["name"] for output in description["outputs"]]
         self._ragged = ragged_positions(ragged, self._names)
         self._url, self._timeout, self._pid = control.url, timeout, os.getpid()
-        self._roster = Roster(control)
-        self._roster.look(timeout)
-        self._close = weakref.finalize(self, _close, self._roster, self._pid)
+        self._connections = Connections(control)
+        self._connections.refresh(timeout)
+        self._close = weakref.finalize(self, _close, self._connections, self._pid)
         self._close.atexit = False
 
     def __call__(
@@ -112,7 +112,7 @@ class Runner:
             position=check_counter("position", position),
             inputs=[each.header for each in packed],
         )
-        batch, memories = self._persist(header, [piece for each in packed for piece in each.pieces])
+        batch, memories = self._call_with_retries(header, [piece for each in packed for piece in each.pieces])
         spans = spans_of(batch, self._names, self._ragged, ())
         outputs = [self._framework.output_from_host(m.view(s.dtype), s) for m, s in zip(memories, spans, strict=True)]
         indices, mask = np.frombuffer(batch.indices, "<i8").copy(), np.frombuffer(batch.mask, np.bool_).copy()
@@ -142,16 +142,18 @@ class Runner:
                 raise ArgumentError(f"the input '{name}' is named as an option is. Write run({{'{name}': samples}}).")
         return given | named
 
-    def _persist(self, header: wire.Call, pieces: Sequence[np.ndarray]) -> tuple[wire.Batch, list[np.ndarray]]:
+    def _call_with_retries(
+        self, header: wire.Call, pieces: Sequence[np.ndarray]
+    ) -> tuple[wire.Batch, list[np.ndarray]]:
         """Try each worker in turn, again and again until the timeout while one may yet answer."""
         deadline, losses = Deadline(self._timeout), 0
         failures: dict[str, FeedlineError] = {}  # of this round
         latest: FeedlineError | None = None
         while deadline.left:
-            with self._roster.calling(failures) as chosen:
+            with self._connections.calling(failures) as chosen:
                 if chosen:
-                    line, worker = chosen
-                    attempt = Attempt(line)
+                    connection, worker = chosen
+                    attempt = Attempt(connection)
                     try:
                         answer = attempt.make(header, pieces, deadline.left)
                     except (UnavailableError, TransportError, LimitError, AccessError, OtherCodeError) as error:
@@ -160,13 +162,13 @@ class Runner:
                         # A copy, for its traceback would hold the samples until a garbage collection.
                         failures[worker["address"]] = type(error)(*error.args)
                     else:
-                        self._roster.kind = self._roster.kind or worker["device"]
+                        self._connections.kind = self._connections.kind or worker["device"]
                         return answer
                     failure = failures[worker["address"]]
                     if isinstance(failure, OtherCodeError):
                         log.warning("the worker at %s is passed over: %s", worker["address"], failure)
                     if not isinstance(failure, LimitError):
-                        self._roster.shun(line)
+                        self._connections.mark_failed(connection)
                     if attempt.lost:
                         _suspect(header, failure, losses := losses + 1)
                     # The last attempt is often cut short by the timeout, which says less than the failure before it.
@@ -175,11 +177,11 @@ class Runner:
             if failures and not any(isinstance(each, UnavailableError | BusyError) for each in failures.values()):
                 raise next(iter(failures.values()))
             time.sleep(min(POLL_SECONDS, deadline.left))
-            self._roster.look_again(max(deadline.left, POLL_SECONDS))
+            self._connections.try_refresh(max(deadline.left, POLL_SECONDS))
             failures = {}
         if isinstance(latest, BusyError):
             raise LimitError(f"no worker of {self._url} had room for the call within {self._timeout:g} s: {latest}")
-        cause = latest or f"no {self._roster.kind or 'live'} worker is up. Start `feedline worker`."
+        cause = latest or f"no {self._connections.kind or 'live'} worker is up. Start `feedline worker`."
         raise UnavailableError(f"no worker of {self._url} answered within {self._timeout:g} s: {cause}")
 
 
@@ -201,6 +203,6 @@ def _check_layouts(layouts: Any, inputs: Sequence[str]) -> dict[str, str]:
     return {name: check_value(f"layouts[{name!r}]", layout, "str") for name, layout in layouts.items()}
 
 
-def _close(roster: Roster, pid: int) -> None:
+def _close(connections: Connections, pid: int) -> None:
     if os.getpid() == pid:
-        roster.close()
+        connections.close()

@@ -62,7 +62,7 @@ def parse_run_message(kind: type[wire.RunRequest | wire.RunResponse], message: b
     return np.frombuffer(parsed.data, np.uint8) if parsed.HasField("data") else parsed
 
 
-class Inflow:
+class IncomingChunks:
     """Takes the chunks of a Run call, from `parse_run_message`, into their final memory."""
 
     def __init__(self, messages: Iterator[Any]) -> None:

@@ -2,7 +2,7 @@
 
 A thread waits up to 5 ms whenever it needs the GIL from running Python code, and grpcio needs it several times for
 each message. Here that leaves one socket write for any number of requests, and one read for any number of answers.
-`_relay` is the other end.
+`helper_main` is the other end.
 """
 
 import contextlib
@@ -93,11 +93,11 @@ class HelperLink:
                 theirs.close()
                 self._frames = read_frames(ours.enter_context(self._messages.makefile("rb")))
                 self._messages.settimeout(timeout)
-                with contextlib.suppress(ConnectionError):  # if it has ended already, its fate says more
+                with contextlib.suppress(ConnectionError):  # if it has ended already, its exit status says more
                     # Not among the arguments, where any user could read the token.
                     self._messages.sendall(Frame(Kind.ENDPOINT, endpoint.pack()).pack(), socket.MSG_NOSIGNAL)
                 if next(self._frames, None) is None:
-                    raise HelperError(f"the helper process {self._fate()} as it started.")
+                    raise HelperError(f"the helper process {self._exit_reason()} as it started.")
                 self._messages.settimeout(None)
             except OSError as error:
                 raise HelperError(f"the helper process did not start: {error}.") from None
@@ -112,7 +112,7 @@ class HelperLink:
                     failure = wire.Failure.FromString(frame.body)
                     raise decode_error(failure.type, failure.message)
                 yield wire.FeedResponse.FromString(frame.body), frame.seconds
-            raise HelperError(f"the helper process that received from {self._address} {self._fate()}.")
+            raise HelperError(f"the helper process that received from {self._address} {self._exit_reason()}.")
         finally:
             self.close()
             self._sender.join()
@@ -131,7 +131,7 @@ class HelperLink:
         self._process.kill()  # all that it holds goes with it
         self._process.wait()
 
-    def _fate(self) -> str:
+    def _exit_reason(self) -> str:
         self._end_process()
         status = self._process.returncode
         return f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"

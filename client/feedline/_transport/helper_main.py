@@ -1,7 +1,7 @@
 """The helper process. It passes one stream's messages between the trainer and a worker.
 
 With the grpc transport it also reads each batch into a slot of its own, and the trainer gets that as it would get an
-shm slot. Slots are made on demand, so the relay never waits for one: the stream's credits and spare slots bound them.
+shm slot. Slots are made on demand, so the helper never waits for one: the stream's credits and spare slots bound them.
 """
 
 import concurrent.futures
@@ -67,7 +67,7 @@ class _Answer(NamedTuple):
     reading: tuple[_Slot, list[concurrent.futures.Future[None]]] | None = None
 
 
-class _Relay:
+class _Helper:
     def __init__(self, timeout: float, messages: socket.socket, descriptors: socket.socket) -> None:
         self._frames = read_frames(messages.makefile("rb"))
         self._endpoint = Endpoint.unpack(next(self._frames).body)
@@ -125,7 +125,7 @@ class _Relay:
                     seconds = ended - began
                 self._messages.sendall(Frame(Kind.MESSAGE, answer.response.SerializeToString(), seconds).pack())
         except UnavailableError as error:
-            answer = self._last_word() or error
+            answer = self._stream_error() or error
         except Exception as error:
             answer = error
         kind, message = encode_error(ending_of(self._endpoint.address, answer))
@@ -136,7 +136,7 @@ class _Relay:
         finally:
             os._exit(0)
 
-    def _last_word(self) -> Exception | None:
+    def _stream_error(self) -> Exception | None:
         """The stream's own error, if it ends with one, says why a batch has gone."""
         self._link.outbox.put(None)
         while isinstance(answer := self._answers.get(), _Answer):
@@ -154,9 +154,9 @@ class _Relay:
 def main(timeout: str, trainer: str, messages: str, descriptors: str) -> NoReturn:
     os.close(sealed_memfd(mmap.PAGESIZE, _OWNER))  # a sandbox may forbid it, and the trainer can still do without us
     to_trainer = socket.socket(fileno=int(messages))
-    relay = _Relay(float(timeout), to_trainer, socket.socket(fileno=int(descriptors)))
+    helper = _Helper(float(timeout), to_trainer, socket.socket(fileno=int(descriptors)))
     to_trainer.sendall(Frame(Kind.READY).pack())
-    for loop in (relay.pass_requests, relay.start_reads, relay.pass_answers):
+    for loop in (helper.pass_requests, helper.start_reads, helper.pass_answers):
         threading.Thread(target=loop, daemon=True).start()
     # A killed trainer's socket stays open while a child that it forked lives on.
     while os.getppid() == int(trainer):

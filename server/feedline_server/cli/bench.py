@@ -50,7 +50,7 @@ def bench(
         steps = _steps(loader, step_ms / 1000)
         for _ in range(_WARM_UP_BATCHES):
             next(steps)
-        loader._meter.reset()
+        loader._stats.reset()
         deadline = time.perf_counter() + seconds
         for count, _ in enumerate(steps):
             if count and time.perf_counter() >= deadline:

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from feedline._fetch.bottleneck import ADVICE, find_limit
-from feedline._fetch.stats import Meter
+from feedline._fetch.stats import LoaderStats
 from feedline.v1 import worker_pb2 as wire
 
 
@@ -28,10 +28,10 @@ def test_the_rule(busy, limit):
 
 
 def totals(*batches):
-    meter = Meter()
+    stats = LoaderStats()
     for batch in batches:
-        meter.add(time.perf_counter() - 1000, 1, SimpleNamespace(batch=batch, transfer_seconds=1))
-    return meter.totals()
+        stats.add(time.perf_counter() - 1000, 1, SimpleNamespace(batch=batch, transfer_seconds=1))
+    return stats.totals()
 
 
 def timed(**seconds):

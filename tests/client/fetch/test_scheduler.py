@@ -11,10 +11,10 @@ import pytest
 
 from feedline._core.deadline import Deadline
 from feedline._core.order import Rows
-from feedline._fetch.crash_suspects import Suspects
-from feedline._fetch.latency import Pace
+from feedline._fetch.crash_suspects import CrashSuspects
+from feedline._fetch.latency import Latency
 from feedline._fetch.pool import WorkerPool
-from feedline._fetch.worker_watcher import Scout
+from feedline._fetch.worker_watcher import WorkerWatcher
 from feedline._service.worker_ranking import Preference, job_number
 from feedline._transport.chunks import decode_chunk, encode_chunk
 from feedline.v1 import worker_pb2 as wire
@@ -63,12 +63,12 @@ def test_the_cap():
 @pytest.mark.parametrize(("listed", "opened"), [(slice(None), ["w1", "w2"]), (slice(1, None), [])])
 def test_a_list_that_lacks_a_worker_in_use_changes_nothing(listed, opened):
     def stream(worker):
-        return mock.Mock(address=worker["address"], ending=None, leaving=False, pace=Pace())
+        return mock.Mock(address=worker["address"], ending=None, leaving=False, latency=Latency())
 
-    scout = Scout(mock.Mock(), Preference("cpu", None, 0, 1, None), stream, stream(fleet(1)[0]), [])
-    scout.start(fleet(3)[listed], patience=60)
-    scout.stop()
-    assert sorted(found.address for found in scout.found) == opened
+    watcher = WorkerWatcher(mock.Mock(), Preference("cpu", None, 0, 1, None), stream, stream(fleet(1)[0]), [])
+    watcher.start(fleet(3)[listed], patience=60)
+    watcher.stop()
+    assert sorted(found.address for found in watcher.found) == opened
 
 
 class SimulatedStream:
@@ -77,8 +77,8 @@ class SimulatedStream:
     credits, ending, leaving, mismatches = 4, None, False, ()
 
     def __init__(self, clock, seconds):
-        self.address, self.pace, self.seconds = f"w{len(clock.streams)}", Pace(), seconds
-        self.bell = clock
+        self.address, self.latency, self.seconds = f"w{len(clock.streams)}", Latency(), seconds
+        self.wakeup = clock
         self.clock, self.making, self.inbox, self.asked, self.done_at = clock, [], [], 0, 0.0
 
     @property
@@ -87,14 +87,14 @@ class SimulatedStream:
 
     def ask(self, rows, suspicion=0, trial=False):
         assert self.has_credit
-        self.pace.asked(len(self.inbox) > 1, afresh=trial)
+        self.latency.asked(len(self.inbox) > 1, afresh=trial)
         self.done_at = max(self.done_at, self.clock.now) + self.seconds
         self.making.append((self.done_at, None if trial else rows))
         self.asked += not trial
 
     def withdraw(self):
         self.making, self.inbox, self.asked, self.done_at = [], [], 0, 0.0
-        self.pace.withdrawn()
+        self.latency.withdrawn()
 
     @property
     def ready(self):
@@ -106,17 +106,19 @@ class SimulatedStream:
 
 
 class Simulation:
-    """It is also the streams' bell."""
+    """It is also the streams' wake-up event."""
 
     def __init__(self, monkeypatch, *seconds):
         self.now, self.streams, self.step = 0.0, [], 0
-        for module in ("_pace", "_plan", "_pool"):
-            monkeypatch.setattr(f"feedline.{module}.time", types.SimpleNamespace(monotonic=lambda: self.now))
-        self.scout = types.SimpleNamespace(found=collections.deque(), chosen=[], hurry=lambda: None)
+        for module in ("latency", "scheduler", "pool"):
+            monkeypatch.setattr(f"feedline._fetch.{module}.time", types.SimpleNamespace(monotonic=lambda: self.now))
+        self.watcher = types.SimpleNamespace(found=collections.deque(), chosen=[], refresh_now=lambda: None)
         for each in seconds:
             self.add(each)
-        first = self.scout.found.popleft()
-        self.pool = WorkerPool(first, self.scout, lambda _: mock.Mock(), collections.Counter(), Suspects(), mock.Mock())
+        first = self.watcher.found.popleft()
+        self.pool = WorkerPool(
+            first, self.watcher, lambda _: mock.Mock(), collections.Counter(), CrashSuspects(), mock.Mock()
+        )
 
     def clear(self):
         pass
@@ -128,13 +130,13 @@ class Simulation:
 
     def add(self, seconds):
         self.streams.append(SimulatedStream(self, seconds))
-        self.scout.found.append(self.streams[-1])
+        self.watcher.found.append(self.streams[-1])
 
     def run_until(self, moment):
         while due := [stream for stream in self.streams if stream.making and stream.making[0][0] <= moment]:
             stream = min(due, key=lambda stream: stream.making[0][0])
             self.now, rows = stream.making.pop(0)
-            stream.pace.answered(bool(stream.inbox), failed=False)
+            stream.latency.answered(bool(stream.inbox), failed=False)
             stream.inbox += [rows] if rows else []
         self.now = moment
 

@@ -37,7 +37,7 @@ input()
 
 def helpers(parent=None):
     children = psutil.Process(parent).children()
-    return [child for child in children if child.status() == "zombie" or "_relay" in " ".join(child.cmdline())]
+    return [child for child in children if child.status() == "zombie" or "helper_main" in " ".join(child.cmdline())]
 
 
 @pytest.fixture(autouse=True)

@@ -20,7 +20,7 @@ from feedline._arrays.unpack import spans_of
 from feedline._core.deadline import Deadline
 from feedline._core.error_codes import OtherCodeError, decode_error
 from feedline._core.order import Rows
-from feedline._fetch.crash_suspects import Suspects
+from feedline._fetch.crash_suspects import CrashSuspects
 from feedline._service.endpoint import Endpoint
 from feedline._service.worker_ranking import Worker, kind_to_use
 from feedline._transport.link import DirectLink, ending_of
@@ -87,7 +87,7 @@ class Fetcher:
         self._workers = sorted((each for each in workers if each["device"] == kind), key=lambda each: each["loaders"])
         self._access = access
         self._deadline = deadline
-        self._suspects = Suspects()
+        self._suspects = CrashSuspects()
 
     def fetch(self, order: Order, use: Callable[[Sample], T]) -> list[T]:
         """What `use` makes of each sample. If a worker is lost, the next is warned that the batch may be why."""
@@ -123,7 +123,7 @@ class Fetcher:
             try:
                 batch = stream.compute(rows, suspicion)
             except UnavailableError as ending:
-                self._suspects.blame([(rows, suspicion)], ending)
+                self._suspects.mark_lost([(rows, suspicion)], ending)
                 raise
             spans = spans_of(batch, names, ragged=range(len(names)), on_host=())
             for position in wanted:

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline._core.order import Rows
 from feedline._core.settings import check_pipeline_name
-from feedline._transport.chunks import Inflow, encode_chunks
+from feedline._transport.chunks import IncomingChunks, encode_chunks
 from feedline.errors import ArgumentError
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.compile.checked_graph import CheckedGraph
@@ -48,7 +48,7 @@ def serve_run(requests: Requests, station: Station, caller: str, chunk_bytes: in
                 run.reserve(bench)
                 yield _ACCEPTED
                 try:
-                    batch, outputs = run.answer(Inflow(requests), bench)
+                    batch, outputs = run.answer(IncomingChunks(requests), bench)
                 except Exception as error:
                     if not isinstance(error, grpc.RpcError):
                         station.tally.add_failure(call.pipeline)
@@ -70,9 +70,9 @@ class _Run:
     def reserve(self, bench: Bench) -> None:
         bench.reserve(Needs(self._intake.nbytes, self._intake.table_bytes))
 
-    def answer(self, inflow: Inflow, bench: Bench) -> tuple[wire.Batch, list[np.ndarray]]:
+    def answer(self, chunks: IncomingChunks, bench: Bench) -> tuple[wire.Batch, list[np.ndarray]]:
         """The batch, and each output's bytes. Its working memory is free again on return."""
-        fed = self._intake.receive(inflow, bench.inputs.room_for(self._intake.nbytes))
+        fed = self._intake.receive(chunks, bench.inputs.room_for(self._intake.nbytes))
         task = replace(task_for([self._rows]), fed=fed)
         program = self._programs.program_for(task, self._station.engine)
         batch = self._prepare(program, task, bench)

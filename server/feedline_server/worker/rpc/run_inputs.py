@@ -8,7 +8,7 @@ import numpy as np
 from feedline._core.schema import ENUMS, brief
 from feedline._graph.external_source import settle_kind
 from feedline._graph.inputs import common_rows, require_names
-from feedline._transport.chunks import Inflow
+from feedline._transport.chunks import IncomingChunks
 from feedline.errors import ArgumentError, DataError
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.compile.checked_graph import CheckedGraph
@@ -54,20 +54,20 @@ class Intake:
             self.nbytes += each.size + -each.size % ALIGNMENT
             self.table_bytes += 16 * self.rows * (each.ndim + 1)
 
-    def receive(self, inflow: Inflow, memory: np.ndarray) -> dict[str, Ragged]:
+    def receive(self, chunks: IncomingChunks, memory: np.ndarray) -> dict[str, Ragged]:
         """Each source's batch, by its value."""
         fed = {}
         for value, declared in self._inputs.items():
             with blaming(declared.label):
-                fed[value] = self._receive(inflow, declared, memory[declared.offset :][: declared.size])
-        if not inflow.has_ended():
+                fed[value] = self._receive(chunks, declared, memory[declared.offset :][: declared.size])
+        if not chunks.has_ended():
             raise ArgumentError(f"{declared.label}: more follows its {declared.size:,} bytes, which end the call.")
         return fed
 
-    def _receive(self, inflow: Inflow, declared: _Declared, memory: np.ndarray) -> Ragged:
+    def _receive(self, chunks: IncomingChunks, declared: _Declared, memory: np.ndarray) -> Ragged:
         spec, size = declared.spec, declared.size
         shapes = np.empty((self.rows, spec.ndim), "<i8")  # not in `memory`, for a program keeps its last shapes
-        if not inflow.fill(shapes.reshape(-1).view(np.uint8)):
+        if not chunks.fill(shapes.reshape(-1).view(np.uint8)):
             raise ArgumentError(f"the data ends before the extents of its {self.rows:,} samples do.")
         if (negative := (shapes < 0).any(axis=1)).any():
             row = int(negative.argmax())
@@ -77,7 +77,7 @@ class Intake:
         if needed != size:
             raise ArgumentError(f"its shapes add up to {needed:,.0f} bytes, and its header declares {size:,}.")
         batch = Extents.of(spec, shapes).on_host(memory)
-        if not inflow.fill(memory):
+        if not chunks.fill(memory):
             raise ArgumentError(f"the data ends before the {size:,} bytes that its header declares.")
         if spec.dtype == np.bool_:
             np.minimum(memory, 1, out=memory)  # native code relies on that
