@@ -14,6 +14,7 @@ import numpy as np
 
 from feedline._arrays.cuda_driver import CudaDevice, cuda_device
 from feedline._arrays.framework import Framework
+from feedline._core import timing
 from feedline._core.deadline import Deadline
 from feedline._core.error_codes import OtherCodeError
 from feedline._core.schema import check_value
@@ -47,8 +48,6 @@ log = logging.getLogger("feedline")
 _LEAST_BYTES_FOR_A_HELPER = 1 << 22
 # How long a new loader waits for its other workers, once it has the first. They may also join later.
 _OTHER_WORKERS_SECONDS = 1.0
-# How long the control plane may take to name its workers, while the last list could be tried instead.
-_REFRESH_SECONDS = 2.0
 # Another worker may not fail so. One that has the version loaded still serves it after it is deleted.
 _OF_ONE_WORKER = UnavailableError, TransportError, LimitError, AccessError, NotFoundError, OtherCodeError
 
@@ -152,7 +151,7 @@ class Connector:
                 cause = why or f"no {self._kind or 'live'} worker is up. Start `feedline worker`."
                 raise UnavailableError(f"no worker of {self._control.url} answered within {self._timeout:g} s: {cause}")
             with contextlib.suppress(UnavailableError):
-                workers = self._directory.refresh(min(max(deadline.left, POLL_SECONDS), _REFRESH_SECONDS))
+                workers = self._directory.refresh(min(max(deadline.left, POLL_SECONDS), timing.WORKER_LIST_TIMEOUT))
 
     def outdated(self, pool: WorkerPool) -> bool:
         """Whether the pool has broken, or uploads go to a GPU that is no longer the trainer's current one."""

@@ -2,15 +2,15 @@
 
 import time
 
+from feedline._core import timing
+
 # The weight of the latest batch.
 _WEIGHT = 0.3
 # A worker that gets no steps is tried again after this long, or after so many of its batch times.
 _REST_SECONDS = 1.0
 _REST_BATCHES = 4
-# A batch is late after this long, or after so many batch times. A first one may have to wait for kernels to compile.
-_LATE_SECONDS = 2.0
+# A batch is not late before so many batch times have passed.
 _LATE_BATCHES = 4
-_LATE_SECONDS_AT_FIRST = 30.0
 
 
 class Latency:
@@ -31,7 +31,7 @@ class Latency:
     @property
     def patience(self) -> float:
         """How long the trainer may wait for a batch before it counts as late."""
-        return _LATE_SECONDS_AT_FIRST if self.seconds is None else max(_LATE_SECONDS, _LATE_BATCHES * self.seconds)
+        return timing.LATE_FIRST_BATCH if self.seconds is None else max(timing.LATE_BATCH, _LATE_BATCHES * self.seconds)
 
     def asked(self, hindered: bool, afresh: bool) -> None:
         """With `afresh`, this batch's time will replace what is known."""

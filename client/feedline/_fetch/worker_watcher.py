@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from feedline._core import timing
 from feedline._core.deadline import Deadline
 from feedline._core.error_codes import OtherCodeError
 from feedline._fetch.stream import WorkerStream
@@ -24,14 +25,10 @@ log = logging.getLogger("feedline")
 LEFT_OUT = "the worker at %s is left out for now: %s"
 
 _THREAD = "feedline-watch-workers"
-_REFRESH_SECONDS = 2.0
-# A large job looks less often, so that the control plane gets at most this many requests a second from it.
+# A large job asks less often, so that the control plane gets at most this many requests a second from it.
 _REFRESHES_A_SECOND = 20
-# How long a worker that could not be opened is passed over. A transport that does not work seldom starts to.
-_RETRY_SECONDS = 10.0
+# A transport that does not work seldom starts to.
 _RETRY_SECONDS_FOR_A_TRANSPORT = 300.0
-# How long a control plane that has restarted may take to hear from all workers again.
-_CATCH_UP_SECONDS = 10.0
 
 # httpx logs each request at INFO, which would fill a trainer's log.
 logging.getLogger("httpx").addFilter(lambda record: record.threadName != _THREAD)
@@ -59,7 +56,7 @@ class WorkerWatcher:
         self._preference = preference
         self._open_stream = open_stream
         self._streams: dict[str, WorkerStream | None] = {first.address: first}  # None while it is being opened
-        self._retry_at = dict.fromkeys(failed, time.monotonic() + _RETRY_SECONDS)
+        self._retry_at = dict.fromkeys(failed, time.monotonic() + timing.RETRY_WORKER)
         self._lacking_since: float | None = None
         self._stopped = False
         self._wake = queue.SimpleQueue[None]()
@@ -84,7 +81,7 @@ class WorkerWatcher:
 
     def _watch(self) -> None:
         while True:
-            next_refresh = Deadline(max(_REFRESH_SECONDS, self._preference.world_size / _REFRESHES_A_SECOND))
+            next_refresh = Deadline(max(timing.WORKER_LIST_INTERVAL, self._preference.world_size / _REFRESHES_A_SECOND))
             with contextlib.suppress(queue.Empty):
                 while next_refresh.left:
                     self._wake.get(timeout=next_refresh.left)
@@ -92,7 +89,7 @@ class WorkerWatcher:
                         return
                     self._follow(self._directory.workers)
             with contextlib.suppress(FeedlineError):
-                self._directory.refresh(_REFRESH_SECONDS)
+                self._directory.refresh(timing.WORKER_LIST_TIMEOUT)
             self._follow(self._directory.workers)
 
     def _follow(self, workers: Sequence[Worker]) -> list[threading.Thread]:
@@ -103,7 +100,7 @@ class WorkerWatcher:
             if streams[address].ending:
                 del self._streams[address]
         self._lacking_since = (self._lacking_since or now) if streams.keys() - listed.keys() else None
-        if self._lacking_since and now < self._lacking_since + _CATCH_UP_SECONDS and not failing:
+        if self._lacking_since and now < self._lacking_since + timing.WORKER_LIST_CATCH_UP and not failing:
             return []  # the list lacks a worker that is up
         excluded = failing | {address for address, until in self._retry_at.copy().items() if now < until}
         self.chosen = self._preference.chosen([worker for worker in workers if worker["address"] not in excluded])
@@ -122,7 +119,7 @@ class WorkerWatcher:
         except FeedlineError as error:
             is_news = isinstance(error, OtherCodeError) and address not in self._retry_at
             log.log(logging.WARNING if is_news else logging.INFO, LEFT_OUT, address, error)
-            seconds = _RETRY_SECONDS_FOR_A_TRANSPORT if isinstance(error, TransportError) else _RETRY_SECONDS
+            seconds = _RETRY_SECONDS_FOR_A_TRANSPORT if isinstance(error, TransportError) else timing.RETRY_WORKER
             self._retry_at[address] = time.monotonic() + seconds
             del self._streams[address]
             self.refresh_now()

@@ -7,21 +7,17 @@ import threading
 import time
 from collections.abc import Collection, Iterator
 
+from feedline._core import timing
 from feedline._service.endpoint import Endpoint
 from feedline._service.readiness import POLL_SECONDS
 from feedline._service.rest import ControlPlane
 from feedline._service.worker_list import Directory
 from feedline._service.worker_ranking import Preference, Worker, kind_to_use
-from feedline._transport.link import LIVENESS_OPTIONS
+from feedline._transport.link import liveness_options
 from feedline.errors import FeedlineError, StateError
 
-# How old the list of workers may be before a call has it fetched again, without waiting for that.
-_STALE_SECONDS = 2.0
-_REFRESH_SECONDS = 2.0
 # A worker that has failed comes last for this long, by when the control plane has dropped it if it is gone.
 _FAILED_SECONDS = 30.0
-# Twice a loader's patience, since these pings share their connection with the data.
-_OPTIONS = LIVENESS_OPTIONS | {"grpc.keepalive_timeout_ms": 10_000, "grpc.http2.ping_timeout_ms": 10_000}
 
 
 class Connection:
@@ -29,7 +25,8 @@ class Connection:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self.channel = endpoint.channel(_OPTIONS)
+        # Twice a loader's timeout, since these pings share their connection with the data.
+        self.channel = endpoint.channel(liveness_options(2 * timing.PING_TIMEOUT))
         self.calls = 0
 
 
@@ -56,12 +53,13 @@ class Connections:
     def try_refresh(self, seconds: float) -> None:
         """Should the control plane be away, the workers that were last known will do."""
         with contextlib.suppress(FeedlineError):
-            self.refresh(min(seconds, _REFRESH_SECONDS))
+            self.refresh(min(seconds, timing.WORKER_LIST_TIMEOUT))
 
     @contextlib.contextmanager
     def calling(self, tried: Collection[str]) -> Iterator[tuple[Connection, Worker] | None]:
         """The least busy worker whose address is not among these, if there is one."""
-        if time.monotonic() - self._refreshed_at > _STALE_SECONDS and self._refreshing.acquire(blocking=False):
+        is_stale = time.monotonic() - self._refreshed_at > timing.WORKER_LIST_INTERVAL
+        if is_stale and self._refreshing.acquire(blocking=False):
             threading.Thread(target=self._refresh_in_background, name="feedline-list-workers", daemon=True).start()
         with self._lock:
             if self._closed:
@@ -115,7 +113,7 @@ class Connections:
 
     def _refresh_in_background(self) -> None:
         with contextlib.suppress(FeedlineError):
-            self._finish_refresh(_REFRESH_SECONDS)
+            self._finish_refresh(timing.WORKER_LIST_TIMEOUT)
 
     def _finish_refresh(self, seconds: float) -> None:
         try:

@@ -8,6 +8,7 @@ each message. Here that leaves one socket write for any number of requests, and 
 import contextlib
 import enum
 import io
+import json
 import os
 import queue
 import socket
@@ -18,6 +19,7 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from feedline._core import timing
 from feedline._core.error_codes import decode_error
 from feedline._service.endpoint import Endpoint
 from feedline._transport.link import Responses
@@ -38,9 +40,9 @@ _PROGRAM = """
 import signal, sys, types
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 package = sys.modules["feedline"] = types.ModuleType("feedline")
-package.__path__, sys.path[:] = sys.argv[5:6], sys.argv[6:]
+package.__path__, sys.path[:] = sys.argv[6:7], sys.argv[7:]
 from feedline._transport.helper_main import main
-main(*sys.argv[1:5])
+main(*sys.argv[1:6])
 """
 
 
@@ -149,7 +151,8 @@ class HelperLink:
 
 def _start(timeout: float, sockets: list[int]) -> subprocess.Popen[bytes]:
     """A fresh interpreter: a fork would copy the trainer's threads' locks, and multiprocessing imports its script."""
-    arguments = [timeout, os.getpid(), *sockets, os.path.dirname(os.path.dirname(__file__)), *sys.path]
+    waits = json.dumps({name: value for name, value in vars(timing).items() if name.isupper()})
+    arguments = [waits, timeout, os.getpid(), *sockets, os.path.dirname(os.path.dirname(__file__)), *sys.path]
     return subprocess.Popen(
         [sys.executable, "-P", "-c", _PROGRAM, *map(str, arguments)],
         stdin=subprocess.DEVNULL,

@@ -6,6 +6,7 @@ shm slot. Slots are made on demand, so the helper never waits for one: the strea
 
 import concurrent.futures
 import itertools
+import json
 import mmap
 import os
 import queue
@@ -17,6 +18,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from feedline._core import timing
 from feedline._core.error_codes import encode_error
 from feedline._service.endpoint import Endpoint
 from feedline._transport.chunks import ChunkReader
@@ -151,7 +153,8 @@ class _Helper:
         self._link.outbox.put(wire.FeedRequest(release=wire.Release(slot=batch.slot)))
 
 
-def main(timeout: str, trainer: str, messages: str, descriptors: str) -> NoReturn:
+def main(waits: str, timeout: str, trainer: str, messages: str, descriptors: str) -> NoReturn:
+    vars(timing).update(json.loads(waits))
     os.close(sealed_memfd(mmap.PAGESIZE, _OWNER))  # a sandbox may forbid it, and the trainer can still do without us
     to_trainer = socket.socket(fileno=int(messages))
     helper = _Helper(float(timeout), to_trainer, socket.socket(fileno=int(descriptors)))

@@ -6,22 +6,13 @@ from typing import Protocol
 
 import grpc
 
+from feedline._core import timing
 from feedline._core.error_codes import GRPC_ERROR_KEY, decode_error
 from feedline._service.endpoint import Endpoint
 from feedline._service.tls import untrusted_worker
 from feedline.errors import FeedlineError, TransportError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 from feedline.v1.worker_pb2_grpc import WorkerServiceStub
-
-# A worker that is frozen, or whose host has vanished, closes no connection. These notice it within 7 s. The
-# connections that carry batches have none, since a ping could wait there behind megabytes.
-LIVENESS_OPTIONS = {
-    "grpc.keepalive_time_ms": 2000,
-    "grpc.keepalive_timeout_ms": 5000,
-    "grpc.http2.ping_timeout_ms": 5000,
-    "grpc.http2.max_pings_without_data": 0,
-    "grpc.min_reconnect_backoff_ms": 4000,  # despite its name, how long connecting may take
-}
 
 # Each comes with the seconds that its batch has already spent in transfer.
 Responses = Generator[tuple[wire.FeedResponse, float], None, None]
@@ -42,7 +33,7 @@ class DirectLink:
 
     def __init__(self, endpoint: Endpoint, on_end: Callable[[], None]) -> None:
         self.outbox = queue.SimpleQueue[wire.FeedRequest | None]()
-        self._channel = endpoint.channel(LIVENESS_OPTIONS)
+        self._channel = endpoint.channel(liveness_options(timing.PING_TIMEOUT))
         # Only the generator holds the call, which so ends with it. If its finalizer ran as Python exits, it could wait
         # for ever on a lock that one of gRPC's stopped threads holds.
         call = WorkerServiceStub(self._channel).Feed(iter(self.outbox.get, None), metadata=endpoint.metadata)
@@ -55,6 +46,20 @@ class DirectLink:
     def close(self) -> None:
         self.outbox.put(None)
         self._channel.close()
+
+
+def liveness_options(ping_timeout: float) -> dict[str, int]:
+    """A worker that is frozen, or whose host has vanished, closes no connection. Only pings notice it.
+
+    The connections that carry a loader's batches have none, since a ping could wait there behind megabytes.
+    """
+    return {
+        "grpc.keepalive_time_ms": round(1000 * timing.PING_INTERVAL),
+        "grpc.keepalive_timeout_ms": round(1000 * ping_timeout),
+        "grpc.http2.ping_timeout_ms": round(1000 * ping_timeout),
+        "grpc.http2.max_pings_without_data": 0,
+        "grpc.min_reconnect_backoff_ms": round(1000 * timing.CONNECT_TIMEOUT),  # gRPC's name for that timeout
+    }
 
 
 def ending_of(address: str, error: Exception | None) -> FeedlineError:

@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from feedline._arrays.cuda_driver import CudaDevice, DeviceMemory, cuda_device
+from feedline._core import timing
 from feedline._service.endpoint import Endpoint
 from feedline._transport.chunks import ChunkReader
 from feedline._transport.socket_names import made_on_this_machine
@@ -17,8 +18,6 @@ from feedline.errors import DeviceError, TransportError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 
 TRANSPORTS = {"cuda": wire.TRANSPORT_CUDA, "shm": wire.TRANSPORT_SHM, "grpc": wire.TRANSPORT_GRPC}
-# As long as a stream takes to notice a frozen worker.
-_MOST_CLAIM_SECONDS = 7.0
 # Begins the refusals that the user could mend with a mount or a permission.
 NEAR_BUT_UNSHARED = "the worker is on this machine, but"
 
@@ -70,7 +69,7 @@ class SegmentReceiver:
 def claim_from_worker(socket_path: str, timeout: float, segment: wire.Segment) -> int:
     try:
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(min(timeout, _MOST_CLAIM_SECONDS))
+            connection.settimeout(min(timeout, timing.PING_INTERVAL + timing.PING_TIMEOUT))
             connection.connect(socket_path)
             connection.sendall(segment.secret)
             descriptors = socket.recv_fds(connection, 1, 1)[1]

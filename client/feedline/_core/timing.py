@@ -1,0 +1,17 @@
+"""How long the client waits for workers, in seconds. Read each as `timing.NAME` on use, so tests can patch it."""
+
+# A batch is late after this long, unless its worker always takes longer.
+LATE_BATCH = 2.0
+# A worker's first batch may have to wait for kernels to compile.
+LATE_FIRST_BATCH = 30.0
+# A frozen worker is noticed after the sum of these two.
+PING_INTERVAL = 2.0
+PING_TIMEOUT = 5.0
+CONNECT_TIMEOUT = 4.0
+# How often the control plane is asked for its workers, and how long it may take while the last list would do.
+WORKER_LIST_INTERVAL = 2.0
+WORKER_LIST_TIMEOUT = 2.0
+# How long a control plane that has restarted may take to hear from all workers again.
+WORKER_LIST_CATCH_UP = 10.0
+# How long a loader passes over a worker that it could not open.
+RETRY_WORKER = 10.0
