@@ -101,3 +101,15 @@ def assert_same(got, want, atol=0, rtol=0):
             np.testing.assert_allclose(one.astype(np.float64), other.astype(np.float64), rtol=rtol, atol=atol)
         else:
             np.testing.assert_array_equal(one, other)
+
+
+@pipeline_def(batch_size=4, output_names=["images", "labels"])
+def whole_images(file_root="train"):
+    jpegs, labels = fn.readers.file(file_root=file_root)
+    return fn.decoders.image(jpegs), labels
+
+
+def pipeline_of(output, batch_size):
+    pipeline = feedline.Pipeline(batch_size, seed=0)
+    pipeline.set_outputs(output)
+    return pipeline

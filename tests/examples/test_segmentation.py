@@ -5,25 +5,11 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
+from tests.examples.datasets import CASES, PATCH, store_scans
 from tests.harness.service import Service
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
-
-CASES, PATCH = 10, 16
-
-
-def store_scans(folder):
-    """Each has one small, bright block, whose label tells the case. The first is thinner than a patch."""
-    random = np.random.default_rng(0)
-    folder.mkdir()
-    for case in range(CASES):
-        mask = np.zeros((1, 12 if case == 0 else 50 + case, 60, 70 - case), np.uint8)
-        z, y, x = random.integers(np.subtract(mask.shape[1:], 8))
-        mask[0, z : z + 6, y : y + 7, x : x + 8] = case + 1
-        mask[0, z : z + 2, y : y + 2, x : x + 2] = 0  # a notch, by which flips show
-        np.save(folder / f"case_{case}_x.npy", np.concatenate([mask > 0, mask > 0]) * np.float32([[[[20]]], [[[-20]]]]))
-        np.save(folder / f"case_{case}_y.npy", mask)
 
 
 def misfit(volume, mask):

@@ -160,3 +160,10 @@ def read_until(loader, want, condition):
 
 def from_two(stats):
     return sum(count > 0 for count in stats["workers"].values()) == 2
+
+
+def feedline_says(*arguments, status=0, **variables):
+    command = [*FEEDLINE, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | variables)
+    assert result.returncode == status and "Traceback" not in result.stderr, result.stderr
+    return result.stdout + result.stderr

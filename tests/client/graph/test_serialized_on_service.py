@@ -5,9 +5,8 @@ import pytest
 import feedline
 from feedline._graph.dali import wire
 from tests.client.graph.serialized import ENTRIES, FOLDER, arrays, assert_as_recorded, each, stored
-from tests.harness.service import Service
-from tests.server.cli.test_cli import feedline_says
-from tests.server.control.test_rest import http_for
+from tests.harness.rest import http_for
+from tests.harness.service import Service, feedline_says
 
 pytestmark = pytest.mark.slow
 

@@ -14,10 +14,9 @@ import pytest
 import feedline
 from feedline import fn, pipeline_def, types
 from feedline._arrays.dlpack import GpuTensor, flat_at
-from tests.client.plugin.test_pytorch_iterator import from_source, numbered
-from tests.client.transport.test_delivery import whole_images
+from tests.client.plugin.iterator_pipelines import from_source, numbered
 from tests.emulation import emulated_gpu, memory
-from tests.support import ROOT, assert_same
+from tests.support import ROOT, assert_same, whole_images
 
 pytestmark = pytest.mark.frameworks
 

@@ -11,8 +11,8 @@ import torch
 
 import feedline
 from feedline.plugin.pytorch import DALIGenericIterator, LastBatchPolicy
-from tests.client.plugin.test_pytorch_iterator import numbered
-from tests.client.plugin.test_pytorch_torchrun import trainer_environment
+from tests.client.plugin.iterator_pipelines import numbered
+from tests.client.plugin.launching import trainer_environment
 from tests.support import ROOT
 
 pytestmark = pytest.mark.frameworks

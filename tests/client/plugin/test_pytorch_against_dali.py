@@ -7,7 +7,7 @@ import pytest
 
 import feedline
 from feedline.plugin import pytorch
-from tests.client.plugin.test_pytorch_iterator import batches_of, from_source, labels, numbered
+from tests.client.plugin.iterator_pipelines import batches_of, from_source, labels, numbered
 
 pytestmark = [pytest.mark.dali, pytest.mark.filterwarnings("ignore:Please set `reader_name`")]
 

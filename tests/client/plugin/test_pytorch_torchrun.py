@@ -1,7 +1,6 @@
 """Real ranks under torchrun, on gloo."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -11,16 +10,10 @@ import numpy as np
 import pytest
 import torch
 
+from tests.client.plugin.launching import trainer_environment
 from tests.support import ROOT
 
 pytestmark = pytest.mark.frameworks
-
-# PyTorch's TCP store listens on every interface, so the ranks meet in files.
-LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "CUDA_VISIBLE_DEVICES": ""}
-
-
-def trainer_environment():
-    return os.environ | LOOPBACK_ONLY | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
 
 
 def torchrun(ranks, script, *arguments):

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import feedline
-from tests.client.plugin.test_tf import SAMPLES, assert_an_error_loses_nothing, drawn, ids, numbered, three_files
+from tests.client.plugin.tf_pipelines import SAMPLES, assert_an_error_loses_nothing, drawn, ids, numbered, three_files
 from tests.harness.service import eventually
 from tests.support import ROOT, recipe
 

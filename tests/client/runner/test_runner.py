@@ -32,10 +32,9 @@ from feedline_server.worker.rpc.service import MAX_RUNS
 from tests import extensions
 from tests.emulation import emulated_gpu
 from tests.harness.locked import READ_TOKEN, TOKEN, WRONG_TOKEN, Locked
-from tests.harness.service import Service, eventually, to_numpy
+from tests.harness.service import Service, eventually, feedline_says, to_numpy
 from tests.harness.usage import MIB, usage_when
-from tests.server.cli.test_cli import feedline_says
-from tests.server.worker.test_wire import outcome
+from tests.harness.wire import outcome
 from tests.support import MEAN, STD, assert_same, noise
 
 slow = pytest.mark.slow

@@ -9,18 +9,11 @@ import pytest
 import torch
 
 import feedline
-from feedline import fn, pipeline_def
 from feedline._fetch import stream
 from tests.harness.service import contents, eventually, indices
-from tests.support import assert_same, recipe
+from tests.support import assert_same, recipe, whole_images
 
 TRANSPORTS = ["shm", "grpc"]
-
-
-@pipeline_def(batch_size=4, output_names=["images", "labels"])
-def whole_images(file_root="train"):
-    jpegs, labels = fn.readers.file(file_root=file_root)
-    return fn.decoders.image(jpegs), labels
 
 
 def test_every_sample_comes_once_an_epoch_with_its_label(client, data_root):

@@ -13,10 +13,9 @@ from cuda.bindings import driver
 import feedline
 from feedline import errors
 from feedline.plugin.base_iterator import BaseIterator, LastBatchPolicy
-from tests.client.transport.test_delivery import whole_images
 from tests.emulation import emulated_gpu, fake_driver, memory
 from tests.harness.service import contents, eventually, to_numpy
-from tests.support import assert_same, recipe
+from tests.support import assert_same, recipe, whole_images
 
 both_transports = pytest.mark.parametrize("transport", ["grpc", "shm"])
 

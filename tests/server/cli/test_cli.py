@@ -1,23 +1,13 @@
 import json
-import os
 import re
 import signal
 import socket
-import subprocess
 
 import psutil
 import pytest
 
-from tests.harness.service import FEEDLINE, Daemon, eventually
-from tests.server.control.test_rest import GRAPH
-from tests.support import ROOT
-
-
-def feedline_says(*arguments, status=0, **variables):
-    command = [*FEEDLINE, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | variables)
-    assert result.returncode == status and "Traceback" not in result.stderr, result.stderr
-    return result.stdout + result.stderr
+from tests.harness.rest import GRAPH
+from tests.harness.service import Daemon, eventually, feedline_says
 
 
 @pytest.mark.parametrize("command", ["demo", "serve", "control", "worker", "register", "list", "bench", "doctor"])

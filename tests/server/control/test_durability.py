@@ -13,8 +13,8 @@ import httpx
 import pytest
 
 import feedline
+from tests.harness.rest import GRAPH, http_for
 from tests.harness.service import FEEDLINE, Daemon, Service, contents, eventually
-from tests.server.control.test_rest import GRAPH, http_for
 from tests.support import ROOT, recipe
 
 

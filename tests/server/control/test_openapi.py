@@ -10,7 +10,7 @@ import schemathesis
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
-from tests.server.control.test_rest import GRAPH, changed, http_for
+from tests.harness.rest import GRAPH, changed, http_for
 
 CHECKS = [
     not_a_server_error,

@@ -17,8 +17,8 @@ from feedline_server.data.listing.listing import ListingBuilder
 from feedline_server.data.listing.snapshot import dump_snapshot
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from tests.harness.postgres import PASSWORD
+from tests.harness.rest import GRAPH, changed, http_for
 from tests.harness.service import Daemon, Service, contents, eventually
-from tests.server.control.test_rest import GRAPH, changed, http_for
 from tests.support import recipe
 
 # Spelled alike in a URL and outside one.

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import feedline
 from feedline_server.control.routes.limits import check_json_extent
-from tests.server.control.test_rest import GRAPH, changed, http_for
+from tests.harness.rest import GRAPH, changed, http_for
 from tests.support import recipe
 
 MIB = 1 << 20

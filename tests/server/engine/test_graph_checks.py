@@ -6,7 +6,7 @@ import pytest
 import feedline
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.ops import operators
-from tests.server.control.test_rest import GRAPH, changed
+from tests.harness.rest import GRAPH, changed
 
 
 def normalizing(**args):

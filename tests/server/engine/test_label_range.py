@@ -6,7 +6,7 @@ import pytest
 import feedline
 from feedline import fn
 from feedline.auto_aug import mixing
-from tests.server.ops.readers.test_file_reader import write
+from tests.server.ops.readers.files import write
 from tests.support import compute, noise
 
 

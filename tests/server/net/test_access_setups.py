@@ -21,8 +21,7 @@ from feedline_server.net.addresses import listen
 from feedline_server.net.tls import ServerTls
 from tests.harness.certificates import variables
 from tests.harness.locked import FILES, GRAPH, READ_TOKEN, TOKEN, WRONG_TOKEN, Locked, read
-from tests.harness.service import Daemon
-from tests.server.cli.test_cli import feedline_says
+from tests.harness.service import Daemon, feedline_says
 from tests.support import ROOT
 
 LAST_YEAR = datetime.datetime.now(datetime.UTC) - datetime.timedelta(days=365)

@@ -17,7 +17,7 @@ from feedline.v1 import worker_pb2 as wire
 from feedline.v1.worker_pb2_grpc import WorkerServiceStub
 from tests.harness.certificates import variables
 from tests.harness.locked import FILES, GRAPH, READ_TOKEN, TOKEN, WRONG_TOKEN, Locked, read
-from tests.server.cli.test_cli import feedline_says
+from tests.harness.service import feedline_says
 
 
 @pytest.fixture(scope="module")

@@ -12,8 +12,7 @@ from feedline_server.cli.access_options import access_settings
 from feedline_server.cli.options import flag_group
 from tests.harness.certificates import variables
 from tests.harness.locked import FILES, GRAPH, READ_TOKEN, TOKEN, WRONG_TOKEN, read
-from tests.harness.service import Daemon
-from tests.server.cli.test_cli import feedline_says
+from tests.harness.service import Daemon, feedline_says
 
 
 @pytest.fixture

@@ -1,41 +1,16 @@
 import itertools
-import math
 
 import numpy as np
 import pytest
 
 import feedline
 from feedline import fn
+from tests.server.ops.regions import SSD, TWO, labels_for, random_boxes, ssd_anchors
 from tests.support import assert_same, compute
-
-SSD = {"thresholds": [0, 0.1, 0.3, 0.5, 0.7, 0.9], "scaling": [0.3, 1.0], "aspect_ratio": [0.5, 2.0]}
-TWO = np.float32([[0.2, 0.3, 0.6, 0.7], [0.45, 0.1, 0.9, 0.5]])
-
-
-def random_boxes(counts, ndim=2, seed=0):
-    """Starts, then ends."""
-    random = np.random.default_rng(seed)
-    return [np.sort(random.random((count, 2, ndim), np.float32), axis=1).reshape(count, 2 * ndim) for count in counts]
-
-
-def labels_for(boxes):
-    return [np.arange(1, len(sample) + 1, dtype=np.int32) for sample in boxes]
 
 
 def sized(boxes):
     return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
-
-
-def ssd_anchors():
-    scales = np.array([21, 45, 99, 153, 207, 261, 315]) / 300
-    centred = []
-    for level, (cells, ratios) in enumerate(zip([38, 19, 10, 5, 3, 1], [1, 2, 2, 2, 1, 1], strict=True)):
-        side, between = scales[level], math.sqrt(scales[level] * scales[level + 1])
-        roots = [math.sqrt(ratio) ** sign for ratio in (2, 3)[:ratios] for sign in (1, -1)]
-        for size in [(side, side), (between, between), *((side * root, side / root) for root in roots)]:
-            centred += [((x + 0.5) / cells, (y + 0.5) / cells, *size) for y, x in np.ndindex(cells, cells)]
-    centres, sizes = np.hsplit(np.array(centred), 2)
-    return np.hstack([centres - sizes / 2, centres + sizes / 2]).astype(np.float32)
 
 
 def shared_and_own(boxes, others):

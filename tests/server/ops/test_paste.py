@@ -3,6 +3,7 @@ import pytest
 
 import feedline
 from feedline import fn, types
+from tests.server.ops.regions import random_regions
 from tests.support import assert_same, compute, noise
 
 SHAPES = [(7, 9, 3), (40, 131, 3), (0, 4, 3), (1, 1, 3)]
@@ -49,23 +50,6 @@ def test_grid_mask(device, layout, dtype):
         want_straight.append(image * ((x % 10 >= 3) | (y % 10 >= 3)))
     assert_same(turned + straight + none, stored(want_turned + want_straight + images))
     assert not any(sample.any() for sample in whole)
-
-
-def random_regions(images, counts, canvas, seed=0):
-    """Arguments of multi_paste, and its results."""
-    random = np.random.default_rng(seed)
-    arguments, results = {"in_ids": [], "in_anchors": [], "shapes": [], "out_anchors": []}, []
-    for count in counts:
-        ids = random.integers(len(images), size=count)
-        sides = np.array([images[row].shape[-3:-1] for row in ids], np.int64).reshape(count, 2)
-        sizes = random.integers(np.minimum(sides, canvas) + 1)
-        starts, corners = random.integers(sides - sizes + 1), random.integers(canvas - sizes + 1)
-        results.append(np.zeros((*images[0].shape[:-3], *canvas, 3), images[0].dtype))
-        for row, (y, x), (h, w), (top, left) in zip(ids, starts, sizes, corners, strict=True):
-            results[-1][..., top : top + h, left : left + w, :] = images[row][..., y : y + h, x : x + w, :]
-        for samples, sample in zip(arguments.values(), (ids, starts, sizes, corners), strict=True):
-            samples.append(sample.astype(np.int32))
-    return arguments, results
 
 
 @pytest.mark.slow

@@ -7,19 +7,10 @@ from scipy import ndimage
 
 import feedline
 from feedline import fn
-from tests.server.ops.random.test_random import draw
+from tests.server.ops.random.drawing import draw
+from tests.server.ops.regions import MASK
 from tests.support import assert_same, compute, noise
 
-# Class 1 has three objects, two of which meet only at a corner. Class 2 touches class 1.
-MASK = np.uint8(
-    [
-        [1, 0, 1, 0, 0, 0],
-        [1, 1, 1, 2, 2, 0],
-        [0, 0, 0, 2, 2, 0],
-        [1, 1, 0, 0, 0, 0],
-        [0, 0, 1, 0, 0, 5],
-    ]
-)
 CUP, BAR, DOT, SQUARE, FIVE = (0, 0, 2, 3, 1), (3, 0, 4, 2, 1), (4, 2, 5, 3, 1), (1, 3, 3, 5, 2), (4, 5, 5, 6, 5)
 WHOLE = (0, 0, 5, 6, 0)
 

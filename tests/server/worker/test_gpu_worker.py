@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 import feedline
-from tests.client.transport.test_delivery import whole_images
 from tests.emulation import emulated_gpu, environment
 from tests.harness.service import contents, eventually, to_numpy
 from tests.harness.usage import gpu_memory_falls_to, usage_when
-from tests.support import STD, assert_same, recipe
+from tests.support import STD, assert_same, recipe, whole_images
 
 
 @pytest.fixture(scope="module")

@@ -15,12 +15,10 @@ import pytest
 import feedline
 from feedline import fn
 from tests.emulation import emulated_gpu
-from tests.harness.service import Daemon, Service, contents, eventually
+from tests.harness.service import Daemon, Service, contents, eventually, feedline_says
 from tests.harness.trainers import crowd
 from tests.harness.usage import MIB, usage_when
-from tests.server.cli.test_cli import feedline_says
-from tests.server.worker.test_worker_options import pipeline_of
-from tests.support import recipe
+from tests.support import pipeline_of, recipe
 
 pytestmark = pytest.mark.slow
 

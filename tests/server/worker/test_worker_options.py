@@ -12,10 +12,9 @@ import feedline
 from feedline import fn
 from feedline._service.endpoint import Endpoint
 from feedline.v1 import worker_pb2 as wire
-from tests.harness.service import Daemon, Service, contents, eventually
-from tests.server.cli.test_cli import feedline_says
-from tests.server.worker.test_wire import Conversation
-from tests.support import ROOT, recipe
+from tests.harness.service import Daemon, Service, contents, eventually, feedline_says
+from tests.harness.wire import Conversation
+from tests.support import ROOT, pipeline_of, recipe
 
 BURST = 3
 
@@ -30,12 +29,6 @@ def odd(tmp_path_factory, data_root):
         running.add_worker("cpu", "--burst", BURST, env={"LD_PRELOAD": str(shim), "FEEDLINE_FILE_CACHE": "1MB"})
         running.client.register("train", recipe(size=96, prefetch_queue_depth=1))
         yield running
-
-
-def pipeline_of(output, batch_size):
-    pipeline = feedline.Pipeline(batch_size, seed=0)
-    pipeline.set_outputs(output)
-    return pipeline
 
 
 def register_files(service, name, files, **options):

@@ -10,8 +10,7 @@ import pytest
 
 from feedline._fetch.bottleneck import ADVICE
 from tests.harness.monitoring import add_slow_worker, training
-from tests.harness.service import Service
-from tests.server.cli.test_cli import feedline_says
+from tests.harness.service import Service, feedline_says
 from tests.server.control.page.browser import calls, chromium, expect, refresh, visit
 from tests.support import recipe
 

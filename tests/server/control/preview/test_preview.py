@@ -20,39 +20,15 @@ from feedline_server.control.preview.previewer import Wanted, _order
 from feedline_server.net.access import Access
 from tests.harness.certificates import variables
 from tests.harness.locked import GRAPH, READ_TOKEN, TOKEN, Locked
-from tests.harness.service import Daemon, Service, contents, eventually
-from tests.server.cli.test_cli import feedline_says
+from tests.harness.service import Daemon, Service, contents, eventually, feedline_says
+from tests.server.control.preview.tiles import get, rows_of, tiles_of
 from tests.support import MEAN, STD, recipe
-
-
-def get(service, name, route="preview", **query):
-    return httpx.get(f"{service.url}/v1/pipelines/{name}/{route}", params=query, trust_env=False, timeout=200)
-
-
-def tiles_of(service, name, **query):
-    """Each with its `pixels`."""
-    answer = get(service, name, **query)
-    assert answer.status_code == 200, answer.text
-    told = answer.json()
-    image = Image.open(io.BytesIO(base64.b64decode(told["png"])))
-    assert (image.format, image.size) == ("PNG", (told["width"], told["height"]))
-    pixels = np.asarray(image)
-    return [
-        tile | {"pixels": pixels[tile["y"] : tile["y"] + tile["height"], tile["x"] : tile["x"] + tile["width"]]}
-        for tile in told["tiles"]
-    ]
 
 
 def refusal(service, name, **query):
     answers = [get(service, name, route, **query) for route in ("preview", "preview.png")]
     assert answers[0].text == answers[1].text
     return f"{answers[0].status_code} {answers[0].json()['error']}: {answers[0].json()['detail']}"
-
-
-def rows_of(client, name, epoch=0, **options):
-    with client.loader(name, zero_copy=False, timeout=240, **options) as loader:
-        loader.set_epoch(epoch)
-        return [row for batch in loader for row in zip(batch.indices, *batch, strict=True)]
 
 
 def assert_shows(tiles, rows):

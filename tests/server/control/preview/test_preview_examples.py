@@ -6,10 +6,9 @@ import soundfile
 
 from examples import detection, segmentation_3d, speech
 from feedline_server.control.preview.painting import colour_of
-from tests.examples.test_detection import decoded, store_scenes
-from tests.examples.test_segmentation import store_scans
+from tests.examples.datasets import decoded, store_scans, store_scenes
 from tests.harness.service import Service
-from tests.server.control.preview.test_preview import rows_of, tiles_of
+from tests.server.control.preview.tiles import rows_of, tiles_of
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from tests.harness.stores import no_cloud, store  # noqa: F401
-from tests.server.ops.readers.test_file_reader import entries, listing_of, reader, write
+from tests.server.ops.readers.files import entries, listing_of, reader, write
 
 ANIMALS = ["ant", "bee", "cat"]
 IMAGES, SOUNDS = ["a/1.GIF", "a/2.avif", "a/3.jfif"], ["a/4.aiff", "a/5.mp3", "a/6.opus"]

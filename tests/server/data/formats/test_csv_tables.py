@@ -14,7 +14,7 @@ import feedline
 from feedline import fn
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from tests.server.data.formats.tables import column, epoch, reader_of
-from tests.server.ops.readers.test_file_reader import write
+from tests.server.ops.readers.files import write
 from tests.support import ROOT
 
 NAMES = ["cat/a.jpg", "sea lion/pup, 2.jpg", "café/crème.jpg"]

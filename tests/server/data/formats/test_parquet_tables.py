@@ -18,7 +18,7 @@ from feedline_server.graph.ragged import Extents
 from feedline_server.ops.readers.base import BYTES
 from feedline_server.ops.readers.fetch import parquet_values
 from tests.server.data.formats.tables import column, epoch, pipeline_of, reader_of
-from tests.server.ops.readers.test_file_reader import write
+from tests.server.ops.readers.files import write
 
 
 def save(folder, columns, name="t.parquet", **options):

@@ -8,7 +8,7 @@ import pytest
 
 import feedline
 from tests.server.data.formats.tables import reader_of
-from tests.server.ops.readers.test_file_reader import entries, listing_of, write
+from tests.server.ops.readers.files import entries, listing_of, write
 
 STRAY = [
     ["one", '"Wait here', "three", 'and so it ended."', "five"],

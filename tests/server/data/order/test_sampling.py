@@ -10,7 +10,7 @@ from feedline_server.data.order.weighted import WeightedOrder
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
-from tests.server.ops.readers.test_file_reader import reader, write
+from tests.server.ops.readers.files import reader, write
 
 
 @pytest.fixture(scope="module")

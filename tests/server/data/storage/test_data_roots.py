@@ -7,7 +7,7 @@ import pytest
 
 import feedline
 from tests.harness.service import Service
-from tests.server.ops.readers.test_file_reader import listing_of, reader, write
+from tests.server.ops.readers.files import listing_of, reader, write
 
 pytestmark = pytest.mark.slow
 

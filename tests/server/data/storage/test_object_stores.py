@@ -21,8 +21,8 @@ from feedline_server.data.storage.stores.signing import Signer
 from feedline_server.graph.context import MismatchError, StorageError
 from tests.harness.service import Service
 from tests.harness.stores import KEY_ID, SECRET, moto, no_cloud, s3, store  # noqa: F401
-from tests.server.data.storage.test_stores import ODD_NAMES, Samples
-from tests.server.ops.readers.test_file_reader import entries, listing_of, reader, write
+from tests.server.data.storage.samples import ODD_NAMES, Samples
+from tests.server.ops.readers.files import entries, listing_of, reader, write
 from tests.support import ROOT
 
 slow = pytest.mark.slow

@@ -2,7 +2,6 @@
 
 # ruff: noqa: F811 (fixtures are imported, and then named as arguments)
 
-import dataclasses
 import io
 import subprocess
 import sys
@@ -15,18 +14,16 @@ import pytest
 import feedline
 from feedline_server.data.listing import named_files
 from feedline_server.data.listing.folders import entry_names
-from feedline_server.data.listing.listing import ListingBuilder, Packing
 from feedline_server.data.listing.named_files import list_named
 from feedline_server.data.storage.roots import Roots
 from feedline_server.data.storage.stores import connections
-from feedline_server.graph.context import MismatchError, SampleError, StorageError
-from feedline_server.graph.ragged import Ragged
+from feedline_server.graph.context import MismatchError, StorageError
 from feedline_server.ops.readers.fetch.cache import FileCache
 from feedline_server.ops.readers.fetch.sources import source_for
 from tests.harness.certificates import Authority
 from tests.harness.stores import KEY_ID, SECRET, FakeStore, impatient, no_cloud, redirect, store  # noqa: F401
-from tests.server.ops.readers.test_file_reader import entries, listing_of, reader, write
-from tests.server.ops.readers.test_local_files import Files
+from tests.server.data.storage.samples import ODD_NAMES, Samples
+from tests.server.ops.readers.files import Files, entries, listing_of, reader, write
 
 pytestmark = pytest.mark.usefixtures("no_cloud")
 
@@ -37,34 +34,6 @@ every_bucket = pytest.mark.parametrize("scheme", BUCKETS)
 
 OUTSIDE = "outside the worker's data roots"
 BLOB = np.random.default_rng(0).bytes(200_000)
-ODD_NAMES = ["a b+c.jpg", "100%.jpg", "a%20b.jpg", "#1?.jpg", "caf\xe9/猫.jpg", "x=1&y;~(2)*.jpg", "a::b.jpg"]
-
-
-class Samples:
-    """A Source by itself, where the kind of an error can be seen. With `parts`, ranges of the one file named."""
-
-    def __init__(self, root, names, parts=None):
-        roots = Roots([root])
-        self.listing = list_named(roots, roots.resolve(""), [("here", name, 0) for name in names], lambda _: None)
-        if parts:
-            builder = ListingBuilder()
-            for _, size in parts:
-                builder.add(None, None, size)
-            packing = Packing(self.listing, np.zeros(len(parts), np.int32), np.array([start for start, _ in parts]))
-            self.listing = dataclasses.replace(builder.finish(), packing=packing)
-        self.source = source_for(roots, roots.resolve(""), self.listing)
-
-    def read(self):
-        sizes, rows = self.listing.sizes, len(self.listing)
-        contents = Ragged.from_flat(np.zeros(sizes.sum(), np.uint8), sizes[:, None])
-        self.source.read(np.arange(rows), np.zeros(rows, np.int64), contents, slice(0, rows))
-        return [contents[row].tobytes() for row in range(rows)]
-
-    def error(self, match):
-        with pytest.raises(SampleError, match=match) as caught:
-            self.read()
-        assert KEY_ID not in str(caught.value) and SECRET not in str(caught.value)
-        return type(caught.value), caught.value.row
 
 
 @pytest.mark.parametrize(

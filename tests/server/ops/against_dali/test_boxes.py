@@ -7,9 +7,7 @@ import pytest
 from scipy import stats
 
 import feedline
-from tests.server.ops.test_detection import SSD, TWO, labels_for, random_boxes, ssd_anchors
-from tests.server.ops.test_paste import random_regions
-from tests.server.ops.test_segmentation import MASK
+from tests.server.ops.regions import MASK, SSD, TWO, labels_for, random_boxes, random_regions, ssd_anchors
 from tests.support import assert_same, noise
 
 pytestmark = pytest.mark.dali

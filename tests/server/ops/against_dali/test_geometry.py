@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import feedline
-from tests.server.ops.decoders.test_image_windows import files
+from tests.server.ops.decoders.image_files import files
 from tests.support import assert_same, noise
 
 pytestmark = pytest.mark.dali

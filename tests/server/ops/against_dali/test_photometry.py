@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import feedline
-from tests.server.ops.against_dali.test_tensors import run
+from tests.server.ops.against_dali.single_operator import run
 from tests.support import assert_same, noise
 
 pytestmark = pytest.mark.dali

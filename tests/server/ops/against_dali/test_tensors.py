@@ -8,20 +8,10 @@ import pytest
 
 import feedline
 from tests.server.ops.against_dali.random_graphs import KINDS, Case, evaluate
+from tests.server.ops.against_dali.single_operator import run
 from tests.support import assert_same, noise
 
 pytestmark = pytest.mark.dali
-
-
-def run(package, op, options, samples, layout):
-    options = {k: getattr(package.types, v) if str(v).startswith("INTERP_") else v for k, v in options.items()}
-
-    @package.pipeline_def(batch_size=len(samples), num_threads=1, device_id=None, seed=0)
-    def graph():
-        return getattr(package.fn, op)(package.fn.external_source(lambda: samples, layout=layout), **options)
-
-    (output,) = graph().run()
-    return [np.array(output.at(i)) for i in range(len(samples))], str(output.layout())
 
 
 def resize_options(pick, rank, channels):

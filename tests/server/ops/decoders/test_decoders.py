@@ -8,9 +8,9 @@ from PIL import Image, ImageOps
 import feedline
 from feedline import fn, pipeline_def, types
 from feedline_server.recipe import PHOTOS
-from tests.support import DATA, apply, assert_same, noise, run_on
+from tests.server.ops.decoders.image_files import FIELD, decode, encode
+from tests.support import apply, assert_same, noise, run_on
 
-FIELD = DATA / "field-inputs"
 CASES = [case for case in json.loads((FIELD / "expected.json").read_bytes())["cases"] if case["kind"] == "image"]
 GOOD = [case for case in CASES if case["expect"] == "ok"]
 PHOTO = (PHOTOS / "chelsea.jpg").read_bytes()
@@ -19,19 +19,6 @@ PHOTO = (PHOTOS / "chelsea.jpg").read_bytes()
 @pipeline_def(seed=0)
 def decode_files(files, device="cpu"):
     return fn.decoders.image(fn.readers.file(files=files)[0], device="cpu" if device == "cpu" else "mixed")
-
-
-def decode(encoded, **options):
-    return apply("cpu", lambda x: fn.decoders.image(x, **options), [encoded], layout=None)[0]
-
-
-def encode(pixels, format, orientation=None, **options):
-    buffer, exif = io.BytesIO(), Image.Exif()
-    if orientation:
-        exif[0x0112] = orientation
-        options["exif"] = exif
-    Image.fromarray(pixels).save(buffer, format, **options)
-    return buffer.getvalue()
 
 
 def test_awkward_files_in_one_batch(device):

@@ -20,19 +20,14 @@ from feedline_server.ops.decoders.jpeg.cpu.window import decode_jpegs
 from feedline_server.ops.decoders.jpeg.verdicts import DAMAGED
 from feedline_server.ops.decoders.pictures import Pictures, read_headers
 from feedline_server.recipe import PHOTOS
+from tests.server.ops.decoders.image_files import ONE, SAMPLINGS, chunk, encode, pillow
 from tests.server.ops.decoders.jpeg.fuzz import mutate, seeds
-from tests.server.ops.decoders.jpeg.test_kernels import ONE, SAMPLINGS, pillow
 from tests.server.ops.decoders.jpeg.writer import FULL, GRAY, write_jpeg
-from tests.server.ops.decoders.test_decoders import encode
 from tests.support import ROOT, apply, assert_same, noise
 
 PHOTO = np.asarray(Image.open(PHOTOS / "astronaut.jpg"))
 FUZZ_ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "600"))
 ALL_SAMPLINGS = SAMPLINGS | {"4:1:0 on its side": [(2, 4), ONE, ONE], "chroma at half of four": [(4, 1), (2, 1), ONE]}
-
-
-def chunk(name, body):
-    return len(body).to_bytes(4) + name + body + zlib.crc32(name + body).to_bytes(4)
 
 
 def made_up_png(random, height, width, colour_type, notes=b"", filters=5, spare_lines=0):

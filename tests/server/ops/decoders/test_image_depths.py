@@ -14,9 +14,8 @@ from PIL import Image, ImageOps
 import feedline
 from feedline import fn, types
 from feedline_server.ops.decoders.extensions import EXTENSIONS
+from tests.server.ops.decoders.image_files import FIELD, chunk, decode, encode
 from tests.server.ops.decoders.jpeg.writer import GRAY, QUARTER, exif, with_segments, write_jpeg
-from tests.server.ops.decoders.test_decoders import FIELD, decode, encode
-from tests.server.ops.decoders.test_decoding_on_cpu import chunk
 from tests.support import apply, assert_same
 
 BANDS = {"photometric": "minisblack", "planarconfig": "contig"}

@@ -1,29 +1,15 @@
 """The operators that compute only a window or a header, against the longer way round."""
 
-import io
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
 
 import feedline
 from feedline import fn, types
+from tests.server.ops.decoders.image_files import files
 from tests.support import assert_same, compute, noise
-
-
-def encoded(pixels, kind, orientation=1):
-    file, exif = io.BytesIO(), Image.Exif()
-    exif[ExifTags.Base.Orientation] = orientation
-    Image.fromarray(pixels).save(file, kind, **({"exif": exif} if orientation > 1 else {}))
-    return np.frombuffer(file.getvalue(), np.uint8)
-
-
-def files():
-    colour, gray, alpha = noise([(45, 70, 3), (33, 50), (37, 41, 4)])
-    jpegs = [encoded(colour, "JPEG"), encoded(colour, "JPEG", orientation=6), encoded(gray, "JPEG")]
-    return [*jpegs, encoded(alpha, "PNG"), encoded(colour, "BMP")]
 
 
 @pytest.mark.slow

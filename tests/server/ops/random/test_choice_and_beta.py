@@ -4,7 +4,7 @@ from scipy import special
 
 import feedline
 from feedline import fn, types
-from tests.server.ops.random.test_random import draw
+from tests.server.ops.random.drawing import draw
 from tests.support import compute, noise
 
 

@@ -6,8 +6,8 @@ import pytest
 import feedline
 from feedline import fn, pipeline_def
 from tests.harness.service import Service
-from tests.server.ops.readers import test_coco_reader as coco
-from tests.server.ops.readers.test_numpy_reader import in_every_storage, store
+from tests.server.ops.readers import coco_files as coco
+from tests.server.ops.readers.npy_files import in_every_storage, store
 from tests.support import assert_same, spread
 
 pytestmark = pytest.mark.slow

@@ -4,36 +4,13 @@ import os
 import pytest
 
 import feedline
-from feedline import fn
 from feedline_server.data.formats.file_list import read_path_list
 from feedline_server.data.storage.roots import Roots
-from feedline_server.engine.compile.checked_graph import CheckedGraph
-from feedline_server.engine.compile.dataset import list_dataset
+from tests.server.ops.readers.files import entries, listing_of, reader, write
 from tests.support import DATA
 
 FIELD = DATA / "field-inputs"
 CASES = json.loads((FIELD / "expected.json").read_bytes())["cases"]
-
-
-def reader(batch_size=1, **options):
-    pipeline = feedline.Pipeline(batch_size, seed=0)
-    pipeline.set_outputs(*fn.readers.file(**options, name="reader"))
-    return pipeline
-
-
-def listing_of(root, **options):
-    return list_dataset(CheckedGraph(reader(**options).to_dict()), Roots([root]))[0]
-
-
-def entries(listing):
-    return [[listing.name(i), int(listing.labels[i])] for i in range(len(listing))]
-
-
-def write(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(os.fsencode(name))
-    return root
 
 
 def labels(pipeline, runs):

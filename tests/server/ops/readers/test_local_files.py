@@ -15,52 +15,14 @@ import feedline
 from feedline._core.order import Rows
 from feedline_server.data.order import rng
 from feedline_server.data.storage import retries
-from feedline_server.data.storage.roots import Roots
-from feedline_server.engine.compile.checked_graph import CheckedGraph
-from feedline_server.engine.compile.dataset import list_dataset
-from feedline_server.engine.compile.program import Program, task_for
-from feedline_server.engine.core import Engine
+from feedline_server.engine.compile.program import task_for
 from feedline_server.engine.read_threads import ReadThreads
 from feedline_server.graph.context import MismatchError, StorageError
 from feedline_server.ops.readers.fetch import local_files
-from feedline_server.ops.readers.fetch.cache import FileCache, Shelf
-from tests.server.ops.readers.test_file_reader import listing_of, reader, write
+from feedline_server.ops.readers.fetch.cache import FileCache
+from tests.server.ops.readers.files import Files, failing, listing_of, write
 
 PAGE = mmap.PAGESIZE
-
-
-class Files:
-    def __init__(self, roots, names, cache=None, **options):
-        graph = CheckedGraph(reader(files=names, **options).to_dict())
-        (listing,) = list_dataset(graph, Roots(roots))
-        self.shelf = graph.readers[0].shelf = cache and Shelf(cache, listing.sizes)
-        self.engine, self.program, self.count = Engine(None, 2), Program(graph, on_gpu=False), len(names)
-
-    def prepare(self, start=0, count=None, epoch=0, padding=0):
-        rows = Rows(0, epoch, start, count or self.count, padding, start)
-        return self.engine.prepare(self.program, task_for([rows]))
-
-    def read(self, *rows, **options):
-        contents = self.prepare(*rows, **options).places[0].value
-        return [contents[row].tobytes() for row in range(len(contents))]
-
-    def readable(self):
-        """The files that can be read now."""
-        found = []
-        for index in range(self.count):
-            try:
-                found += self.read(index, 1)
-            except feedline.DataError:
-                continue
-        return found
-
-
-@pytest.fixture(params=["native", "python"])
-def loop(request, monkeypatch):
-    if request.param == "python":
-        monkeypatch.setattr(local_files, "_FSTAT", 0)
-        monkeypatch.setattr(local_files, "_read_rows", None)
-    return request.param
 
 
 def numbered(folder, count, salt=0):
@@ -140,19 +102,6 @@ def test_what_replaced_a_file_is_named(tmp_path, loop, replace, message):
     replace(tmp_path / "empty")
     with pytest.raises(feedline.DataError, match=rf"sample 40 \(empty\): .*{message}"):
         files.read()
-
-
-def failing(monkeypatch, name, numbers):
-    """Make a function of `os` fail with each of the errors in turn, and then work."""
-    real, left = getattr(os, name), iter(numbers)
-
-    def fake(*arguments, **options):
-        if number := next(left, 0):
-            raise OSError(number, os.strerror(number))
-        return real(*arguments, **options)
-
-    monkeypatch.setattr(os, name, fake)
-    return left
 
 
 @pytest.mark.parametrize("call", ["open", "fstat"])

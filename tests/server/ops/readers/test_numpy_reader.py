@@ -1,5 +1,4 @@
 import gzip
-import io
 import json
 import pickle
 import random
@@ -14,6 +13,7 @@ from feedline import fn, types
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
+from tests.server.ops.readers.npy_files import in_every_storage, saved, store
 from tests.support import DATA, assert_same, outputs_of, spread
 
 FIELD = DATA / "field-inputs"
@@ -22,22 +22,8 @@ TYPES = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8"]
 GRID = np.arange(35, dtype=np.int16).reshape(5, 7)
 
 
-def saved(array, save=np.save, **options):
-    save(file := io.BytesIO(), array, **options)
-    return file.getvalue()
-
-
 def by_hand(header, data=b""):
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(header)) + header.encode() + data
-
-
-def store(folder, samples):
-    """Arrays or bytes, by name or in a list."""
-    named = samples if isinstance(samples, dict) else {f"{n:03}.npy": sample for n, sample in enumerate(samples)}
-    for name, sample in named.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(sample if isinstance(sample, bytes) else saved(sample))
-    return folder
 
 
 def reader(batch_size=1, **options):
@@ -56,11 +42,6 @@ def listing_of(root, **options):
 
 def names(listing):
     return [listing.name(index) for index in range(len(listing))]
-
-
-def in_every_storage(array):
-    swapped = array.astype(array.dtype.newbyteorder())
-    return [array, swapped, np.array(array, order="F"), np.array(swapped, order="F")]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])

@@ -1,7 +1,5 @@
 """A file that is rewritten at the same size never gives its bytes to the version that listed the old ones."""
 
-# ruff: noqa: F811 (fixtures are imported, and then named as arguments)
-
 import dataclasses
 import errno
 import io
@@ -21,9 +19,9 @@ from feedline_server.data.listing.snapshot import load_snapshot
 from feedline_server.data.storage import retries
 from feedline_server.engine.compile import dataset
 from feedline_server.ops.readers.fetch import copies, local_files, summing
-from tests.harness.stores import etag_of, moto, no_cloud, s3, store  # noqa: F401
+from tests.harness.stores import etag_of
 from tests.server.data.formats.shard_files import pipeline_of, write_tar
-from tests.server.ops.readers.test_local_files import failing, loop  # noqa: F401
+from tests.server.ops.readers.files import failing
 from tests.server.ops.readers.versions import KINDS, LONG_AGO, Version, bodies, set_times, write
 from tests.support import DATA
 

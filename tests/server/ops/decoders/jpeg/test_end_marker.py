@@ -9,9 +9,8 @@ import feedline
 from feedline import fn, types
 from feedline_server.ops.decoders import codecs, on_cpu
 from feedline_server.recipe import PHOTOS
-from tests.server.ops.decoders.jpeg.test_kernels import ONE, pillow, saved
+from tests.server.ops.decoders.image_files import ONE, decode, pillow, saved
 from tests.server.ops.decoders.jpeg.writer import QUARTER, segment, with_segments, write_jpeg
-from tests.server.ops.decoders.test_decoders import decode
 from tests.support import apply, assert_same
 
 PHOTO = Image.open(PHOTOS / "astronaut.jpg").crop((200, 100, 248, 140))

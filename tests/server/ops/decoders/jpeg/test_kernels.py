@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image
 
 import feedline
 from feedline import fn, types
@@ -14,26 +14,12 @@ from feedline_server.ops.decoders.jpeg.layout import SPAN_BYTES, SPANS_A_TILE
 from feedline_server.ops.decoders.jpeg.verdicts import COMPLETE, IRREGULAR, UNSETTLED
 from feedline_server.recipe import PHOTOS
 from tests.emulation import emulated_gpu
-from tests.server.ops.decoders.jpeg.writer import FULL, GRAY, HALF_WIDTH, QUARTER, exif, with_segments, write_jpeg
+from tests.server.ops.decoders.image_files import SAMPLINGS, pillow, saved
+from tests.server.ops.decoders.jpeg.writer import FULL, GRAY, QUARTER, exif, with_segments, write_jpeg
 from tests.support import DATA, apply, assert_same
 
 FIELD = DATA / "field-inputs" / "images"
 TILE_BYTES = SPAN_BYTES * SPANS_A_TILE
-ONE = (1, 1)
-SAMPLINGS = {
-    "gray": GRAY,
-    "gray with factors": [(2, 2)],
-    "4:4:4": FULL,
-    "4:2:2": HALF_WIDTH,
-    "4:2:0": QUARTER,
-    "4:4:0": [(1, 2), ONE, ONE],
-    "4:1:1": [(4, 1), ONE, ONE],
-    "4:1:0": [(4, 2), ONE, ONE],
-    "4:4:1": [(1, 4), ONE, ONE],
-    "4:4:4 as FFmpeg writes it": [(1, 2)] * 3,
-    "4:2:2 as FFmpeg writes it": [(2, 2), (1, 2), (1, 2)],
-    "unlike chromas": [(2, 2), (2, 1), ONE],
-}
 
 
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -58,19 +44,9 @@ def gpu(request, monkeypatch):
         yield decode
 
 
-def pillow(file):
-    return np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB"))
-
-
 def assert_kernels_decode(gpu, files):
     assert_same(gpu(files), [pillow(file) for file in files])
     assert gpu.verdicts == [COMPLETE] * len(files)
-
-
-def saved(picture, **options):
-    buffer = io.BytesIO()
-    picture.save(buffer, "JPEG", **options)
-    return buffer.getvalue()
 
 
 def on_cpu(files, operator=fn.decoders.image, **options):
