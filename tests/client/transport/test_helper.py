@@ -166,12 +166,12 @@ def test_it_ignores_ctrl_c_and_dies_with_a_killed_trainer(service, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_example_for_a_thin_link(client):
-    page = (ROOT / "docs/guides/loader.md").read_text().partition("## A thin link")[2]
+def test_the_example_that_saves_bandwidth(client):
+    page = (ROOT / "docs/guides/throughput.md").read_text().partition("## Network bandwidth")[2]
     names = {"client": client}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    client.register("thick", recipe(size=224, batch_size=256))
-    with client.loader("thick") as loader:
+    client.register("as-floats", recipe(size=224, batch_size=256))
+    with client.loader("as-floats") as loader:
         (batch,) = loader
     assert batch[0].nbytes == 2 * names["pixels"].nbytes
     np.testing.assert_allclose(names["images"].numpy(), batch[0], atol=0.002)

@@ -31,7 +31,7 @@ def resumed(service, state):
 
 def test_a_checkpoint_resumes_from_a_copy_of_sqlite_in_use(own_service, data_root, tmp_path):
     state, rest = paused_training(own_service)
-    (code,) = re.findall(r'python -c "(.+)"', (ROOT / "docs/operations/troubleshooting.md").read_text(encoding="utf-8"))
+    (code,) = re.findall(r'python -c "(.+)"', (ROOT / "docs/operations/maintenance.md").read_text(encoding="utf-8"))
     copy = tmp_path / "registry.sqlite"
     code = code.replace("/tmp/copy.sqlite", str(copy)).replace("/var/lib/feedline", own_service.folder)
     subprocess.run([sys.executable, "-c", code], check=True)

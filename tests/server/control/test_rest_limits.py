@@ -1,4 +1,4 @@
-"""Each limit that docs/operations/control-plane.md states: what is within it is taken, and what is past it is named."""
+"""Each limit that docs/reference/errors.md states: what is within it is taken, and what is past it is named."""
 
 import contextlib
 import json
