@@ -8,7 +8,7 @@ import enum
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -18,9 +18,6 @@ from feedline_server.graph.context import Batch, PerSample, as_single
 from feedline_server.graph.document import Node
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec, Stored
-
-if TYPE_CHECKING:
-    from feedline_server.graph.lowering import Lowering
 
 REGISTRY: dict[str, type["Operator"]] = {}
 
@@ -115,13 +112,6 @@ class HostOperator(Operator):
     """Computes a whole batch in the host stage, on every kind of worker: readers and random numbers."""
 
     def compute(self, batch: Batch, *inputs: Any) -> Stored | tuple[Stored, ...]:
-        raise NotImplementedError
-
-
-class CompositeOperator(Operator):
-    """Has one output, which simpler operators compute."""
-
-    def lower(self, parts: "Lowering", *inputs: str) -> None:
         raise NotImplementedError
 
 

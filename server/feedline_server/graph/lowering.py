@@ -4,9 +4,16 @@ from collections.abc import MutableMapping
 from dataclasses import replace
 from typing import Any
 
-from feedline_server.graph.declaration import CompositeOperator, Operator
+from feedline_server.graph.declaration import Operator
 from feedline_server.graph.document import Node, blaming
 from feedline_server.graph.ragged import Spec
+
+
+class CompositeOperator(Operator):
+    """Has one output, which simpler operators compute."""
+
+    def lower(self, parts: "Lowering", *inputs: str) -> None:
+        raise NotImplementedError
 
 
 class Lowering:

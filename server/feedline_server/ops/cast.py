@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Output, operator
-from feedline_server.graph.lowering import Lowering
+from feedline_server.graph.declaration import Arg, Input, Output, operator
+from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Spec
 from feedline_server.ops.elementwise.base import Elementwise
 from feedline_server.ops.elementwise.expression import CONVERT, Term

@@ -8,16 +8,8 @@ import numpy as np
 from feedline._core.schema import Ref
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample
-from feedline_server.graph.declaration import (
-    Arg,
-    CompositeOperator,
-    Input,
-    Operator,
-    Output,
-    ViewOperator,
-    operator,
-)
-from feedline_server.graph.lowering import Lowering
+from feedline_server.graph.declaration import Arg, Input, Operator, Output, ViewOperator, operator
+from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.constant import Held
 from feedline_server.ops.elementwise.arithmetic import Apply

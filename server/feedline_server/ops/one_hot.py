@@ -4,8 +4,8 @@ import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, SampleError
-from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Output, operator
-from feedline_server.graph.lowering import Lowering
+from feedline_server.graph.declaration import Arg, Input, Output, operator
+from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.common.axes import INTEGERS, layout_with, one_letter, require_type
 from feedline_server.ops.common.convert import truncate

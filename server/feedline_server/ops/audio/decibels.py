@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Output, operator
-from feedline_server.graph.lowering import Lowering
+from feedline_server.graph.declaration import Arg, Input, Output, operator
+from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Spec
 from feedline_server.ops.common.axes import require_type
 from feedline_server.ops.constant import Held

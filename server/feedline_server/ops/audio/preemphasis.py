@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from feedline_server.graph.context import Batch, PerSample
-from feedline_server.graph.declaration import Arg, CompositeOperator, Input, KernelOperator, Output, Plan, operator
+from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
 from feedline_server.graph.kernel import Kernel, Stream, table_of
-from feedline_server.graph.lowering import Lowering
+from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.native.primitives import native, pointer
 from feedline_server.ops.cast import as_type

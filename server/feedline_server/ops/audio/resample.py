@@ -8,9 +8,9 @@ import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
-from feedline_server.graph.declaration import Arg, CompositeOperator, Input, KernelOperator, Output, Plan, operator
+from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
 from feedline_server.graph.kernel import Kernel, Stream, grid_for, table_of
-from feedline_server.graph.lowering import Lowering
+from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.ops.audio import sinc
 from feedline_server.ops.cast import as_type

@@ -8,9 +8,9 @@ import numpy as np
 from feedline._core.schema import refuse_unknown
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, SampleError, refuse_rows
-from feedline_server.graph.declaration import Arg, CompositeOperator, Input, KernelOperator, Output, Plan, operator
+from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
 from feedline_server.graph.kernel import Stream
-from feedline_server.graph.lowering import Lowering
+from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.ops.cast import as_type
 from feedline_server.ops.common.axes import require_type, shown, with_rank

@@ -7,8 +7,8 @@ import numpy as np
 
 from feedline._core.schema import Ref
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
-from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Output, Plan, operator
-from feedline_server.graph.lowering import Lowering
+from feedline_server.graph.declaration import Arg, Input, Output, Plan, operator
+from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.cast import as_type
 from feedline_server.ops.common.axes import dense_strides, fitting_layout, shapes_from, shown, with_rank

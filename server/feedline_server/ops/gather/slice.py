@@ -6,8 +6,8 @@ import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
-from feedline_server.graph.declaration import Arg, CompositeOperator, Input, Needs, Output, Plan, operator
-from feedline_server.graph.lowering import Lowering
+from feedline_server.graph.declaration import Arg, Input, Needs, Output, Plan, operator
+from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.cast import as_type
 from feedline_server.ops.common.axes import chosen_axes, shown
