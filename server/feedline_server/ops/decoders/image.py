@@ -8,9 +8,10 @@ from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Ignored, Input, KernelOperator, Needs, Output, Plan, operator
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
+from feedline_server.ops.decoders.headers import read_headers
 from feedline_server.ops.decoders.on_cpu import decode_on_cpu
 from feedline_server.ops.decoders.on_gpu import GpuDecoding
-from feedline_server.ops.decoders.pictures import Pictures, channels_of, read_headers, require_files
+from feedline_server.ops.decoders.pictures import Pictures, channels_of, require_files
 from feedline_server.ops.random.crop_window import RandomWindow
 
 

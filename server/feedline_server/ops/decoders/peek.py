@@ -6,7 +6,8 @@ from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Ragged, Spec
 from feedline_server.ops.common.convert import convert
-from feedline_server.ops.decoders.pictures import channels_of, read_headers, require_files
+from feedline_server.ops.decoders.headers import read_headers
+from feedline_server.ops.decoders.pictures import channels_of, require_files
 
 
 @operator("peek_image_shape")

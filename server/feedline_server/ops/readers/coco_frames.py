@@ -13,8 +13,8 @@ from feedline_server.graph.context import refuse_rows
 from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.decoders import codecs
+from feedline_server.ops.decoders.headers import read_headers
 from feedline_server.ops.decoders.image import ImageDecoder
-from feedline_server.ops.decoders.pictures import read_headers
 
 _ORIENTATION = 3  # the column of a header
 _JPEG_OR_PNG = (0xFF, 0x89)  # their first bytes

@@ -16,9 +16,10 @@ from feedline import fn
 from feedline_server.graph.context import SampleError
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.decoders import codecs, library, on_cpu
+from feedline_server.ops.decoders.headers import read_headers
 from feedline_server.ops.decoders.jpeg.cpu.window import decode_jpegs
 from feedline_server.ops.decoders.jpeg.verdicts import DAMAGED
-from feedline_server.ops.decoders.pictures import Pictures, read_headers
+from feedline_server.ops.decoders.pictures import Pictures
 from feedline_server.recipe import PHOTOS
 from tests.server.ops.decoders.image_files import ONE, SAMPLINGS, chunk, encode, pillow
 from tests.server.ops.decoders.jpeg.fuzz import mutate, seeds

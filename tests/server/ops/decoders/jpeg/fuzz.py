@@ -21,13 +21,14 @@ from feedline_server.engine.device import COMPILE_OPTIONS
 from feedline_server.graph.context import SampleError
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.decoders import codecs
+from feedline_server.ops.decoders.headers import read_headers
 from feedline_server.ops.decoders.jpeg.cpu.window import decode_jpegs
 from feedline_server.ops.decoders.jpeg.gpu.launch import queue_decoding
 from feedline_server.ops.decoders.jpeg.header import BASELINE, OTHER, parse_jpegs
 from feedline_server.ops.decoders.jpeg.layout import lay_out
 from feedline_server.ops.decoders.jpeg.verdicts import COMPLETE, DAMAGED
 from feedline_server.ops.decoders.on_cpu import decode_on_cpu
-from feedline_server.ops.decoders.pictures import Pictures, read_headers
+from feedline_server.ops.decoders.pictures import Pictures
 from tests.emulation.compilers import compile_for_host
 from tests.server.ops.decoders.jpeg.writer import FULL, GRAY, QUARTER, exif, with_segments, write_jpeg, xmp
 from tests.support import DATA, ROOT

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from feedline_server.graph.ragged import Ragged
+from feedline_server.ops.decoders.headers import read_headers
 from feedline_server.ops.decoders.jpeg.header import BASELINE, OTHER, SIZED, parse_jpegs
-from feedline_server.ops.decoders.pictures import read_headers
 from tests.server.ops.decoders.jpeg.writer import FULL, QUARTER, exif, segment, with_segments, write_jpeg, xmp
 
 PLAIN = write_jpeg(10, 20, QUARTER)
