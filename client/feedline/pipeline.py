@@ -14,9 +14,10 @@ from typing import Any, Self, overload
 from feedline._arrays.tensor_list import TensorList
 from feedline._core.json_formats import in_lowest_format
 from feedline._core.schema import ArgSchema, check_value, refuse_unknown
-from feedline._core.settings import check_batch_size, check_queue_depth, check_seed, load_pipeline_json
+from feedline._core.settings import check_batch_size, check_queue_depth, check_seed
 from feedline._graph.conditionals.conversion import call_with_conditionals, do_not_convert
 from feedline._graph.nodes import DataNode, Graph, add_node, as_node
+from feedline._graph.serialized import load_pipeline_json
 from feedline._in_process import InProcessRun
 from feedline.errors import ArgumentError, StateError
 from feedline.types import CPU_ONLY_DEVICE_ID

@@ -7,8 +7,8 @@ import pytest
 
 import feedline
 from feedline import fn, types
+from feedline._graph.catalogue import catalogue
 from feedline._graph.dali.names import dali_operators
-from feedline._graph.nodes import catalogue
 from feedline.pipeline import Pipeline, pipeline_def
 from tests.support import ROOT
 

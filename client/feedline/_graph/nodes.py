@@ -2,22 +2,20 @@
 
 import contextlib
 import contextvars
-import functools
 import importlib
 import inspect
 import itertools
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib import resources
 from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
 
 from feedline import types
-from feedline._core.schema import DEVICES, ArgSchema, OperatorSchema, Ref, brief, check_value, spelled, suggestion
+from feedline._core.schema import DEVICES, ArgSchema, Ref, brief, check_value, spelled, suggestion
+from feedline._graph.catalogue import catalogue
 from feedline._graph.constants import is_promotable, promoted, require_fit
 from feedline._graph.dali.names import dali_operators, present_arguments, present_name
 from feedline._graph.indexing import parse_key
@@ -180,12 +178,6 @@ class DataNode:
 
 # Whatever may stand for a node.
 Operand = DataNode | types.ScalarConstant | float | Sequence[float] | np.ndarray | np.generic
-
-
-@functools.cache
-def catalogue() -> dict[str, OperatorSchema]:
-    listing = json.loads(resources.files("feedline._graph").joinpath("catalogue.json").read_bytes())
-    return {item["name"]: OperatorSchema.from_json(item) for item in listing}
 
 
 def call_operator(op: str, parameters: Mapping[str, Any]) -> Any:

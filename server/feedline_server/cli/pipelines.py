@@ -14,7 +14,7 @@ from rich.table import Table
 
 import feedline
 from feedline._core.schema import suggestion
-from feedline._core.settings import load_pipeline_json
+from feedline._graph.serialized import load_pipeline_json
 from feedline.errors import ArgumentError, FeedlineError
 from feedline_server.cli.access_options import connected_client
 from feedline_server.cli.options import flag, flag_group

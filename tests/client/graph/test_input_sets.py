@@ -7,8 +7,8 @@ import pytest
 
 import feedline
 from feedline import ArgumentError, fn, pipeline_def, types
+from feedline._graph.catalogue import catalogue
 from feedline._graph.dali import wire
-from feedline._graph.nodes import catalogue
 from tests.client.graph.serialized import stored
 from tests.support import assert_same, compute, noise
 

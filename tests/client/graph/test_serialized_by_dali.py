@@ -9,8 +9,8 @@ import pytest
 
 import feedline
 from feedline._core.schema import ENUMS, Ref
+from feedline._graph.catalogue import catalogue
 from feedline._graph.dali.names import dali_operators, present_name
-from feedline._graph.nodes import catalogue
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.graph.document import parse_document
 from feedline_server.ops.constant import Constant

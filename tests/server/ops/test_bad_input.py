@@ -8,7 +8,8 @@ import pytest
 
 import feedline
 from feedline import fn, math, types
-from feedline._graph.nodes import add_node, catalogue
+from feedline._graph.catalogue import catalogue
+from feedline._graph.nodes import add_node
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from tests.support import outputs_of, source
 

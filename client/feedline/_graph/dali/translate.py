@@ -9,11 +9,11 @@ from typing import Any
 
 from feedline._core.json_formats import UNFILTERED_FORMAT
 from feedline._core.schema import ArgSchema, OperatorSchema, Ref, brief, spelled
+from feedline._graph.catalogue import catalogue
 from feedline._graph.dali import wire
 from feedline._graph.dali.names import dali_operators, is_refused, present_arguments, present_name
 from feedline._graph.dali.rewrites import REWRITES, Step
 from feedline._graph.input_sets import share_draws
-from feedline._graph.nodes import catalogue
 from feedline.errors import ArgumentError, LimitError
 
 # The schemas behind Python's syntax, and others that have no function of their own.

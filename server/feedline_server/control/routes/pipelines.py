@@ -7,8 +7,9 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from feedline._core.error_codes import decode_error
-from feedline._core.settings import PIPELINE_NAME, check_pipeline_name, load_pipeline_json
+from feedline._core.settings import PIPELINE_NAME, check_pipeline_name
 from feedline._graph.dali.wire import is_dali_pipeline
+from feedline._graph.serialized import load_pipeline_json
 from feedline._service.job import JOB_HEADER
 from feedline.errors import LimitError
 from feedline_server.control.claims import Claimant

@@ -1,0 +1,13 @@
+"""The operators' schemas, as tools/generate_operators.py copied them from the server's declarations."""
+
+import functools
+import json
+from importlib import resources
+
+from feedline._core.schema import OperatorSchema
+
+
+@functools.cache
+def catalogue() -> dict[str, OperatorSchema]:
+    listing = json.loads(resources.files("feedline._graph").joinpath("catalogue.json").read_bytes())
+    return {item["name"]: OperatorSchema.from_json(item) for item in listing}
