@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from feedline._core.enums import DALIDataType
 from feedline._core.schema import ENUMS
 from feedline.errors import DataError
-from feedline.types import DALIDataType
 
 
 class TensorList:

@@ -17,15 +17,16 @@ from typing import Any
 
 import numpy as np
 
-from feedline import tfrecord, types
+from feedline import tfrecord
+from feedline._core.enums import DALIDataType, DALIImageType, DALIInterpType, to_numpy_type
 from feedline.errors import ArgumentError
 
 DEVICES = ("cpu", "gpu", "mixed")
 
 ENUMS: dict[str, dict[str, enum.IntEnum]] = {
-    "dtype": {np.dtype(types.to_numpy_type(t)).name: t for t in types.DALIDataType if t != types.NO_TYPE},
-    "interp": {t.name.lower().removeprefix("interp_"): t for t in types.DALIInterpType},
-    "image_type": {t.name.lower(): t for t in types.DALIImageType},
+    "dtype": {np.dtype(to_numpy_type(t)).name: t for t in DALIDataType if t != DALIDataType.NO_TYPE},
+    "interp": {t.name.lower().removeprefix("interp_"): t for t in DALIInterpType},
+    "image_type": {t.name.lower(): t for t in DALIImageType},
 }
 # Zero, and the surrogates that do not stand for a byte of a file name.
 _NOT_IN_A_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
@@ -43,6 +44,12 @@ class Ref:
     """A per-sample argument: the name of the value that supplies it."""
 
     name: str
+
+
+class TypedNumber:
+    """The base of ScalarConstant. An argument that is given one takes its value."""
+
+    value: Any
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,7 @@ class ArgSchema:
 
     def check(self, value: Any) -> Any:
         """Return `value` in its JSON spelling, or None if it stands for 'not given'."""
-        if value is None or value is types.NO_TYPE:
+        if value is None or value is DALIDataType.NO_TYPE:
             return None
         if isinstance(value, Ref):
             if not self.per_sample:
@@ -78,7 +85,7 @@ class ArgSchema:
         return [self._check_one(item) for item in (value if isinstance(value, list | tuple | range) else [value])]
 
     def _check_one(self, value: Any) -> Any:
-        if isinstance(value, types.ScalarConstant):
+        if isinstance(value, TypedNumber):
             value = value.value
         as_float = _as_float if self.finite else _as_any_float
         convert = {"bool": _as_bool, "int": _as_int, "float": as_float, "str": _as_str}.get(self.kind)

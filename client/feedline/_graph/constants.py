@@ -1,19 +1,69 @@
-"""Turns numbers, lists and arrays into the arguments of the operator `constant`."""
+"""Typed numbers, and how numbers, lists and arrays become the arguments of the operator `constant`."""
 
 import base64
+import builtins
 import math
 from typing import Any
 
 import numpy as np
 
-from feedline._core.schema import ENUMS, ArgSchema, brief, check_value
+from feedline._core.enums import DALIDataType, to_numpy_type
+from feedline._core.schema import ENUMS, ArgSchema, TypedNumber, brief, check_value
 from feedline.errors import ArgumentError
-from feedline.types import DALIDataType, ScalarConstant, to_numpy_type
 
 # A longer array travels as bytes, which are a quarter of the size and need no check of each item.
 _LONGEST_LIST = 1024
 _NARROWED = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
 _DTYPE = ArgSchema("dtype", "dtype", "")
+
+
+def _converter(name: str) -> Any:
+    dtype = DALIDataType[name]
+
+    def convert(self: "ScalarConstant") -> "ScalarConstant":
+        return ScalarConstant(self.value, dtype)
+
+    convert.__doc__ = f"This number as {name}."
+    return convert
+
+
+class ScalarConstant(TypedNumber):
+    """A number with a type, for use as an operand, an input, an argument or an output.
+
+    The default type is bool, int32 or float32, or a NumPy scalar's own. An integer type drops a fraction.
+    """
+
+    def __init__(self, value: Any, dtype: Any = None) -> None:
+        self.value, self.dtype = _typed_scalar(value, dtype)
+
+    @property
+    def shape(self) -> list[int]:
+        return []
+
+    bool = _converter("BOOL")
+    int8, int16, int32, int64 = map(_converter, ("INT8", "INT16", "INT32", "INT64"))
+    uint8, uint16, uint32, uint64 = map(_converter, ("UINT8", "UINT16", "UINT32", "UINT64"))
+    float16, float32, float64 = map(_converter, ("FLOAT16", "FLOAT", "FLOAT64"))
+
+    def __bool__(self) -> builtins.bool:
+        return builtins.bool(self.value)
+
+    def __int__(self) -> int:
+        return int(self.value)
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __eq__(self, other: object) -> builtins.bool:
+        if not isinstance(other, ScalarConstant):
+            return NotImplemented
+        return (self.value, self.dtype) == (other.value, other.dtype)
+
+    def __hash__(self) -> int:
+        return hash((self.value, self.dtype))
+
+    def __repr__(self) -> str:
+        return f"ScalarConstant({self.value!r}, {self.dtype.name})"
 
 
 def is_scalar(value: Any) -> bool:
@@ -26,7 +76,7 @@ def is_promotable(value: Any) -> bool:
     return is_scalar(value) or hasattr(value, "__array__")
 
 
-def typed_scalar(value: Any, dtype: Any) -> tuple[bool | int | float, DALIDataType]:
+def _typed_scalar(value: Any, dtype: Any) -> tuple[bool | int | float, DALIDataType]:
     if not is_scalar(value):
         raise ArgumentError(f"a ScalarConstant holds one number, not {brief(value)}. Use types.Constant.")
     name = _DTYPE.check(dtype) or _scalar_type(value)

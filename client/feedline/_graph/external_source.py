@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,28 @@ from feedline._arrays.tensor_list import TensorList
 from feedline._core.schema import ENUMS, brief, check_value
 from feedline._graph.nodes import add_node, caller_location
 from feedline.errors import ArgumentError, DataError
-from feedline.types import BatchInfo, SampleInfo
 
 # A list of NumPy samples, or one contiguous array, NumPy's or CuPy's, whose first axis counts them.
 Samples = Any
 Shape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class SampleInfo:
+    """What an `external_source` with `batch=False` is told about the sample it is to return."""
+
+    idx_in_epoch: int
+    idx_in_batch: int
+    iteration: int
+    epoch_idx: int
+
+
+@dataclass(frozen=True)
+class BatchInfo:
+    """What an `external_source` with `batch_info=True` is told about the batch it is to return."""
+
+    iteration: int
+    epoch_idx: int
 
 
 class Kind(NamedTuple):

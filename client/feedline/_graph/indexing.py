@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline._core.schema import brief
+from feedline._graph.constants import ScalarConstant
 from feedline.errors import ArgumentError
-from feedline.types import ScalarConstant
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from feedline._core.schema import OperatorSchema
+from feedline._graph.constants import ScalarConstant
 from feedline.errors import ArgumentError
-from feedline.types import ScalarConstant
 
 
 def input_sets(inputs: Sequence[Any], node_types: tuple[type, ...]) -> list[list[Any]]:

@@ -13,10 +13,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from feedline import types
+from feedline._core.enums import DALIDataType
 from feedline._core.schema import DEVICES, ArgSchema, Ref, brief, check_value, spelled, suggestion
 from feedline._graph.catalogue import catalogue
-from feedline._graph.constants import is_promotable, promoted, require_fit
+from feedline._graph.constants import (
+    ScalarConstant,
+    constant_arguments,
+    is_promotable,
+    is_scalar,
+    promoted,
+    require_fit,
+)
 from feedline._graph.dali.names import dali_operators, present_arguments, present_name
 from feedline._graph.indexing import parse_key
 from feedline._graph.input_sets import by_output, input_sets, share_draws
@@ -177,7 +184,7 @@ class DataNode:
 
 
 # Whatever may stand for a node.
-Operand = DataNode | types.ScalarConstant | float | Sequence[float] | np.ndarray | np.generic
+Operand = DataNode | ScalarConstant | float | Sequence[float] | np.ndarray | np.generic
 
 
 def call_operator(op: str, parameters: Mapping[str, Any]) -> Any:
@@ -302,6 +309,37 @@ def as_node(value: Any, role: str) -> DataNode:
     return add_node("constant", [], promoted(value))
 
 
+def Constant(
+    value: Any,
+    dtype: Any = None,
+    shape: int | Sequence[int] | None = None,
+    layout: str | None = None,
+    device: str | None = None,
+    **options: Any,
+) -> Any:
+    """A value that is the same for every sample. It is stored once, and uploaded to a GPU once.
+
+    A bare number gives a ScalarConstant, and anything else a graph node.
+
+    Args:
+        value: A number, a flat list or an array. Without `dtype`, 64-bit arrays narrow to 32 bits.
+        dtype: The type to convert to, by the rules of `fn.cast`. There are no float64 constants.
+        shape: One number fills it. A list or an array must have as many values as it holds.
+        layout: The names of the axes, such as "HWC".
+        device: A hint: "cpu" or "gpu".
+        options: `name`, and DALI's tuning arguments.
+    """
+    with at_the_callers_line("types.Constant"):
+        if is_scalar(value) and not (layout or device or options) and _is_trivial(shape):
+            return ScalarConstant(value, dtype)
+        arguments = constant_arguments(value, dtype, shape)
+    return add_node("constant", [], {**arguments, "layout": layout, "device": device, **options})
+
+
+def _is_trivial(shape: Any) -> bool:
+    return shape is None or (isinstance(shape, list | tuple) and list(shape) in ([], [1]))
+
+
 def _is_operand(value: object) -> bool:
     return isinstance(value, DataNode) or is_promotable(value)
 
@@ -314,12 +352,13 @@ def calculate(function: str, *operands: Any) -> DataNode:
 
 
 def _as_operand(value: Any) -> Any:
-    if not isinstance(value, types.ScalarConstant):
+    if not isinstance(value, ScalarConstant):
         return value
     if type(value.value) is int:  # as an output it would saturate, but here that would go unseen
         require_fit(value.value, value.value, value.dtype.name.lower())
-    # No constant is float64, but an operand may be.
-    return add_node("cast", [value.float32()], {"dtype": types.FLOAT64}) if value.dtype == types.FLOAT64 else value
+    if value.dtype == DALIDataType.FLOAT64:  # no constant is float64, but an operand may be
+        return add_node("cast", [value.float32()], {"dtype": value.dtype})
+    return value
 
 
 @contextlib.contextmanager

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from feedline import tfrecord, types
+from feedline import tfrecord
+from feedline._core.enums import DALIDataType
 from feedline._core.schema import ENUMS, Ref, brief, check_value
 from feedline._graph.constants import constant_arguments, require_fit
 from feedline.errors import ArgumentError
@@ -87,7 +88,7 @@ def _subscript(step: Step) -> None:
 
 def _constant(step: Step) -> None:
     if step.args.get("dtype") in _ENUMERATION_TYPES:
-        step.args["dtype"] = types.INT32
+        step.args["dtype"] = DALIDataType.INT32
 
 
 def _tfrecord(step: Step) -> None:
