@@ -31,3 +31,12 @@ def test_a_member_is_still_its_number():
     assert types.DALIDataType(6) is pickle.loads(pickle.dumps(types.INT32)) is copy.deepcopy(types.INT32) is types.INT32
     assert np.array([types.UINT8, types.FLOAT]).tolist() == [0, 9] and np.int32(6) == types.INT32
     assert {types.NO_TYPE: 1}[types.NO_TYPE] and np.float64 != types.NO_TYPE
+
+
+@pytest.mark.parametrize(
+    "value",
+    [types.FLOAT, types.RGB, types.INTERP_NN, types.Constant(3), types.SampleInfo(1, 2, 3, 4), types.BatchInfo(1, 2)],
+)
+def test_pickles_name_the_public_module(value):
+    assert b"feedline.types" in pickle.dumps(value)
+    assert pickle.loads(pickle.dumps(value)) == value
