@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from feedline_server.engine.compile.branches import Branches
-from feedline_server.engine.compile.program import Computed, Prepared, Program, Step
+from feedline_server.engine.compile.program import Computed, PlannedKernel, Prepared, Program
 from feedline_server.engine.compile.scopes import Regroup
 from feedline_server.engine.cpu import CpuKernels, usable_cores
 from feedline_server.engine.device import Gpu
@@ -122,7 +122,7 @@ class Engine:
     def _queue_of(self, workspace: Workspace) -> FairQueue:
         return workspace.queue or self._cpu.pool.queue()
 
-    def _visit(self, program: Program, batch: Batch, op: Operator, queue: FairQueue) -> Step | None:
+    def _visit(self, program: Program, batch: Batch, op: Operator, queue: FairQueue) -> PlannedKernel | None:
         """Add an operator's results to the batch's values, and return what is left to the kernel stage."""
         values, name = batch.values, op.node.outputs[0]
         inputs: list[Any] = [values[value] for value in op.node.inputs]
@@ -134,7 +134,7 @@ class Engine:
         if isinstance(op, ViewOperator):
             values[name] = extents.on_host(inputs[0].data) if isinstance(inputs[0], Ragged) else extents
             return None
-        step = Step(op, params, extents)
+        step = PlannedKernel(op, params, extents)
         if op not in program.in_host_stage:
             values[name] = step.result
             return step
@@ -181,10 +181,10 @@ class Engine:
                 stream.wait()
 
 
-def _regroup(program: Program, batch: Batch, op: Regroup, branches: Branches) -> Step | None:
+def _regroup(program: Program, batch: Batch, op: Regroup, branches: Branches) -> PlannedKernel | None:
     """As `Engine._visit`."""
     values, name = batch.values, op.node.outputs[0]
-    step = Step(*branches.plan(op, program.specs[name]))
+    step = PlannedKernel(*branches.plan(op, program.specs[name]))
     inputs: list[Any] = [values[value] for value in step.op.node.inputs]
     on_host = all(isinstance(value, Ragged) for value in inputs)
     if on_host and len(op.pieces) == 1 and inputs[0].repeated:

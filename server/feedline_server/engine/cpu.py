@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline_server.engine.compile.branches import Branches
-from feedline_server.engine.compile.program import Step
+from feedline_server.engine.compile.program import PlannedKernel
 from feedline_server.engine.fair_share import FairPool, FairQueue
 from feedline_server.graph.context import SampleError
 from feedline_server.graph.document import blaming
@@ -73,7 +73,7 @@ class CpuKernels:
     def start(
         self,
         queue: FairQueue,
-        steps: Sequence[Step],
+        steps: Sequence[PlannedKernel],
         values: Mapping[str, Extents],
         targets: Sequence[tuple[str, Ragged]],
         storage: Callable[[str], str],

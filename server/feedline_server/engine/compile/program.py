@@ -34,7 +34,7 @@ class BadSampleError(DataError):
 
 
 @dataclass(frozen=True)
-class Step:
+class PlannedKernel:
     """A kernel operator, planned for one batch."""
 
     op: KernelOperator
@@ -147,7 +147,7 @@ class Planned:
 class Prepared(Planned):
     """A batch after the host stage, for which `steps` remain to be run."""
 
-    steps: list[Step]
+    steps: list[PlannedKernel]
     branches: Branches
     workspace: Workspace
     kernel_bytes: int  # what they work in, on the engine's device
