@@ -71,7 +71,7 @@ class Engine:
         """
         host_bytes = kernel_bytes = 0
 
-        def in_parallel(rows: int, work: Callable[[slice], float]) -> None:
+        def read(rows: int, work: Callable[[slice], float]) -> None:
             waits.append(self._reads.run(work, rows))
 
         def claim(nbytes: int) -> None:
@@ -86,7 +86,7 @@ class Engine:
         queue = self._queue_of(workspace)
         on_host = Allowance(self.host_memory, "memory that this process may use")
         for_kernels = Allowance(self.gpu.memory, "GPU's memory") if self.gpu else on_host
-        batch = Batch(task, partial(in_parallel, len(task.positions)), claim, Arena(workspace.host).array, queue.submit)
+        batch = Batch(task, partial(read, len(task.positions)), claim, Arena(workspace.host).array, queue.submit)
         branches, steps = Branches(program.graph.scopes, batch.values, len(batch)), []
         delivered = set(map(program.storage, program.outputs))
         for op in program.operators:
@@ -97,7 +97,7 @@ class Engine:
                 continue
             own = batch
             if len(rows) < len(batch):
-                own = replace(batch, task=task.part(rows), in_parallel=partial(in_parallel, len(rows)))
+                own = replace(batch, task=task.part(rows), read=partial(read, len(rows)))
             with program.naming_samples(task), branches.locating(name), blaming(op.node.label):
                 if isinstance(op, Regroup):
                     step = _regroup(program, own, op, branches)

@@ -1,14 +1,10 @@
 """The kernel stage on the CPU: a batch is cut into runs of rows, and one thread takes a run through all steps."""
 
-import concurrent.futures
-import itertools
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from feedline_server.engine.compile.branches import Branches
 from feedline_server.engine.compile.program import PlannedKernel
@@ -16,6 +12,7 @@ from feedline_server.engine.fair_share import FairPool, FairQueue
 from feedline_server.graph.context import SampleError
 from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import Extents, Ragged
+from feedline_server.graph.runs import Runs
 
 # A run's results. Each run holds the GIL for about 0.1 ms, which at this size is 1% of the ResNet recipe's work and so
 # leaves room for dozens of threads. The kernels themselves took the same time with any size from 2 to 16 MiB.
@@ -31,33 +28,6 @@ def usable_cores() -> int:
         return min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         return cores
-
-
-class Runs:
-    """Work on slices of a batch, in progress on a pool."""
-
-    def __init__(self, queue: FairQueue, work: Callable[[slice], None], rows: int, count: int) -> None:
-        edges = np.linspace(0, rows, max(1, min(count, rows)) + 1).astype(int).tolist()
-        self._futures = [queue.submit(work, slice(*ends)) for ends in itertools.pairwise(edges)]
-
-    def cancel(self) -> None:
-        for future in self._futures:
-            future.cancel()
-
-    def wait(self) -> None:
-        """Return when no thread is writing any more, raising the error of the first row that failed."""
-        # From the end, so that this thread wakes about once and not for every run.
-        errors = [_error_of(future) for future in reversed(self._futures)]
-        for error in reversed(errors):
-            if error is not None:
-                raise error
-
-
-def _error_of(future: concurrent.futures.Future[None]) -> BaseException | None:
-    try:
-        return future.exception()
-    except concurrent.futures.CancelledError:
-        return None
 
 
 class CpuKernels:
@@ -123,4 +93,6 @@ class CpuKernels:
         turns = -(-nbytes // (_RUN_BYTES * self.threads))
         count = min(turns * self.threads, nbytes // _LEAST_RUN_BYTES)
         whole = any(step.op.across_batch for step in steps)
-        return Runs(queue, work, len(targets[0][1]), 1 if whole else count)
+        rows = len(targets[0][1])
+        count = 1 if whole else max(1, min(count, rows))
+        return Runs(queue.submit, work, [rows * number // count for number in range(count + 1)])

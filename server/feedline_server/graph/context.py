@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,6 +10,10 @@ import numpy as np
 from feedline._core.schema import ENUMS, ArgSchema, Ref
 from feedline.errors import ArgumentError
 from feedline_server.graph.ragged import Extents, Ragged, Spec, Stored
+from feedline_server.graph.runs import Runs, Submit
+
+# About a millisecond of copying, so that handing out a run is a small part of it.
+_RUN_BYTES = 1 << 23
 
 
 class SampleError(Exception):
@@ -76,15 +79,14 @@ class Batch:
     """A Task on its way through the host stage."""
 
     task: Task
-    # Calls a function on slices that together cover the rows, on several threads. For reads:
-    # the function returns the seconds that storage made it wait.
-    in_parallel: Callable[[Callable[[slice], float]], None]
+    # For `Reader`: reads slices of the rows on threads that may wait for storage. A read returns the seconds it waited.
+    read: Callable[[Callable[[slice], float]], None]
     # Call it before allocating bytes whose number a user chose. It raises if the batch grows too large.
     claim: Callable[[int], None]
     # Host bytes for a value that kernels will read. A GPU can fetch them without help from the CPU.
     allocate: Callable[[int], np.ndarray]
-    # Starts a function on the threads that run the CPU's kernels.
-    in_background: Callable[[Callable[[], None]], Future[None]]
+    # Starts a function on the threads that run the CPU's kernels. Only for work that outlasts the host stage.
+    in_background: Submit
     values: dict[str, Extents] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -94,6 +96,25 @@ class Batch:
         """Claimed and allocated."""
         self.claim(extents.nbytes)
         return extents.on_host(self.allocate(extents.nbytes))
+
+    def in_parallel(self, work: Callable[[slice], None], sizes: np.ndarray, run_size: int = _RUN_BYTES) -> None:
+        """Call `work` on runs of rows, on the threads of the CPU's kernels. It returns or raises when all have ended.
+
+        `sizes` has each row's amount of work, and a run gets about `run_size` of it. As in a kernel, the row of a
+        SampleError counts from the start of its run.
+        """
+
+        def run(rows: slice) -> None:
+            try:
+                work(rows)
+            except SampleError as error:
+                error.row += rows.start
+                raise
+
+        if sizes.sum() < run_size:
+            return work(slice(0, len(sizes)))
+        starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // run_size)) + 1
+        Runs(self.in_background, run, [0, *starts.tolist(), len(sizes)]).wait()
 
 
 class PerSample:

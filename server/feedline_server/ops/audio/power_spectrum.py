@@ -5,7 +5,7 @@ import numpy as np
 from feedline_server.graph.context import Batch, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.audio.jobs import in_jobs
+from feedline_server.ops.audio.signals import VALUES_A_RUN
 from feedline_server.ops.common.axes import numbered_axes, require_type
 
 # What NumPy's transform and its temporaries take for each result, at the most.
@@ -42,7 +42,7 @@ class PowerSpectrum(HostOperator):
         (source,) = inputs
         out = batch.room_for(Extents.of(Spec(source.dtype, (), source.layout), self._shapes(source.shapes)))
         batch.claim(_WORKING_BYTES * int(out.counts.max()))
-        in_jobs(batch, out.counts, transform)
+        batch.in_parallel(transform, out.counts, VALUES_A_RUN)
         return out
 
     def _shapes(self, source: np.ndarray) -> np.ndarray:

@@ -1,9 +1,12 @@
-"""What the operators that take a signal of one channel share."""
+"""What the operators that take signals share."""
 
 import numpy as np
 
 from feedline_server.graph.context import refuse_rows
 from feedline_server.ops.common.axes import shown
+
+# For `Batch.in_parallel`: about a millisecond of decoding.
+VALUES_A_RUN = 1 << 18
 
 
 def mono_lengths(shapes: np.ndarray) -> np.ndarray:

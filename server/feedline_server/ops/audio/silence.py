@@ -9,8 +9,7 @@ from feedline_server.graph.context import Batch, as_single, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Ragged, Spec
 from feedline_server.native.primitives import inner, native, pointer
-from feedline_server.ops.audio.jobs import in_jobs
-from feedline_server.ops.audio.signals import mono_lengths
+from feedline_server.ops.audio.signals import VALUES_A_RUN, mono_lengths
 from feedline_server.ops.common.axes import INTEGERS, require_type
 
 _LONGEST = 2**31 - 1
@@ -50,7 +49,8 @@ class NonsilentRegion(HostOperator):
         addresses, regions = signals.ctypes.data + 4 * source.starts, np.zeros((len(batch), 2), np.int32)
         share = 10.0 ** min(self.cutoff_db / 10, 300)
         options = self.window_length, share, float(as_single(self.reference_power))
-        in_jobs(batch, lengths, lambda rows: _find_regions(addresses[rows], lengths[rows], regions[rows], *options))
+        parts = addresses, lengths, regions
+        batch.in_parallel(lambda rows: _find_regions(*(part[rows] for part in parts), *options), lengths, VALUES_A_RUN)
         return Ragged.from_dense(regions[:, 0]), Ragged.from_dense(regions[:, 1])
 
 

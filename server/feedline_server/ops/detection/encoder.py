@@ -12,7 +12,6 @@ from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.native.primitives import copy_bytes, inner, native
 from feedline_server.ops.common.axes import require_type
 from feedline_server.ops.detection.checks import refuse_boxes, require_label_for_each, require_table, width_of, written
-from feedline_server.ops.readers.fetch.background import in_runs
 
 
 @operator("box_encoder")
@@ -72,7 +71,8 @@ class BoxEncoder(HostOperator):
         given = boxes, self._centred(boxes), labels, sides, targets, unmatched, *rules
         spans = np.stack([inputs[1].offsets[:-1], inputs[1].offsets[1:]], axis=1)
         results = coded.data.reshape(-1, count, 4), classes.data.reshape(-1, count)
-        in_runs(batch, lambda rows: _encode(*given, spans[rows], results[0][rows], results[1][rows]), coded.nbytes)
+        nbytes = coded.counts * coded.dtype.itemsize
+        batch.in_parallel(lambda rows: _encode(*given, spans[rows], results[0][rows], results[1][rows]), nbytes)
         return coded, classes
 
     @functools.cached_property

@@ -27,7 +27,6 @@ from feedline_server.ops.gather.on_cpu import gather_on_cpu
 from feedline_server.ops.gather.slice import Slice
 from feedline_server.ops.gather.window import Window
 from feedline_server.ops.readers.base import Reader
-from feedline_server.ops.readers.fetch.background import in_runs
 
 # For each argument that places the region, the one of `slice` that means the same.
 _REGION = {f"{kind}roi_{part}": f"{kind}{part}" for kind in ("", "rel_") for part in ("start", "end", "shape")}
@@ -145,7 +144,7 @@ class NumpyReader(Reader):
             for values in [part.data] if swapped.all() else [part[row] for row in np.flatnonzero(swapped).tolist()]:
                 values.byteswap(inplace=True)
 
-        in_runs(batch, copy, arrays.nbytes)
+        batch.in_parallel(copy, arrays.counts * arrays.dtype.itemsize)
         return arrays
 
     def _headers(self, files: Ragged) -> tuple[list[Header], np.ndarray]:

@@ -137,7 +137,7 @@ class Reader(HostOperator):
         contents = batch.room_for(Extents.of(BYTES, self.listing.sizes[indices, None]))
 
         def read(copies: np.ndarray) -> None:
-            batch.in_parallel(functools.partial(self._source.read, indices, copies, contents))
+            batch.read(functools.partial(self._source.read, indices, copies, contents))
 
         if self.shelf:
             self.shelf.read_through(indices, contents, read)

@@ -20,7 +20,6 @@ from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.decoders.image import ImageDecoder
 from feedline_server.ops.readers.base import BYTES, Reader
 from feedline_server.ops.readers.coco_frames import FrameCheck
-from feedline_server.ops.readers.fetch.background import in_runs
 
 _SPECS = {name: Spec(dtype, (None, *row)) for name, (dtype, row) in TABLES.items()} | {
     "contents": BYTES,
@@ -158,7 +157,7 @@ def _masks(batch: Batch, sizes: np.ndarray, layers: Ragged, runs: Ragged) -> Rag
         out, own_layers, own_runs = masks.part(rows), layers.part(rows), runs.part(rows)
         paint(out.data, out.shapes, own_layers.data, own_layers.offsets, own_runs.data, own_runs.offsets)
 
-    in_runs(batch, work, masks.nbytes)
+    batch.in_parallel(work, masks.counts * masks.dtype.itemsize)
     return masks
 
 

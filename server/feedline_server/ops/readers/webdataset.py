@@ -182,5 +182,5 @@ class WebdatasetReader(Reader):
         if copies.all():  # the reading threads would conclude from it that the storage is fast
             copy_each(contents.addresses, copies, sizes)
         else:
-            batch.in_parallel(functools.partial(self._far_sources[place].read, indices, copies, contents))
+            batch.read(functools.partial(self._far_sources[place].read, indices, copies, contents))
         return contents

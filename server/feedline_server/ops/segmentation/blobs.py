@@ -10,7 +10,6 @@ import numpy as np
 from feedline_server.graph.context import Batch
 from feedline_server.graph.ragged import Ragged
 from feedline_server.native.primitives import inner, native, pointer
-from feedline_server.ops.readers.fetch.background import in_runs
 
 _START, _END, _LABEL, _PARENT = range(4)
 
@@ -36,16 +35,16 @@ def find_blobs(batch: Batch, mask: Ragged, wanted: np.ndarray, backgrounds: np.n
     lengths = mask.shapes[np.arange(rows), along]
     lines = mask.counts // np.maximum(lengths, 1) * wanted
     samples = np.stack([mask.addresses, lines, lengths, backgrounds, along], axis=1)
-    nbytes = int((lines * lengths).sum()) * mask.dtype.itemsize
+    nbytes = lines * lengths * mask.dtype.itemsize
 
     runs = np.empty(rows, np.int64)
-    in_runs(batch, lambda part: _count_runs(element, samples[part], runs[part]), nbytes)
+    batch.in_parallel(lambda part: _count_runs(element, samples[part], runs[part]), nbytes)
     # At worst each run is an object, which the choice among them copies a few times.
     batch.claim(8 * int(lines.sum()) + int(runs.sum()) * (128 + 48 * ndim))
     table, firsts = np.empty((runs.sum(), 1 + 2 * ndim), np.int64), runs.cumsum() - runs
     found = np.empty(rows, np.int64)
     parts = samples, mask.shapes, runs, firsts, found
-    in_runs(batch, lambda part: _find(element, table, *(item[part] for item in parts)), nbytes)
+    batch.in_parallel(lambda part: _find(element, table, *(item[part] for item in parts)), nbytes)
     table = table[np.arange(found.sum()) + np.repeat(firsts - (found.cumsum() - found), found)]
     return Blobs(np.repeat(np.arange(rows), found), table[:, 0], table[:, 1 : 1 + ndim], table[:, 1 + ndim :])
 

@@ -9,7 +9,6 @@ from feedline_server.graph.ragged import Ragged, Spec
 from feedline_server.native.primitives import native, pointer
 from feedline_server.ops.common.axes import INTEGERS, dense_strides, require_type, shown
 from feedline_server.ops.random.base import RandomOperator
-from feedline_server.ops.readers.fetch.background import in_runs
 
 # The foreground is counted in blocks, so that only one of them is searched for the pixel.
 _BLOCK = 4096
@@ -45,7 +44,7 @@ class RandomMaskPixel(RandomOperator, HostOperator):
         counts = mask.counts * (self.foreground.values(batch) != 0)
         element = np.empty(0, np.uint8 if mask.dtype == bool else mask.dtype)
         parts = mask.addresses, counts, np.stack(bounds, axis=1), fractions, places
-        in_runs(batch, lambda rows: _find(element, *(part[rows] for part in parts)), int(counts.sum()))
+        batch.in_parallel(lambda rows: _find(element, *(part[rows] for part in parts)), counts)
         return Ragged.from_dense(places[:, None] // dense_strides(mask.shapes) % mask.shapes)
 
 

@@ -10,9 +10,8 @@ from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.audio.decoding.headers import CHANNELS, FRAMES, RATE, read_headers
 from feedline_server.ops.audio.decoding.on_cpu import Sounds, decode_sounds
-from feedline_server.ops.audio.jobs import in_jobs
 from feedline_server.ops.audio.preemphasis import PreemphasisFilter
-from feedline_server.ops.audio.signals import mono_lengths
+from feedline_server.ops.audio.signals import VALUES_A_RUN, mono_lengths
 from feedline_server.ops.audio.sinc import ANTIALIAS, QUALITY, filters_for
 from feedline_server.ops.decoders.pictures import require_files
 
@@ -73,5 +72,5 @@ class DecodeAudio(HostOperator):
         counts = np.maximum(headers[:, FRAMES] * headers[:, CHANNELS], out.counts)
         batch.claim(_COPIES * 4 * int(counts.max()))
         sounds = Sounds(headers, steps, filters_for(self.quality, self.antialias))
-        in_jobs(batch, counts, lambda rows: decode_sounds(sounds[rows], files.part(rows), out.part(rows)))
+        batch.in_parallel(lambda run: decode_sounds(sounds[run], files.part(run), out.part(run)), counts, VALUES_A_RUN)
         return out, Ragged.from_dense(rates.astype(np.float32))
