@@ -28,8 +28,6 @@ class LoaderStats:
         self._transferred += arrival.transfer_seconds
         self._batches += 1
         self._samples += samples
-        if not arrival.batch.HasField("times"):
-            return
         times = arrival.batch.times
         for stage, seconds, lanes in (
             ("storage", times.storage_seconds, times.host_lanes),

@@ -73,11 +73,6 @@ class Attempt:
         return outputs
 
     def _explain(self, error: grpc.RpcError) -> FeedlineError:
-        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            return TransportError(
-                f"the worker at {self._address} is from an older release, which cannot run a pipeline on a caller's "
-                "samples. Upgrade it."
-            )
         if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
             return UnavailableError(f"the worker at {self._address} did not answer in time.")
         ending = ending_of(self._address, error)

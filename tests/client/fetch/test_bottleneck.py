@@ -49,6 +49,6 @@ def test_launches_alone_can_make_the_host_the_limit():
     assert totals(timed(host_seconds=1, launch_seconds=9, kernel_seconds=12))["limit"] == "host"
 
 
-def test_an_older_worker_gives_totals_without_a_verdict():
-    found = totals(wire.Batch())
-    assert (found["batches"], found["stages"], found["limit"], found["advice"]) == (1, {}, None, None)
+def test_before_the_first_batch_there_is_no_limit():
+    found = totals()
+    assert (found["batches"], found["stages"], found["limit"], found["advice"]) == (0, {}, None, None)

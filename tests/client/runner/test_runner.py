@@ -487,21 +487,21 @@ def test_a_sample_that_kills_workers_spares_the_fleet(own_service):
         assert echoes(run)
 
 
-def test_an_older_worker_is_named_and_passed_over(client, monkeypatch):
+def test_an_address_that_is_no_worker_is_named_and_passed_over(client, monkeypatch):
     with concurrent.futures.ThreadPoolExecutor(1) as threads:
-        older = grpc.server(threads)  # gRPC itself answers for a method that a server lacks
-        address = f"127.0.0.1:{older.add_insecure_port('127.0.0.1:0')}"
-        older.start()
-        (newer,) = client.workers()
-        listed = [newer | {"address": address}]
+        other = grpc.server(threads)  # gRPC itself answers for a method that a server lacks
+        address = f"127.0.0.1:{other.add_insecure_port('127.0.0.1:0')}"
+        other.start()
+        (worker,) = client.workers()
+        listed = [worker | {"address": address}]
         monkeypatch.setattr(Directory, "refresh", lambda directory, _: setattr(directory, "_listed", listed))
         try:
-            with pytest.raises(feedline.TransportError, match=f"{address} is from an older release"):
-                client.run("echo", x=[1])
-            listed.append(newer | {"host": "elsewhere"})  # so that it comes second
+            with pytest.raises(feedline.UnavailableError, match=f"within 1 s: .*{address}"):
+                client.runner("echo", timeout=1)(x=[1])
+            listed.append(worker | {"host": "elsewhere"})  # so that it comes second
             assert client.run("echo", x=[1])[0].tolist() == [1]
         finally:
-            older.stop(None).wait()
+            other.stop(None).wait()
 
 
 @slow
