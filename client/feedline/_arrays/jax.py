@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from feedline._arrays.base import Framework
 from feedline._arrays.cuda_driver import CudaDevice, Fence
 from feedline._arrays.dlpack import GpuTensor, flat_at
-from feedline._arrays.framework import Framework
 from feedline._arrays.span import Span
 from feedline.errors import ArgumentError, DataError, DeviceError
 

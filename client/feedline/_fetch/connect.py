@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from feedline._arrays.base import Framework
 from feedline._arrays.cuda_driver import CudaDevice, cuda_device
-from feedline._arrays.framework import Framework
 from feedline._core import timing
 from feedline._core.deadline import Deadline
 from feedline._core.error_codes import OtherCodeError

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline._arrays.base import Framework
 from feedline._arrays.cuda_driver import CudaDevice, DeviceMemory, Fence
-from feedline._arrays.framework import Framework
 from feedline._arrays.frameworks import framework_for
 from feedline._arrays.span import Span, aligned_bytes
 from feedline._fetch.stream import Arrival

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from feedline._arrays.base import Framework
 from feedline._arrays.cuda_driver import Fence, cuda_device
-from feedline._arrays.framework import Framework
 from feedline._arrays.span import Span
 from feedline._arrays.tensor_list import TensorList
 from feedline._arrays.unpack import require_dense

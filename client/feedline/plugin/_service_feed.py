@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from feedline._arrays.base import Framework
 from feedline._arrays.batch import Batch
-from feedline._arrays.framework import Framework
 from feedline._client import Client
 from feedline._core.order import Rows, Schedule
 from feedline._core.schema import refuse_unknown
