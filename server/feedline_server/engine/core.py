@@ -16,7 +16,7 @@ from feedline_server.engine.device import Gpu
 from feedline_server.engine.fair_share import FairQueue
 from feedline_server.engine.gpu import GpuWork
 from feedline_server.engine.memory.arenas import Arena, Block, Workspace, host_array, host_block
-from feedline_server.engine.memory.batch_limit import Allowance, usable_memory
+from feedline_server.engine.memory.batch_limit import BatchLimit, usable_memory
 from feedline_server.engine.read_threads import ReadThreads
 from feedline_server.graph.context import Batch, Task
 from feedline_server.graph.declaration import HostOperator, KernelOperator, Operator, ViewOperator, as_tuple
@@ -49,7 +49,7 @@ class Engine:
         self._reads = ReadThreads(self.threads)
 
     def workspace(self) -> Workspace:
-        """Memory for one consumer's batches to use in turn, and its turn on the threads."""
+        """Memory for one consumer's batches to use in turn, and its share of the threads."""
         memory = self.gpu.workspace() if self.gpu else Workspace.of(host_block, host_block)
         return memory._replace(queue=self._cpu.pool.queue())
 
@@ -84,8 +84,8 @@ class Engine:
         waits: list[float] = []
         workspace = workspace or self.workspace()
         queue = self._queue_of(workspace)
-        on_host = Allowance(self.host_memory, "memory that this process may use")
-        for_kernels = Allowance(self.gpu.memory, "GPU's memory") if self.gpu else on_host
+        on_host = BatchLimit(self.host_memory, "memory that this process may use")
+        for_kernels = BatchLimit(self.gpu.memory, "GPU's memory") if self.gpu else on_host
         batch = Batch(task, partial(read, len(task.positions)), claim, Arena(workspace.host).array, queue.submit)
         branches, steps = Branches(program.graph.scopes, batch.values, len(batch)), []
         delivered = set(map(program.storage, program.outputs))

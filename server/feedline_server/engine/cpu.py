@@ -90,8 +90,8 @@ class CpuKernels:
         # A reduction's work lies in its input, and a decoder's in its result.
         nbytes = sum(max(step.result.nbytes, *(values[name].nbytes for name in step.op.node.inputs)) for step in steps)
         nbytes = nbytes or sum(target.nbytes for _, target in targets)
-        turns = -(-nbytes // (_RUN_BYTES * self.threads))
-        count = min(turns * self.threads, nbytes // _LEAST_RUN_BYTES)
+        rounds = -(-nbytes // (_RUN_BYTES * self.threads))
+        count = min(rounds * self.threads, nbytes // _LEAST_RUN_BYTES)
         whole = any(step.op.across_batch for step in steps)
         rows = len(targets[0][1])
         count = 1 if whole else max(1, min(count, rows))

@@ -25,7 +25,7 @@ from feedline_server.graph.kernel import Kernel
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
 
 
-class _Lane(NamedTuple):
+class _TimedStream(NamedTuple):
     """A CuPy stream, and the events around one batch's work on it."""
 
     stream: Any
@@ -49,7 +49,7 @@ class Gpu:
         self._in_this_thread = threading.local()
         self._residents: dict[int, Block] = {}  # by the id of the host array
         self._uploading = threading.Lock()
-        self._idle_lanes = queue.SimpleQueue[_Lane]()
+        self._idle_streams = queue.SimpleQueue[_TimedStream]()
         self.driver = cuda_device(ordinal)
         properties = self._call(cupy.cuda.runtime.getDeviceProperties, ordinal)
         self.name: str = properties["name"].decode()
@@ -61,12 +61,14 @@ class Gpu:
     def stream(self, workspace: Workspace | None = None) -> "GpuStream":
         """A stream for one batch. Without a workspace, all its memory is allocated anew."""
         try:
-            lane = self._idle_lanes.get_nowait()
+            timed = self._idle_streams.get_nowait()
         except queue.Empty:
             cuda = self._cupy.cuda
             # A blocking event lets a thread sleep. Waiting on the stream would spin on a core.
-            lane = self._call(lambda: _Lane(cuda.Stream(non_blocking=True), cuda.Event(), cuda.Event(block=True)))
-        return GpuStream(self, lane, workspace or self.workspace())
+            timed = self._call(
+                lambda: _TimedStream(cuda.Stream(non_blocking=True), cuda.Event(), cuda.Event(block=True))
+            )
+        return GpuStream(self, timed, workspace or self.workspace())
 
     def block(self, nbytes: int) -> Block:
         """Device memory. Getting and dropping it is slow."""
@@ -161,17 +163,17 @@ class GpuStream:
     From a call of `after` on, calls to CUDA are held back, and made by the thread that finishes the host's work.
     """
 
-    def __init__(self, gpu: Gpu, lane: _Lane, workspace: Workspace) -> None:
+    def __init__(self, gpu: Gpu, timed: _TimedStream, workspace: Workspace) -> None:
         self._gpu = gpu
         self._runtime = gpu._cupy.cuda.runtime
-        self._lane, self._stream = lane, lane.stream
+        self._timed, self._stream = timed, timed.stream
         self._scratch, self._tables = Arena(workspace.scratch), Arena(workspace.tables)
         self._in_use: list[object] = [self._scratch, self._tables]
         self._is_closed = False
         self._held = collections.deque[Future[None] | Callable[[], object]]()
         self._all_queued = threading.Event()
         self._errors: list[FeedlineError] = []  # of calls that were held back
-        gpu._call(lane.began.record, lane.stream)
+        gpu._call(timed.began.record, timed.stream)
 
     def allocate(self, nbytes: int) -> int:
         return self._scratch.allocate(nbytes)
@@ -217,7 +219,7 @@ class GpuStream:
     def close(self) -> None:
         """Nothing more will be queued. Without this, the time until `wait` is called counts as the GPU's."""
         if not self._is_closed:
-            self._queue(self._lane.ended.record, self._stream)
+            self._queue(self._timed.ended.record, self._stream)
             self._is_closed = True
             self._queue_held()
 
@@ -227,13 +229,13 @@ class GpuStream:
         def milliseconds() -> float:
             self.close()
             self._all_queued.wait()
-            self._lane.ended.synchronize()
-            return self._gpu._cupy.cuda.get_elapsed_time(self._lane.began, self._lane.ended)
+            self._timed.ended.synchronize()
+            return self._gpu._cupy.cuda.get_elapsed_time(self._timed.began, self._timed.ended)
 
         elapsed = self._gpu._call(milliseconds)
         del self._scratch, self._tables
         self._in_use.clear()
-        self._gpu._idle_lanes.put(self._lane)
+        self._gpu._idle_streams.put(self._timed)
         if self._errors:
             raise self._errors.pop(0)
         return elapsed / 1000

@@ -1,4 +1,4 @@
-"""Fair turns between consumers: equal time on the CPU's threads, and equally many batches on a GPU."""
+"""Fair shares between consumers: equal time on the CPU's threads, and equally many batches on a GPU."""
 
 import collections
 import concurrent.futures
@@ -68,7 +68,7 @@ class FairQueue:
         return self._pool._submit(self, functools.partial(work, *args))
 
 
-class LaunchTurns:
+class LaunchLimit:
     """While others have batches on the GPU, a consumer has at most `most` there. It waits only for its own."""
 
     def __init__(self, most: int) -> None:

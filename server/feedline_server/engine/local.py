@@ -31,7 +31,7 @@ from feedline_server.ops.user.packages import OwnCode
 log = logging.getLogger("feedline")
 
 # The samples and the layout given with them, for each external source.
-Fed = Mapping[str, tuple[Samples, str | None]]
+SourceData = Mapping[str, tuple[Samples, str | None]]
 
 
 @dataclass(frozen=True)
@@ -97,11 +97,11 @@ class LocalRun:
         depth, gpu = self._depth, self._engine.gpu
         self._next_rows = Cursor(self._graph, epoch).take if order is None else lambda _: [*itertools.islice(order, 1)]
         allocate = (GpuRecycler(gpu, depth.gpu_size) if gpu else Recycler(depth.gpu_size)).allocate
-        in_turn = bool(self.external_sources)
-        self._prefetcher = Prefetcher(self._engine, depth, lambda nbytes: _Buffer(allocate(nbytes)), in_turn)
+        serial = bool(self.external_sources)
+        self._prefetcher = Prefetcher(self._engine, depth, lambda nbytes: _Buffer(allocate(nbytes)), serial)
         self.stop = self._prefetcher.stop
 
-    def start(self, read_sources: Callable[[], Fed]) -> None:
+    def start(self, read_sources: Callable[[], SourceData]) -> None:
         # Host stages that overlap get their rows here, in order. With sources, the data decides how many there are.
         parts = None if self.external_sources else self._next_rows(self._graph.document.batch_size)
         self._prefetcher.submit(0, lambda: self._prepare(read_sources(), parts))
@@ -138,7 +138,7 @@ class LocalRun:
             for reader in self._graph.readers
         }
 
-    def _prepare(self, given: Fed, parts: list[Rows] | None = None) -> Prepared:
+    def _prepare(self, given: SourceData, parts: list[Rows] | None = None) -> Prepared:
         fed, gpu = self._accepted(given), self._engine.gpu
         specs = {name: spec_of(batch) for name, batch in fed.items()}
         if parts is None:
@@ -156,7 +156,7 @@ class LocalRun:
                 fed[value] = batch.on_host(batch.owner.get().reshape(-1))
         return self._engine.prepare(self._program, task, self._workspace)
 
-    def _accepted(self, given: Fed) -> dict[str, Stored]:
+    def _accepted(self, given: SourceData) -> dict[str, Stored]:
         fed, limit = {}, self._graph.document.batch_size
         rows = next((len(samples) for samples, _ in given.values()), limit)
         for value, source in self.external_sources.items():

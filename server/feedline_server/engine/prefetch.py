@@ -38,7 +38,7 @@ D = TypeVar("D", bound=Destination)
 
 
 # Prepares a batch anew without the sample that its kernels failed on, and makes room for it in the destination.
-Mend = Callable[[BadSampleError, D], Prepared | Computed]
+Remake = Callable[[BadSampleError, D], Prepared | Computed]
 
 
 class Crowded(LimitError):
@@ -61,7 +61,7 @@ class Job(Generic[D]):
 
     ticket: int
     prepare: Callable[[], Prepared | Computed]
-    mend: "Mend[D] | None" = None
+    remake: "Remake[D] | None" = None
     cancelled: bool = False
     error: BaseException | None = None
     batch: Prepared | Computed | None = None
@@ -77,7 +77,7 @@ class Job(Generic[D]):
 class Prefetcher(Generic[D]):
     """`acquire` supplies a destination of a given size. It may wait for one, and the consumer disposes of it.
 
-    Host stages overlap, unless `in_turn` puts them all on one thread. With a `gate`, a job that raises Crowded
+    Host stages overlap, unless `serial` puts them all on one thread. With a `gate`, a job that raises Crowded
     comes out cancelled, as do those behind it, and all of them are submitted again.
     """
 
@@ -86,10 +86,10 @@ class Prefetcher(Generic[D]):
         engine: Engine,
         depth: QueueDepth,
         acquire: Callable[[int], D],
-        in_turn: bool = False,
+        serial: bool = False,
         gate: Gate | None = None,
     ) -> None:
-        self.host_threads = 1 if in_turn else min(depth.cpu_size, MOST_HOST_THREADS)
+        self.host_threads = 1 if serial else min(depth.cpu_size, MOST_HOST_THREADS)
         self._engine = engine
         self._acquire = acquire
         self._gate = gate
@@ -111,9 +111,9 @@ class Prefetcher(Generic[D]):
         with self._reordering:
             return sum(not job.cancelled for job in self._unfinished.copy())
 
-    def submit(self, ticket: int, prepare: Callable[[], Prepared | Computed], mend: Mend[D] | None = None) -> None:
-        """Queue a batch. `prepare` is called on a host thread, and `mend` by `take`."""
-        job = Job[D](ticket, prepare, mend)
+    def submit(self, ticket: int, prepare: Callable[[], Prepared | Computed], remake: Remake[D] | None = None) -> None:
+        """Queue a batch. `prepare` is called on a host thread, and `remake` by `take`."""
+        job = Job[D](ticket, prepare, remake)
         with self._reordering:
             self._unfinished[job] = None
             self._submitted.put(job)
@@ -126,10 +126,10 @@ class Prefetcher(Generic[D]):
             self._started.put(None)
             return None
         _wait_for_kernels(job)
-        while isinstance(fault := job.error, BadSampleError) and job.mend and job.destination and not job.cancelled:
+        while isinstance(fault := job.error, BadSampleError) and job.remake and job.destination and not job.cancelled:
             job.error = job.batch = job.work = None
             try:
-                job.batch = job.mend(fault, job.destination)
+                job.batch = job.remake(fault, job.destination)
                 self._launch(job)
             except Exception as error:
                 job.error = explained(error)
@@ -174,7 +174,7 @@ class Prefetcher(Generic[D]):
                 self.cancel()
                 gate.narrow()
                 for job in wanted:
-                    self.submit(job.ticket, job.prepare, job.mend)
+                    self.submit(job.ticket, job.prepare, job.remake)
 
     def _admit(self) -> Job[D] | None:
         """The next job for a host thread. It takes its place among the prepared now, which keeps the order."""

@@ -40,7 +40,7 @@ class _Fault(NamedTuple):
     is_mismatch: bool
 
 
-class _Surveyed(Computed):
+class _BadSampleList(Computed):
     @property
     def places(self) -> list[Place]:
         return []
@@ -50,15 +50,15 @@ class _Surveyed(Computed):
         return 0
 
 
-def survey(program: Program, task: Task, trial: Trial) -> Computed:
+def list_bad_samples(program: Program, task: Task, trial: Trial) -> Computed:
     """A batch without outputs, which lists the bad samples among the entries `task.positions` of the data set."""
     task = replace(task, in_listing_order=True)
     found = sorted(_bad_rows(task, [np.arange(len(task.positions))], trial))
     skipped = [Skipped(f.row, int(task.positions[f.row]), f.reason, f.is_mismatch) for f in found]
-    return _Surveyed(program, replace(task, skipped=skipped), {}, 0.0, Block(0, 0), 0.0)
+    return _BadSampleList(program, replace(task, skipped=skipped), {}, 0.0, Block(0, 0), 0.0)
 
 
-class Mending:
+class SkippingBatch:
     """One batch, which gains stand-ins as its bad samples are met. `obtain` runs a task's host stage."""
 
     def __init__(
@@ -76,7 +76,7 @@ class Mending:
         fault = error and _fault_of(error)
         while True:
             if fault:
-                self._mend(fault)
+                self._replace_bad_rows(fault)
             try:
                 return self._obtain(self._with_stand_ins())
             except BadSampleError as another:
@@ -103,7 +103,7 @@ class Mending:
     def _is_bad(self) -> np.ndarray:
         return np.isin(self._asked.positions, list(self._found))
 
-    def _mend(self, fault: _Fault) -> None:
+    def _replace_bad_rows(self, fault: _Fault) -> None:
         """Most bad batches have one bad row. A second is the sign to look for all of them."""
         if self._asked.positions[fault.row] in self._found:
             raise DataError(f"{fault.reason} It stood in for a bad sample, and did not fail on its own.")

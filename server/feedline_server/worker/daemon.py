@@ -19,13 +19,13 @@ from feedline_server.net.access import Access
 from feedline_server.net.addresses import WILDCARDS, bind, host_and_port
 from feedline_server.ops.user.packages import Packages
 from feedline_server.worker.heartbeat import Heartbeat
-from feedline_server.worker.http_server import Monitor
-from feedline_server.worker.isolation.crash_check import Screen
+from feedline_server.worker.http_server import HttpServer
+from feedline_server.worker.isolation.crash_check import CrashCheck
 from feedline_server.worker.metrics import worker_metrics
 from feedline_server.worker.rpc.server import GrpcServer, check_listening
 from feedline_server.worker.rpc.service import WorkerService
 from feedline_server.worker.settings import WorkerSettings
-from feedline_server.worker.state import Station
+from feedline_server.worker.state import WorkerState
 
 log = logging.getLogger("feedline.worker")
 
@@ -33,7 +33,7 @@ _CONTROL_SECONDS = 60
 # A draining worker does not wait for loaders that have paused for this long. They find another when they go on.
 _QUIET_SECONDS = 2.0
 # For the streams of a worker whose GPU is lost to tell their loaders so.
-_FAREWELL_SECONDS = 0.5
+_LAST_MESSAGE_SECONDS = 0.5
 
 
 class Worker:
@@ -59,11 +59,11 @@ class Worker:
             if settings.metrics_port == port != 0:
                 raise ArgumentError(f"--port and --metrics-port are both {port}. Change one.")
             bind(host, settings.metrics_port, "--metrics-port").close()  # before there is anything to take down
-        screen = Screen(roots, packages := Packages(settings.allow_package), settings.threads, device_id)
+        crash_check = CrashCheck(roots, packages := Packages(settings.allow_package), settings.threads, device_id)
         gpu, reason = choose_gpu(settings.device, device_id)
-        self._station = Station(control, roots, gpu, settings, screen.check)
-        self._station.versions.packages = packages
-        self._service = WorkerService(self._station)
+        self._state = WorkerState(control, roots, gpu, settings, crash_check.check)
+        self._state.versions.packages = packages
+        self._service = WorkerService(self._state)
         self._server = GrpcServer(self._service, host, port, access)
         name = socket.gethostname() if host in WILDCARDS else host
         self._identity = {
@@ -73,17 +73,17 @@ class Worker:
             "device": "gpu" if gpu else "cpu",
             "device_reason": reason,
             "gpu_uuid": gpu.driver.uuid if gpu else None,
-            "threads": self._station.engine.threads,
+            "threads": self._state.engine.threads,
             "allowed_packages": list(packages.allowed),
         }
         log.info("worker at %s computes on %s", self._identity["address"], reason)
         self._has_left = False
-        self._heartbeat = Heartbeat(control, roots, secrets.token_hex(6), self._status, screen)
-        self._monitor = None
+        self._heartbeat = Heartbeat(control, roots, secrets.token_hex(6), self._status, crash_check)
+        self._http = None
         if settings.metrics_port is not None:
-            metrics = worker_metrics(self._station, self._service)
-            self._monitor = Monitor(host, settings.metrics_port, access, metrics, self._why_unready)
-            log.info("metrics and probes at %s", host_and_port(name, self._monitor.port))
+            metrics = worker_metrics(self._state, self._service)
+            self._http = HttpServer(host, settings.metrics_port, access, metrics, self._why_unready)
+            log.info("metrics and probes at %s", host_and_port(name, self._http.port))
 
     def drain(self, seconds: float) -> None:
         """Go on serving while loaders move to other workers, for at most that long."""
@@ -100,17 +100,17 @@ class Worker:
             try:
                 log.error("the CUDA context is broken, so this worker exits: %s", fault)
                 self._leave()
-                time.sleep(_FAREWELL_SECONDS)
-                self._station.vault.close()
+                time.sleep(_LAST_MESSAGE_SECONDS)
+                self._state.fd_server.close()
             finally:
                 os._exit(1)  # an orderly exit waits for threads, and those may hang in the driver
 
     def stop(self) -> None:
         self._leave()
         self._server.stop()
-        self._station.close()
-        if self._monitor:
-            self._monitor.stop()
+        self._state.close()
+        if self._http:
+            self._http.stop()
 
     def _leave(self) -> None:
         if not self._has_left:
@@ -125,4 +125,4 @@ class Worker:
 
     def _status(self) -> dict[str, Any]:
         trainers = [dataclasses.asdict(trainer) for trainer in self._service.trainers()]
-        return self._identity | {"loaders": self._service.loaders, "usage": self._station.usage(), "trainers": trainers}
+        return self._identity | {"loaders": self._service.loaders, "usage": self._state.usage(), "trainers": trainers}

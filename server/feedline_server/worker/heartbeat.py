@@ -20,7 +20,7 @@ from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.user_code import with_code
-from feedline_server.worker.isolation.crash_check import Screen
+from feedline_server.worker.isolation.crash_check import CrashCheck
 from feedline_server.worker.programs.versions import fetch_graph
 
 log = logging.getLogger("feedline.worker")
@@ -36,10 +36,15 @@ class Heartbeat:
     """`has_joined` stays set through an outage of the control plane, in which the worker goes on serving."""
 
     def __init__(
-        self, control: ControlPlane, roots: Roots, worker_id: str, status: Callable[[], dict[str, Any]], screen: Screen
+        self,
+        control: ControlPlane,
+        roots: Roots,
+        worker_id: str,
+        status: Callable[[], dict[str, Any]],
+        crash_check: CrashCheck,
     ) -> None:
         self.has_joined = False
-        self._screen = screen
+        self._crash_check = crash_check
         self._control = control
         self._roots = roots
         self._path = f"/internal/v1/workers/{worker_id}"
@@ -98,12 +103,12 @@ class Heartbeat:
             del self._listed[version]
 
     def _snapshot(self, graph: CheckedGraph, path: str, progress: Progress) -> bytes:
-        self._screen.require_allowed(graph)  # before a listing, which may take minutes
+        self._crash_check.require_allowed(graph)  # before a listing, which may take minutes
         earlier: list[Listing] = []
         with contextlib.suppress(NotFoundError, StateError):  # there is none, or it is damaged
             earlier = load_snapshot(self._control.request("GET", f"{path}/earlier-snapshot").content)
         snapshot = dump_snapshot(list_dataset(graph, self._roots, progress, earlier))
-        return with_code(snapshot, *self._screen.learn_code(graph, snapshot)) if graph.user_code else snapshot
+        return with_code(snapshot, *self._crash_check.learn_code(graph, snapshot)) if graph.user_code else snapshot
 
     def _report(self, pipeline: str, path: str, **body: Any) -> None:
         """A listing may have taken many minutes, so it is kept through an outage or a full disk."""

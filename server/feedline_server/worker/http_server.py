@@ -20,11 +20,11 @@ from feedline_server.net.tls import ServerTls
 
 log = logging.getLogger("feedline.worker")
 
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 _JSON = "application/json"
 
 
-class Monitor(socketserver.ThreadingTCPServer):
+class HttpServer(socketserver.ThreadingTCPServer):
     """Serves from the moment it is made until `stop`. `unready` says why no new trainer should come, if that is so."""
 
     daemon_threads = True
@@ -45,7 +45,7 @@ class Monitor(socketserver.ThreadingTCPServer):
             # Shaking hands is left to each request's thread, so that a silent caller holds up nobody.
             context = ServerTls(access).context
             self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
-        threading.Thread(target=self.serve_forever, args=[0.1], name="feedline-monitor", daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.1], name="feedline-http", daemon=True).start()
 
     def stop(self) -> None:
         self.shutdown()
@@ -56,9 +56,9 @@ class Monitor(socketserver.ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: Monitor
+    server: HttpServer
     connection: socket.socket
-    timeout = _PATIENCE_SECONDS
+    timeout = _TIMEOUT_SECONDS
 
     def handle(self) -> None:
         try:

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 import feedline
 from feedline_server.worker.rpc.service import WorkerService
-from feedline_server.worker.state import Station
+from feedline_server.worker.state import WorkerState
 from feedline_server.worker.stats.trainers import starvation
 
 _BUSY_SECONDS = 10
@@ -25,10 +25,10 @@ _FOR_EACH_PIPELINE = {
 }
 
 
-def worker_metrics(station: Station, service: WorkerService) -> CollectorRegistry:
+def worker_metrics(state: WorkerState, service: WorkerService) -> CollectorRegistry:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_Metrics(station, service))
+    registry.register(_Metrics(state, service))
     return registry
 
 
@@ -39,14 +39,14 @@ class _Clocks(NamedTuple):
 
 
 class _Metrics(Collector):
-    def __init__(self, station: Station, service: WorkerService) -> None:
-        self._station = station
+    def __init__(self, state: WorkerState, service: WorkerService) -> None:
+        self._state = state
         self._service = service
         self._scrapes = collections.deque([self._clocks()])
         self._scraping = threading.Lock()
 
     def collect(self) -> Iterator[Metric]:
-        device = "gpu" if self._station.engine.gpu else "cpu"
+        device = "gpu" if self._state.engine.gpu else "cpu"
         yield InfoMetricFamily("feedline_worker", "This worker.", {"device": device, "version": feedline.__version__})
         yield from self._pressure()
         yield from self._deliveries()
@@ -63,7 +63,7 @@ class _Metrics(Collector):
         yield GaugeMetricFamily("feedline_streams", "Open streams of loaders.", self._service.loaders)
 
     def _deliveries(self) -> Iterator[Metric]:
-        pipelines = self._station.tally.by_pipeline()
+        pipelines = self._state.totals.by_pipeline()
         for key, (name, text) in _FOR_EACH_PIPELINE.items():
             counter = CounterMetricFamily(name, text, labels=["pipeline"])
             for pipeline, totals in pipelines.items():
@@ -78,7 +78,7 @@ class _Metrics(Collector):
         yield stages
 
     def _resources(self) -> Iterator[Metric]:
-        usage, files = self._station.usage(), self._station.file_cache
+        usage, files = self._state.usage(), self._state.file_cache
         lookups = CounterMetricFamily("feedline_cache_lookups", "Batches or files wanted.", labels=["cache", "result"])
         lookups.add_metric(["batch", "hit"], usage["cache_hits"])
         lookups.add_metric(["batch", "miss"], usage["computed_batches"])
@@ -102,8 +102,8 @@ class _Metrics(Collector):
             if now.wall > self._scrapes[-1].wall + 1:
                 self._scrapes.append(now)
             then = self._scrapes[0]
-        used = max((now.cpu - then.cpu) / self._station.engine.threads, now.gpu - then.gpu)
+        used = max((now.cpu - then.cpu) / self._state.engine.threads, now.gpu - then.gpu)
         return min(1.0, used / (now.wall - then.wall))
 
     def _clocks(self) -> _Clocks:
-        return _Clocks(time.monotonic(), time.process_time(), self._station.tally.gpu_seconds)
+        return _Clocks(time.monotonic(), time.process_time(), self._state.totals.gpu_seconds)

@@ -16,20 +16,20 @@ from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.program import Program
 from feedline_server.engine.core import Engine
 from feedline_server.engine.device import Gpu
-from feedline_server.engine.fair_share import FairQueue, LaunchTurns
+from feedline_server.engine.fair_share import FairQueue, LaunchLimit
 from feedline_server.graph.context import Task
 from feedline_server.ops.readers.fetch.cache import FileCache
 from feedline_server.worker.memory.budget import Budget, default_budget, mebibytes
-from feedline_server.worker.memory.call_buffers import Benches
+from feedline_server.worker.memory.call_buffers import CallBufferPool
 from feedline_server.worker.programs.versions import Versions
 from feedline_server.worker.settings import WorkerSettings
 from feedline_server.worker.sharing.batch_cache import BatchCache
 from feedline_server.worker.sharing.shared_batches import Sharing
-from feedline_server.worker.stats.totals import Tally
-from feedline_server.worker.transport.fd_server import Vault
+from feedline_server.worker.stats.totals import Totals
+from feedline_server.worker.transport.fd_server import FdServer
 
 # Called on a host thread before a batch is made. It may wait, and raises if the batch must not be made.
-Screen = Callable[[Program, Task, wire.Suspicion], None]
+CheckBatch = Callable[[Program, Task, wire.Suspicion], None]
 
 # 27 batches of the ResNet-50 recipe at 256 images. On a GPU, more would be taken from the trainers.
 _MOST_DEFAULT_BATCH_CACHE = 2 << 30
@@ -37,17 +37,17 @@ _MOST_DEFAULT_BATCH_CACHE = 2 << 30
 _LAUNCHES_AMONG_OTHERS = 2
 # Or the last trainer of a sweep would keep a full cache for nobody.
 _CACHED_SECONDS = 600
-_IDLE_BENCH_SECONDS = 30
-_TIDY_SECONDS = 0.5
+_IDLE_BUFFER_SECONDS = 30
+_EXPIRY_SECONDS = 0.5
 
 
-class Station:
+class WorkerState:
     def __init__(
-        self, control: ControlPlane, roots: Roots, gpu: Gpu | None, settings: WorkerSettings, screen: Screen
+        self, control: ControlPlane, roots: Roots, gpu: Gpu | None, settings: WorkerSettings, check_batch: CheckBatch
     ) -> None:
         self.engine = Engine(gpu, settings.threads, settings.burst)
-        self.screen = screen
-        self.launch_turns = LaunchTurns(max(_LAUNCHES_AMONG_OTHERS, settings.burst)) if gpu else None
+        self.check_batch = check_batch
+        self.launch_limit = LaunchLimit(max(_LAUNCHES_AMONG_OTHERS, settings.burst)) if gpu else None
         self._file_bytes = settings.file_cache or 0
         memory = _budget("--memory", settings.memory, self.engine.host_memory, "that this process may use")
         if self._file_bytes >= memory:
@@ -60,16 +60,18 @@ class Station:
         self.gpu_memory = Budget(on_gpu or 0, "--gpu-memory")
         self._batch_cache = _batch_cache(settings.batch_cache, self.engine, self.gpu_memory if gpu else self.memory)
         self.sharing = Sharing(self._batch_cache)
-        self.tally = Tally()
+        self.totals = Totals()
         self.file_cache = FileCache(self._file_bytes) if self._file_bytes else None
         self.versions = Versions(control, roots, gpu is not None, self.file_cache, self.memory)
         self.memory.reclaimers.append(self.versions.unload_oldest)
-        self.benches = Benches(self.engine, (self.memory, self.gpu_memory))
-        self._turns = weakref.WeakValueDictionary[str, FairQueue]()
-        self._finding_turn = threading.Lock()
-        self.vault = Vault(os.fspath(settings.socket_dir or tempfile.gettempdir()))
+        self.call_buffers = CallBufferPool(self.engine, (self.memory, self.gpu_memory))
+        self._queues = weakref.WeakValueDictionary[str, FairQueue]()
+        self._finding_queue = threading.Lock()
+        self.fd_server = FdServer(os.fspath(settings.socket_dir or tempfile.gettempdir()))
         self._closed = threading.Event()
-        threading.Thread(target=self._tidy, args=[settings.idle_seconds], name="feedline-tidy", daemon=True).start()
+        threading.Thread(
+            target=self._expire_idle, args=[settings.idle_seconds], name="feedline-expiry", daemon=True
+        ).start()
 
     def usage(self) -> dict[str, int]:
         """Counts for the heartbeat, which /v1/workers shows."""
@@ -87,22 +89,22 @@ class Station:
             "gpu_memory_allocated": self.engine.gpu.driver.allocated if self.engine.gpu else 0,
         }
 
-    def turn_of(self, caller: str) -> FairQueue:
+    def queue_of(self, caller: str) -> FairQueue:
         """One for all of a caller's Run calls, so that more threads do not get it more than a loader's share."""
-        with self._finding_turn:
-            turn = self._turns.get(caller) or self.engine.workspace().queue
-            assert turn is not None
-            return self._turns.setdefault(caller, turn)
+        with self._finding_queue:
+            queue = self._queues.get(caller) or self.engine.workspace().queue
+            assert queue is not None
+            return self._queues.setdefault(caller, queue)
 
     def close(self) -> None:
         self._closed.set()
-        self.vault.close()
+        self.fd_server.close()
 
-    def _tidy(self, idle_seconds: float) -> None:
+    def _expire_idle(self, idle_seconds: float) -> None:
         most_used = 0
-        while not self._closed.wait(_TIDY_SECONDS):
+        while not self._closed.wait(_EXPIRY_SECONDS):
             self._batch_cache.drop_older(time.monotonic() - _CACHED_SECONDS)
-            self.benches.drop_older(time.monotonic() - min(idle_seconds, _IDLE_BENCH_SECONDS))
+            self.call_buffers.drop_older(time.monotonic() - min(idle_seconds, _IDLE_BUFFER_SECONDS))
             self.versions.unload_idle(time.monotonic() - idle_seconds)
             if (used := self.memory.used) < most_used / 2:
                 _trim_heap()

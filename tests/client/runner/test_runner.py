@@ -27,7 +27,7 @@ from feedline_server.engine.compile.program import task_for
 from feedline_server.engine.core import Engine
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.user.packages import Packages
-from feedline_server.worker.programs.with_inputs import MOST_PROGRAMS, FedPrograms
+from feedline_server.worker.programs.with_inputs import MOST_PROGRAMS, ProgramsWithInputs
 from feedline_server.worker.rpc.service import MAX_RUNS
 from tests import extensions
 from tests.emulation import emulated_gpu
@@ -260,7 +260,7 @@ def test_a_runner_stays_on_its_version_and_in_its_process(client, monkeypatch):
 
 
 def test_programs_are_kept_for_the_latest_kinds_of_input():
-    programs, engine = FedPrograms(CheckedGraph(echo().to_dict()), Roots(), Packages()), Engine(None, 1)
+    programs, engine = ProgramsWithInputs(CheckedGraph(echo().to_dict()), Roots(), Packages()), Engine(None, 1)
 
     def program(number):
         fed = {"data_0": Ragged.from_samples([np.zeros(99)], chr(65 + number))}

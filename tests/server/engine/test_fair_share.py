@@ -1,4 +1,4 @@
-"""Fair turns on the CPU's threads, on those that read, and on a GPU."""
+"""Fair shares on the CPU's threads, on those that read, and on a GPU."""
 
 import concurrent.futures
 import threading
@@ -107,7 +107,7 @@ def test_reads_go_on_while_anothers_storage_hangs():
 
 
 def test_a_consumer_fills_the_gpu_only_while_it_is_alone():
-    launches = fair_share.LaunchTurns(2)
+    launches = fair_share.LaunchLimit(2)
     for consumer in "aaaabb":
         launches.enter(consumer)
     with concurrent.futures.ThreadPoolExecutor(1) as threads:

@@ -44,22 +44,22 @@ def test_each_queue_fills_to_its_depth_and_no_further(depth):
     assert (len(prepared), len(started)) == (3 + sum(depth), 3 + depth.gpu_size)
 
 
-@pytest.mark.parametrize("in_turn", [False, True])
-def test_host_stages_overlap_unless_they_must_take_turns(in_turn):
+@pytest.mark.parametrize("serial", [False, True])
+def test_host_stages_overlap_unless_they_must_take_turns(serial):
     last_has_ended, threads = threading.Event(), []
 
     def prepare(ticket):
         threads.append(threading.current_thread())
         if ticket == 2:
             last_has_ended.set()
-        assert in_turn or last_has_ended.wait(60)
+        assert serial or last_has_ended.wait(60)
         raise feedline.DataError(ticket)
 
-    prefetcher = Prefetcher(Engine(None, 1), QueueDepth(3, 1), None, in_turn)
+    prefetcher = Prefetcher(Engine(None, 1), QueueDepth(3, 1), None, serial)
     for ticket in range(3):
         prefetcher.submit(ticket, lambda ticket=ticket: prepare(ticket))
     assert [prefetcher.take().error.args for _ in range(3)] == [(0,), (1,), (2,)]
-    assert len(set(threads)) == (1 if in_turn else 3)
+    assert len(set(threads)) == (1 if serial else 3)
     prefetcher.stop()
     for thread in threads:
         thread.join()

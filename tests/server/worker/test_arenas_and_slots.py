@@ -69,8 +69,8 @@ def threads():
 
 def slots_for(burst):
     count = queue_depth(QueueDepth(1, 1), False, burst).gpu_size + SPARE_SLOTS
-    vault = type("Vault", (), {"deposit": lambda self, segment: b""})()
-    return count, slots.SlotPool(count, lambda size: Segment(size, 0, None), vault, burst)
+    fd_server = type("FdServer", (), {"deposit": lambda self, segment: b""})()
+    return count, slots.SlotPool(count, lambda size: Segment(size, 0, None), fd_server, burst)
 
 
 @pytest.mark.parametrize("burst", [1, 2, 5])

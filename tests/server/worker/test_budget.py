@@ -13,7 +13,7 @@ from feedline_server.engine.device import Gpu
 from feedline_server.engine.memory.cgroup import memory_limits
 from feedline_server.worker.memory import budget as budgets
 from feedline_server.worker.memory.budget import Account, Budget
-from feedline_server.worker.memory.cost import Footprint
+from feedline_server.worker.memory.cost import BatchSizes
 from feedline_server.worker.sharing.batch_cache import BatchCache
 
 ENTRY = 3 * 4096  # for a batch of 4,400 bytes
@@ -21,16 +21,16 @@ ENTRY = 3 * 4096  # for a batch of 4,400 bytes
 
 @pytest.fixture(autouse=True)
 def _no_patience(monkeypatch):
-    monkeypatch.setattr(budgets, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(budgets, "_WAIT_SECONDS", 0)
 
 
-def test_prefetch_shares_half_of_what_the_floors_leave():
-    budget, accounts, wishes = Budget(1000, "--memory"), [Account() for _ in range(3)], [900, 40, 900]
+def test_prefetch_shares_half_of_what_the_minimums_leave():
+    budget, accounts, demands = Budget(1000, "--memory"), [Account() for _ in range(3)], [900, 40, 900]
     for account in accounts:
         budget.require(account, 100, "it")
     for _ in range(3):
-        for account, wish in zip(accounts, wishes, strict=True):
-            assert budget.hold(account, 100, budget.fair_extra(account, wish))
+        for account, wanted in zip(accounts, demands, strict=True):
+            assert budget.hold(account, 100, budget.fair_extra(account, wanted))
     assert [account.extra for account in accounts] == [155, 40, 155]
     assert not budget.hold(accounts[1], 100, 41)
     for account in accounts:
@@ -59,7 +59,7 @@ class Cached:
 
     def compute(self, start, count=1):
         batch = self.engine.prepare(self.program, task_for([rows := Rows(0, 0, start, count)]))
-        return self.cache.compute((None, rows), batch, Footprint())
+        return self.cache.compute((None, rows), batch, BatchSizes())
 
     def bytes_of(self, entry):
         self.engine.copy(entry.batch, copy := np.zeros(entry.batch.nbytes, np.uint8))

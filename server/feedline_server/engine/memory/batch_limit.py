@@ -11,7 +11,7 @@ def usable_memory() -> int:
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *memory_limits()])
 
 
-class Allowance:
+class BatchLimit:
     """What one batch has claimed of one kind of memory."""
 
     def __init__(self, memory: int, kind: str) -> None:

@@ -1,6 +1,6 @@
 """Keeps a sample that killed one worker from killing the next.
 
-A loader or a runner marks the batches that a lost worker owed it. Each is first made in a taster process. If that dies,
+A loader or a runner marks the batches that a lost worker owed it. Each is first made in a trial process. If that dies,
 the batch fails with the name of the sample, as it would for a damaged file.
 """
 
@@ -25,14 +25,14 @@ from feedline_server.engine.compile.program import Program
 from feedline_server.graph.context import SampleError, Task
 from feedline_server.graph.document import blaming
 from feedline_server.ops.user.packages import Packages
-from feedline_server.worker.isolation.fork_server import Nursery
+from feedline_server.worker.isolation.fork_server import ForkServer
 from feedline_server.worker.isolation.trial_process import (
     GPU_BROKE,
     MOST_LEARNING_SECONDS,
     ask_about_code,
+    run_trials,
     send_program,
     send_task,
-    taste,
 )
 
 log = logging.getLogger("feedline.worker")
@@ -42,16 +42,16 @@ class _InconclusiveError(Exception):
     """Nothing was learnt about the batch."""
 
 
-class Screen:
+class CrashCheck:
     """Make it while the process has no threads, and has not begun to use gRPC or CUDA."""
 
     def __init__(self, roots: Roots, packages: Packages, threads: int | None, device_id: int) -> None:
-        # Numba would do this for the first kernel of each taster, while a trainer waits.
+        # Numba would do this for the first kernel of each trial process, while a trainer waits.
         cpu_target.target_context.refresh()
-        self._nursery = Nursery(functools.partial(taste, roots, packages, threads, device_id))
+        self._fork_server = ForkServer(functools.partial(run_trials, roots, packages, threads, device_id))
         self._packages = packages
         self._lock = threading.Lock()
-        self._taster: Connection | None = None
+        self._process: Connection | None = None
         self._loaded: tuple[weakref.ref[Program], bool] | None = None
 
     def check(self, program: Program, task: Task, suspicion: wire.Suspicion) -> None:
@@ -60,7 +60,7 @@ class Screen:
             return
         try:
             with self._lock:
-                self._examine(program, task, program.on_gpu and suspicion == wire.SUSPICION_DEVICE)
+                self._find_crash(program, task, program.on_gpu and suspicion == wire.SUSPICION_DEVICE)
         except (_InconclusiveError, OSError) as error:
             log.warning("a suspect batch could not be tried in a separate process, and is made here: %s", error)
 
@@ -70,69 +70,69 @@ class Screen:
                 self._packages.require_allowed(op.path)
 
     def learn_code(self, graph: CheckedGraph, snapshot: bytes) -> tuple[bytes, dict[str, str]]:
-        """Have a taster load a new version's user code, and find its types and its files."""
+        """Have a trial process load a new version's user code, and find its types and its files."""
         with self._lock:
-            if self._taster:
-                self._dismiss()
-            self._taster = self._nursery.start()
+            if self._process:
+                self._end_process()
+            self._process = self._fork_server.start()
             try:
                 with contextlib.suppress(EOFError, ConnectionError):
-                    return ask_about_code(self._taster, graph, snapshot)
+                    return ask_about_code(self._process, graph, snapshot)
             finally:
-                status = self._dismiss()
-        fate = f"takes more than {MOST_LEARNING_SECONDS} s" if status == -signal.SIGALRM else _killing(status)
+                status = self._end_process()
+        outcome = f"takes more than {MOST_LEARNING_SECONDS} s" if status == -signal.SIGALRM else _describe_exit(status)
         paths = ", ".join(dict.fromkeys(op.path for op in graph.user_code))
-        raise DataError(f"loading {paths} and trying the first samples {fate}. The worker's log may have more.")
+        raise DataError(f"loading {paths} and trying the first samples {outcome}. The worker's log may have more.")
 
-    def _examine(self, program: Program, task: Task, with_gpu: bool) -> None:
-        if not self._harm(program, task, with_gpu):
+    def _find_crash(self, program: Program, task: Task, with_gpu: bool) -> None:
+        if not self._crash_of(program, task, with_gpu):
             return
         for row in np.sort(np.unique(task.positions, return_index=True)[1]).tolist():
             fed: dict[str, Any] = {value: batch.part(slice(row, row + 1)) for value, batch in task.fed.items()}
-            if harm := self._harm(program, replace(task.part([row]), fed=fed), with_gpu):
+            if crash := self._crash_of(program, replace(task.part([row]), fed=fed), with_gpu):
                 with program.naming_samples(task):
                     remedy = "Do not send it again" if fed else "Repair or remove it, and register the pipeline again"
-                    error = SampleError(row, f"making it {harm}. {remedy}.")
+                    error = SampleError(row, f"making it {crash}. {remedy}.")
                     error.label = "the pipeline"
                     raise error
-        if harm := self._harm(program, task, with_gpu):
+        if crash := self._crash_of(program, task, with_gpu):
             raise DataError(
-                f"making the batch at position {task.positions[0]:,} of epoch {task.epochs[0]} {harm}, though none of "
+                f"making the batch at position {task.positions[0]:,} of epoch {task.epochs[0]} {crash}, though none of "
                 "its samples does so alone. It may need more memory than there is: try a smaller batch."
             )
 
-    def _harm(self, program: Program, task: Task, with_gpu: bool) -> str | None:
+    def _crash_of(self, program: Program, task: Task, with_gpu: bool) -> str | None:
         """What making these rows does to a process, if it does not survive."""
-        if self._taster and self._loaded != (weakref.ref(program), with_gpu):
-            self._dismiss()
-        is_new = self._taster is None
-        taster = self._taster or self._hire(program, with_gpu)
+        if self._process and self._loaded != (weakref.ref(program), with_gpu):
+            self._end_process()
+        is_new = self._process is None
+        process = self._process or self._start_process(program, with_gpu)
         with contextlib.suppress(EOFError, ConnectionError):
-            send_task(taster, task)
+            send_task(process, task)
             return None
-        status = self._dismiss()
+        status = self._end_process()
         if status == 0 and not is_new:  # it had been idle for too long
-            return self._harm(program, task, with_gpu)
+            return self._crash_of(program, task, with_gpu)
         if status in (0, -signal.SIGALRM):
             raise _InconclusiveError("it took too long" if status else "the process failed")
         if status == GPU_BROKE:
             return "breaks a CUDA context"
-        return _killing(status)
+        return _describe_exit(status)
 
-    def _hire(self, program: Program, with_gpu: bool) -> Connection:
-        self._taster, self._loaded = self._nursery.start(), (weakref.ref(program), with_gpu)
+    def _start_process(self, program: Program, with_gpu: bool) -> Connection:
+        self._process, self._loaded = self._fork_server.start(), (weakref.ref(program), with_gpu)
         try:
-            send_program(self._taster, program, with_gpu)
+            send_program(self._process, program, with_gpu)
         except (EOFError, ConnectionError):
-            raise _InconclusiveError(f"the process ended with status {self._dismiss()} as it started") from None
-        return self._taster
+            raise _InconclusiveError(f"the process ended with status {self._end_process()} as it started") from None
+        return self._process
 
-    def _dismiss(self) -> int:
-        assert self._taster is not None
-        self._taster.close()
-        self._taster = None
-        return self._nursery.wait()
+    def _end_process(self) -> int:
+        assert self._process is not None
+        self._process.close()
+        self._process = None
+        return self._fork_server.wait()
 
 
-def _killing(status: int) -> str:
+def _describe_exit(status: int) -> str:
     return f"kills a process ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"

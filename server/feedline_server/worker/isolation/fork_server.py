@@ -19,41 +19,41 @@ log = logging.getLogger("feedline.worker")
 _STATUS = struct.Struct("i")
 
 
-class Nursery:
-    """Runs `main` in one child at a time. Its methods raise OSError if the nursery's own process is gone."""
+class ForkServer:
+    """Runs `main` in one child at a time. Its methods raise OSError if the fork server's own process is gone."""
 
     def __init__(self, main: Callable[[Connection], None]) -> None:
-        self._orders, theirs = socket.socketpair()
+        self._requests, theirs = socket.socketpair()
         with theirs:
             if not os.fork():
-                self._orders.close()
+                self._requests.close()
                 _exit_after(lambda: _serve(theirs, main))
 
     def start(self) -> Connection:
         """Returns the other end of the child's connection. Close that, and call `wait`, before the next start."""
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            socket.send_fds(self._orders, [b"\0"], [theirs.fileno()])
+            socket.send_fds(self._requests, [b"\0"], [theirs.fileno()])
             return Connection(ours.detach())
 
     def wait(self) -> int:
         """The child's exit status, or the negated number of the signal that killed it."""
-        if not (answer := self._orders.recv(_STATUS.size, socket.MSG_WAITALL)):
+        if not (answer := self._requests.recv(_STATUS.size, socket.MSG_WAITALL)):
             raise ChildProcessError("the process that starts them has been killed")
         return _STATUS.unpack(answer)[0]
 
 
-def _serve(orders: socket.socket, main: Callable[[Connection], None]) -> None:
+def _serve(requests: socket.socket, main: Callable[[Connection], None]) -> None:
     # Signals for the worker's process group must leave it able to drain. It ends when the worker's socket closes.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     with contextlib.suppress(ConnectionError):
-        while descriptors := socket.recv_fds(orders, 1, 1)[1]:
+        while descriptors := socket.recv_fds(requests, 1, 1)[1]:
             if not (child := os.fork()):
-                orders.close()
+                requests.close()
                 _exit_after(lambda: main(Connection(descriptors[0])))
             os.close(descriptors[0])
-            orders.sendall(_STATUS.pack(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
+            requests.sendall(_STATUS.pack(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
 
 
 def _exit_after(work: Callable[[], None]) -> NoReturn:

@@ -1,4 +1,4 @@
-"""The process in which a suspect batch is made first, and the messages that it takes. `screen` is the other end.
+"""The process in which a suspect batch is made first, and the messages that it takes. `crash_check` is the other end.
 
 A message is JSON: either a pipeline, which its snapshot follows, or the rows of a batch, which its inputs follow.
 Each is answered with an empty message, if the process is still there to do so.
@@ -41,47 +41,47 @@ _MOST_SECONDS = 60
 MOST_LEARNING_SECONDS = 300
 
 
-def send_program(taster: Connection, program: Program, with_gpu: bool) -> None:
+def send_program(process: Connection, program: Program, with_gpu: bool) -> None:
     """A CUDA context is slow to make. Without one, a GPU's program gets its host stage, which is all that can crash."""
-    order = {"graph": program.graph.document.to_json(), "on_gpu": program.on_gpu, "with_gpu": with_gpu}
-    taster.send_bytes(json.dumps(order).encode())
+    request = {"graph": program.graph.document.to_json(), "on_gpu": program.on_gpu, "with_gpu": with_gpu}
+    process.send_bytes(json.dumps(request).encode())
     snapshot = dump_snapshot([reader.listing for reader in program.graph.readers], compress=False)
-    taster.send_bytes(with_code(snapshot, dump_types(program.graph), {}))
-    send_specs(taster, program)
-    taster.recv_bytes()
+    process.send_bytes(with_code(snapshot, dump_types(program.graph), {}))
+    send_specs(process, program)
+    process.recv_bytes()
 
 
-def ask_about_code(taster: Connection, graph: CheckedGraph, snapshot: bytes) -> tuple[bytes, dict[str, str]]:
+def ask_about_code(process: Connection, graph: CheckedGraph, snapshot: bytes) -> tuple[bytes, dict[str, str]]:
     """Its types, as `dump_types` gives them, and its files' digests. The process ends after this."""
-    taster.send_bytes(json.dumps({"graph": graph.document.to_json(), "learn": True}).encode())
-    taster.send_bytes(snapshot)
-    if isinstance(answer := json.loads(taster.recv_bytes()), list):
+    process.send_bytes(json.dumps({"graph": graph.document.to_json(), "learn": True}).encode())
+    process.send_bytes(snapshot)
+    if isinstance(answer := json.loads(process.recv_bytes()), list):
         raise decode_error(*answer)
     return answer["types"].encode(), answer["files"]
 
 
-def send_task(taster: Connection, task: Task) -> None:
+def send_task(process: Connection, task: Task) -> None:
     rows = {field: getattr(task, field).tolist() for field in ("epochs", "positions", "mask")}
-    taster.send_bytes(json.dumps([task.seed, task.in_listing_order, rows]).encode())
-    send_inputs(taster, task)
-    taster.recv_bytes()
+    process.send_bytes(json.dumps([task.seed, task.in_listing_order, rows]).encode())
+    send_inputs(process, task)
+    process.recv_bytes()
 
 
-def taste(roots: Roots, packages: Packages, threads: int | None, device_id: int, worker: Connection) -> None:
+def run_trials(roots: Roots, packages: Packages, threads: int | None, device_id: int, worker: Connection) -> None:
     """Until the worker closes the connection or has nothing more to try."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # one poisonous sample kills several tasters
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # one poisonous sample kills several of these processes
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # when memory runs out, this goes and the worker stays
     with contextlib.suppress(EOFError, ConnectionError):
-        order = json.loads(worker.recv_bytes())
-        graph = CheckedGraph(order["graph"])
+        request = json.loads(worker.recv_bytes())
+        graph = CheckedGraph(request["graph"])
         attach_dataset(graph, load_snapshot(snapshot := worker.recv_bytes()), roots)
-        if order.get("learn"):
+        if request.get("learn"):
             worker.send_bytes(json.dumps(_findings_or_error(graph, packages, Engine(None, threads))).encode())
             return
         restore_code(graph, packages, snapshot)
-        engine = Engine(Gpu(device_id) if order["with_gpu"] else None, threads)
-        program = Program(graph, order["on_gpu"], receive_specs(worker))
+        engine = Engine(Gpu(device_id) if request["with_gpu"] else None, threads)
+        program = Program(graph, request["on_gpu"], receive_specs(worker))
         worker.send_bytes(b"")
         while worker.poll(_IDLE_SECONDS):
             seed, in_listing_order, rows = json.loads(worker.recv_bytes())

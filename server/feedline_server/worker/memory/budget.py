@@ -1,8 +1,8 @@
 """Divides one kind of a worker's memory. Memory is set aside here before it is allocated.
 
-An account has a floor, which its owner cannot work without, and an extra for prefetch. Floors come first. Extras get
-half of what the floors leave, so loaders that are paused with full queues never hold all that a newcomer could use.
-What remains is lent to caches, which give it back on demand. Every wait has a deadline, so none can be a deadlock.
+An account has a minimum, which its owner cannot work without, and an extra for prefetch. Minimums come first. Extras
+get half of what the minimums leave, so loaders that are paused with full queues never hold all that a newcomer could
+use. What remains is lent to caches, which give it back on demand. Every wait has a deadline, so none can be a deadlock.
 """
 
 import collections
@@ -16,10 +16,10 @@ from feedline.errors import LimitError
 from feedline_server.engine.memory.arenas import Block
 
 # Time for others to shrink their prefetch, and for a loader that has just closed to be cleaned up.
-_PATIENCE_SECONDS = 2.0
+_WAIT_SECONDS = 2.0
 # Cache memory comes back in finalizers, which cannot take a lock to notify anybody.
 _POLL_SECONDS = 0.02
-# A newcomer leaves this share of the other floors free, for batches that are larger than those before them.
+# A newcomer leaves this share of the other minimums free, for batches that are larger than those before them.
 _HEADROOM = 1 / 8
 
 
@@ -34,10 +34,10 @@ def mebibytes(nbytes: float) -> str:
 
 @dataclass(eq=False)
 class Account:
-    floor: int = 0
+    minimum: int = 0
     extra: int = 0
-    wish: int = 0  # the extra that it could use
-    awaited: int = 0  # by how much its floor is waiting to rise
+    wanted: int = 0  # the extra that it could use
+    awaited: int = 0  # by how much its minimum is waiting to rise
 
 
 class Budget:
@@ -54,7 +54,7 @@ class Budget:
         self.revision = 0
         self.flag = flag
         self._accounts: set[Account] = set()
-        self._floors = self._extras = self._lent = 0
+        self._minimums = self._extras = self._lent = 0
         self._returned = collections.deque[int]()
         self._lock = threading.Lock()
 
@@ -63,56 +63,56 @@ class Budget:
         with self._lock:
             return self.limit - self._free()
 
-    def require(self, account: Account, floor: int, what: str, newcomer: bool = False) -> None:
-        """Raise the account's floor, or raise LimitError. `what` is the subject of its message."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+    def require(self, account: Account, minimum: int, what: str, newcomer: bool = False) -> None:
+        """Raise the account's minimum, or raise LimitError. `what` is the subject of its message."""
+        deadline = time.monotonic() + _WAIT_SECONDS
         try:
-            while floor + account.extra <= self.limit:
+            while minimum + account.extra <= self.limit:
                 with self._lock:
-                    headroom = int((self._floors - account.floor) * _HEADROOM) if newcomer else 0
-                    if floor <= account.floor or floor - account.floor + headroom <= self._free():
-                        return self._set(account, floor, account.extra)
-                    account.awaited = floor - account.floor
-                    self._set(account, account.floor, account.extra)
+                    headroom = int((self._minimums - account.minimum) * _HEADROOM) if newcomer else 0
+                    if minimum <= account.minimum or minimum - account.minimum + headroom <= self._free():
+                        return self._set(account, minimum, account.extra)
+                    account.awaited = minimum - account.minimum
+                    self._set(account, account.minimum, account.extra)
                 if not self._reclaim():
                     if time.monotonic() > deadline:
                         break
                     time.sleep(_POLL_SECONDS)
         finally:
             account.awaited = 0
-        taken = self.used - account.floor
-        if floor > self.limit:
+        taken = self.used - account.minimum
+        if minimum > self.limit:
             problem = f"is {mebibytes(self.limit)}. Use a smaller batch"
         else:
             problem = f"of {mebibytes(self.limit)} has {mebibytes(taken)} in use. Close loaders, add a worker"
         raise LimitError(
-            f"{what} needs at least {mebibytes(floor)}, and the worker's budget {problem}, or raise {self.flag}."
+            f"{what} needs at least {mebibytes(minimum)}, and the worker's budget {problem}, or raise {self.flag}."
         )
 
-    def hold(self, account: Account, floor: int, extra: int) -> bool:
+    def hold(self, account: Account, minimum: int, extra: int) -> bool:
         """Change the account if that is possible without waiting, as it always is when both parts shrink."""
         while True:
             with self._lock:
-                more_floor, more_extra = floor - account.floor, extra - account.extra
-                if more_extra > 0 and self._extras + more_extra > self._for_extras(more_floor):
+                more_minimum, more_extra = minimum - account.minimum, extra - account.extra
+                if more_extra > 0 and self._extras + more_extra > self._for_extras(more_minimum):
                     return False
-                if more_floor + more_extra <= self._free():
-                    self._set(account, floor, extra)
+                if more_minimum + more_extra <= self._free():
+                    self._set(account, minimum, extra)
                     return True
             if not self._reclaim():
                 return False
 
-    def fair_extra(self, account: Account, wish: int) -> int:
-        """The most extra that the account should have now. Modest wishes are met, and the rest share equally."""
+    def fair_extra(self, account: Account, wanted: int) -> int:
+        """The most extra that the account should have now. Modest demands are met, and the rest share equally."""
         with self._lock:
-            if wish != account.wish:
-                account.wish = wish
+            if wanted != account.wanted:
+                account.wanted = wanted
                 self.revision += 1
             left = pool = self._for_extras()
-            wishes = sorted((each.wish for each in self._accounts | {account}), reverse=True)
-            while wishes and wishes[-1] * len(wishes) <= left:
-                left -= wishes.pop()
-            fair = min(wish, left // len(wishes)) if wishes else wish
+            demands = sorted((each.wanted for each in self._accounts | {account}), reverse=True)
+            while demands and demands[-1] * len(demands) <= left:
+                left -= demands.pop()
+            fair = min(wanted, left // len(demands)) if demands else wanted
             return min(fair, account.extra + max(0, pool - self._extras))
 
     def close(self, account: Account) -> None:
@@ -134,21 +134,21 @@ class Budget:
         weakref.finalize(made, self._returned.append, nbytes).atexit = False
         return made
 
-    def _set(self, account: Account, floor: int, extra: int) -> None:
+    def _set(self, account: Account, minimum: int, extra: int) -> None:
         self._accounts.add(account)
-        self._floors += floor - account.floor
+        self._minimums += minimum - account.minimum
         self._extras += extra - account.extra
-        account.floor, account.extra = floor, extra
+        account.minimum, account.extra = minimum, extra
         self.revision += 1
 
     def _free(self) -> int:
         while self._returned:
             self._lent -= self._returned.pop()
-        return self.limit - self._floors - self._extras - self._lent
+        return self.limit - self._minimums - self._extras - self._lent
 
-    def _for_extras(self, more_floor: int = 0) -> int:
+    def _for_extras(self, more_minimum: int = 0) -> int:
         awaited = sum(account.awaited for account in self._accounts)
-        return max(0, self.limit - self._floors - more_floor - awaited) // 2
+        return max(0, self.limit - self._minimums - more_minimum - awaited) // 2
 
     def _reclaim(self) -> bool:
         return any(reclaim() for reclaim in self.reclaimers)

@@ -1,7 +1,7 @@
 """The memory that one call works in, and its part of the budgets. docs/guides/inference.md has the sums.
 
-A bench outlasts its call for a while, since fresh pages are slow, and freeing CUDA's stalls all that share the GPU.
-Nothing that a call left on it is ever sent to another.
+Buffers outlast their call for a while, since fresh pages are slow, and freeing CUDA's stalls all that share the GPU.
+Nothing that a call left in them is ever sent to another.
 """
 
 import collections
@@ -24,7 +24,7 @@ from feedline_server.worker.memory.budget import Account, Budget
 _CALL_BYTES = 1 << 20
 # A chunk of 4 MiB may be in Python and again in gRPC, while the next is made.
 _MOST_CHUNK_BYTES = 16 << 20
-# A bench pays for the largest of each part that it has held, so a large one could get a call refused that would fit.
+# Buffers count as the largest of each part that they have held, so large ones could get a call refused that would fit.
 _LARGEST_SHARE_KEPT = 1 / 16
 _MOST_IDLE = 8
 
@@ -52,35 +52,35 @@ class Buffer:
         return host_array(self._block, self._block.address, nbytes)
 
 
-class Bench:
+class CallBuffers:
     """`budgets` are the host's and the GPU's. Call `reserve` before using any of the memory."""
 
     def __init__(self, engine: Engine, budgets: tuple[Budget, Budget]) -> None:
         self.workspace = engine.workspace()._replace(queue=None)
         self.inputs, self.outputs = Buffer(self.workspace.host.make), Buffer(self.workspace.host.make)
         self._on_gpu = engine.gpu is not None
-        self._books = [(budget, Account()) for budget in budgets]
+        self._accounts = [(budget, Account()) for budget in budgets]
         self._paid = Needs()
 
     @property
     def is_small(self) -> bool:
-        return all(account.floor <= budget.limit * _LARGEST_SHARE_KEPT for budget, account in self._books)
+        return all(account.minimum <= budget.limit * _LARGEST_SHARE_KEPT for budget, account in self._accounts)
 
     def reserve(self, needs: Needs) -> None:
         """Raises LimitError if the call can never fit, and BusyError if others are in its way."""
         needs = Needs(*map(max, self._paid, needs))
-        for (budget, account), floor in zip(self._books, self._cost(needs), strict=True):
+        for (budget, account), minimum in zip(self._accounts, self._cost(needs), strict=True):
             try:
-                if floor > account.floor:
-                    budget.require(account, floor, "this call", newcomer=True)
+                if minimum > account.minimum:
+                    budget.require(account, minimum, "this call", newcomer=True)
             except LimitError as error:
-                raise (BusyError if floor <= budget.limit else LimitError)(*error.args) from None
+                raise (BusyError if minimum <= budget.limit else LimitError)(*error.args) from None
         self._paid = needs
 
     def close(self) -> None:
         self.workspace.trim()
         del self.inputs, self.outputs
-        for budget, account in self._books:
+        for budget, account in self._accounts:
             budget.close(account)
 
     def _cost(self, needs: Needs) -> tuple[int, int]:
@@ -89,41 +89,41 @@ class Bench:
         return (host, 2 * needs.kernels) if self._on_gpu else (host + needs.kernels, 0)
 
 
-class Benches:
+class CallBufferPool:
     def __init__(self, engine: Engine, budgets: tuple[Budget, Budget]) -> None:
         self._engine = engine
         self._budgets = budgets
-        self._idle = collections.deque[tuple[float, Bench]]()  # oldest first
+        self._idle = collections.deque[tuple[float, CallBuffers]]()  # oldest first
         self._lock = threading.Lock()
         for budget in budgets:
             budget.reclaimers.insert(0, self.drop_oldest)
 
     @contextlib.contextmanager
-    def using(self) -> Iterator[Bench]:
+    def using(self) -> Iterator[CallBuffers]:
         with self._lock:
-            bench = self._idle.pop()[1] if self._idle else Bench(self._engine, self._budgets)
+            buffers = self._idle.pop()[1] if self._idle else CallBuffers(self._engine, self._budgets)
         try:
-            yield bench
+            yield buffers
         except BaseException:
-            bench.close()
+            buffers.close()
             raise
         with self._lock:
-            if bench.is_small and len(self._idle) < _MOST_IDLE:
-                self._idle.append((time.monotonic(), bench))
+            if buffers.is_small and len(self._idle) < _MOST_IDLE:
+                self._idle.append((time.monotonic(), buffers))
                 return
-        bench.close()
+        buffers.close()
 
     def drop_older(self, moment: float) -> None:
         while self.drop_oldest(moment):
             pass
 
     def drop_oldest(self, idle_before: float = math.inf) -> bool:
-        """Whether there was an idle bench to drop."""
+        """Whether there were idle buffers to drop."""
         with self._lock:
             if not self._idle or self._idle[0][0] >= idle_before:
                 return False
-            bench = self._idle.popleft()[1]
-        bench.close()
+            buffers = self._idle.popleft()[1]
+        buffers.close()
         return True
 
 

@@ -20,7 +20,7 @@ _CUDA_GRAIN = 2 << 20
 _OPERATOR_ROW_BYTES, _DECODER_ROW_BYTES = 256, 8192
 
 
-class Footprint(NamedTuple):
+class BatchSizes(NamedTuple):
     """One batch's bytes."""
 
     host: int = 0  # all that the host stage can take for it
@@ -28,8 +28,8 @@ class Footprint(NamedTuple):
     output: int = 0
     kernel_lanes: int = 0  # how many such batches can be in kernels at once
 
-    def covering(self, other: "Footprint") -> "Footprint":
-        return Footprint(*map(max, self, other))
+    def covering(self, other: "BatchSizes") -> "BatchSizes":
+        return BatchSizes(*map(max, self, other))
 
 
 class Cost(NamedTuple):
@@ -49,7 +49,7 @@ def host_bytes(claimed: int, rows: int, each_row: int) -> int:
 
 
 @dataclass(frozen=True)
-class Tariff:
+class CostModel:
     """What a number of lanes cost. A lane is room for one batch, from the start of its host stage to its delivery."""
 
     depth: QueueDepth
@@ -59,11 +59,11 @@ class Tariff:
     def slots(self, lanes: int) -> int:
         return min(lanes, self.depth.gpu_size) + SPARE_SLOTS
 
-    def slot_bytes(self, size: Footprint) -> int:
+    def slot_bytes(self, size: BatchSizes) -> int:
         nbytes = size.output + size.output // 4
         return nbytes + -nbytes % (_CUDA_GRAIN if self.transport == wire.TRANSPORT_CUDA else mmap.PAGESIZE)
 
-    def cost(self, size: Footprint, lanes: int, in_idle_slots: int = 0) -> Cost:
+    def cost(self, size: BatchSizes, lanes: int, in_idle_slots: int = 0) -> Cost:
         host = _STREAM_BYTES + lanes * size.host
         if self.transport == wire.TRANSPORT_GRPC:
             host += min(2 * size.output, _MOST_CHUNK_BYTES)

@@ -17,7 +17,7 @@ from feedline_server.engine.user_code import restore_code
 from feedline_server.ops.readers.fetch.cache import FileCache, Shelf
 from feedline_server.ops.user.packages import Packages
 from feedline_server.worker.memory.budget import Account, Budget
-from feedline_server.worker.programs.with_inputs import FedPrograms
+from feedline_server.worker.programs.with_inputs import ProgramsWithInputs
 
 # Their graphs and constants count against no budget.
 _MOST_IDLE_VERSIONS = 16
@@ -36,7 +36,7 @@ class _Entry:
     def __init__(self) -> None:
         # Ranks start together: one of them loads the version, and the rest wait.
         self.loading = threading.Lock()
-        self.program: Program | FedPrograms | None = None
+        self.program: Program | ProgramsWithInputs | None = None
         self.account = Account()
         self.users = 0
 
@@ -61,7 +61,7 @@ class Versions:
         return len(self._entries)
 
     @contextlib.contextmanager
-    def using(self, name: str, version: str, digest: str = "") -> Iterator[Program | FedPrograms]:
+    def using(self, name: str, version: str, digest: str = "") -> Iterator[Program | ProgramsWithInputs]:
         """The version stays loaded, and keeps its cached files, for the length of the block."""
         if not (version.isascii() and version.isalnum() and max(len(version), len(digest)) <= _LONGEST_ID):
             raise NotFoundError(f"pipeline '{name}' has no version {version[:_LONGEST_ID]!r}.")
@@ -107,7 +107,7 @@ class Versions:
         if len(self._idle_since) > _MOST_IDLE_VERSIONS:
             self.unload_oldest()
 
-    def _load(self, name: str, version: str, digest: str, account: Account) -> Program | FedPrograms:
+    def _load(self, name: str, version: str, digest: str, account: Account) -> Program | ProgramsWithInputs:
         graph, version = fetch_graph(self._control, name, version, digest)
         snapshot = self._control.request("GET", f"/internal/v1/versions/{version}/snapshot").content
         listings = load_snapshot(snapshot)
@@ -118,5 +118,7 @@ class Versions:
         for reader in graph.readers:
             reader.shelf = Shelf(self._cache, reader.listing.sizes) if self._cache else None
         return (
-            FedPrograms(graph, self._roots, self.packages) if graph.external_sources else Program(graph, self._on_gpu)
+            ProgramsWithInputs(graph, self._roots, self.packages)
+            if graph.external_sources
+            else Program(graph, self._on_gpu)
         )

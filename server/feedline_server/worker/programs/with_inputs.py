@@ -26,7 +26,7 @@ MOST_PROGRAMS = 16
 _Key = tuple[Spec, ...]
 
 
-class FedProgram(Program):
+class ProgramWithInputs(Program):
     @contextlib.contextmanager
     def naming_samples(self, task: Task) -> Iterator[None]:
         try:
@@ -51,7 +51,7 @@ class FedProgram(Program):
         return read
 
 
-class FedPrograms:
+class ProgramsWithInputs:
     """`graph` has its data set and its user code, if it has any."""
 
     def __init__(self, graph: CheckedGraph, roots: Roots, packages: Packages) -> None:
@@ -89,7 +89,7 @@ class FedPrograms:
         load_code(graph, self._packages)
         recall_types(graph, dump_types(self.graph))
         try:
-            return FedProgram(typed_for(graph, engine, fed, task), engine.gpu is not None, fed)
+            return ProgramWithInputs(typed_for(graph, engine, fed, task), engine.gpu is not None, fed)
         except ArgumentError as error:
             kinds = (f"'{op.input_name}' {_described(fed[value])}" for value, op in graph.external_sources.items())
             raise ArgumentError(f"{error} The call gave {', '.join(kinds)}.") from None
@@ -99,10 +99,10 @@ def _described(spec: Spec) -> str:
     return f"as {spec.dtype} with {spec.ndim} axes ({spec.layout or 'no layout'})"
 
 
-def send_specs(taster: Connection, program: Program) -> None:
-    """What a taster needs to build the same program."""
+def send_specs(process: Connection, program: Program) -> None:
+    """What a trial process needs to build the same program."""
     specs = {value: program.specs[value] for value in program.graph.external_sources}
-    taster.send_bytes(json.dumps({value: [s.dtype.name, s.shape, s.layout] for value, s in specs.items()}).encode())
+    process.send_bytes(json.dumps({value: [s.dtype.name, s.shape, s.layout] for value, s in specs.items()}).encode())
 
 
 def receive_specs(worker: Connection) -> dict[str, Spec]:
@@ -110,11 +110,11 @@ def receive_specs(worker: Connection) -> dict[str, Spec]:
     return {value: Spec(np.dtype(dtype), tuple(shape), layout) for value, (dtype, shape, layout) in sent.items()}
 
 
-def send_inputs(taster: Connection, task: Task) -> None:
+def send_inputs(process: Connection, task: Task) -> None:
     for _, batch in sorted(task.fed.items()):
         assert isinstance(batch, Ragged)
-        taster.send_bytes(batch.shapes.tobytes())
-        taster.send_bytes(batch.data.view(np.uint8).data)
+        process.send_bytes(batch.shapes.tobytes())
+        process.send_bytes(batch.data.view(np.uint8).data)
 
 
 def receive_inputs(worker: Connection, program: Program, rows: int) -> dict[str, Ragged]:

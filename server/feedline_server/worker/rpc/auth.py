@@ -13,7 +13,7 @@ from feedline_server.net.access import Access
 _PROBES = f"/{health.SERVICE_NAME}/"
 
 
-class Guard(grpc.ServerInterceptor):
+class TokenInterceptor(grpc.ServerInterceptor):
     def __init__(self, access: Access) -> None:
         self._access = access
 

@@ -23,10 +23,10 @@ from feedline_server.engine.core import Engine
 from feedline_server.engine.prefetch import Job
 from feedline_server.engine.skipping import NoStandInError
 from feedline_server.graph.context import Skipped
-from feedline_server.worker.memory.cost import SPARE_SLOTS, Tariff
+from feedline_server.worker.memory.cost import SPARE_SLOTS, CostModel
 from feedline_server.worker.rpc.producer import Producer
-from feedline_server.worker.state import Station
-from feedline_server.worker.transport.fd_server import Vault
+from feedline_server.worker.state import WorkerState
+from feedline_server.worker.transport.fd_server import FdServer
 from feedline_server.worker.transport.segments import allocator_for
 from feedline_server.worker.transport.slots import Slot, SlotPool
 
@@ -40,8 +40,8 @@ _GPU_DEPTH = QueueDepth(4, 4)
 _Message = TypeVar("_Message", bound=Message)
 
 
-def serve_feed(requests: Iterator[wire.FeedRequest], station: Station) -> Generator[wire.FeedResponse, None, None]:
-    engine, versions, vault = station.engine, station.versions, station.vault
+def serve_feed(requests: Iterator[wire.FeedRequest], state: WorkerState) -> Generator[wire.FeedResponse, None, None]:
+    engine, versions, fd_server = state.engine, state.versions, state.fd_server
     if (first := _expect("open", requests)) is None:
         return
     if len(first.open.transports) > _MOST_TRANSPORTS:
@@ -56,13 +56,13 @@ def serve_feed(requests: Iterator[wire.FeedRequest], station: Station) -> Genera
                 f"pipeline '{first.open.pipeline}' takes inputs from its caller, and a loader sends none. "
                 "Use client.runner."
             )
-        member = stack.enter_context(station.sharing.joining((program, on_error)))
+        member = stack.enter_context(state.sharing.joining((program, on_error)))
         depth = queue_depth(program.graph.document.depth, engine.gpu is not None, engine.burst)
         with contextlib.ExitStack() as probes:
             yield wire.FeedResponse(
                 opened=wire.Opened(
-                    offers=[_offer(kind, engine, vault, probes) for kind in dict.fromkeys(first.open.transports)],
-                    socket_path=vault.socket_path,
+                    offers=[_offer(kind, engine, fd_server, probes) for kind in dict.fromkeys(first.open.transports)],
+                    socket_path=fd_server.socket_path,
                     gpu_uuid=engine.gpu.driver.uuid if engine.gpu else "",
                     credits=depth.total,
                     spare_slots=SPARE_SLOTS,
@@ -71,10 +71,10 @@ def serve_feed(requests: Iterator[wire.FeedRequest], station: Station) -> Genera
             if (second := _expect("start", requests)) is None:
                 return
         transport = second.start.transport
-        slots = SlotPool(depth.gpu_size + SPARE_SLOTS, allocator_for(transport, engine.gpu), vault, engine.burst)
-        tariff = Tariff(depth, engine.gpu is not None, transport)
-        with contextlib.closing(Producer(station, program, member, tariff, slots, on_error)) as producer:
-            yield from _Delivery(first.open.pipeline, producer, program, tariff, slots).answers(requests)
+        slots = SlotPool(depth.gpu_size + SPARE_SLOTS, allocator_for(transport, engine.gpu), fd_server, engine.burst)
+        cost_model = CostModel(depth, engine.gpu is not None, transport)
+        with contextlib.closing(Producer(state, program, member, cost_model, slots, on_error)) as producer:
+            yield from _Delivery(first.open.pipeline, producer, program, cost_model, slots).answers(requests)
 
 
 def parser_of(kind: type[_Message]) -> Callable[[bytes], _Message]:
@@ -110,7 +110,7 @@ def _described(request: wire.FeedRequest) -> str:
     return f"'{kind}'" if (kind := request.WhichOneof("kind")) else "a message that is empty or no FeedRequest"
 
 
-def _offer(transport: wire.Transport, engine: Engine, vault: Vault, probes: contextlib.ExitStack) -> wire.Offer:
+def _offer(transport: wire.Transport, engine: Engine, fd_server: FdServer, probes: contextlib.ExitStack) -> wire.Offer:
     try:
         allocate = allocator_for(transport, engine.gpu)
         if transport == wire.TRANSPORT_GRPC:
@@ -119,17 +119,19 @@ def _offer(transport: wire.Transport, engine: Engine, vault: Vault, probes: cont
     except FeedlineError as error:
         return wire.Offer(transport=transport, refusal=str(error))
     probes.callback(probe.close)
-    return wire.Offer(transport=transport, probe=wire.Segment(size=probe.size, secret=vault.deposit(probe)))
+    return wire.Offer(transport=transport, probe=wire.Segment(size=probe.size, secret=fd_server.deposit(probe)))
 
 
 class _Delivery:
-    def __init__(self, pipeline: str, producer: Producer, program: Program, tariff: Tariff, slots: SlotPool) -> None:
+    def __init__(
+        self, pipeline: str, producer: Producer, program: Program, cost_model: CostModel, slots: SlotPool
+    ) -> None:
         self._pipeline = pipeline
         self._producer = producer
         self._program = program
         self._slots = slots
-        self._depth = tariff.depth
-        self._on_gpu = tariff.on_gpu
+        self._depth = cost_model.depth
+        self._on_gpu = cost_model.on_gpu
         self._delivered_at = 0.0  # or when the first batch was asked for
         self._fault: Exception | None = None
 

@@ -18,12 +18,12 @@ from feedline_server.engine.compile.program import Prepared, Program, task_for
 from feedline_server.engine.fair_share import FairQueue
 from feedline_server.engine.prefetch import explained
 from feedline_server.graph.context import Task
-from feedline_server.worker.memory.call_buffers import Bench, Needs
+from feedline_server.worker.memory.call_buffers import CallBuffers, Needs
 from feedline_server.worker.memory.cost import host_bytes, row_bytes
-from feedline_server.worker.programs.with_inputs import FedPrograms
+from feedline_server.worker.programs.with_inputs import ProgramsWithInputs
 from feedline_server.worker.rpc.feed import MAX_COUNTER
-from feedline_server.worker.rpc.run_inputs import Intake
-from feedline_server.worker.state import Station
+from feedline_server.worker.rpc.run_inputs import RunInputs
+from feedline_server.worker.state import WorkerState
 
 _ACCEPTED = wire.RunResponse(accepted=wire.Accepted()).SerializeToString()
 
@@ -31,8 +31,8 @@ _ACCEPTED = wire.RunResponse(accepted=wire.Accepted()).SerializeToString()
 Requests = Iterator[wire.RunRequest | np.ndarray]
 
 
-def serve_run(requests: Requests, station: Station, caller: str, chunk_bytes: int) -> Generator[bytes, None, None]:
-    """Yields serialized responses. The calls of one `caller` share one turn on the threads and the GPU."""
+def serve_run(requests: Requests, state: WorkerState, caller: str, chunk_bytes: int) -> Generator[bytes, None, None]:
+    """Yields serialized responses. The calls of one `caller` have one share of the threads and the GPU."""
     with contextlib.suppress(grpc.RpcError):  # the caller has gone
         first = next(requests, None)
         if not (isinstance(first, wire.RunRequest) and first.HasField("call")):
@@ -40,43 +40,43 @@ def serve_run(requests: Requests, station: Station, caller: str, chunk_bytes: in
         call = first.call
         if call.suspicion not in wire.Suspicion.values():
             raise ArgumentError(f"the worker does not know suspicion {call.suspicion}.")
-        with station.versions.using(check_pipeline_name(call.pipeline), call.version, call.digest) as programs:
-            if not isinstance(programs, FedPrograms):
+        with state.versions.using(check_pipeline_name(call.pipeline), call.version, call.digest) as programs:
+            if not isinstance(programs, ProgramsWithInputs):
                 raise ArgumentError(f"pipeline '{call.pipeline}' takes no inputs. Read it with Feed, as a loader does.")
-            run = _Run(call, programs, station, station.turn_of(caller))
-            with station.benches.using() as bench:
-                run.reserve(bench)
+            run = _Run(call, programs, state, state.queue_of(caller))
+            with state.call_buffers.using() as buffers:
+                run.reserve(buffers)
                 yield _ACCEPTED
                 try:
-                    batch, outputs = run.answer(IncomingChunks(requests), bench)
+                    batch, outputs = run.answer(IncomingChunks(requests), buffers)
                 except Exception as error:
                     if not isinstance(error, grpc.RpcError):
-                        station.tally.add_failure(call.pipeline)
+                        state.totals.add_failure(call.pipeline)
                     raise explained(error) from None
-                station.tally.add_batch(call.pipeline, batch)
+                state.totals.add_batch(call.pipeline, batch)
                 yield wire.RunResponse(batch=batch).SerializeToString()
                 yield from encode_chunks(outputs, chunk_bytes)
 
 
 class _Run:
-    def __init__(self, call: wire.Call, programs: FedPrograms, station: Station, turn: FairQueue) -> None:
-        self._intake = Intake(programs.graph, call.inputs)
-        self._rows = _rows_of(call, self._intake.rows, programs.graph)
+    def __init__(self, call: wire.Call, programs: ProgramsWithInputs, state: WorkerState, queue: FairQueue) -> None:
+        self._inputs = RunInputs(programs.graph, call.inputs)
+        self._rows = _rows_of(call, self._inputs.rows, programs.graph)
         self._suspicion = call.suspicion
         self._programs = programs
-        self._station = station
-        self._turn = turn
+        self._state = state
+        self._queue = queue
 
-    def reserve(self, bench: Bench) -> None:
-        bench.reserve(Needs(self._intake.nbytes, self._intake.table_bytes))
+    def reserve(self, buffers: CallBuffers) -> None:
+        buffers.reserve(Needs(self._inputs.nbytes, self._inputs.table_bytes))
 
-    def answer(self, chunks: IncomingChunks, bench: Bench) -> tuple[wire.Batch, list[np.ndarray]]:
+    def answer(self, chunks: IncomingChunks, buffers: CallBuffers) -> tuple[wire.Batch, list[np.ndarray]]:
         """The batch, and each output's bytes. Its working memory is free again on return."""
-        fed = self._intake.receive(chunks, bench.inputs.room_for(self._intake.nbytes))
+        fed = self._inputs.receive(chunks, buffers.inputs.room_for(self._inputs.nbytes))
         task = replace(task_for([self._rows]), fed=fed)
-        program = self._programs.program_for(task, self._station.engine)
-        batch = self._prepare(program, task, bench)
-        self._compute(batch, destination := bench.outputs.room_for(batch.nbytes))
+        program = self._programs.program_for(task, self._state.engine)
+        batch = self._prepare(program, task, buffers)
+        self._compute(batch, destination := buffers.outputs.room_for(batch.nbytes))
         answer = wire.Batch(indices=program.indices(batch.task).tobytes(), mask=batch.task.mask.tobytes())
         for _, output, _ in batch.places:
             shapes = output.shapes
@@ -87,26 +87,26 @@ class _Run:
         # Without the gaps between them, which hold what other calls left there.
         return answer, [destination[offset:][: output.nbytes] for _, output, offset in batch.places]
 
-    def _prepare(self, program: Program, task: Task, bench: Bench) -> Prepared:
-        engine, intake, each_row = self._station.engine, self._intake, row_bytes(program)
+    def _prepare(self, program: Program, task: Task, buffers: CallBuffers) -> Prepared:
+        engine, inputs, each_row = self._state.engine, self._inputs, row_bytes(program)
 
         def reserve(claimed: int) -> None:
-            bench.reserve(Needs(host=intake.table_bytes + host_bytes(claimed, intake.rows, each_row)))
+            buffers.reserve(Needs(host=inputs.table_bytes + host_bytes(claimed, inputs.rows, each_row)))
 
         reserve(0)
-        self._station.screen(program, task, self._suspicion)
-        batch = engine.prepare(program, task, bench.workspace._replace(queue=self._turn), reserve)
-        uploads = intake.nbytes if engine.gpu else 0
-        bench.reserve(Needs(kernels=batch.kernel_bytes + uploads, outputs=batch.nbytes))
+        self._state.check_batch(program, task, self._suspicion)
+        batch = engine.prepare(program, task, buffers.workspace._replace(queue=self._queue), reserve)
+        uploads = inputs.nbytes if engine.gpu else 0
+        buffers.reserve(Needs(kernels=batch.kernel_bytes + uploads, outputs=batch.nbytes))
         return batch
 
     def _compute(self, batch: Prepared, destination: np.ndarray) -> None:
         with contextlib.ExitStack() as stack:
-            if turns := self._station.launch_turns:
-                turns.enter(self._turn)
-                stack.callback(turns.leave, self._turn)
+            if launch_limit := self._state.launch_limit:
+                launch_limit.enter(self._queue)
+                stack.callback(launch_limit.leave, self._queue)
             with batch.program.naming_samples(batch.task):
-                self._station.engine.start(batch, destination).wait()
+                self._state.engine.start(batch, destination).wait()
 
 
 def _rows_of(call: wire.Call, count: int, graph: CheckedGraph) -> Rows:

@@ -24,7 +24,7 @@ class _Declared(NamedTuple):
     offset: int  # of its samples, in the call's memory
 
 
-class Intake:
+class RunInputs:
     """Raises unless the inputs suit the graph's sources.
 
     Attributes:

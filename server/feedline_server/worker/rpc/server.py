@@ -11,7 +11,7 @@ from feedline.v1 import worker_pb2 as wire
 from feedline_server.net.access import Access
 from feedline_server.net.addresses import host_and_port, listen
 from feedline_server.net.tls import ServerTls
-from feedline_server.worker.rpc.auth import Guard
+from feedline_server.worker.rpc.auth import TokenInterceptor
 from feedline_server.worker.rpc.service import MAX_LOADERS, MAX_RUNS, WorkerService
 
 _SERVICE = wire.DESCRIPTOR.services_by_name["WorkerService"].full_name
@@ -46,7 +46,7 @@ class GrpcServer:
         calls = concurrent.futures.ThreadPoolExecutor(_CALL_THREADS, "feedline-call")
         self._server = grpc.server(
             calls,
-            interceptors=[Guard(access)],
+            interceptors=[TokenInterceptor(access)],
             options=list(_GRPC_OPTIONS.items()),
             maximum_concurrent_rpcs=_CALL_THREADS,
         )

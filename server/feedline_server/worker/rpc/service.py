@@ -17,8 +17,8 @@ from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.cpu import usable_cores
 from feedline_server.worker.rpc.feed import parser_of, serve_feed
 from feedline_server.worker.rpc.run import Requests, serve_run
-from feedline_server.worker.state import Station
-from feedline_server.worker.stats.streams import StreamTraffic
+from feedline_server.worker.state import WorkerState
+from feedline_server.worker.stats.streams import StreamStats
 from feedline_server.worker.stats.trainers import Trainer, trainers_of
 
 log = logging.getLogger("feedline.worker")
@@ -35,10 +35,10 @@ _MAX_DETAILS = 800
 class WorkerService:
     """Set `leaving` to turn new callers away and tell the others to move. `gpu_fault` is set once the GPU is lost."""
 
-    def __init__(self, station: Station) -> None:
-        self._station = station
+    def __init__(self, state: WorkerState) -> None:
+        self._state = state
         self._counting = threading.Lock()
-        self._streams: set[StreamTraffic] = set()
+        self._streams: set[StreamStats] = set()
         self._runs = 0
         self._run_ended_at = -math.inf
         self.leaving = False
@@ -75,29 +75,29 @@ class WorkerService:
     def Feed(self, requests: Iterator[wire.FeedRequest], context: grpc.ServicerContext) -> Iterator[wire.FeedResponse]:
         with (
             _reporting_errors(context),
-            self._admitted() as traffic,
-            self._minding_the_gpu(),
-            contextlib.closing(serve_feed(traffic.watching(requests), self._station)) as responses,
+            self._counted_as_a_loader() as stats,
+            self._checking_gpu_errors(),
+            contextlib.closing(serve_feed(stats.watching(requests), self._state)) as responses,
         ):
             for response in responses:
                 if response.failure.type == DeviceError.__name__:
                     self._require_gpu(response.failure.message)
                 if self.leaving and response.HasField("batch"):
                     response.batch.leaving = True
-                traffic.sending(response)
+                stats.sending(response)
                 yield response
 
     def _read_serialized(self, request: wire.ReadRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
         with _reporting_errors(context):
-            memory, end = self._station.vault.readable(request.secret), request.offset + request.size
+            memory, end = self._state.fd_server.readable(request.secret), request.offset + request.size
             if end > len(memory):
                 raise ArgumentError(f"the range ends at byte {end:,}, and the segment at {len(memory):,}.")
             for start in range(request.offset, end, _CHUNK_BYTES):
                 yield encode_chunk(memory[start : min(start + _CHUNK_BYTES, end)])
 
     def _run_serialized(self, requests: Requests, context: grpc.ServicerContext) -> Iterator[bytes]:
-        with _reporting_errors(context), self._counted_as_a_run(), self._minding_the_gpu():
-            yield from serve_run(requests, self._station, context.peer(), _CHUNK_BYTES)
+        with _reporting_errors(context), self._counted_as_a_run(), self._checking_gpu_errors():
+            yield from serve_run(requests, self._state, context.peer(), _CHUNK_BYTES)
 
     @contextlib.contextmanager
     def _counted_as_a_run(self) -> Iterator[None]:
@@ -117,21 +117,21 @@ class WorkerService:
                 self._runs -= 1
 
     @contextlib.contextmanager
-    def _admitted(self) -> Iterator[StreamTraffic]:
+    def _counted_as_a_loader(self) -> Iterator[StreamStats]:
         with self._counting:
             if self.leaving:
                 raise UnavailableError("the worker is stopping, and takes no new loader.")
             if self.loaders >= MAX_LOADERS:
                 raise LimitError(f"the worker already serves {MAX_LOADERS} loaders. Close some, or add a worker.")
-            self._streams.add(traffic := StreamTraffic(self._station.tally))
+            self._streams.add(stats := StreamStats(self._state.totals))
         try:
-            yield traffic
+            yield stats
         finally:
-            self._streams.remove(traffic)
-            _log_end(traffic)
+            self._streams.remove(stats)
+            _log_end(stats)
 
     @contextlib.contextmanager
-    def _minding_the_gpu(self) -> Iterator[None]:
+    def _checking_gpu_errors(self) -> Iterator[None]:
         try:
             yield
         except DeviceError as error:
@@ -140,12 +140,12 @@ class WorkerService:
 
     def _require_gpu(self, error: str) -> None:
         """After some errors every later call fails too, until the process ends. Others pass."""
-        if (gpu := self._station.engine.gpu) and gpu.driver.is_broken():
+        if (gpu := self._state.engine.gpu) and gpu.driver.is_broken():
             self.leaving, self.gpu_fault = True, self.gpu_fault or error
             raise BrokenGpuError(f"the worker's CUDA context is broken, and the worker exits: {self.gpu_fault}")
 
 
-def _log_end(stream: StreamTraffic) -> None:
+def _log_end(stream: StreamStats) -> None:
     for trainer in trainers_of([stream]):
         facts = {key: getattr(trainer, key) for key in ("pipeline", "version", "host", "rank", "transport")}
         facts |= {"loader": trainer.id, "batches": stream.delivered}

@@ -18,7 +18,7 @@ from feedline_server.engine.compile.program import Computed, Prepared
 from feedline_server.engine.core import Engine
 from feedline_server.engine.memory.arenas import Block
 from feedline_server.worker.memory.budget import Budget
-from feedline_server.worker.memory.cost import Footprint
+from feedline_server.worker.memory.cost import BatchSizes
 
 # Each is a mapping, of which Linux allows a process 65,530 by default.
 _MOST_ENTRIES = 4096
@@ -29,7 +29,7 @@ Key = tuple[object, Rows]  # a group of batches that go together, and one of the
 
 class Entry(NamedTuple):
     batch: Computed
-    footprint: Footprint  # of computing it
+    sizes: BatchSizes  # of computing it
     stored_at: float
 
 
@@ -45,13 +45,13 @@ class BatchCache:
     def get(self, key: Key) -> Entry | None:
         return self._entries.get(key)
 
-    def compute(self, key: Key, batch: Prepared, footprint: Footprint) -> Entry | None:
+    def compute(self, key: Key, batch: Prepared, sizes: BatchSizes) -> Entry | None:
         """Run the batch's kernels into a new entry. None, with nothing run, if there is no room."""
         nbytes = batch.nbytes + _described_bytes(batch)
         if not (block := self._block(nbytes + -nbytes % mmap.PAGESIZE)):
             return None
         try:
-            entry = Entry(self._engine.compute(batch, block), footprint, time.monotonic())
+            entry = Entry(self._engine.compute(batch, block), sizes, time.monotonic())
         except BaseException:
             with self._lock:
                 self.nbytes -= block.nbytes

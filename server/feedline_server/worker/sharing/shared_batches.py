@@ -18,86 +18,86 @@ from dataclasses import dataclass, field
 
 from feedline._core.order import Rows
 from feedline_server.engine.compile.program import Prepared
-from feedline_server.worker.memory.cost import Footprint
+from feedline_server.worker.memory.cost import BatchSizes
 from feedline_server.worker.sharing.batch_cache import BatchCache, Entry, Key
 
 _REMEMBERED_FOR_EACH_MEMBER = 512
 
 # Runs a batch's host stage. It is told whether the kernels will follow on the same thread.
-Prepare = Callable[[bool], tuple[Prepared, Footprint]]
+Prepare = Callable[[bool], tuple[Prepared, BatchSizes]]
 
 
 @dataclass(eq=False)
 class Member:
     """A loader, among those of its version."""
 
-    circle: "_Circle"
-    companions: set["Member"] = field(default_factory=set)
+    group: "_Group"
+    peers: set["Member"] = field(default_factory=set)
     passed_bytes: int = 0  # stored for it since it last asked for a batch that another had
 
 
-class _Circle:
+class _Group:
     def __init__(self) -> None:
         self.members: set[Member] = set()
         self.undecided: set[Member] = set()
-        self.latecomer = Member(self)  # stands for those who have yet to join
-        self._askers = collections.OrderedDict[Rows, tuple[Member, ...]]()
+        self.future_member = Member(self)  # stands for those who have yet to join
+        self._requesters = collections.OrderedDict[Rows, tuple[Member, ...]]()
 
     def note(self, member: Member, rows: Rows) -> set[Member]:
         """Record a request, and return those who are likely to make it later."""
         self.undecided.discard(member)
-        askers = self._askers.pop(rows, ())
-        if member in askers:
-            askers = ()  # another pass over the same batches has begun
-        for other in self.members.intersection(askers):
-            other.companions.add(member)
-            member.companions.add(other)
+        requesters = self._requesters.pop(rows, ())
+        if member in requesters:
+            requesters = ()  # another pass over the same batches has begun
+        for other in self.members.intersection(requesters):
+            other.peers.add(member)
+            member.peers.add(other)
             member.passed_bytes = 0
-        self._askers[rows] = (*self.members.intersection(askers), member)
-        while len(self._askers) > _REMEMBERED_FOR_EACH_MEMBER * len(self.members):
-            self._askers.popitem(last=False)
-        return (member.companions | self.undecided | ({self.latecomer} if askers else set())).difference(askers)
+        self._requesters[rows] = (*self.members.intersection(requesters), member)
+        while len(self._requesters) > _REMEMBERED_FOR_EACH_MEMBER * len(self.members):
+            self._requesters.popitem(last=False)
+        return (member.peers | self.undecided | ({self.future_member} if requesters else set())).difference(requesters)
 
 
 class Sharing:
     def __init__(self, cache: BatchCache) -> None:
         self.computed = self.hits = 0
         self._cache = cache
-        self._circles: dict[Hashable, _Circle] = {}
+        self._groups: dict[Hashable, _Group] = {}
         self._in_flight: dict[Key, Future[Entry | None]] = {}
         self._lock = threading.Lock()
 
     @property
     def loaders(self) -> int:
         with self._lock:
-            return sum(len(circle.members) for circle in self._circles.values())
+            return sum(len(group.members) for group in self._groups.values())
 
     @contextlib.contextmanager
-    def joining(self, group: Hashable) -> Iterator[Member]:
+    def joining(self, name: Hashable) -> Iterator[Member]:
         """A group is the loaders that get the same batch for the same rows. Its batches go with its last loader."""
         with self._lock:
-            member = Member(circle := self._circles.setdefault(group, _Circle()))
-            circle.members.add(member)
-            circle.undecided.add(member)
-            circle.latecomer.passed_bytes = 0
+            member = Member(group := self._groups.setdefault(name, _Group()))
+            group.members.add(member)
+            group.undecided.add(member)
+            group.future_member.passed_bytes = 0
         try:
             yield member
         finally:
             with self._lock:
-                circle.members.remove(member)
-                circle.undecided.discard(member)
-                while member.companions:
-                    member.companions.pop().companions.remove(member)
-                if was_last := not circle.members:
-                    del self._circles[group]
+                group.members.remove(member)
+                group.undecided.discard(member)
+                while member.peers:
+                    member.peers.pop().peers.remove(member)
+                if was_last := not group.members:
+                    del self._groups[name]
             if was_last:
-                self._cache.drop_group(circle)
+                self._cache.drop_group(group)
 
     def obtain(self, member: Member, rows: Rows, prepare: Prepare) -> Entry | Prepared:
         """The batch, finished in the cache or else prepared for this member alone."""
-        key = member.circle, rows
+        key = member.group, rows
         with self._lock:
-            later = [each for each in member.circle.note(member, rows) if each.passed_bytes < self._cache.capacity]
+            later = [each for each in member.group.note(member, rows) if each.passed_bytes < self._cache.capacity]
             entry, flight = self._cache.get(key), self._in_flight.get(key)
             if leads := bool(later) and not (entry or flight):
                 self._in_flight[key] = Future()
@@ -114,8 +114,8 @@ class Sharing:
     def _lead(self, key: Key, prepare: Prepare, later: list[Member]) -> Entry | Prepared:
         entry = None
         try:
-            batch, footprint = self._prepared(prepare, True)
-            entry = self._cache.compute(key, batch, footprint)
+            batch, sizes = self._prepared(prepare, True)
+            entry = self._cache.compute(key, batch, sizes)
             return entry or batch
         finally:
             with self._lock:
@@ -123,7 +123,7 @@ class Sharing:
                     each.passed_bytes += entry.batch.block.nbytes if entry else 0
                 self._in_flight.pop(key).set_result(entry)
 
-    def _prepared(self, prepare: Prepare, shared: bool) -> tuple[Prepared, Footprint]:
+    def _prepared(self, prepare: Prepare, shared: bool) -> tuple[Prepared, BatchSizes]:
         prepared = prepare(shared)
         with self._lock:
             self.computed += 1

@@ -4,10 +4,10 @@ import time
 from collections.abc import Iterator
 
 from feedline.v1 import worker_pb2 as wire
-from feedline_server.worker.stats.totals import Tally
+from feedline_server.worker.stats.totals import Totals
 
 
-class StreamTraffic:
+class StreamStats:
     """Requests and responses pass on different threads, so each counter has one writer.
 
     Attributes:
@@ -15,12 +15,12 @@ class StreamTraffic:
         reported: Its latest report, and when that came.
     """
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, totals: Totals) -> None:
         self.active_at = time.monotonic()
         self.opened = wire.Open()
         self.transport: wire.Transport = wire.TRANSPORT_UNSPECIFIED
         self.reported: tuple[wire.Report, float] | None = None
-        self._tally = tally
+        self._totals = totals
         self._spare_slots = self.delivered = self._released = 0
         self._asked = self._withdrawn = self._answered = -1  # the latest ticket of each kind
 
@@ -53,11 +53,11 @@ class StreamTraffic:
         match response.WhichOneof("kind"):
             case "opened":
                 self._spare_slots = response.opened.spare_slots
-                self._tally.expect(self.opened.pipeline)
+                self._totals.expect(self.opened.pipeline)
             case "batch":
                 self._answered = response.batch.ticket
                 self.delivered += 1
-                self._tally.add_batch(self.opened.pipeline, response.batch)
+                self._totals.add_batch(self.opened.pipeline, response.batch)
             case "failure":
                 self._answered = response.failure.ticket
-                self._tally.add_failure(self.opened.pipeline)
+                self._totals.add_failure(self.opened.pipeline)

@@ -13,7 +13,7 @@ _FORGET_SECONDS = 3600
 
 
 @dataclass
-class Totals:
+class PipelineTotals:
     batches: int = 0
     samples: int = 0
     nbytes: int = 0
@@ -23,13 +23,13 @@ class Totals:
     touched_at: float = 0.0
 
 
-class Tally:
+class Totals:
     """`gpu_seconds` is the time in which kernels filled the GPU, if each loader's lanes together would."""
 
     def __init__(self) -> None:
         self.gpu_seconds = 0.0
         self._lock = threading.Lock()
-        self._totals: dict[str, Totals] = {}
+        self._by_name: dict[str, PipelineTotals] = {}
 
     def expect(self, pipeline: str) -> None:
         """Start its counters at 0, or Prometheus would not see their first rise."""
@@ -53,18 +53,18 @@ class Tally:
         with self._lock:
             self._of(pipeline).failures += 1
 
-    def by_pipeline(self) -> dict[str, Totals]:
+    def by_pipeline(self) -> dict[str, PipelineTotals]:
         with self._lock:
             self._forget_old()
-            return copy.deepcopy(self._totals)
+            return copy.deepcopy(self._by_name)
 
-    def _of(self, pipeline: str) -> Totals:
-        if pipeline not in self._totals:
+    def _of(self, pipeline: str) -> PipelineTotals:
+        if pipeline not in self._by_name:
             self._forget_old()
-            self._totals[pipeline] = Totals()
-        self._totals[pipeline].touched_at = time.monotonic()
-        return self._totals[pipeline]
+            self._by_name[pipeline] = PipelineTotals()
+        self._by_name[pipeline].touched_at = time.monotonic()
+        return self._by_name[pipeline]
 
     def _forget_old(self) -> None:
         oldest = time.monotonic() - _FORGET_SECONDS
-        self._totals = {name: totals for name, totals in self._totals.items() if totals.touched_at > oldest}
+        self._by_name = {name: totals for name, totals in self._by_name.items() if totals.touched_at > oldest}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from feedline._fetch.bottleneck import ADVICE
 from feedline._transport.receivers import TRANSPORTS
-from feedline_server.worker.stats.streams import StreamTraffic
+from feedline_server.worker.stats.streams import StreamStats
 
 # A report comes with a fetch, so a trainer that takes no batch sends none. Its last one holds for a few of its windows.
 _FRESH_SECONDS = 10.0
@@ -39,7 +39,7 @@ class Trainer:
     stale: bool = False
 
 
-def trainers_of(streams: Iterable[StreamTraffic]) -> list[Trainer]:
+def trainers_of(streams: Iterable[StreamStats]) -> list[Trainer]:
     return [trainer for stream in streams if (trainer := _trainer_of(stream))]
 
 
@@ -49,7 +49,7 @@ def starvation(trainers: Sequence[Trainer]) -> float:
     return max((trainer.wait_share for trainer in helped), default=0.0)
 
 
-def _trainer_of(stream: StreamTraffic) -> Trainer | None:
+def _trainer_of(stream: StreamStats) -> Trainer | None:
     if not stream.reported:
         return None
     # Whoever may read can send any report, and the control plane must still accept the heartbeat that carries it.

@@ -24,7 +24,7 @@ _SECRET_BYTES = 16
 _CLAIM_SECONDS = 10
 
 
-class Vault:
+class FdServer:
     def __init__(self, socket_dir: str) -> None:
         self.socket_path = os.path.join(os.path.abspath(socket_dir), new_socket_name())
         self._segments: dict[bytes, Segment] = {}
@@ -37,7 +37,7 @@ class Vault:
             raise ArgumentError(
                 f"cannot make a socket in {socket_dir}: {error.strerror or error}. Pass another --socket-dir."
             ) from None
-        threading.Thread(target=self._server.serve_forever, args=[0.2], name="feedline-vault", daemon=True).start()
+        threading.Thread(target=self._server.serve_forever, args=[0.2], name="feedline-fd-server", daemon=True).start()
 
     def deposit(self, segment: Segment) -> bytes:
         """Return the segment's secret, which holds until the segment is closed."""

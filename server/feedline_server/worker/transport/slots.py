@@ -16,7 +16,7 @@ import numpy as np
 
 from feedline.errors import ArgumentError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
-from feedline_server.worker.transport.fd_server import Vault
+from feedline_server.worker.transport.fd_server import FdServer
 from feedline_server.worker.transport.segments import Allocator, Segment
 
 # A loader that keeps more slots than it was offered is served after this long, instead of never.
@@ -36,10 +36,10 @@ class Slot:
 
 
 class SlotPool:
-    def __init__(self, count: int, allocate: Allocator, vault: Vault, burst: int = 1) -> None:
+    def __init__(self, count: int, allocate: Allocator, fd_server: FdServer, burst: int = 1) -> None:
         self._most_delivered = count - burst
         self._allocate = allocate
-        self._vault = vault
+        self._fd_server = fd_server
         self._slots = [Slot(number) for number in range(count)]
         self._free = self._slots[::-1]
         self._allowed = count
@@ -115,7 +115,9 @@ class SlotPool:
             nbytes += nbytes // 4  # batches of this stream differ in size, so leave room for the next
         self._empty(slot)
         slot.segment = segment = self._allocate(max(nbytes, mmap.PAGESIZE))
-        slot.handle = wire.Segment(id=next(self._segment_ids), size=segment.size, secret=self._vault.deposit(segment))
+        slot.handle = wire.Segment(
+            id=next(self._segment_ids), size=segment.size, secret=self._fd_server.deposit(segment)
+        )
 
     @staticmethod
     def _empty(slot: Slot) -> None:
