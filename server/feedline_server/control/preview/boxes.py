@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline_server.control.preview.labels import class_name
-from feedline_server.control.preview.lineage import Output, Step
+from feedline_server.control.preview.lineage import Output, Producer
 
 _MOST_BOXES = 100
 _MOST_ROWS = 1 << 18
@@ -60,13 +60,13 @@ def find_boxes(
     return boxes
 
 
-def _origin(output: Output) -> Step | None:
+def _origin(output: Output) -> Producer | None:
     """The operator that says in which form the boxes are."""
-    step = output.nearest(*_BOX_OUTPUTS, *_REORDERING)
-    return step if step and _BOX_OUTPUTS.get(step.name) == step.output else None
+    producer = output.nearest(*_BOX_OUTPUTS, *_REORDERING)
+    return producer if producer and _BOX_OUTPUTS.get(producer.name) == producer.output else None
 
 
-def _corners(origin: Step | None, table: np.ndarray) -> np.ndarray:
+def _corners(origin: Producer | None, table: np.ndarray) -> np.ndarray:
     if origin and hasattr(origin.op, "ltrb"):
         layout = getattr(origin.op, "bbox_layout", None) or ("xyXY" if origin.op.ltrb else "xyWH")
     else:
@@ -76,7 +76,7 @@ def _corners(origin: Step | None, table: np.ndarray) -> np.ndarray:
     return np.hstack([near, near + far if sized else far])
 
 
-def _decoded(encoder: Step, table: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
+def _decoded(encoder: Producer, table: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
     """Undoes box_encoder, with NaN for the anchors that have no box."""
     near, far = np.hsplit(np.reshape(encoder.op.anchors, (-1, 4)), 2)
     middles, extents = (near + far) / 2, far - near

@@ -20,7 +20,7 @@ _SOURCES = {"random_bbox_crop": {2: 0, 3: 1}, "box_encoder": {0: 0, 1: 1}, "deco
 _RENUMBERING = ("math.", "lookup_table", "python_function", "custom_operator")
 
 
-class Step(NamedTuple):
+class Producer(NamedTuple):
     op: Any  # an Operator, with its arguments as attributes
     output: int
 
@@ -36,52 +36,52 @@ class Output:
     dtype: np.dtype
     layout: str
     extents: Sequence[int | None]  # None for one that differs between samples
-    steps: Sequence[Step]  # the operators that its data has been through, the last first
+    lineage: Sequence[Producer]  # the operators that its data has been through, the last first
     classes: Sequence[str]  # what its numbers stand for, if that is known
 
-    def nearest(self, *prefixes: str) -> Step | None:
+    def nearest(self, *prefixes: str) -> Producer | None:
         """The last operator whose name starts with one of these."""
-        return _nearest(self.steps, prefixes)
+        return _nearest(self.lineage, prefixes)
 
 
 def trace_outputs(graph: CheckedGraph, description: Mapping[str, Any]) -> list[Output]:
-    producers = {value: Step(op, place) for op in graph.operators for place, value in enumerate(op.node.outputs)}
+    producers = {value: Producer(op, place) for op in graph.operators for place, value in enumerate(op.node.outputs)}
     outputs = []
     for position, told in enumerate(description["outputs"][:_MOST_OUTPUTS]):
-        steps = _steps_to(graph.document.outputs[position], producers)
-        classes = _classes(steps, graph, description)
+        lineage = _lineage_of(graph.document.outputs[position], producers)
+        classes = _classes(lineage, graph, description)
         dtype = np.dtype(told["dtype"])
-        outputs.append(Output(position, told["name"], dtype, told["layout"], told["shape"], steps, classes))
+        outputs.append(Output(position, told["name"], dtype, told["layout"], told["shape"], lineage, classes))
     return outputs
 
 
-def _nearest(steps: Sequence[Step], prefixes: tuple[str, ...]) -> Step | None:
-    return next((step for step in steps if step.name.startswith(prefixes)), None)
+def _nearest(lineage: Sequence[Producer], prefixes: tuple[str, ...]) -> Producer | None:
+    return next((producer for producer in lineage if producer.name.startswith(prefixes)), None)
 
 
-def _steps_to(value: str, producers: Mapping[str, Step]) -> list[Step]:
-    steps: dict[str, Step] = {}
+def _lineage_of(value: str, producers: Mapping[str, Producer]) -> list[Producer]:
+    lineage: dict[str, Producer] = {}
     waiting = collections.deque([value])
     while waiting:
-        if (value := waiting.popleft()) not in steps:
-            steps[value] = producers[value]
-            waiting += _sources(steps[value])
-    return list(steps.values())
+        if (value := waiting.popleft()) not in lineage:
+            lineage[value] = producers[value]
+            waiting += _sources(lineage[value])
+    return list(lineage.values())
 
 
-def _sources(step: Step) -> list[str]:
-    inputs = step.op.node.inputs
-    if step.name in _SOURCES:
-        return [inputs[_SOURCES[step.name][step.output]]] if step.output in _SOURCES[step.name] else []
-    return [] if step.name.startswith(_MEASURES) else inputs if step.name.startswith(_JOINS) else inputs[:1]
+def _sources(producer: Producer) -> list[str]:
+    inputs = producer.op.node.inputs
+    if producer.name in _SOURCES:
+        return [inputs[_SOURCES[producer.name][producer.output]]] if producer.output in _SOURCES[producer.name] else []
+    return [] if producer.name.startswith(_MEASURES) else inputs if producer.name.startswith(_JOINS) else inputs[:1]
 
 
-def _classes(steps: Sequence[Step], graph: CheckedGraph, description: Mapping[str, Any]) -> Sequence[str]:
+def _classes(lineage: Sequence[Producer], graph: CheckedGraph, description: Mapping[str, Any]) -> Sequence[str]:
     # Arithmetic on one-hot labels mixes them. On the numbers themselves it makes other numbers, as in `labels - 1`.
-    producers = {step.op.node.outputs[step.output]: step for step in steps}
-    if one_hot := _nearest(steps, ("one_hot",)):
-        steps = _steps_to(one_hot.op.node.inputs[0], producers)
-    if not (reader := _nearest(steps, ("readers.",))) or _nearest(steps, _RENUMBERING):
+    producers = {producer.op.node.outputs[producer.output]: producer for producer in lineage}
+    if one_hot := _nearest(lineage, ("one_hot",)):
+        lineage = _lineage_of(one_hot.op.node.inputs[0], producers)
+    if not (reader := _nearest(lineage, ("readers.",))) or _nearest(lineage, _RENUMBERING):
         return []
     if reader.name == "readers.table":
         column = reader.output - bool(reader.op.data_column)

@@ -52,8 +52,8 @@ def is_spectrum(output: Output, shape: tuple[int, ...]) -> bool:
 
 
 def is_sound(output: Output, shape: tuple[int, ...]) -> bool:
-    step = output.nearest(*_SOUNDS)
-    return 1 <= len(shape) <= 2 and step is not None and step.output == 0
+    producer = output.nearest(*_SOUNDS)
+    return 1 <= len(shape) <= 2 and producer is not None and producer.output == 0
 
 
 def image_layout(output: Output, shape: tuple[int, ...]) -> str | None:
@@ -146,14 +146,14 @@ def _is_volume(output: Output) -> bool:
 
 
 def _denormalised(output: Output, values: np.ndarray) -> np.ndarray | None:
-    step = output.nearest("crop_mirror_normalize", "normalize")
-    if not step or step.name == "normalize" or not step.op.scale:
+    producer = output.nearest("crop_mirror_normalize", "normalize")
+    if not producer or producer.name == "normalize" or not producer.op.scale:
         return None
     # What another node supplies comes as NaN.
-    mean, std = (argument.values(None)[0][: values.shape[2]] for argument in (step.op.mean, step.op.std))
+    mean, std = (argument.values(None)[0][: values.shape[2]] for argument in (producer.op.mean, producer.op.std))
     if not {len(mean), len(std)} <= {1, values.shape[2]} or np.isnan([*mean, *std]).any():
         return None
-    return _finite((values - step.op.shift) / step.op.scale * std + mean)
+    return _finite((values - producer.op.shift) / producer.op.scale * std + mean)
 
 
 def _fitted(image: np.ndarray) -> tuple[int, int]:
