@@ -129,7 +129,7 @@ def math_module(schemas: list[OperatorSchema]) -> str:
 
 
 def reference(schemas: list[OperatorSchema]) -> str:
-    arithmetic = [schema for schema in schemas if schema.name.startswith("math.")]
+    arithmetic = [schema for schema in schemas if schema.role == "arithmetic"]
     lines = [
         "# Operators",
         "",

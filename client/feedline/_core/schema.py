@@ -13,7 +13,7 @@ import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from feedline._core.enums import DALIDataType, DALIImageType, DALIInterpType, to
 from feedline.errors import ArgumentError
 
 DEVICES = ("cpu", "gpu", "mixed")
+# A "random" operator gives only draws. The result of a "measure" tells of its input, and is not a form of it.
+Role = Literal["reader", "decoder", "random", "arithmetic", "conditional", "measure"]
 
 ENUMS: dict[str, dict[str, enum.IntEnum]] = {
     "dtype": {np.dtype(to_numpy_type(t)).name: t for t in DALIDataType if t != DALIDataType.NO_TYPE},
@@ -139,6 +141,7 @@ class OperatorSchema:
     outputs: list[OutputSchema]
     args: list[ArgSchema]
     syntax: str | None = None  # how Python spells it, if not as a function of `fn`
+    role: Role | None = None
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "OperatorSchema":
@@ -148,8 +151,14 @@ class OperatorSchema:
             [InputSchema(**item) for item in data["inputs"]],
             [OutputSchema(**item) for item in data["outputs"]],
             [ArgSchema(**item) for item in data["args"]],
-            data.get("syntax"),
+            data["syntax"],
+            data["role"],
         )
+
+    @property
+    def spelled(self) -> str:
+        """How messages name it."""
+        return self.name if self.syntax else f"fn.{self.name}"
 
     def check_args(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return the arguments that differ from their defaults, in their JSON spelling."""
@@ -197,11 +206,6 @@ def check_value(name: str, value: Any, kind: str, **rules: Any) -> Any:
     if value is None:
         raise ArgumentError(f"'{name}' is required, and must be {schema.rule()}.")
     return schema.check(value)
-
-
-def spelled(op: str) -> str:
-    """How messages name an operator."""
-    return op if op.startswith(("math.", "conditional.")) or op == "subscript" else f"fn.{op}"
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

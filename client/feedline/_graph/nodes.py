@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from feedline._core.enums import DALIDataType
-from feedline._core.schema import DEVICES, ArgSchema, Ref, brief, check_value, spelled, suggestion
-from feedline._graph.catalogue import catalogue
+from feedline._core.schema import DEVICES, ArgSchema, Ref, brief, check_value, suggestion
+from feedline._graph.catalogue import catalogue, spelled
 from feedline._graph.constants import (
     ScalarConstant,
     constant_arguments,
@@ -248,7 +248,8 @@ def missing_operator(group: str) -> Callable[[str], Any]:
             advice = "DALI has it, but Feedline does not. docs/reference/dali-operators.md lists what it has."
         else:
             advice = f"Write {catalogue()[op].syntax}." if op in catalogue() else suggestion(op, catalogue())
-        raise _MissingOperator(f"{caller_location()}: unknown operator '{spelled(op)}'. {advice}")
+        written = op if group == "math" else spelled(op)  # that module is no part of `fn`
+        raise _MissingOperator(f"{caller_location()}: unknown operator '{written}'. {advice}")
 
     return find
 

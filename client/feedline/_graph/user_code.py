@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.schema import brief, spelled
+from feedline._core.schema import brief
+from feedline._graph.catalogue import spelled
 from feedline._graph.nodes import DataNode, add_node, at_the_callers_line
 from feedline.errors import ArgumentError, StateError
 

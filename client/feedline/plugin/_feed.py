@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline._core.order import Schedule
+from feedline._graph.catalogue import role_of
 from feedline.pipeline import Pipeline
 
 
@@ -39,4 +40,4 @@ def gpu_hints(pipeline: Pipeline | Mapping[str, Any]) -> list[bool]:
 
 
 def is_reader(node: Mapping[str, Any]) -> bool:
-    return node["op"].startswith("readers.")
+    return role_of(node["op"]) == "reader"

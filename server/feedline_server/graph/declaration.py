@@ -12,7 +12,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from feedline._core.schema import ArgSchema, InputSchema, OperatorSchema, OutputSchema
+from feedline._core.schema import ArgSchema, InputSchema, OperatorSchema, OutputSchema, Role
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, as_single
 from feedline_server.graph.document import Node
@@ -63,9 +63,13 @@ class Operator:
 
     schema: ClassVar[OperatorSchema] = OperatorSchema("", "", [], [], [])
     declared_inputs: ClassVar[Sequence[Input]] = ()
+    role: ClassVar[Role | None] = None
 
     # Unless it reads values on the host, its plan follows from its inputs' shapes alone, and so may be used again.
     follows_shapes: ClassVar[bool] = False
+    # Its defaults or checks depend on what the pipeline does with its outputs, so it is given `consumers`.
+    needs_consumers: ClassVar[bool] = False
+    consumers: Sequence[Sequence["Operator | None"]]  # of each output; None stands for the pipeline's outputs
 
     bytes_per_sample_hint = Ignored("int", [0], many=True)
     preserve = Ignored("bool", False)
@@ -183,6 +187,7 @@ def operator(name: str, syntax: str | None = None) -> Callable[[_Declared], _Dec
             [OutputSchema(key, item.doc, item.only_if, item.for_each) for key, item in outputs.items()],
             sorted((replace(item, name=key) for key, item in args.items()), key=lambda arg: arg.ignored),
             syntax,
+            cls.role,
         )
         REGISTRY[name] = cls
         return cls

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline._core.json_formats import PIPELINE_FORMAT, in_lowest_format, with_defaults_of
-from feedline._core.schema import DEVICES, OperatorSchema, Ref, brief, check_value, refuse_unknown, spelled, suggestion
+from feedline._core.schema import DEVICES, OperatorSchema, Ref, brief, check_value, refuse_unknown, suggestion
 from feedline._core.settings import QueueDepth, check_batch_size, check_queue_depth, check_seed
 from feedline._graph.constants import promoted
 from feedline.errors import ArgumentError, FeedlineError, LimitError
@@ -139,7 +139,7 @@ def _parse_node(position: int, item: Any, schemas: Mapping[str, OperatorSchema],
         op = check_value("op", item.get("op"), "str")
         refuse_unknown("operator", [op], schemas)
         name, source = ((item.get(k) and check_value(k, item[k], "str")) or None for k in ("name", "source"))
-    label = f"{spelled(op)}{f' {name!r}' if name else ''} ({source or f'nodes[{position}]'})"
+    label = f"{schemas[op].spelled}{f' {name!r}' if name else ''} ({source or f'nodes[{position}]'})"
     with blaming(label):
         schema = schemas[op]
         device = item.get("device") and check_value("device", item["device"], "str", choices=list(DEVICES))

@@ -21,6 +21,8 @@ def _require_scalar(spec: Spec, what: str) -> None:
 
 
 class Branching(Operator):
+    role = "conditional"
+
     predicate: PerSample = Arg(
         "float",
         "A node with one number for each sample. All but 0 is true.",
@@ -76,6 +78,8 @@ class Merge(Branching):
 class Not(CompositeOperator):
     """True where a sample's one number is 0."""
 
+    role = "conditional"
+
     data = Input("One number for each sample.")
     result = Output("A bool.")
 
@@ -90,6 +94,8 @@ class Not(CompositeOperator):
 @operator("conditional.operand", syntax="a and b, a or b")
 class Operand(ViewOperator):
     """Check an operand of `and` or `or`, and hand it on."""
+
+    role = "conditional"
 
     data = Input("One bool for each sample.")
     result = Output("The same.")

@@ -12,6 +12,8 @@ from feedline_server.ops.common.convert import convert
 class Shapes(HostOperator):
     """Give each sample's shape, as `node.shape()` does. It needs none of the data, so a GPU sends nothing back."""
 
+    role = "measure"
+
     data = Input("Any tensors.")
     shape = Output("A list of extents.")
 

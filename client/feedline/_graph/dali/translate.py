@@ -8,8 +8,8 @@ import functools
 from typing import Any
 
 from feedline._core.json_formats import UNFILTERED_FORMAT
-from feedline._core.schema import ArgSchema, OperatorSchema, Ref, brief, spelled
-from feedline._graph.catalogue import catalogue
+from feedline._core.schema import ArgSchema, OperatorSchema, Ref, brief
+from feedline._graph.catalogue import catalogue, role_of, spelled
 from feedline._graph.dali import wire
 from feedline._graph.dali.names import dali_operators, is_refused, present_arguments, present_name
 from feedline._graph.dali.rewrites import REWRITES, Step
@@ -171,7 +171,7 @@ def _with_numbers_split(steps: list[Step]) -> list[Step]:
     for step in steps:
         refs = [value.name for value in step.args.values() if isinstance(value, Ref)]
         branch = next(filter(None, map(branches.get, refs + step.inputs)), None)
-        if branch and step.op.startswith("math."):
+        if branch and role_of(step.op) == "arithmetic":
             for place, value in enumerate(step.inputs):
                 if not branches.get(value):
                     sides = [f"{step.outputs[0]}\0{place} {side}" for side in ("true", "false")]

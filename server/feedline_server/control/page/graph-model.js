@@ -19,27 +19,19 @@ export function readsOf({ inputs = [], args = {} }) {
   ];
 }
 
-/** The distinct views of a graph, from the fullest to the briefest. */
-export function viewsOf({ graph, outputs }) {
+/** The distinct views of a graph, from the fullest to the briefest. `roles` has each operator's, by name. */
+export function viewsOf({ graph, outputs }, roles) {
   const producers = new Map(graph.nodes.flatMap((node) => node.outputs.map((value) => [value, node])));
   const nodes = producersFirst(graph.nodes, producers);
   const operators = nodes.filter((node) => !PLUMBING.has(node.op));
   const ends = outputs.map((output, place) => ({ ...output, value: graph.outputs[place] }));
-  const views = [
-    view(
-      "All nodes",
-      nodes.map((node) => [node]),
-      ends,
-      producers,
-    ),
-    view(
-      "Operators",
-      operators.map((node) => [node]),
-      ends,
-      producers,
-    ),
-    view("Source lines", byLine(operators), ends, producers),
-  ];
+  const alone = (node) => [node];
+  const groupings = {
+    "All nodes": nodes.map(alone),
+    Operators: operators.map(alone),
+    "Source lines": byLine(operators),
+  };
+  const views = Object.entries(groupings).map(([name, groups]) => view(name, groups, ends, producers, roles));
   return views.filter(({ boxes }, place) => place === 0 || boxes.length < views[place - 1].boxes.length);
 }
 
@@ -67,8 +59,8 @@ function byLine(nodes) {
   return runs.flatMap((run) => (run.length < FEWEST_TO_FOLD ? run.map((node) => [node]) : [run]));
 }
 
-function view(name, groups, ends, producers) {
-  const boxes = [...groups.map(boxOf), ...ends.map(outputBox)];
+function view(name, groups, ends, producers, roles) {
+  const boxes = [...groups.map((nodes) => boxOf(nodes, roles)), ...ends.map(outputBox)];
   const holders = new Map(boxes.flatMap((box) => box.nodes.map((node) => [node, box])));
 
   /** The node that makes a value, looking through splits that are not drawn, and its box if it has one. */
@@ -95,16 +87,16 @@ function view(name, groups, ends, producers) {
   return { name, boxes, edges, originOf };
 }
 
-function boxOf(nodes) {
+function boxOf(nodes, roles) {
   const [{ op, name, source }] = nodes;
   if (nodes.length > 1) return { kind: "folded", title: counted(nodes.length, "operator"), caption: source, nodes };
-  return { kind: kindOf(op), title: op, caption: name ?? "", nodes };
+  return { kind: kindOf(op, roles.get(op)), title: op, caption: name ?? "", nodes };
 }
 
 const outputBox = (output) => ({ kind: "output", title: output.name, caption: typeOf(output), nodes: [], output });
 
-function kindOf(op) {
-  if (op.startsWith("readers.") || op === "external_source") return "source";
-  if (op.startsWith("random.")) return "random";
-  return op === "constant" || op.startsWith("conditional.") ? "plumbing" : "operator";
+function kindOf(op, role) {
+  if (role === "reader" || op === "external_source") return "source";
+  if (role === "random") return "random";
+  return op === "constant" || role === "conditional" ? "plumbing" : "operator";
 }

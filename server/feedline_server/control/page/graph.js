@@ -29,8 +29,8 @@ export function clearGraph(...message) {
   update(about);
 }
 
-export function showGraph(description) {
-  views = viewsOf(description);
+export function showGraph(description, roles) {
+  views = viewsOf(description, roles);
   const size = ({ boxes }) => whole(boxes.filter((box) => !box.output).length);
   update(
     detail,

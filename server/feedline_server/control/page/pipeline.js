@@ -11,6 +11,7 @@ import { code, empty, note, statusBadge } from "./widgets.js";
 
 // `key` changes with the version and its status. `description` comes later, and `fetching` ends the wait for it.
 let shown = {};
+let roles = null; // of the operators, by name
 
 export async function showPipeline(pipelines, signal) {
   const { name, version } = selection();
@@ -49,10 +50,11 @@ async function describe(wanted) {
   const { name, version } = wanted.summary;
   wanted.fetching = new AbortController();
   try {
+    roles ??= new Map((await get("v1/operators", {}, wanted.fetching.signal)).map(({ name, role }) => [name, role]));
     wanted.description = await get(pipelinePath(name), { version }, wanted.fetching.signal);
     if (wanted !== shown) return;
     update(byId("facts"), facts(wanted.summary, wanted.description));
-    showGraph(wanted.description);
+    showGraph(wanted.description, roles);
   } catch (error) {
     if (!(error instanceof CallError)) throw error;
     wanted.fetching = null; // the next refresh asks again

@@ -29,8 +29,8 @@ def is_label(output: Output, shape: tuple[int, ...]) -> bool:
     """Whether it is a few numbers or a short text that a reader gave, or the one-hot form of a label."""
     if output.nearest("one_hot"):
         return max(shape, default=0) == math.prod(shape) <= _MOST_CLASSES
-    reader = output.nearest("readers.")
-    if not reader or output.nearest("decoders.") or len(shape) > 1:
+    reader = output.nearest("reader")
+    if not reader or output.nearest("decoder") or len(shape) > 1:
         return False
     if reader.name in ("readers.file", "readers.coco"):
         return reader.output == (1 if reader.name == "readers.file" else 2)

@@ -12,12 +12,10 @@ from feedline_server.engine.compile.checked_graph import CheckedGraph
 # A tile has no room for more.
 _MOST_OUTPUTS = 16
 # These make a value of all their inputs. The others' further inputs only steer them.
-_JOINS = ("math.", "conditional.merge", "cat", "stack", "python_function", "custom_operator")
-# Their results tell of an input, and are not a form of it.
-_MEASURES = ("shapes", "peek_image_shape", "nonsilent_region", "reductions.", "segmentation.", "roi_random_crop")
+_JOINS = ("arithmetic", "conditional.merge", "cat", "stack", "python_function", "custom_operator")
 # For an operator whose outputs differ in kind, the input that each is a form of.
 _SOURCES = {"random_bbox_crop": {2: 0, 3: 1}, "box_encoder": {0: 0, 1: 1}, "decoders.audio": {0: 0}}
-_RENUMBERING = ("math.", "lookup_table", "python_function", "custom_operator")
+_RENUMBERING = ("arithmetic", "lookup_table", "python_function", "custom_operator")
 
 
 class Producer(NamedTuple):
@@ -27,6 +25,10 @@ class Producer(NamedTuple):
     @property
     def name(self) -> str:
         return self.op.node.op
+
+    def is_one_of(self, kinds: Sequence[str]) -> bool:
+        """Each is a name or a role."""
+        return self.name in kinds or self.op.schema.role in kinds
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +41,9 @@ class Output:
     lineage: Sequence[Producer]  # the operators that its data has been through, the last first
     classes: Sequence[str]  # what its numbers stand for, if that is known
 
-    def nearest(self, *prefixes: str) -> Producer | None:
-        """The last operator whose name starts with one of these."""
-        return _nearest(self.lineage, prefixes)
+    def nearest(self, *kinds: str) -> Producer | None:
+        """The last operator that has one of these names or roles."""
+        return _nearest(self.lineage, kinds)
 
 
 def trace_outputs(graph: CheckedGraph, description: Mapping[str, Any]) -> list[Output]:
@@ -55,8 +57,8 @@ def trace_outputs(graph: CheckedGraph, description: Mapping[str, Any]) -> list[O
     return outputs
 
 
-def _nearest(lineage: Sequence[Producer], prefixes: tuple[str, ...]) -> Producer | None:
-    return next((producer for producer in lineage if producer.name.startswith(prefixes)), None)
+def _nearest(lineage: Sequence[Producer], kinds: tuple[str, ...]) -> Producer | None:
+    return next((producer for producer in lineage if producer.is_one_of(kinds)), None)
 
 
 def _lineage_of(value: str, producers: Mapping[str, Producer]) -> list[Producer]:
@@ -73,7 +75,9 @@ def _sources(producer: Producer) -> list[str]:
     inputs = producer.op.node.inputs
     if producer.name in _SOURCES:
         return [inputs[_SOURCES[producer.name][producer.output]]] if producer.output in _SOURCES[producer.name] else []
-    return [] if producer.name.startswith(_MEASURES) else inputs if producer.name.startswith(_JOINS) else inputs[:1]
+    if producer.op.schema.role == "measure":
+        return []
+    return inputs if producer.is_one_of(_JOINS) else inputs[:1]
 
 
 def _classes(lineage: Sequence[Producer], graph: CheckedGraph, description: Mapping[str, Any]) -> Sequence[str]:
@@ -81,7 +85,7 @@ def _classes(lineage: Sequence[Producer], graph: CheckedGraph, description: Mapp
     producers = {producer.op.node.outputs[producer.output]: producer for producer in lineage}
     if one_hot := _nearest(lineage, ("one_hot",)):
         lineage = _lineage_of(one_hot.op.node.inputs[0], producers)
-    if not (reader := _nearest(lineage, ("readers.",))) or _nearest(lineage, _RENUMBERING):
+    if not (reader := _nearest(lineage, ("reader",))) or _nearest(lineage, _RENUMBERING):
         return []
     if reader.name == "readers.table":
         column = reader.output - bool(reader.op.data_column)

@@ -18,7 +18,7 @@ SOUND_HEIGHT = 160
 _OVERSAMPLING = 4
 _MOST_MASK_VALUES = 32
 _SPECTRA = ("spectrogram", "mel_filter_bank", "mfcc")
-_LOGARITHMS = ("to_decibels", "mfcc", "math.log", "normalize")
+_LOGARITHMS = ("to_decibels", "mfcc", "math.log", "math.log2", "math.log10", "normalize")
 _SOUNDS = ("decoders.audio", "audio_resample", "preemphasis_filter")
 _DECIBELS_SHOWN = 80
 # This share of a spectrogram is clipped at each end, or one click would flatten the colours of the whole grid.
@@ -101,8 +101,9 @@ def image_panel(output: Output, image: np.ndarray) -> Panel:
     kind = Kind.BYTES if image.dtype == np.uint8 else Kind.NUMBERS
     if (restored := _denormalised(output, values)) is not None:
         values, kind = restored, Kind.RESTORED
-    space = output.nearest("decoders.image", "color_space_conversion")
-    return Panel(output.position, kind, values[..., ::-1] if space and space.op.output_type == "bgr" else values)
+    space = output.nearest("decoder", "color_space_conversion")
+    is_bgr = space and space.op.node.args.get("output_type") == "bgr"
+    return Panel(output.position, kind, values[..., ::-1] if is_bgr else values)
 
 
 def reduced_mask(mask: np.ndarray) -> np.ndarray:

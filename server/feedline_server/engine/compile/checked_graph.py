@@ -10,7 +10,7 @@ from feedline._core.order import Sharding
 from feedline._graph.user_code import require_importable
 from feedline.errors import ArgumentError, StateError
 from feedline_server.data.listing.listing import Listing
-from feedline_server.engine.compile.consumers import Consumers
+from feedline_server.engine.compile.consumers import assign_consumers
 from feedline_server.engine.compile.reader_sync import align, require_equally_many
 from feedline_server.engine.compile.scopes import Scopes
 from feedline_server.graph.context import SampleError
@@ -18,7 +18,6 @@ from feedline_server.graph.declaration import Operator
 from feedline_server.graph.document import blaming, parse_document
 from feedline_server.graph.ragged import MAX_AXES, Spec, refuse_oversize
 from feedline_server.ops import operators
-from feedline_server.ops.audio.decoding.decoder import DecodeAudio
 from feedline_server.ops.external_source import ExternalSource
 from feedline_server.ops.random.base import RandomOperator
 from feedline_server.ops.readers.base import Reader
@@ -44,10 +43,7 @@ class CheckedGraph:
         self.external_sources = {op.node.outputs[0]: op for op in self.operators if isinstance(op, ExternalSource)}
         self.sharding = self.readers[0].sharding if self.readers else Sharding()
         align(self.readers)
-        consumers = Consumers(self.operators, self.document.outputs)
-        for op in self.operators:
-            if isinstance(op, Reader | DecodeAudio):
-                op.consumers = [consumers.of(value) for value in op.node.outputs]
+        assign_consumers(self.operators, self.document.outputs)
         self._untyped = {reader for reader in self.readers if reader.typed_by_data}
         self.specs = self.infer({})
 

@@ -24,6 +24,8 @@ class NonsilentRegion(HostOperator):
     The result decides shapes, so on a GPU worker too the signal is computed on the CPU.
     """
 
+    role = "measure"
+
     data = Input("Signals of one channel.", host_needs=Needs.DATA)
     begin = Output("Where the region starts, as an int32 scalar.")
     length = Output("Its length, as an int32 scalar. It is 0 if no window is loud.")

@@ -16,6 +16,8 @@ from feedline_server.ops.random.crop_window import RandomWindow
 
 
 class ImageDecoder(KernelOperator):
+    role = "decoder"
+
     encoded = Input("The bytes of image files.", host_needs=Needs.DATA)
     images = Output("The pixels, in the layout HWC.")
 

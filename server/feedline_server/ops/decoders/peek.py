@@ -14,6 +14,8 @@ from feedline_server.ops.decoders.pictures import channels_of, require_files
 class PeekImageShape(HostOperator):
     """Give the shape that `decoders.image` would, from the file's header alone."""
 
+    role = "measure"
+
     encoded = Input("The bytes of image files.", host_needs=Needs.DATA)
     shape = Output("The height, the width and the number of channels.")
 

@@ -9,6 +9,7 @@ from feedline_server.ops.elementwise.functions import FUNCTIONS
 
 
 class Apply(Elementwise):
+    role = "arithmetic"
     function: str  # a key of FUNCTIONS
 
     def term(self, operands: tuple[int, ...], dtypes: list[np.dtype]) -> Term:

@@ -18,6 +18,8 @@ from feedline_server.ops.random.base import RandomOperator
 class ShapedDraws(RandomOperator, HostOperator):
     """Draws a tensor for each sample."""
 
+    role = "random"
+
     shape_like = Input("Gives each sample's shape, in place of `shape`.", optional=True)
     draws = Output("The numbers drawn.")
 

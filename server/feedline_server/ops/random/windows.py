@@ -56,6 +56,8 @@ class RoiRandomCrop(RandomOperator, HostOperator):
     it also stays inside the data. Every list has a value for each axis, channels included.
     """
 
+    role = "measure"
+
     data = Input("Gives the shape to stay inside, in place of `in_shape`.", optional=True)
     anchor = Output("The window's start on each axis, as int64.")
 

@@ -1,7 +1,6 @@
 """What all readers share: a listing, and the map from an epoch's positions to its entries."""
 
 import functools
-from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -13,7 +12,7 @@ from feedline_server.data.order import rng
 from feedline_server.data.order.weighted import WeightedOrder, sample_weights
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch, Task
-from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Operator
+from feedline_server.graph.declaration import Arg, HostOperator, Ignored
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.readers.fetch.cache import Shelf
 from feedline_server.ops.readers.fetch.sources import Source, source_for
@@ -22,6 +21,9 @@ BYTES = Spec(np.dtype(np.uint8), (None,))
 
 
 class Reader(HostOperator):
+    role = "reader"
+    needs_consumers = True
+
     random_shuffle: bool = Arg("bool", "Visit the whole shard in a new random order each epoch.", False)
     shuffle_after_epoch: bool = Arg("bool", "Permute the data set each epoch, before it is cut into shards.", False)
     shuffle_after_epoch_seed: int | None = Arg(
@@ -64,7 +66,6 @@ class Reader(HostOperator):
     typed_by_data: ClassVar[bool] = False
 
     listing: Listing
-    consumers: Sequence[Sequence[Operator | None]]  # of each output; None stands for the pipeline's outputs
     shelf: Shelf | None = None  # its part of the worker's cache
     leader: "Reader | None" = None  # another reader, whose weighted order this one follows
     _weighted: WeightedOrder | None = None

@@ -21,6 +21,8 @@ def _widest(source: np.dtype) -> str:
 
 
 class Reduction(CompositeOperator):
+    role = "measure"
+
     data = Input("Integers or float32.")
     result = Output("One value for each position on the axes that are left.")
 

@@ -24,6 +24,8 @@ class RandomObjectBbox(RandomOperator, HostOperator):
     drawn. If none has, the box is the whole mask. Coordinates are int32, in the order of the axes.
     """
 
+    role = "measure"
+
     mask = Input("Labels, as bool or integers.", host_needs=Needs.DATA)
     start = Output('The start or, in the format "box", the start and then the end.')
     extent = Output('The shape or, in the format "start_end", the excluded end.', only_if="format != box")

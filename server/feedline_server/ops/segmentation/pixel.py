@@ -18,6 +18,8 @@ _BLOCK = 4096
 class RandomMaskPixel(RandomOperator, HostOperator):
     """Draw a pixel of a mask evenly, from all of it or from its foreground."""
 
+    role = "measure"
+
     mask = Input("Any tensors but those of float16.", host_needs=Needs.DATA)
     pixel = Output("Its coordinate on each axis, as int64.")
 

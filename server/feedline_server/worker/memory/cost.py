@@ -39,7 +39,7 @@ class Cost(NamedTuple):
 
 def row_bytes(program: Program) -> int:
     """What the host stage keeps for each row of a batch, besides its data."""
-    decoders = sum(op.node.op.startswith("decoders.") for op in program.graph.operators)
+    decoders = sum(op.schema.role == "decoder" for op in program.graph.operators)
     return _DECODER_ROW_BYTES * decoders + _OPERATOR_ROW_BYTES * len(program.operators)
 
 

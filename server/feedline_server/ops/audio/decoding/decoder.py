@@ -1,11 +1,9 @@
 """decoders.audio"""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from feedline_server.graph.context import Batch, PerSample
-from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Operator, Output, operator
+from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
 from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.audio.decoding.headers import CHANNELS, FRAMES, RATE, read_headers
@@ -29,6 +27,9 @@ class DecodeAudio(HostOperator):
     decodes on CPU threads too.
     """
 
+    role = "decoder"
+    needs_consumers = True
+
     encoded = Input("The bytes of sound files.", host_needs=Needs.DATA)
     audio = Output("The signals, in the shape [time, channels], or [time] with `downmix`.")
     rate = Output("Their rates in Hz, as float32 scalars.")
@@ -50,8 +51,6 @@ class DecodeAudio(HostOperator):
     quality: float = QUALITY
     antialias: bool = ANTIALIAS
 
-    consumers: Sequence[Sequence[Operator | None]] = ()  # of each output
-
     def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
         require_files(inputs[0])
         return Spec(self.dtype, (None,) if self.downmix else (None, None)), Spec(np.dtype(np.float32), ())
@@ -64,7 +63,7 @@ class DecodeAudio(HostOperator):
         frames = np.where(steps == 1, headers[:, FRAMES], np.ceil(headers[:, FRAMES] * rates / headers[:, RATE]))
         shapes = frames[:, None] if self.downmix else np.stack([frames, headers[:, CHANNELS]], axis=1)
         # That filter takes any axes as one, and only here is it known that the second holds channels.
-        for op in self.consumers[0] if self.consumers else ():
+        for op in self.consumers[0]:
             if isinstance(op, PreemphasisFilter) and op.node.inputs[0] == self.node.outputs[0]:
                 with blaming(op.node.label):
                     mono_lengths(shapes)

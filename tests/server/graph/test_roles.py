@@ -1,0 +1,22 @@
+import pytest
+
+from feedline._graph.catalogue import catalogue
+
+MEASURES = ("shapes", "peek_image_shape", "nonsilent_region", "roi_random_crop", "reductions.", "segmentation.")
+
+
+@pytest.mark.parametrize(
+    ("role", "names"),
+    [
+        ("reader", "readers."),
+        ("decoder", "decoders."),
+        ("random", "random."),
+        ("arithmetic", "math."),
+        ("conditional", "conditional."),
+        ("measure", MEASURES),
+    ],
+)
+def test_an_operator_inherits_or_declares_its_role_and_the_client_has_it(role, names):
+    with_role = [name for name, schema in catalogue().items() if schema.role == role]
+    assert with_role
+    assert with_role == [name for name in catalogue() if name.startswith(names)]
