@@ -42,7 +42,7 @@ def emulated_gpu():
         yield cupy
 
 
-def environment():
+def environment(base=os.environ):
     """Variables under which every Python process has the emulated GPU."""
-    folders = Path(__file__).with_name("site"), os.environ.get("PYTHONPATH")
+    folders = Path(__file__).with_name("site"), base.get("PYTHONPATH")
     return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))}

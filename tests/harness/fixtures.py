@@ -9,8 +9,11 @@ from tests.support import recipe
 
 @pytest.fixture(scope="session")
 def service(data_root):
-    """A control plane and a CPU worker that tests share, with the recipe registered as "train"."""
-    with Service(data_root) as running:
+    """A control plane and a CPU worker that tests share, with the recipe registered as "train".
+
+    They are started as a user starts them. Most other daemons are forks.
+    """
+    with Service(data_root, fresh=True) as running:
         running.add_worker()
         running.client.register("train", recipe(size=96))
         yield running

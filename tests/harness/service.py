@@ -15,11 +15,18 @@ import numpy as np
 import psutil
 
 import feedline
+from tests import emulation
+from tests.harness.forking import ForkedProcess, can_fork
 from tests.harness.proxy import Proxy, free_port
 from tests.support import ROOT
 
 FEEDLINE = [sys.executable, "-m", "feedline_server"]
 EMULATED = [sys.executable, "-m", "tests.emulation", *FEEDLINE]
+# How threads, finalizers, futures, asyncio and the JSON log report an exception that nothing caught.
+_UNCAUGHT = re.compile(
+    r"Exception in thread|Exception ignored|exception calling callback|exception was never retrieved"
+    r'|"message": "uncaught'
+)
 
 
 def eventually(condition, seconds=60):
@@ -39,11 +46,19 @@ def _has_stopped(thread):
 
 
 class Daemon:
-    def __init__(self, *arguments, program=FEEDLINE, env=None):
+    """A Python program is forked, unless `fresh` asks for a new interpreter.
+
+    A test needs that to see what the program imports, or how its resident memory grows.
+    """
+
+    def __init__(self, *arguments, program=FEEDLINE, env=None, fresh=False):
         self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         environment = os.environ | (env or {})
         command = [*program, *map(str, arguments)]
-        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, cwd=ROOT, env=environment)
+        if not fresh and can_fork(command, environment):
+            self.process = ForkedProcess(command, environment, self._log)
+        else:
+            self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, cwd=ROOT, env=environment)
 
     @property
     def log(self):
@@ -79,6 +94,7 @@ class Daemon:
         return self
 
     def __exit__(self, *_):
+        uncaught = _UNCAUGHT.search(self.log)
         self.process.terminate()
         try:
             self.process.wait(30)
@@ -86,14 +102,16 @@ class Daemon:
             self.kill()
             print(self.log)  # shown if the test failed
             self._log.close()
+        assert not uncaught, f"a daemon had an exception in the background: {uncaught.string[uncaught.start() :]}"
 
 
 class Service(contextlib.ExitStack):
     """A control plane, and workers as they are added."""
 
-    def __init__(self, data_root, state_from=None, control_arguments=(), env=None, **credentials):
-        """`env` is for every daemon, and `credentials` are the client's."""
+    def __init__(self, data_root, state_from=None, control_arguments=(), env=None, fresh=False, **credentials):
+        """`env` and `fresh` are for every daemon, and `credentials` are the client's."""
         super().__init__()
+        self._fresh = fresh
         self._control_arguments, self._env, self._credentials = control_arguments, env or {}, credentials
         self.data_root = data_root
         self.folder = self.enter_context(tempfile.TemporaryDirectory())
@@ -103,16 +121,18 @@ class Service(contextlib.ExitStack):
 
     def start_control(self, port=0):
         arguments = ["--port", port, "--state-dir", self.folder, *self._control_arguments]
-        self.control = self.enter_context(Daemon("control", *arguments, env=self._env))
+        self.control = self.enter_context(Daemon("control", *arguments, env=self._env, fresh=self._fresh))
         self.url, self.port = self.control.wait_for(r"serving at (\S+:(\d+));").groups()
         self.client = feedline.connect(self.url, **self._credentials)
 
-    def add_worker(self, device="cpu", *arguments, env=None, program=None):
+    def add_worker(self, device="cpu", *arguments, env=None, program=FEEDLINE, fresh=False):
         options = ["--control", self.url, "--data-root", self.data_root, "--socket-dir", self.folder, *arguments]
-        program = program or (EMULATED if device == "emulated" else FEEDLINE)
         kind, env = "cpu" if device == "cpu" else "gpu", self._env | (env or {})
         env = {"EMULATED_GPU_UNCHECKED": "1"} | env  # the tests of the operators check the same kernels
-        self.worker = self.enter_context(Daemon("worker", *options, "--device", kind, program=program, env=env))
+        if device == "emulated":
+            env |= emulation.environment(os.environ | env)
+        worker = Daemon("worker", *options, "--device", kind, program=program, env=env, fresh=fresh or self._fresh)
+        self.worker = self.enter_context(worker)
         self.address = self.worker.address = self.worker.wait_for(r"worker at (\S+)")[1]
         eventually(lambda: self.address in [worker["address"] for worker in self.client.workers()])
         return self.worker

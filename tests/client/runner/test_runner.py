@@ -359,7 +359,7 @@ class HeldCall:
 
 @pytest.fixture(scope="module")
 def tight(data_root):
-    with Service(data_root) as running:
+    with Service(data_root, fresh=True) as running:
         start(running, 1, "--memory", 192 * MIB, "--idle-seconds", 0.1, "--allow-package", extensions.NAME)
         yield running
 

@@ -32,7 +32,7 @@ def test_a_machine_without_a_gpu_works():
 
 @pytest.mark.slow
 def test_what_is_asked_for_or_does_not_work_fails_and_the_rest_goes_on(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import feedline._transport.memfd\nfeedline._memfd._libc = None")
+    (tmp_path / "sitecustomize.py").write_text("from feedline._transport import memfd\nmemfd._libc = None")
     search = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
     status, checks = doctor("--device", "gpu", CUDA_VISIBLE_DEVICES="", PYTHONPATH=search)
     assert (status, with_status(checks, "failed")) == (1, {"gpu", "transport shm"})

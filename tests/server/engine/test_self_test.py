@@ -6,8 +6,8 @@ import pytest
 
 from feedline_server.engine import self_test
 from feedline_server.graph.kernel import Kernel
-from tests.emulation import installed
-from tests.harness.service import EMULATED, Daemon, contents, eventually
+from tests.emulation import environment, installed
+from tests.harness.service import Daemon, contents, eventually
 from tests.support import recipe
 
 # CUDA 13 has dropped the V100.
@@ -16,7 +16,7 @@ V100 = {"EMULATED_GPU_ARCHITECTURE": "sm_70"}
 
 def worker(service, device):
     options = "--control", service.url, "--data-root", service.data_root, "--socket-dir", service.folder
-    return Daemon("worker", *options, "--device", device, program=EMULATED, env=V100)
+    return Daemon("worker", *options, "--device", device, env=V100 | environment())
 
 
 def test_auto_takes_the_cpu_and_says_why(own_service, two_epochs):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import feedline
-from tests.emulation import emulated_gpu, environment
+from tests.emulation import emulated_gpu
 from tests.harness.service import contents, eventually, to_numpy
 from tests.harness.usage import gpu_memory_falls_to, usage_when
 from tests.support import STD, assert_same, recipe, whole_images
@@ -96,9 +96,7 @@ cli.main()
 
 
 def test_a_leak_of_gpu_memory_is_seen(kind, own_service):
-    own_service.add_worker(
-        kind, program=[sys.executable, "-c", LEAKING], env=environment() if kind == "emulated" else {}
-    )
+    own_service.add_worker(kind, program=[sys.executable, "-c", LEAKING])
     own_service.client.register("train", recipe())
     with own_service.client.loader("train", transport="cuda") as loader:
         next(iter(loader))

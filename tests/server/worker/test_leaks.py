@@ -50,7 +50,7 @@ def test_the_worker_stays_flat(own_service, misuse, count):
         own_service.wait_until_idle()
         return worker.usage()
 
-    worker = own_service.add_worker()
+    worker = own_service.add_worker(fresh=True)
     own_service.client.register("train", recipe(size=224))  # 2.4 MB a batch, so that one lost in ten would show
     before, after = usage_after(30), usage_after(count)
     print(misuse.__name__, count, before, after)

@@ -28,7 +28,7 @@ MEMORY = 512 * MIB
 @pytest.fixture(scope="module")
 def tight(tmp_path_factory, data_root):
     files = tmp_path_factory.mktemp("files")
-    with Service(data_root) as running:
+    with Service(data_root, fresh=True) as running:
         running.add_worker("cpu", "--memory", MEMORY, "--threads", 2, "--idle-seconds", 0.1, "--data-root", files)
         running.files = files
         yield running

@@ -122,7 +122,7 @@ def test_mixed_samples_have_a_trainers_partners(service, client):
 @pytest.fixture(scope="module")
 def odd(tmp_path_factory):
     """A service with a data root that tests fill."""
-    with Service(tmp_path_factory.mktemp("odd")) as running:
+    with Service(tmp_path_factory.mktemp("odd"), fresh=True) as running:
         running.add_worker()
         yield running
 
