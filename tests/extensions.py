@@ -4,6 +4,7 @@ import ctypes
 import re
 import resource
 import runpy
+import time
 from typing import ClassVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from feedline import custom
 from tests.support import ROOT
 
 NAME = __name__
+BUFFER = np.zeros((), np.int64)
 
 
 def install_examples(folder):
@@ -36,6 +38,12 @@ def length_unless(data, bad):
     if data.size in bad:
         raise ValueError(f"{data.size} will not do")
     return np.int64(data.size)
+
+
+def length_in_a_buffer(data):
+    BUFFER[...] = data.size
+    time.sleep(0.001)  # lets any other call in
+    return BUFFER
 
 
 def crash_on(data, sizes=None):

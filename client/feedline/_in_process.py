@@ -46,7 +46,7 @@ class InProcessRun:
     """Decides when the engine may start a batch: at once, or as soon as everything for it has been fed.
 
     If it is `synchronous` or has queues of 1, a batch that calls the user's code starts only in the `run` that returns
-    it. Being `synchronous` also has a Python function called for one sample at a time.
+    it.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class InProcessRun:
     ) -> None:
         from feedline_server.engine.local import LocalRun
 
-        self._engine = LocalRun(document, num_threads, device_id, gpu_output, code, synchronous)
+        self._engine = LocalRun(document, num_threads, device_id, gpu_output, code)
         on_demand = synchronous or document.get("prefetch_queue_depth") == QueueDepth(1, 1)._asdict()
         self._feeds, self._batch_size = feeds, document["batch_size"]
         self._fed_nodes = {value: op for value, op in self._engine.external_sources.items() if value not in feeds}

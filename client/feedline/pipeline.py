@@ -81,8 +81,7 @@ class Pipeline:
         enable_checkpointing: Has no effect, since a Loader can always give its `state_dict`.
         checkpoint: Refused, since DALI's checkpoints cannot be read.
         tuning: DALI's executor settings. With `exec_async=False` or `exec_pipelined=False`, as with a queue depth of 1,
-            sources and Python functions are called only by the `run` that returns their batch. Those two also
-            have a function called for one sample at a time. The rest have no effect.
+            sources and Python functions are called only by the `run` that returns their batch. The rest have no effect.
     """
 
     def __init__(

@@ -16,13 +16,14 @@ def python_function(
     function: Callable[..., Any] | str | None = None,
     num_outputs: int = 1,
     batch_processing: bool = False,
+    thread_safe: bool = False,
     output_layouts: str | Sequence[str] | None = None,
     output_dtypes: Any = None,
     output_ndims: int | Sequence[int] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """Call a Python function on each sample, on several threads at once. docs/guides/custom-code.md has the rules.
+    """Call a Python function on one sample at a time. docs/guides/custom-code.md has the rules.
 
     Args:
         inputs: The function gets its own copy of a sample of each, as a NumPy array. If it has a parameter `rng`, that
@@ -30,9 +31,10 @@ def python_function(
         function: A callable, or its import path "package.module:name". A worker needs one that it can import.
         num_outputs: The function returns a tuple of this many arrays, and a list of nodes is returned.
         batch_processing: Call it once a batch, with lists of samples, for lists of samples.
+        thread_safe: The function keeps no state, so it may be called on several threads at once.
         output_layouts: One layout for all outputs, or a list for the first ones.
         output_dtypes: One type for all outputs, or one for each.
-        output_ndims: Likewise, their numbers of axes. What is not declared is learnt from a trial call.
+        output_ndims: Likewise, their numbers of axes. What is not declared is learnt from its first result.
         kwargs: Keyword arguments for the function: JSON values, or nodes.
         options: `seed`, `name`, `device`, and DALI's tuning arguments.
     """
@@ -43,7 +45,7 @@ def python_function(
         given = check_value("output_layouts", output_layouts or "", "str", many=True)
         layouts = fitted_layouts(given * count if isinstance(output_layouts, str) else given, count)
     declared = {"output_layouts": layouts, "output_dtypes": output_dtypes, "output_ndims": output_ndims}
-    args = options | declared | {"num_outputs": count, "batch_processing": batch_processing}
+    args = options | declared | {"num_outputs": count, "batch_processing": batch_processing, "thread_safe": thread_safe}
     return add_code_node("python_function", "function", function, inputs, kwargs, args)
 
 

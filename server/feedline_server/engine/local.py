@@ -22,10 +22,11 @@ from feedline_server.engine.cursor import Cursor
 from feedline_server.engine.prefetch import Job, Prefetcher
 from feedline_server.engine.recycling import GpuRecycler, Recycler
 from feedline_server.engine.self_test import choose_gpu
-from feedline_server.engine.user_code import learn_types, load_code, typed_for
+from feedline_server.engine.user_code import declare_types, learn_types, load_code, typed_for
 from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import DeviceRagged, Ragged, Spec, Stored
-from feedline_server.ops.external_source import spec_of
+from feedline_server.ops.external_source import ExternalSource, spec_of
+from feedline_server.ops.user.function import PythonFunction
 from feedline_server.ops.user.packages import OwnCode
 
 log = logging.getLogger("feedline")
@@ -53,12 +54,9 @@ class LocalRun:
         device_id: int | None,
         gpu_output: bool,
         code: Mapping[str, Any],
-        one_at_a_time: bool,
     ) -> None:
         self._graph = graph = CheckedGraph(document)
         load_code(graph, OwnCode(code))
-        for op in graph.user_code:
-            op.one_at_a_time = one_at_a_time
         for listing in list_dataset(graph, Roots()):
             for warning in listing.warnings:
                 log.warning("%s", warning)
@@ -71,9 +69,10 @@ class LocalRun:
         self._depth = graph.document.depth or DEFAULT_DEPTH
         self.window = self._depth.total
         self._engine = Engine(gpu, threads)
-        learn_types(graph, self._engine)
+        declare_types(graph)
         self._workspace = self._engine.workspace()
-        self._program = None if self.external_sources else Program(graph, gpu is not None)
+        needs_a_batch = self.external_sources or any(op.results is None for op in graph.user_code)
+        self._program = None if needs_a_batch else Program(graph, gpu is not None)
         self._fed_specs: dict[str, Spec] = {}  # what `_program` was made for
         self._begin(0, None)
 
@@ -86,6 +85,7 @@ class LocalRun:
     def describe(self) -> dict[str, Any]:
         """Some keys of a service's description. `outputs` is None if they depend on an external source."""
         graph = self._graph
+        learn_types(graph, self._engine)
         known = all(value in graph.specs for value in graph.document.outputs)
         return graph.describe_data() | {
             "sharding": graph.sharding._asdict(),
@@ -97,7 +97,8 @@ class LocalRun:
         depth, gpu = self._depth, self._engine.gpu
         self._next_rows = Cursor(self._graph, epoch).take if order is None else lambda _: [*itertools.islice(order, 1)]
         allocate = (GpuRecycler(gpu, depth.gpu_size) if gpu else Recycler(depth.gpu_size)).allocate
-        serial = bool(self.external_sources)
+        # A source or a function may keep state, so it sees the batches in order.
+        serial = any(isinstance(op, ExternalSource | PythonFunction) for op in self._graph.operators)
         self._prefetcher = Prefetcher(self._engine, depth, lambda nbytes: _Buffer(allocate(nbytes)), serial)
         self.stop = self._prefetcher.stop
 
@@ -147,6 +148,7 @@ class LocalRun:
             raise StopIteration
         task = replace(task_for(parts), fed=fed)
         if self._program is None or specs != self._fed_specs:
+            task = replace(task, returned={})
             graph = typed_for(self._graph, self._engine, specs, task)
             self._program, self._fed_specs = Program(graph, gpu is not None, specs), specs
         for value, batch in fed.items():

@@ -1,5 +1,6 @@
 """Learns the types of a Python function's outputs, by running the graph up to it until one call succeeds."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -18,6 +19,8 @@ from feedline_server.ops.conditional import Branching
 from feedline_server.ops.user.base import UserCode
 from feedline_server.ops.user.function import Learnt, NoGoodRowError
 
+log = logging.getLogger("feedline")
+
 # Before giving up: the samples to try, and the batches that may fail.
 _MOST_SAMPLES, _MOST_FAILURES = 1024, 64
 
@@ -32,8 +35,16 @@ def try_on_batch(graph: CheckedGraph, op: UserCode, engine: Engine, fed: Mapping
     task = replace(task, fed=on_host)
     if results := _attempt(engine, Program(graph.leading_to(op), False, fed), task):
         return results
+    if task.returned is not None:
+        log.warning(
+            "%s: no sample of the first batch takes its branch, so it and the functions before it get extra calls to "
+            "learn its types. If any of them keeps state, declare 'output_dtypes' and 'output_ndims'.",
+            op.node.label,
+        )
+    if not fed:
+        return try_on_dataset(graph, op, engine)
     try:
-        results = _attempt(engine, Program(_steered_to(graph, op), False, fed), task)
+        results = _attempt(engine, Program(_steered_to(graph, op), False, fed), replace(task, returned=None))
     except DataError:
         raise _not_reached(op) from None
     assert results is not None

@@ -2,7 +2,8 @@
 
 An operator tells them, and a function may declare them. Any other function is tried on real samples. For a service that
 happens once, where the data set is listed, and the answers go into the snapshot: so all workers agree, and the control
-plane has them without importing anything.
+plane has them without importing anything. In-process they come from the calls for the first batch, since an extra call
+would change what a function with state gives.
 """
 
 import io
@@ -35,6 +36,12 @@ def load_code(graph: CheckedGraph, packages: Packages) -> None:
     for op in graph.user_code:
         with blaming(op.node.label):
             op.take(packages.find(op.path, op.node.outputs[0]))
+        op.package = packages.package_of(op.module)
+
+
+def declare_types(graph: CheckedGraph) -> None:
+    """After `load_code`, type all that needs no call of a function."""
+    _type_each(graph, {}, lambda op: None)
 
 
 def learn_types(graph: CheckedGraph, engine: Engine) -> None:
@@ -108,7 +115,7 @@ def _spec_from(dtype: str, shape: list[int | None], layout: str) -> Spec:
     return Spec(np.dtype(check_value("dtype", dtype, "dtype")), extents, check_value("layout", layout, "str"))
 
 
-def _type_each(graph: CheckedGraph, fed: Mapping[str, Spec], try_out: Callable[[UserCode], _Results]) -> None:
+def _type_each(graph: CheckedGraph, fed: Mapping[str, Spec], try_out: Callable[[UserCode], _Results | None]) -> None:
     specs = graph.infer(fed) if fed else graph.specs
     for op in graph.user_code:
         if not all(value in specs for value in op.node.reads):

@@ -66,6 +66,8 @@ class Task:
     fed: Mapping[str, Stored] = field(default_factory=dict)  # the data of external sources, by value
     in_listing_order: bool = False  # positions are indices, however the readers shuffle or weight
     skipped: Sequence["Skipped"] = ()  # the rows whose positions are those of stand-ins
+    # What each Python function returned for these rows, if they are prepared several times to learn its types.
+    returned: dict[str, Any] | None = None
     # Each reader's indices into its listing, once it has worked them out.
     entries: dict[object, np.ndarray] = field(default_factory=dict, init=False)
 

@@ -10,6 +10,7 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.declaration import Arg
 from feedline_server.graph.ragged import Spec
 from feedline_server.ops.random.base import RandomOperator
+from feedline_server.ops.user.packages import Package
 
 
 class UserCode(RandomOperator):
@@ -25,7 +26,7 @@ class UserCode(RandomOperator):
 
     path_argument: ClassVar[str]
     results: tuple[Spec, ...] | None = None
-    one_at_a_time = False  # a function is then called for a batch's rows in order, on one thread
+    package: Package  # given with the code
 
     @property
     def path(self) -> str:

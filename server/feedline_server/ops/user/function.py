@@ -1,6 +1,5 @@
 """python_function"""
 
-import concurrent.futures
 import contextlib
 import functools
 import inspect
@@ -42,7 +41,7 @@ class NoGoodRowError(SampleError):
 
 @operator("python_function")
 class PythonFunction(UserCode, HostOperator):
-    """Call a Python function on each sample, on several threads at once. See [the rules](../guides/custom-code.md).
+    """Call a Python function on one sample at a time. See [the rules](../guides/custom-code.md).
 
     It runs on the host and gets NumPy arrays, whatever `device` says.
     """
@@ -53,13 +52,14 @@ class PythonFunction(UserCode, HostOperator):
     function: str = Arg("str", 'Its import path, "package.module:name". Python also takes a callable.', required=True)
     num_outputs: int = Arg("int", "With more than one, it returns a tuple.", 1, minimum=1, maximum=MOST_OUTPUTS)
     batch_processing: bool = Arg("bool", "Call it once a batch, with lists of samples, for lists of samples.", False)
+    thread_safe: bool = Arg("bool", "Beyond DALI: it keeps no state, so call it on several threads at once.", False)
     output_layouts: list[str] | None = Arg(
         "str", "The layouts of the first outputs. In Python a single one is for all.", many=True
     )
     output_dtypes: list[str] | None = Arg("dtype", "Beyond DALI: one type for all outputs, or one for each.", many=True)
     output_ndims: list[int] | None = Arg(
         "int",
-        "Beyond DALI: likewise, their numbers of axes. What is not declared is learnt from a trial call.",
+        "Beyond DALI: likewise, their numbers of axes. What is not declared is learnt from its first result.",
         many=True,
         minimum=0,
         maximum=MAX_AXES,
@@ -102,34 +102,37 @@ class PythonFunction(UserCode, HostOperator):
 
     def compute(self, batch: Batch, *inputs: Ragged) -> tuple[Ragged, ...]:
         keys = self.sample_keys(batch).tolist()
+        returned, name = batch.task.returned, self.node.outputs[0]
+        if returned is not None and name in returned:
+            rows = [self._checked(parts, row) for row, parts in enumerate(returned[name])]
+        else:
+            # Waited for here, or the calls in line would hold the threads that kernels need.
+            with contextlib.nullcontext() if self.thread_safe else self.package.calling:
+                if self.results is None and returned is None:
+                    batch.in_background(functools.partial(self._try_out, inputs, keys)).result()
+                rows = self._for_rows(batch, inputs, keys)
+        if returned is not None:
+            returned[name] = rows
         if self.results is None:
-            batch.in_background(functools.partial(self._try_out, inputs, keys)).result()
-        assert self.results is not None
-        rows: list[_Row] = [[]] * len(keys)
-        faults: dict[int, SampleError] = {}
-
-        def work(start: int, stop: int) -> None:
-            if self.batch_processing:
-                rows[:] = self._for_batch(inputs, keys)
-                return
-            for row in range(start, stop):
-                # Earlier rows go on, so the sample that is named does not depend on the threads' pace.
-                if faults and min(faults.copy()) < row:
-                    return
-                try:
-                    rows[row] = self._for_sample(inputs, keys, row)
-                except SampleError as error:
-                    faults[row] = error.with_traceback(None)
-
-        count = min(1 if self.batch_processing or self.one_at_a_time else _MOST_RUNS, len(keys))
-        edges = [(len(keys) * run // count, len(keys) * (run + 1) // count) for run in range(count)]
-        runs = [batch.in_background(functools.partial(work, *ends)) for ends in edges]
-        concurrent.futures.wait(runs)
-        while runs:
-            runs.pop().result()
-        if faults:
-            raise faults.pop(min(faults))
+            raise self._types_of(rows[0])
         return tuple(_packed(batch, spec, [row[place] for row in rows]) for place, spec in enumerate(self.results))
+
+    def _for_rows(self, batch: Batch, inputs: Sequence[Ragged], keys: list[int]) -> list[_Row]:
+        rows: list[_Row] = [[]] * len(keys)
+
+        def work(run: slice) -> None:
+            own = [item.part(run) for item in inputs], keys[run]
+            if self.batch_processing:
+                rows[run] = self._for_batch(*own)
+            else:
+                rows[run] = [self._for_sample(*own, row) for row in range(run.stop - run.start)]
+
+        runs = _MOST_RUNS if self.thread_safe and not self.batch_processing else 1
+        batch.in_parallel(work, np.ones(len(keys), np.int64), run_size=-(-len(keys) // runs))
+        return rows
+
+    def _types_of(self, row: _Row) -> Learnt:
+        return Learnt(self._specs([array.dtype for array in row], [array.ndim for array in row]))
 
     def _try_out(self, inputs: Sequence[Ragged], keys: list[int]) -> NoReturn:
         """Raise Learnt, or else the first row's error."""
@@ -143,7 +146,7 @@ class PythonFunction(UserCode, HostOperator):
             except (SampleError, DataError) as error:
                 faults.append(error)
             else:
-                raise Learnt(self._specs([array.dtype for array in row], [array.ndim for array in row]))
+                raise self._types_of(row)
         first = faults[0]
         raise NoGoodRowError(first.row, str(first)) if isinstance(first, SampleError) else first
 

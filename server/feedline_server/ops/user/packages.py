@@ -5,6 +5,7 @@ import importlib
 import os
 import socket
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,14 @@ def is_operator(code: object) -> bool:
     return isinstance(code, type) and issubclass(code, Operator)
 
 
+class Package:
+    """What the code of one top-level package shares in a worker, or in one in-process pipeline."""
+
+    def __init__(self) -> None:
+        # Its functions may share a buffer or a generator, so one is called at a time.
+        self.calling = threading.Lock()
+
+
 class Packages:
     """What a worker may import: these packages, or modules, with all that lies under them."""
 
@@ -29,6 +38,10 @@ class Packages:
         self.allowed = tuple(allowed)
         self._in_memory: dict[str, str] = {}  # the digest that each file had when its code was imported
         self._sources = KeptSources()
+        self._packages: dict[str, Package] = {}
+
+    def package_of(self, module: str) -> Package:
+        return self._packages.setdefault(module.partition(".")[0], Package())
 
     def require_allowed(self, path: str) -> None:
         """As far as the path shows. It imports nothing."""

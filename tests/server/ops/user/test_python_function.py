@@ -3,13 +3,22 @@ import inspect
 import itertools
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import feedline
 from feedline import fn, types
+from feedline._core.order import Rows
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import list_dataset
+from feedline_server.engine.compile.program import Program, task_for
+from feedline_server.engine.core import Engine
+from feedline_server.engine.user_code import load_code
+from feedline_server.ops.user.packages import Packages
 from tests import extensions
 from tests.support import assert_same, compute, noise, outputs_of, source
 
@@ -108,9 +117,49 @@ def test_a_function_cannot_change_what_others_see():
     assert_same(later, RAGGED)
 
 
-def test_calls_run_at_once():
+def slow_counter():
+    """It reuses its buffer, and lets any other call in."""
+    counts, buffer = itertools.count(), np.zeros((), np.int64)
+
+    def count(*inputs):
+        buffer[...] = next(counts)
+        time.sleep(0.001)
+        return buffer
+
+    return count
+
+
+@pytest.mark.parametrize("fed", [False, True])
+@pytest.mark.parametrize("declared", [{}, {"output_dtypes": types.INT64, "output_ndims": 0}])
+def test_a_function_with_state_is_called_once_for_each_sample_in_order(files, fed, declared):
+    first = fn.python_function(source(RAGGED) if fed else files, function=slow_counter(), **declared)
+    pipeline = pipeline_of(first, fn.python_function(first, function=slow_counter()), num_threads=4)
+    batches = [[output.as_array() for output in pipeline.run()] for _ in range(12)]
+    assert np.concatenate(batches, axis=1).tolist() == [list(range(48))] * 2
+
+
+def test_state_that_is_set_after_building_counts():
+    state = np.random.RandomState()
+    pipeline = pipeline_of(fn.python_function(function=lambda: state.rand()))
+    pipeline.build()
+    state.seed(4)
+    assert [value for _ in range(5) for value in pipeline.run()[0]] == np.random.RandomState(4).rand(20).tolist()
+
+
+def test_batches_that_a_worker_prepares_at_once_do_not_mix_their_values(files):
+    first = fn.python_function(files, function=extensions.length_in_a_buffer, output_dtypes="int64", output_ndims=0)
+    graph, engine = CheckedGraph(pipeline_of(first).to_dict()), Engine(None, 4)
+    load_code(graph, Packages(["tests.extensions"]))
+    list_dataset(graph, Roots())
+    program, tasks = Program(graph, False), [task_for([Rows(0, 0, start, 4)]) for start in range(0, 40, 4)]
+    with ThreadPoolExecutor(4) as pool:
+        batches = list(pool.map(functools.partial(engine.prepare, program), tasks))
+    assert [size for batch in batches for size in batch.values[program.outputs[0]].data] == list(range(1, 41))
+
+
+def test_calls_of_a_thread_safe_function_run_at_once():
     barrier = threading.Barrier(3, timeout=60)
-    node = fn.python_function(function=lambda: barrier.wait(), output_dtypes=types.INT64, output_ndims=0)
+    node = fn.python_function(function=lambda: barrier.wait(), thread_safe=True)
     (places,) = pipeline_of(node, batch_size=3, num_threads=3, prefetch_queue_depth=1).run()
     assert len(places) == 3
 
@@ -155,8 +204,11 @@ def test_types_come_from_the_first_good_sample(files):
 
 
 def test_a_function_that_always_fails_is_refused(files):
+    pipeline = pipeline_of(fn.python_function(files, function=lambda x: 1 // 0))
     with pytest.raises(feedline.DataError, match=r"sample 0 \(.*00.bin\).*ZeroDivisionError.*No other sample"):
-        pipeline_of(fn.python_function(files, function=lambda x: 1 // 0)).build()
+        pipeline._built().describe()
+    with pytest.raises(feedline.DataError, match=r"sample 0 \(.*00.bin\).*ZeroDivisionError"):
+        pipeline.run()
 
 
 def test_types_follow_what_is_fed():
@@ -192,19 +244,22 @@ def test_in_a_branch_it_sees_only_that_branch(files):
 
 
 @pytest.mark.parametrize("fed", [False, True])
-def test_a_branch_that_no_sample_takes(files, fed):
+def test_a_branch_that_no_sample_takes(files, fed, caplog):
     data = source([np.zeros(size) for size in range(1, 5)]) if fed else files
     assert list(branching(lambda data, size: size, data, 99).run()[0]) == [1, -2, 3, -4]
+    assert "get extra calls to learn its types" in caplog.text
     with pytest.raises(feedline.ArgumentError, match="Declare them with 'output_dtypes'"):
         branching(lambda data, size: 1 // 0, data, 99).run()
     declared = branching(lambda data, size: 1 // 0, data, 99, output_dtypes=types.INT64, output_ndims=0)
     assert list(declared.run()[0]) == [1, -2, 3, -4]
 
 
-def test_the_error_names_the_sample_the_function_the_exception_and_its_line(files):
+@pytest.mark.parametrize("thread_safe", [False, True])
+def test_the_error_names_the_sample_the_function_the_exception_and_its_line(files, thread_safe):
     lines, first = inspect.getsourcelines(extensions.length_unless)
     line = first + next(place for place, text in enumerate(lines) if "raise" in text)
-    pipeline = pipeline_of(fn.python_function(files, function=extensions.length_unless, kwargs={"bad": [6, 7, 8]}))
+    options = {"kwargs": {"bad": [6, 7, 8]}, "thread_safe": thread_safe}
+    pipeline = pipeline_of(fn.python_function(files, function=extensions.length_unless, **options))
     assert list(pipeline.run()[0]) == [1, 2, 3, 4]
     words = rf"tests.extensions:length_unless raised ValueError at extensions.py:{line}: 6 will not do"
     with pytest.raises(feedline.DataError, match=rf"fn.python_function \(.*\), sample 5 \(.*05.bin\): {words}$"):
@@ -304,3 +359,21 @@ def test_against_dali(batched):
     for (layout, got), (theirs, want) in zip(run(feedline), run(dali), strict=True):
         assert layout == theirs
         assert_same(got, want)
+
+
+@pytest.mark.dali
+def test_functions_that_share_a_generator_draw_as_in_dali():
+    from nvidia import dali
+
+    def run(library):
+        state = np.random.RandomState(1)
+
+        @library.pipeline_def(batch_size=3, num_threads=4, device_id=None)
+        def graph():
+            first = library.fn.python_function(function=lambda: state.rand(2))
+            return library.fn.python_function(first, function=lambda x: x + state.rand(2))
+
+        pipeline = graph()
+        return [pipeline.run()[0].as_array().tolist() for _ in range(5)]
+
+    assert run(feedline) == run(dali)
