@@ -101,7 +101,7 @@ class Worker:
                 log.error("the CUDA context is broken, so this worker exits: %s", fault)
                 self._leave()
                 time.sleep(_LAST_MESSAGE_SECONDS)
-                self._state.fd_server.close()
+                self._state.transports.close()
             finally:
                 os._exit(1)  # an orderly exit waits for threads, and those may hang in the driver
 

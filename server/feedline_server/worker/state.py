@@ -26,7 +26,7 @@ from feedline_server.worker.settings import WorkerSettings
 from feedline_server.worker.sharing.batch_cache import BatchCache
 from feedline_server.worker.sharing.shared_batches import Sharing
 from feedline_server.worker.stats.totals import Totals
-from feedline_server.worker.transport.fd_server import FdServer
+from feedline_server.worker.transport.registry import Transports
 
 # Called on a host thread before a batch is made. It may wait, and raises if the batch must not be made.
 CheckBatch = Callable[[Program, Task, wire.Suspicion], None]
@@ -67,7 +67,7 @@ class WorkerState:
         self.call_buffers = CallBufferPool(self.engine, (self.memory, self.gpu_memory))
         self._queues = weakref.WeakValueDictionary[str, FairQueue]()
         self._finding_queue = threading.Lock()
-        self.fd_server = FdServer(os.fspath(settings.socket_dir or tempfile.gettempdir()))
+        self.transports = Transports(gpu, os.fspath(settings.socket_dir or tempfile.gettempdir()))
         self._closed = threading.Event()
         threading.Thread(
             target=self._expire_idle, args=[settings.idle_seconds], name="feedline-expiry", daemon=True
@@ -98,7 +98,7 @@ class WorkerState:
 
     def close(self) -> None:
         self._closed.set()
-        self.fd_server.close()
+        self.transports.close()
 
     def _expire_idle(self, idle_seconds: float) -> None:
         most_used = 0

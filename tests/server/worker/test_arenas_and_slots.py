@@ -5,6 +5,7 @@ import concurrent.futures
 import gc
 import itertools
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from feedline._core.settings import QueueDepth
 from feedline_server.engine.memory.arenas import Arena, Arenas, Block, host_block
 from feedline_server.worker.rpc.feed import SPARE_SLOTS, queue_depth
 from feedline_server.worker.transport import slots
-from feedline_server.worker.transport.segments import Segment
+from feedline_server.worker.transport.base import Segment
 from tests.emulation import emulated_gpu, memory
 from tests.harness.service import eventually
 
@@ -69,8 +70,8 @@ def threads():
 
 def slots_for(burst):
     count = queue_depth(QueueDepth(1, 1), False, burst).gpu_size + SPARE_SLOTS
-    fd_server = type("FdServer", (), {"deposit": lambda self, segment: b""})()
-    return count, slots.SlotPool(count, lambda size: Segment(size, 0, None), fd_server, burst)
+    transport = SimpleNamespace(allocate=lambda size: Segment(size, 0, b"", None))
+    return count, slots.SlotPool(count, transport, burst)
 
 
 @pytest.mark.parametrize("burst", [1, 2, 5])

@@ -88,9 +88,12 @@ def test_a_worker_frees_its_gpu_memory_when_a_loader_ends(gpu_service, transport
 
 LEAKING = """
 from feedline_server import cli
-from feedline_server.worker import segments
-leaked, allocate = [], segments._cuda_segment
-segments._cuda_segment = lambda size, gpu: leaked.append(gpu.block(1000) if not leaked else None) or allocate(size, gpu)
+from feedline_server.worker.transport.cuda import CudaTransport
+leaked, allocate = [], CudaTransport.allocate
+def leaking(transport, size):
+    leaked.append(None if leaked else transport._gpu.block(1000))
+    return allocate(transport, size)
+CudaTransport.allocate = leaking
 cli.main()
 """
 

@@ -1,21 +1,17 @@
 """The most memory that a loader takes in a worker, from the sizes of its largest batch."""
 
-import mmap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from feedline._core.settings import QueueDepth
-from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.compile.program import Program
+from feedline_server.worker.transport.base import Transport
 
 # A `for` loop still holds one batch while it asks for the next.
 SPARE_SLOTS = 2
 # Its threads, gRPC's buffers, and the record of what it has asked for.
 _STREAM_BYTES = 1 << 20
-# Over grpc, four connections may each have a chunk of 4 MiB, in Python and again in gRPC.
-_MOST_CHUNK_BYTES = 32 << 20
-# What NVIDIA's GPUs round a shareable allocation up to.
-_CUDA_GRAIN = 2 << 20
 # For each row: an operator's shapes and arguments, and a decoder's parsed header with its Huffman tables.
 _OPERATOR_ROW_BYTES, _DECODER_ROW_BYTES = 256, 8192
 
@@ -54,20 +50,16 @@ class CostModel:
 
     depth: QueueDepth
     on_gpu: bool
-    transport: wire.Transport
+    transport: Transport
 
     def slots(self, lanes: int) -> int:
         return min(lanes, self.depth.gpu_size) + SPARE_SLOTS
 
     def slot_bytes(self, size: BatchSizes) -> int:
-        nbytes = size.output + size.output // 4
-        return nbytes + -nbytes % (_CUDA_GRAIN if self.transport == wire.TRANSPORT_CUDA else mmap.PAGESIZE)
+        return size.output + size.output // 4
 
-    def cost(self, size: BatchSizes, lanes: int, in_idle_slots: int = 0) -> Cost:
-        host = _STREAM_BYTES + lanes * size.host
-        if self.transport == wire.TRANSPORT_GRPC:
-            host += min(2 * size.output, _MOST_CHUNK_BYTES)
+    def cost(self, size: BatchSizes, lanes: int, idle_slots: Sequence[int] = ()) -> Cost:
+        host, gpu = self.transport.cost([self.slot_bytes(size)] * self.slots(lanes) + [*idle_slots], size.output)
+        host += _STREAM_BYTES + lanes * size.host
         kernels = min(lanes, size.kernel_lanes) * size.kernels
-        host, gpu = (host, 2 * kernels) if self.on_gpu else (host + kernels, 0)
-        slots = self.slots(lanes) * self.slot_bytes(size) + in_idle_slots
-        return Cost(host, gpu + slots) if self.transport == wire.TRANSPORT_CUDA else Cost(host + slots, gpu)
+        return Cost(host, gpu + 2 * kernels) if self.on_gpu else Cost(host + kernels, gpu)

@@ -108,7 +108,7 @@ class LoaderQuota:
             self._hold(self._size._replace(host=proven), 1)
 
     def _extras(self, size: BatchSizes, lanes: int) -> list[int]:
-        in_idle_slots = sum(self._slot_sizes[self._cost_model.slots(lanes) :])
+        in_idle_slots = self._slot_sizes[self._cost_model.slots(lanes) :]
         return list(
             map(operator.sub, self._cost_model.cost(size, lanes, in_idle_slots), self._cost_model.cost(size, 1))
         )

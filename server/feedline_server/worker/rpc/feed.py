@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import mmap
 import os
 import threading
 import time
@@ -19,15 +18,12 @@ from feedline.errors import ArgumentError, FeedlineError, LimitError
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.compile.dataset import sample_count
 from feedline_server.engine.compile.program import BadSampleError, Computed, Program
-from feedline_server.engine.core import Engine
 from feedline_server.engine.prefetch import Job
 from feedline_server.engine.skipping import NoStandInError
 from feedline_server.graph.context import Skipped
 from feedline_server.worker.memory.cost import SPARE_SLOTS, CostModel
 from feedline_server.worker.rpc.producer import Producer
 from feedline_server.worker.state import WorkerState
-from feedline_server.worker.transport.fd_server import FdServer
-from feedline_server.worker.transport.segments import allocator_for
 from feedline_server.worker.transport.slots import Slot, SlotPool
 
 log = logging.getLogger("feedline.worker")
@@ -41,7 +37,7 @@ _Message = TypeVar("_Message", bound=Message)
 
 
 def serve_feed(requests: Iterator[wire.FeedRequest], state: WorkerState) -> Generator[wire.FeedResponse, None, None]:
-    engine, versions, fd_server = state.engine, state.versions, state.fd_server
+    engine, versions, transports = state.engine, state.versions, state.transports
     if (first := _expect("open", requests)) is None:
         return
     if len(first.open.transports) > _MOST_TRANSPORTS:
@@ -61,8 +57,8 @@ def serve_feed(requests: Iterator[wire.FeedRequest], state: WorkerState) -> Gene
         with contextlib.ExitStack() as probes:
             yield wire.FeedResponse(
                 opened=wire.Opened(
-                    offers=[_offer(kind, engine, fd_server, probes) for kind in dict.fromkeys(first.open.transports)],
-                    socket_path=fd_server.socket_path,
+                    offers=[transports.offer(kind, probes) for kind in dict.fromkeys(first.open.transports)],
+                    socket_path=transports.fd_server.socket_path,
                     gpu_uuid=engine.gpu.driver.uuid if engine.gpu else "",
                     credits=depth.total,
                     spare_slots=SPARE_SLOTS,
@@ -70,8 +66,8 @@ def serve_feed(requests: Iterator[wire.FeedRequest], state: WorkerState) -> Gene
             )
             if (second := _expect("start", requests)) is None:
                 return
-        transport = second.start.transport
-        slots = SlotPool(depth.gpu_size + SPARE_SLOTS, allocator_for(transport, engine.gpu), fd_server, engine.burst)
+        transport = transports.get(second.start.transport)
+        slots = SlotPool(depth.gpu_size + SPARE_SLOTS, transport, engine.burst)
         cost_model = CostModel(depth, engine.gpu is not None, transport)
         with contextlib.closing(Producer(state, program, member, cost_model, slots, on_error)) as producer:
             yield from _Delivery(first.open.pipeline, producer, program, cost_model, slots).answers(requests)
@@ -108,18 +104,6 @@ def _expect(kind: str, requests: Iterator[wire.FeedRequest]) -> wire.FeedRequest
 
 def _described(request: wire.FeedRequest) -> str:
     return f"'{kind}'" if (kind := request.WhichOneof("kind")) else "a message that is empty or no FeedRequest"
-
-
-def _offer(transport: wire.Transport, engine: Engine, fd_server: FdServer, probes: contextlib.ExitStack) -> wire.Offer:
-    try:
-        allocate = allocator_for(transport, engine.gpu)
-        if transport == wire.TRANSPORT_GRPC:
-            return wire.Offer(transport=transport)
-        probe = allocate(mmap.PAGESIZE)
-    except FeedlineError as error:
-        return wire.Offer(transport=transport, refusal=str(error))
-    probes.callback(probe.close)
-    return wire.Offer(transport=transport, probe=wire.Segment(size=probe.size, secret=fd_server.deposit(probe)))
 
 
 class _Delivery:

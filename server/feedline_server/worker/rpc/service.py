@@ -12,7 +12,7 @@ import grpc
 
 from feedline._core.error_codes import GRPC_ERROR_KEY, BrokenGpuError, BusyError, encode_error, grpc_status
 from feedline._transport.chunks import encode_chunk, parse_run_message
-from feedline.errors import ArgumentError, DeviceError, FeedlineError, LimitError, UnavailableError
+from feedline.errors import DeviceError, FeedlineError, LimitError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.cpu import usable_cores
 from feedline_server.worker.rpc.feed import parser_of, serve_feed
@@ -89,11 +89,9 @@ class WorkerService:
 
     def _read_serialized(self, request: wire.ReadRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
         with _reporting_errors(context):
-            memory, end = self._state.fd_server.readable(request.secret), request.offset + request.size
-            if end > len(memory):
-                raise ArgumentError(f"the range ends at byte {end:,}, and the segment at {len(memory):,}.")
-            for start in range(request.offset, end, _CHUNK_BYTES):
-                yield encode_chunk(memory[start : min(start + _CHUNK_BYTES, end)])
+            memory = self._state.transports.grpc.read(request)
+            for start in range(0, len(memory), _CHUNK_BYTES):
+                yield encode_chunk(memory[start : start + _CHUNK_BYTES])
 
     def _run_serialized(self, requests: Requests, context: grpc.ServicerContext) -> Iterator[bytes]:
         with _reporting_errors(context), self._counted_as_a_run(), self._checking_gpu_errors():

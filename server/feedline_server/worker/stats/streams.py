@@ -36,7 +36,7 @@ class StreamStats:
             match request.WhichOneof("kind"):
                 case "open" if not self.opened.pipeline:
                     self.opened = request.open
-                case "start":
+                case "start" if not self.transport:
                     self.transport = request.start.transport
                 case "fetch":
                     self._asked = request.fetch.ticket

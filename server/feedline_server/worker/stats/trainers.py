@@ -6,14 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from feedline._fetch.bottleneck import ADVICE
-from feedline._transport.receivers import TRANSPORTS
+from feedline.v1 import worker_pb2 as wire
 from feedline_server.worker.stats.streams import StreamStats
 
 # A report comes with a fetch, so a trainer that takes no batch sends none. Its last one holds for a few of its windows.
 _FRESH_SECONDS = 10.0
 _FRESH_WINDOWS = 3
 _RELIEVED_BY_WORKERS = ("storage", "host", "gpu", "cpu")
-_TRANSPORT_NAMES = {number: name for name, number in TRANSPORTS.items()}
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def _trainer_of(stream: StreamStats) -> Trainer | None:
         world_size=report.world_size,
         batch_size=report.batch_size,
         epoch=report.epoch,
-        transport=_TRANSPORT_NAMES.get(stream.transport, "grpc"),
+        transport=wire.Transport.Name(stream.transport).removeprefix("TRANSPORT_").lower(),
         samples_per_second=_within(report.samples_per_second, 1e15),
         wait_share=_within(report.wait_share),
         queue_fill=_within(report.queue_fill),

@@ -16,8 +16,7 @@ import numpy as np
 
 from feedline.errors import ArgumentError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
-from feedline_server.worker.transport.fd_server import FdServer
-from feedline_server.worker.transport.segments import Allocator, Segment
+from feedline_server.worker.transport.base import Segment, Transport
 
 # A loader that keeps more slots than it was offered is served after this long, instead of never.
 _MOST_SECONDS_FOR_A_BURST = 1
@@ -36,10 +35,9 @@ class Slot:
 
 
 class SlotPool:
-    def __init__(self, count: int, allocate: Allocator, fd_server: FdServer, burst: int = 1) -> None:
+    def __init__(self, count: int, transport: Transport, burst: int = 1) -> None:
         self._most_delivered = count - burst
-        self._allocate = allocate
-        self._fd_server = fd_server
+        self._transport = transport
         self._slots = [Slot(number) for number in range(count)]
         self._free = self._slots[::-1]
         self._allowed = count
@@ -114,10 +112,8 @@ class SlotPool:
         if slot.segment is not None:
             nbytes += nbytes // 4  # batches of this stream differ in size, so leave room for the next
         self._empty(slot)
-        slot.segment = segment = self._allocate(max(nbytes, mmap.PAGESIZE))
-        slot.handle = wire.Segment(
-            id=next(self._segment_ids), size=segment.size, secret=self._fd_server.deposit(segment)
-        )
+        slot.segment = segment = self._transport.allocate(max(nbytes, mmap.PAGESIZE))
+        slot.handle = wire.Segment(id=next(self._segment_ids), size=segment.size, secret=segment.secret)
 
     @staticmethod
     def _empty(slot: Slot) -> None:
