@@ -21,7 +21,7 @@ from feedline_server.net.access import Access, Role
 _PROBES = ("/healthz", "/readyz")
 # They hold nothing of the user's, and a browser that opens them cannot send a token.
 _MANUAL = ("/docs", "/openapi.json")
-_PAGE = re.compile(r"/|/page/[\w.-]+")
+_PAGE = re.compile(r"/|/page/([\w-]+/)?[\w.-]+")
 _FOR_READERS = ("/v1/", "/metrics")
 _HOST = re.compile(r"(?:\[(?P<address>[^\]]+)\]|(?P<name>[^:]+))(?::[0-9]*)?")
 _CERTIFIED = "feedline.certified"

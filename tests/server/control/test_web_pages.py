@@ -10,6 +10,9 @@ from feedline_server.net.access import Access
 from tests.harness.locked import GRAPH, TOKEN
 from tests.support import ROOT
 
+PAGE = ROOT / "server/feedline_server/control/page"
+FILES = {f"/page/{file.relative_to(PAGE)}": file for file in PAGE.rglob("*.*")}
+
 
 @contextlib.contextmanager
 def control_plane(folder, **settings):
@@ -82,8 +85,7 @@ def test_a_link_from_another_site_leads_to_the_page_and_the_manual(http):
 
 
 def test_the_pages_files_are_served_as_they_are_under_a_strict_policy(http):
-    files = {f"/page/{file.name}": file for file in (ROOT / "server/feedline_server/control/page").iterdir()}
-    for path, file in (files | {"/": files["/page/index.html"]}).items():
+    for path, file in (FILES | {"/": PAGE / "index.html"}).items():
         answer = http.get(path)
         assert answer.content == file.read_bytes()
         policy = dict(rule.split(" ", 1) for rule in answer.headers["content-security-policy"].split("; "))
@@ -92,9 +94,17 @@ def test_the_pages_files_are_served_as_they_are_under_a_strict_policy(http):
     assert http.head("/").headers["content-type"] == "text/html; charset=utf-8"
 
 
-@pytest.mark.parametrize("path", ["/page/missing.js", "/page/%2e%2e", "/page/%2e%2e/guard.py", "/page/%2e%2e%2fapp.py"])
+def test_the_pages_files_need_no_token_and_nothing_beside_them_is_open(tmp_path):
+    with control_plane(tmp_path, token=TOKEN) as http:
+        assert {http.get(path).status_code for path in FILES} == {200}
+        assert {http.get(f"/page/{path}").status_code for path in ("%2e%2e/metrics", "graph/%2e%2e/main.js")} == {401}
+
+
+@pytest.mark.parametrize(
+    "path", ["missing.js", "graph", "%2e%2e", "%2e%2e/auth.py", "%2e%2e%2fapp.py", "graph/%2e%2e/main.js", "/main.js"]
+)
 def test_no_other_file_is_served(http, path):
-    answer = http.get(path)
+    answer = http.get(f"/page/{path}")
     assert (answer.status_code, answer.json()["error"]) == (404, "NotFoundError")
 
 

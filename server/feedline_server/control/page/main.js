@@ -2,13 +2,13 @@
 
 import { CallError, get } from "./api.js";
 import { byId, update } from "./dom.js";
-import { showLoaders } from "./loaders.js";
-import { showPipeline } from "./pipeline.js";
-import { showPipelines } from "./pipelines.js";
+import { showLoaders } from "./sections/loaders.js";
+import { showPipeline } from "./sections/pipeline.js";
+import { showPipelines } from "./sections/pipelines.js";
+import { showWorkers } from "./sections/workers.js";
 import { linkTo, selection } from "./selection.js";
 import { askForToken } from "./token.js";
 import { note } from "./widgets.js";
-import { showWorkers } from "./workers.js";
 
 const REFRESH_MS = 2000;
 const PATIENCE_MS = 10_000;

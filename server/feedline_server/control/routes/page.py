@@ -31,13 +31,14 @@ _HEADERS = {
 
 def page_routes() -> APIRouter:
     router = APIRouter(include_in_schema=False)
-    files = {path.name: path.read_bytes() for path in _FOLDER.iterdir() if path.suffix in _TYPES}
+    # Read beforehand, so that a request only picks a key and never names a path on the disk.
+    files = {str(path.relative_to(_FOLDER)): path.read_bytes() for path in _FOLDER.rglob("*") if path.suffix in _TYPES}
 
     @router.api_route("/", methods=["GET", "HEAD"])
     async def page() -> Response:
         return await page_file("index.html")
 
-    @router.api_route("/page/{name}", methods=["GET", "HEAD"])
+    @router.api_route("/page/{name:path}", methods=["GET", "HEAD"])
     async def page_file(name: str) -> Response:
         if name not in files:
             raise HTTPException(404)

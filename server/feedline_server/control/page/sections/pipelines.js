@@ -1,9 +1,9 @@
 // The list to choose a pipeline from.
 
-import { byId, html, update } from "./dom.js";
-import { counted } from "./format.js";
-import { linkTo, selection } from "./selection.js";
-import { quiet, statusBadge } from "./widgets.js";
+import { byId, html, update } from "../dom.js";
+import { counted } from "../format.js";
+import { linkTo, selection } from "../selection.js";
+import { quiet, statusBadge } from "../widgets.js";
 
 export function showPipelines(pipelines) {
   byId("pipelines").hidden = !pipelines.length;

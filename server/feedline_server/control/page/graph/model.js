@@ -2,8 +2,8 @@
 //
 // A box stands for one node, for the nodes of one line of source, or for an output. Boxes come producers first.
 
-import { typeOf } from "./facts.js";
-import { counted } from "./format.js";
+import { typeOf } from "../facts.js";
+import { counted } from "../format.js";
 
 // What tracing adds around the operators that an author thinks of: half of the nodes of a RandAugment.
 const PLUMBING = new Set(["constant", "conditional.split"]);

@@ -1,8 +1,8 @@
 // Draws a view of a graph as SVG.
 
-import { svg } from "./dom.js";
-import { shortened } from "./format.js";
-import { layOut } from "./graph-layout.js";
+import { svg } from "../dom.js";
+import { shortened } from "../format.js";
+import { layOut } from "./layout.js";
 
 const HEIGHT = 36;
 const LONGEST_TEXT = 32;

@@ -1,13 +1,13 @@
 // The chosen version of a pipeline. Its graph and samples are fetched when it is chosen, and not on each refresh.
 
-import { CallError, get, pipelinePath } from "./api.js";
-import { byId, html, update } from "./dom.js";
-import { facts } from "./facts.js";
-import { moment } from "./format.js";
-import { clearGraph, showGraph } from "./graph.js";
+import { CallError, get, pipelinePath } from "../api.js";
+import { byId, html, update } from "../dom.js";
+import { facts } from "../facts.js";
+import { moment } from "../format.js";
+import { clearGraph, showGraph } from "../graph/panel.js";
+import { linkTo, selection } from "../selection.js";
+import { code, empty, note, statusBadge } from "../widgets.js";
 import { showSamples } from "./samples.js";
-import { linkTo, selection } from "./selection.js";
-import { code, empty, note, statusBadge } from "./widgets.js";
 
 // `key` changes with the version and its status. `description` comes later, and `fetching` ends the wait for it.
 let shown = {};

@@ -1,8 +1,8 @@
 // The workers that are up.
 
-import { byId, html, update } from "./dom.js";
-import { bytes, counted, whole } from "./format.js";
-import { code, empty, meter, quiet } from "./widgets.js";
+import { byId, html, update } from "../dom.js";
+import { bytes, counted, whole } from "../format.js";
+import { code, empty, meter, quiet } from "../widgets.js";
 
 const COLUMNS = {
   Address: (worker) => code(worker.address),

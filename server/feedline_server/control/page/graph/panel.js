@@ -1,13 +1,13 @@
 // The graph's panel: the level of detail, zooming, finding a node and choosing one.
 
-import { moveWithArrows } from "./arrows.js";
-import { byId, html, update } from "./dom.js";
-import { whole } from "./format.js";
-import { draw } from "./graph-drawing.js";
-import { viewsOf } from "./graph-model.js";
-import { describeBox } from "./graph-node.js";
-import { onWidening } from "./panels.js";
-import { quiet } from "./widgets.js";
+import { moveWithArrows } from "../arrows.js";
+import { byId, html, update } from "../dom.js";
+import { whole } from "../format.js";
+import { onWidening } from "../panels.js";
+import { quiet } from "../widgets.js";
+import { draw } from "./drawing.js";
+import { viewsOf } from "./model.js";
+import { describeBox } from "./node.js";
 
 // A graph opens in its fullest view that has at most this many boxes.
 const COMFORTABLE_BOXES = 24;

@@ -1,10 +1,10 @@
 // The grid of augmented samples: the control plane's own picture, with each tile's whole name and label as text.
 
-import { CallError, get, pipelinePath } from "./api.js";
-import { moveWithArrows } from "./arrows.js";
-import { byId, html, svg, update } from "./dom.js";
-import { whole } from "./format.js";
-import { empty, note, quiet } from "./widgets.js";
+import { CallError, get, pipelinePath } from "../api.js";
+import { moveWithArrows } from "../arrows.js";
+import { byId, html, svg, update } from "../dom.js";
+import { whole } from "../format.js";
+import { empty, note, quiet } from "../widgets.js";
 
 const COUNT = 16;
 

@@ -1,9 +1,9 @@
 // Says what one box of a graph holds. A button's `data-box` is the place of the box that it leads to.
 
-import { html } from "./dom.js";
-import { counted, shortened } from "./format.js";
-import { readsOf } from "./graph-model.js";
-import { code, fact, quiet } from "./widgets.js";
+import { html } from "../dom.js";
+import { counted, shortened } from "../format.js";
+import { code, fact, quiet } from "../widgets.js";
+import { readsOf } from "./model.js";
 
 const MOST_ITEMS = 24;
 const LONGEST_VALUE = 2000;

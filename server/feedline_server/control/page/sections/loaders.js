@@ -1,9 +1,9 @@
 // The trainers that are reading now: how fast, and what holds each back.
 
-import { byId, html, svg, update } from "./dom.js";
-import { counted, percent, rate } from "./format.js";
-import { linkTo } from "./selection.js";
-import { badge, code, empty, meter, quiet } from "./widgets.js";
+import { byId, html, svg, update } from "../dom.js";
+import { counted, percent, rate } from "../format.js";
+import { linkTo } from "../selection.js";
+import { badge, code, empty, meter, quiet } from "../widgets.js";
 
 // In the order that a batch passes them.
 const STAGES = ["storage", "host", "cpu", "gpu", "network", "trainer"];
