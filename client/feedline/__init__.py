@@ -9,8 +9,8 @@ from feedline import custom, errors, fn, math, tfrecord, types
 from feedline._arrays.batch import Batch
 from feedline._arrays.tensor_list import TensorList
 from feedline._client import Client, connect
+from feedline._fetch.bad_samples import BadSample
 from feedline._graph.indexing import newaxis
-from feedline._loader.bad_samples import BadSample
 from feedline._loader.loader import Loader
 from feedline._runner.runner import Runner
 from feedline.errors import (

@@ -12,8 +12,8 @@ import numpy as np
 from feedline._arrays.batch import Batch
 from feedline._core.schema import brief, check_value
 from feedline._core.settings import check_pipeline_name
+from feedline._fetch.bad_samples import BadSample, Skips
 from feedline._graph.user_code import require_same_code
-from feedline._loader.bad_samples import BadSample, Skips
 from feedline._loader.check import check_samples
 from feedline._loader.loader import Loader
 from feedline._runner.runner import Runner

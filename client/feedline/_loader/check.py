@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from feedline._core.order import Rows
-from feedline._loader.bad_samples import BadSample, bad_samples_of
+from feedline._fetch.bad_samples import BadSample, bad_samples_of
 from feedline._loader.loader import Loader
 from feedline.errors import ArgumentError
 

@@ -21,6 +21,7 @@ from feedline._core.deadline import Deadline
 from feedline._core.order import LAST_BATCH_POLICIES, Rows, Schedule, Sharding
 from feedline._core.schema import check_value
 from feedline._core.settings import check_batch_size, check_seed
+from feedline._fetch.bad_samples import BadSample, Skips
 from feedline._fetch.connect import Connector
 from feedline._fetch.ownership import Ownership
 from feedline._fetch.pool import WorkerPool
@@ -28,7 +29,6 @@ from feedline._fetch.reporter import Reporter
 from feedline._fetch.stats import LoaderStats
 from feedline._fetch.stream import Arrival
 from feedline._graph.inputs import refuse_inputs
-from feedline._loader.bad_samples import BadSample, Skips
 from feedline._service.checkpoint import Checkpoint, check_counter
 from feedline._service.job import agree
 from feedline._service.ranks import group_may_follow, resolve_ranks

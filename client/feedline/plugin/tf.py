@@ -19,7 +19,7 @@ from feedline._core.settings import (
     check_pipeline_name,
     check_seed,
 )
-from feedline._loader.bad_samples import Skips
+from feedline._fetch.bad_samples import Skips
 from feedline._service.checkpoint import check_counter
 from feedline._service.ranks import resolve_ranks
 from feedline._service.readiness import Wanted
