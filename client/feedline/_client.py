@@ -12,10 +12,13 @@ import numpy as np
 from feedline._arrays.batch import Batch
 from feedline._core.schema import brief, check_value
 from feedline._core.settings import check_pipeline_name
-from feedline._fetch.bad_samples import BadSample, Skips
+from feedline._fetch.bad_samples import BadSample
+from feedline._fetch.fetcher import Fetcher
+from feedline._fetch.options import LoaderOptions
 from feedline._graph.user_code import require_same_code
 from feedline._loader.check import check_samples
 from feedline._loader.loader import Loader
+from feedline._loader.rank import Rank
 from feedline._runner.runner import Runner
 from feedline._service.credentials import Credentials, PathLike
 from feedline._service.job import JOB_HEADER, claimant
@@ -25,7 +28,6 @@ from feedline._service.rest import DEFAULT_URL, ControlPlane
 from feedline._service.sample_names import look_up
 from feedline.errors import ArgumentError
 from feedline.pipeline import Pipeline
-from feedline.v1 import worker_pb2 as wire
 
 # How long the control plane gives a preview. A new worker may spend one of these minutes compiling.
 PREVIEW_SECONDS = 120
@@ -143,16 +145,16 @@ class Client:
                 batches over "grpc".
             timeout: The seconds to wait for the service or for one batch. The default is the client's.
         """
-        return Loader(
-            self._control,
-            check_pipeline_name(name),
+        trainer = self._rank(
+            name,
+            version,
             rank=rank,
             world_size=world_size,
-            version=self._wanted(name, version),
             batch_size=batch_size,
             seed=seed,
             last_batch=last_batch,
-            skips=Skips.from_arguments(on_error, max_bad_share),
+            on_error=on_error,
+            max_bad_share=max_bad_share,
             ragged=ragged,
             transport=transport,
             framework=framework,
@@ -160,8 +162,9 @@ class Client:
             zero_copy=zero_copy,
             workers=workers,
             helper=helper,
-            timeout=self._control.timeout if timeout is None else _check_timeout(timeout),
+            timeout=timeout,
         )
+        return Loader(trainer)
 
     def runner(
         self,
@@ -193,7 +196,7 @@ class Client:
             ragged=ragged,
             framework=framework,
             device=device,
-            timeout=self._control.timeout if timeout is None else _check_timeout(timeout),
+            timeout=self._timeout(timeout),
         )
 
     def run(self, name: str, inputs: Mapping[str, Any] | None = None, /, **arguments: Any) -> Batch:
@@ -217,18 +220,10 @@ class Client:
             workers: The most workers to use at once, as for a loader.
             progress: Called with how many samples have been checked, and how many there are.
         """
-        loader = Loader(
-            self._control,
-            check_pipeline_name(name),
-            rank=0,
-            world_size=1,
-            version=self._wanted(name, version),
-            skips=Skips(wire.ON_ERROR_LIST),
-            workers=workers,
-            helper=False,
-            timeout=self._control.timeout,
-        )
-        return check_samples(loader, progress or (lambda done, total: None))
+        rank = self._rank(name, version, rank=0, world_size=1, workers=workers, helper=False)
+        share, fetcher = rank.join(), Fetcher(self._control, rank.options, lists_bad_samples=True)
+        fetcher.open(share)
+        return check_samples(fetcher, share, progress or (lambda done, total: None))
 
     def describe(self, name: str, version: str | None = None) -> dict[str, Any]:
         """The description of a pipeline's newest version, or of the one given."""
@@ -286,6 +281,14 @@ class Client:
         for own in (self._own, _registered_here.get(self.url, {})):
             if name in own and version in (None, own[name].version):
                 del own[name]
+
+    def _rank(self, name: str, version: str | Wanted | None, timeout: float | None = None, **options: Any) -> Rank:
+        """The arguments are those of `loader`."""
+        checked = LoaderOptions(timeout=self._timeout(timeout), **options)
+        return Rank(self._control, check_pipeline_name(name), self._wanted(name, version), checked)
+
+    def _timeout(self, timeout: float | None) -> float:
+        return self._control.timeout if timeout is None else _check_timeout(timeout)
 
     def _wanted(self, name: str, version: str | Wanted | None) -> Wanted:
         if isinstance(version, Wanted):  # from a plugin

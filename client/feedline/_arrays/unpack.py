@@ -1,6 +1,6 @@
 """Works out from a delivered batch's descriptor where its outputs lie and which shapes they have."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,10 @@ def ragged_positions(ragged: Any, names: Sequence[str]) -> set[int]:
         else:
             raise ArgumentError(f"'ragged' lists {brief(item)}, but the outputs are {list(names)}.")
     return positions
+
+
+def outputs_of_varying_shape(description: Mapping[str, Any]) -> list[int]:
+    return [position for position, output in enumerate(description["outputs"]) if None in output["shape"]]
 
 
 def spans_of(batch: wire.Batch, names: Sequence[str], ragged: Collection[int], on_host: Collection[int]) -> list[Span]:

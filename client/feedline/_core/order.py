@@ -1,9 +1,20 @@
 """Which positions of an epoch a rank takes at each step. Pure arithmetic, and part of the checkpoint format."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 LAST_BATCH_POLICIES = ["partial", "pad", "drop"]
+# A further policy, for DALI's full batches: ranks take turns at one stream of all the epochs.
+SPAN_EPOCHS = "span"
+
+
+class Place(NamedTuple):
+    epoch: int
+    offset: int  # the positions of that epoch that all ranks have taken
+
+
+_START = Place(0, 0)
 
 
 class Sharding(NamedTuple):
@@ -33,7 +44,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Schedule:
-    """One rank's share of every epoch. An offset counts the positions that all ranks have taken."""
+    """One rank's share of every epoch."""
 
     samples: int | None  # None for a pipeline without a reader, whose one epoch never ends
     sharding: Sharding
@@ -60,8 +71,48 @@ class Schedule:
         if self.samples is None:
             return Rows(seed, epoch, offset + self.rank * self.batch_size, self.batch_size)
         begin, end = self.sharding.bounds(self.samples, epoch)
+        if self.last_batch == SPAN_EPOCHS:
+            first = begin + offset + self.rank * self.batch_size
+            start, stop = max(first, begin), min(first + self.batch_size, end)
+            return Rows(seed, epoch, start, max(0, stop - start))
         each, extra = divmod(min(self.stride, end - begin - offset), self.world_size)
         count = each + (self.rank < extra)
         start = begin + offset + self.rank * each + min(self.rank, extra)
         rows = self.batch_size if self.last_batch == "pad" else max(count, 1)
         return Rows(seed, epoch, start, count, rows - count, end - 1)
+
+    def next_epoch(self, place: Place) -> Place:
+        """A step that spans epochs has begun before the next one, at a negative offset."""
+        if self.last_batch != SPAN_EPOCHS or self.samples is None:
+            return Place(place.epoch + 1, 0)
+        begin, end = self.sharding.bounds(self.samples, place.epoch)
+        return Place(place.epoch + 1, (place.offset - (end - begin)) % -self.stride)
+
+
+@dataclass
+class RowIterator(Iterator[Rows]):
+    """One rank's batches from `place` on, and before `end_epoch`. A batch that spans epochs comes in parts."""
+
+    schedule: Schedule
+    seed: int
+    place: Place = _START
+    end_epoch: int | None = None
+
+    def __next__(self) -> Rows:
+        while self.end_epoch is None or self.place.epoch < self.end_epoch:
+            epoch, offset = self.place
+            if self.schedule.steps(offset) == 0:
+                self.place = self.schedule.next_epoch(self.place)
+                continue
+            rows = self.schedule.rows(self.seed, epoch, offset)
+            self.place = Place(epoch, offset + self.schedule.stride)
+            if rows.count or rows.padding:
+                return rows
+        raise StopIteration
+
+    def ahead(self) -> "RowIterator":
+        """The same batches, to look at without moving on."""
+        return RowIterator(self.schedule, self.seed, self.place, self.end_epoch)
+
+    def has_ended(self) -> bool:
+        return next(self.ahead(), None) is None

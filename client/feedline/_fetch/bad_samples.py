@@ -3,10 +3,8 @@
 import collections
 import logging
 from dataclasses import dataclass
-from typing import Self
 
-from feedline._core.schema import check_value
-from feedline.errors import ArgumentError, DataError
+from feedline.errors import DataError
 from feedline.v1 import worker_pb2 as wire
 
 log = logging.getLogger("feedline")
@@ -40,22 +38,12 @@ def bad_samples_of(batch: wire.Batch) -> list[BadSample]:
 
 
 class Skips:
-    def __init__(self, on_error: wire.OnError, max_bad_share: float | None = None) -> None:
-        self.on_error = on_error
+    def __init__(self, max_bad_share: float | None) -> None:
         self.count = 0
         self.listed: dict[int, BadSample] = {}
         self._share = max_bad_share
         self._rows = 0
         self._latest = collections.deque[tuple[int, int]]()  # how many rows came before each, and its index
-
-    @classmethod
-    def from_arguments(cls, on_error: str, max_bad_share: float | None) -> Self:
-        skips = check_value("on_error", on_error, "str", choices=["raise", "skip"]) == "skip"
-        if max_bad_share is not None:
-            max_bad_share = check_value("max_bad_share", max_bad_share, "float", minimum=0, maximum=1)
-            if not skips:
-                raise ArgumentError("'max_bad_share' is for on_error='skip'. Pass that too, or leave it out.")
-        return cls(wire.ON_ERROR_SKIP if skips else wire.ON_ERROR_UNSPECIFIED, max_bad_share)
 
     def forget(self) -> None:
         """For another version, whose indices mean other samples."""

@@ -17,9 +17,10 @@ from feedline._arrays.cuda_driver import CudaDevice, cuda_device
 from feedline._core import timing
 from feedline._core.deadline import Deadline
 from feedline._core.error_codes import OtherCodeError
-from feedline._core.schema import check_value
+from feedline._core.order import Schedule
 from feedline._fetch.crash_suspects import CrashSuspects
 from feedline._fetch.mismatches import MismatchChecker
+from feedline._fetch.options import LoaderOptions
 from feedline._fetch.ownership import Ownership
 from feedline._fetch.pool import WorkerPool
 from feedline._fetch.reporter import Reporter
@@ -58,12 +59,8 @@ class Connector:
     def __init__(
         self,
         control: ControlPlane,
+        options: LoaderOptions,
         framework: Framework,
-        transport: str,
-        zero_copy: bool | None,
-        workers: int | None,
-        helper: bool | None,
-        timeout: float,
         on_error: wire.OnError,
         reporter: Reporter,
     ) -> None:
@@ -71,11 +68,11 @@ class Connector:
         self._control = control
         self._directory = Directory(control)
         self._framework = framework
-        self._asked = check_value("transport", transport, "str", choices=["auto", *TRANSPORTS])
-        self._zero_copy = None if zero_copy is None else check_value("zero_copy", zero_copy, "bool")
-        self._most = None if workers is None else check_value("workers", workers, "int", minimum=1)
-        self._helper = None if helper is None else check_value("helper", helper, "bool")
-        self._timeout = timeout
+        self._asked = options.transport
+        self._zero_copy = options.zero_copy
+        self._most = options.workers
+        self._helper = options.helper
+        self._timeout = options.timeout
         self._on_error = on_error
         self._kind: str | None = None
         self._delivered = collections.Counter[str]()
@@ -89,9 +86,7 @@ class Connector:
         self,
         description: Mapping[str, Any],
         seed: int,
-        batch_size: int,
-        rank: int,
-        world_size: int,
+        schedule: Schedule,
         deadline: Deadline,
         lost: WorkerStream | None = None,
     ) -> WorkerPool:
@@ -99,6 +94,7 @@ class Connector:
 
         After a stream was `lost`, the workers that were last known will do, should the control plane be away.
         """
+        batch_size, rank, world_size = schedule.batch_size, schedule.rank, schedule.world_size
         transports, self._skipped, ordinal = self._candidates()
         upload_to, self._upload = self._upload_target()
         gpu_uuid = None

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from feedline._core.warning import warn_once
 from feedline._service.ranks import torch_distributed
 from feedline._service.rest import ControlPlane
 from feedline.errors import NotFoundError, UnavailableError
@@ -32,6 +33,10 @@ _READ_SECONDS = 1.0
 _TORCHRUN = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
 _SLURM = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
 _LOOPBACK = re.compile(r"(localhost|127\.[\d.]+|0\.0\.0\.0|\[?::1?\]?)(:\d+)?")
+_NO_JOB = (
+    "nothing says which job this rank belongs to, so nothing checks that its ranks read the same version and "
+    "seed. Set FEEDLINE_JOB to one name on all of them."
+)
 _IMPORTED_AT = time.monotonic()
 _inherited_stores: list[Any] = []
 
@@ -60,7 +65,7 @@ def agree(
     if ranks[1] == 1:
         return description["version"]
     if not (who := claimant(*ranks)):
-        _warn_of_no_job()
+        warn_once(_NO_JOB)
         return description["version"]
     reading = {"pipeline": description["name"], "version": description["version"], "digest": description["digest"]}
     reading |= {"stage": stage, "settings": settings, "is_fixed": is_fixed, "place": place}
@@ -77,14 +82,6 @@ def agree(
             *(first["rank"], description["name"], *first["place"], ranks[0], *place),
         )
     return first["version"]
-
-
-@functools.cache
-def _warn_of_no_job() -> None:
-    log.warning(
-        "nothing says which job this rank belongs to, so nothing checks that its ranks read the same version and "
-        "seed. Set FEEDLINE_JOB to one name on all of them."
-    )
 
 
 def _signs_of_the_job() -> list[object]:

@@ -17,7 +17,6 @@ class Wanted(NamedTuple):
     version: str | None = None
     digest: str | None = None
     is_fixed: bool = False  # the user has named it, so the job's other ranks may not settle on another
-    is_agreed: bool = False  # they have settled on it already
     settings: Mapping[str, int] | None = None  # its seed and batch size, which the digest does not cover
 
     @classmethod

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import copy
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -36,8 +35,10 @@ class LocalFeed(Feed):
         self.batch_size, self.outputs = pipeline.batch_size, len(places)
         metas = pipeline.reader_meta()
         self.readers = {name: meta["pad_last_batch"] for name, meta in metas.items()}
-        if metas and pipeline._built().has_run and not _takes_feed_input(pipeline):
-            self._pipeline = _twin(pipeline)  # it has run before, so its reader is not at the start of an epoch
+        run = pipeline._built()
+        self._takes_feed_input = bool(run.describe()["fed"])
+        if metas and run.has_run and not self._takes_feed_input:
+            self._pipeline = pipeline._with()  # it has run before, so its reader is not at the start of an epoch
         samples, sharding = None, Sharding()
         for meta in metas.values():  # the readers of a pipeline agree on these
             samples = meta["epoch_size"]
@@ -47,9 +48,9 @@ class LocalFeed(Feed):
     def pad(self) -> None:
         if any(self.readers.values()):
             return
-        if _takes_feed_input(self._pipeline):
+        if self._takes_feed_input:
             raise ArgumentError("with feed_input, PARTIAL and DROP need pad_last_batch=True on the pipeline's reader.")
-        self._pipeline = _twin(self._pipeline)
+        self._pipeline = self._pipeline._with()
         for node in filter(is_reader, self._pipeline.to_dict()["nodes"]):
             node["args"] = node.get("args", {}) | {"pad_last_batch": True}
 
@@ -88,18 +89,6 @@ class LocalFeed(Feed):
         output = framework.copy_on_gpu(cuda_device(ordinal), array.data.ptr, span)
         self._reads.append((framework.fence(cuda_device(ordinal)), array))
         return output
-
-
-def _twin(pipeline: Pipeline) -> Pipeline:
-    """A copy that is not built, and may be changed."""
-    twin = copy.copy(pipeline)
-    twin._structure, twin._run = copy.deepcopy(pipeline._structure), None
-    return twin
-
-
-def _takes_feed_input(pipeline: Pipeline) -> bool:
-    sources = sum(node["op"] == "external_source" for node in pipeline.to_dict()["nodes"])
-    return sources > sum(bool(call.feed) for call in (pipeline._graph.calls if pipeline._graph else ()))
 
 
 def _finish(reads: _Reads) -> None:

@@ -1,45 +1,15 @@
 """A feed from a service. It asks for the rows that `Pipeline.run` would compute, so both give the same batches."""
 
-import collections
-import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from feedline._arrays.base import Framework
 from feedline._arrays.batch import Batch
-from feedline._client import Client
-from feedline._core.order import Rows, Schedule
-from feedline._core.schema import refuse_unknown
-from feedline._service.readiness import Wanted
+from feedline._core.order import SPAN_EPOCHS, RowIterator
 from feedline.errors import DataError
-from feedline.pipeline import Pipeline
 from feedline.plugin._feed import Feed, is_reader
-from feedline.plugin._naming import stable_name
-
-OPTIONS = (
-    "batch_size",
-    "helper",
-    "max_bad_share",
-    "on_error",
-    "rank",
-    "refresh",
-    "seed",
-    "timeout",
-    "transport",
-    "version",
-    "workers",
-    "world_size",
-    "zero_copy",
-)
-
-
-def find_or_register(client: Client, pipeline: Pipeline | str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The description of the version to read, with its graph."""
-    if isinstance(pipeline, str):
-        refuse_unknown("option for a registered name", options, set(OPTIONS) - {"refresh"})
-        return client._described(pipeline, options.get("version"))
-    refuse_unknown("option for a Pipeline", options, set(OPTIONS) - {"version"})
-    return client.register(stable_name(pipeline), pipeline, refresh=options.get("refresh", True))
+from feedline.plugin._origin import Registered
 
 
 class ServiceFeed(Feed):
@@ -47,51 +17,40 @@ class ServiceFeed(Feed):
 
     def __init__(
         self,
-        client: Client,
-        description: Mapping[str, Any],
+        origin: Registered,
         framework: Framework,
         device: Any,
         on_host: Collection[int],
         options: Mapping[str, Any],
     ) -> None:
-        options = {key: value for key, value in options.items() if key != "refresh"}
-        wanted = Wanted.of(description, is_fixed=options.get("version") is not None)
-        options |= {"version": wanted, "framework": framework.name, "device": device}
-        self._loader = client.loader(description["name"], last_batch="pad", **options)
+        self._rank = origin.rank(last_batch="pad", framework=framework.name, device=device, **options)
+        self._share = share = self._rank.join()
+        self._fetcher = self._rank.open_fetcher(share)
         self._framework, self._on_host = framework, on_host
-        self.batch_size, self.outputs = self._loader.batch_size, len(description["outputs"])
+        self.schedule = share.schedule
+        self.batch_size, self.outputs = share.schedule.batch_size, len(share.description["outputs"])
         self.readers = {
             node.get("name") or node["outputs"][0]: node.get("args", {}).get("pad_last_batch", False)
-            for node in filter(is_reader, description["graph"]["nodes"])
-            if description["samples"] is not None  # or no output depends on the reader
+            for node in filter(is_reader, origin.graph["nodes"])
+            if share.schedule.samples is not None  # or no output depends on the reader
         }
-        self._loader._fix_ranks()
-        self.schedule = self._loader._schedule
-        spans = self.readers and not any(self.readers.values())
-        self._order = (_spanning if spans else _padded)(self.schedule, self._loader.seed)
-        self._upcoming = collections.deque[Rows]()  # drawn from the order, and not received yet
+        policy = "pad" if any(self.readers.values()) else SPAN_EPOCHS
+        self._order = RowIterator(replace(share.schedule, last_batch=policy), share.seed)
         self._parts: list[Batch] = []  # of a batch that spans epochs
 
     def pad(self) -> None:
-        self._order = _padded(self.schedule, self._loader.seed)
+        self._order = RowIterator(self.schedule, self._share.seed)
 
     def run(self) -> list[Any]:
-        self._loader._require_usable()
         while sum(len(part.mask) for part in self._parts) < self.batch_size:
-            self._parts.append(self._loader._receive(self._wanted(), on_host=self._on_host))
-            self._upcoming.popleft()
+            self._parts.append(self._fetcher.fetch(self._order.ahead(), on_host=self._on_host))
+            next(self._order)
         outputs = [self._join(name, pieces) for name, *pieces in zip(self._parts[0].names, *self._parts, strict=True)]
         self._parts = []
         return outputs
 
     def close(self) -> None:
-        self._loader.close()
-
-    def _wanted(self) -> Iterator[Rows]:
-        for position in itertools.count():
-            if position == len(self._upcoming):
-                self._upcoming.append(next(self._order))
-            yield self._upcoming[position]
+        self._fetcher.close()
 
     def _join(self, name: str, pieces: list[Any]) -> Any:
         if len(shapes := {tuple(piece.shape[1:]) for piece in pieces}) > 1:
@@ -100,26 +59,3 @@ class ServiceFeed(Feed):
                 "Give its samples one shape, or pass pad_last_batch=True to the reader."
             )
         return pieces[0] if len(pieces) == 1 else self._framework.concatenate(pieces)
-
-
-def _padded(schedule: Schedule, seed: int) -> Iterator[Rows]:
-    for epoch in itertools.count():
-        for step in itertools.islice(itertools.count(), schedule.steps()):
-            yield schedule.rows(seed, epoch, step * schedule.stride)
-
-
-def _spanning(schedule: Schedule, seed: int) -> Iterator[Rows]:
-    """Ranks take turns at one stream of all the epochs. A batch that spans two is asked for in parts."""
-    assert schedule.samples is not None
-    epoch, offset = 0, schedule.rank * schedule.batch_size
-    while True:
-        wanted = schedule.batch_size
-        while wanted:
-            begin, end = schedule.sharding.bounds(schedule.samples, epoch)
-            if offset >= end - begin:
-                epoch, offset = epoch + 1, offset - (end - begin)
-                continue
-            count = min(wanted, end - begin - offset)
-            yield Rows(seed, epoch, begin + offset, count)
-            offset, wanted = offset + count, wanted - count
-        offset += schedule.stride - schedule.batch_size

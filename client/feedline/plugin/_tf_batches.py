@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from feedline._arrays.span import aligned_bytes
-from feedline._core.order import LAST_BATCH_POLICIES, Schedule
+from feedline._core.order import LAST_BATCH_POLICIES, RowIterator, Schedule
 from feedline._core.schema import check_value
 from feedline._service.ranks import resolve_ranks
 from feedline.errors import ArgumentError, DataError
-from feedline.plugin._tf_sources import Epochs, Part, Source
+from feedline.plugin._tf_sources import Part, Source
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ def plan_batches(
 class Batches:
     """One iterator's batches. Rows leave only through `advance`, so an error loses none."""
 
-    def __init__(self, batching: Batching, epochs: Epochs) -> None:
-        self._batching, self._epochs = batching, epochs
+    def __init__(self, batching: Batching, order: RowIterator) -> None:
+        self._batching, self._order = batching, order
         self._cursor: Iterator[Part] | None = None
         self._waiting: list[Part] = []
         self._left_over: list[Part] = []
@@ -94,7 +94,7 @@ class Batches:
         """The next batch's outputs, and its mask if that is wanted. Raises StopIteration after the last."""
         batching, size = self._batching, self._batching.schedule.batch_size
         if self._cursor is None:
-            self._cursor = batching.source.open(batching.schedule, self._epochs)
+            self._cursor = batching.source.open(self._order)
         while not self._waiting or (batching.fills and _rows(self._waiting) < size):
             part = next(self._cursor)
             if not batching.fills or not part.padding.any():  # padding comes alone, as one masked row

@@ -1,25 +1,24 @@
 """Where a FeedlineDataset's batches come from: a service, or the engine in this process.
 
-A source is fixed when the dataset is made. Each iterator opens its own cursor on it. A cursor holds its loader or
+A source is fixed when the dataset is made. Each iterator opens its own cursor on it. A cursor holds its fetcher or
 run alone, and their finalizers give everything back when it is dropped.
 """
 
 import abc
-import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline._arrays.tensor_list import TensorList
-from feedline._client import Client
-from feedline._core.order import Rows, Schedule, Sharding
+from feedline._arrays.unpack import outputs_of_varying_shape
+from feedline._core.order import RowIterator, Sharding
+from feedline._fetch.fetcher import Fetcher
 from feedline._in_process import InProcessRun
-from feedline._loader.loader import Loader
-from feedline._service.readiness import Wanted
 from feedline.errors import ArgumentError, DataError
 from feedline.pipeline import Pipeline
+from feedline.plugin._origin import Registered
 
 
 class Output(NamedTuple):
@@ -39,17 +38,6 @@ class Part(NamedTuple):
         return Part([output[start:stop] for output in self.outputs], self.mask[start:stop], self.padding[start:stop])
 
 
-@dataclass(frozen=True)
-class Epochs:
-    """`count` epochs from `first`, or all that follow it."""
-
-    first: int
-    count: int | None
-
-    def includes(self, epoch: int) -> bool:
-        return self.count is None or epoch < self.first + self.count
-
-
 class Source(abc.ABC):
     external = False  # an external source decides how long batches and epochs are
 
@@ -63,59 +51,47 @@ class Source(abc.ABC):
         self.outputs = [Output(o["name"], np.dtype(o["dtype"]), tuple(o["shape"])) for o in description["outputs"]]
 
     @abc.abstractmethod
-    def open(self, schedule: Schedule, epochs: Epochs) -> Iterator[Part]:
+    def open(self, order: RowIterator) -> Iterator[Part]:
         """A cursor. It is no generator, because one that has raised would next report the end of the data."""
 
 
-class ServiceSource(Source):
-    def __init__(
-        self, client: Client, name: str, version: Any, ranks: tuple[int | None, int | None], options: Mapping[str, Any]
-    ) -> None:
-        """`options` are those of the loader's arguments that were given."""
-        # A trial loader settles the version, and fails here with its own type of error rather than TensorFlow's.
-        with client.loader(name, version=version, rank=ranks[0], world_size=ranks[1], **options) as trial:
-            settings = {"seed": trial.seed, "batch_size": trial.batch_size}
-            description: dict[str, Any] = client.describe(name, trial.version) | settings
-        self._client, self._name, self._options = client, name, options
-        self._version: Any = Wanted.of(description)._replace(is_agreed=True)
-        super().__init__(description, description["graph"] | settings)
-
-    def open(self, schedule: Schedule, epochs: Epochs) -> Iterator[Part]:
-        loader = self._client.loader(
-            self._name,
-            version=self._version,
-            rank=schedule.rank,
-            world_size=schedule.world_size,
-            last_batch=schedule.last_batch,
-            ragged=[position for position, output in enumerate(self.outputs) if None in output.shape],
-            **self._options,
-        )
-        return _LoaderCursor(loader, epochs)
-
-
-class _LoaderCursor(Iterator[Part]):
-    def __init__(self, loader: Loader, epochs: Epochs) -> None:
-        self._loader, self._epochs, self._epoch = loader, epochs, epochs.first
-        loader.set_epoch(epochs.first)
-        self._batches = iter(loader)
-
-    def __next__(self) -> Part:
-        while (batch := next(self._batches, None)) is None:
-            if not self._epochs.includes(self._epoch + 1):
-                self._loader.close()
-                raise StopIteration
-            self._epoch += 1
-            self._batches = iter(self._loader)
-        return Part(list(batch), batch.mask, batch.indices < 0)
-
-
-def local_source(pipeline: Pipeline) -> Source:
-    run = pipeline._built()
+def open_source(origin: Pipeline | Registered, options: Mapping[str, Any]) -> Source:
+    """`options` are a loader's."""
+    if isinstance(origin, Registered):
+        return _ServiceSource(origin, options)
+    run = origin._built()
     description = run.describe()
     for label in description["fed"]:
         raise ArgumentError(f"{label}: a dataset cannot call feed_input. Give it a 'source', and pass the Pipeline.")
-    graph = pipeline.to_dict() | {"seed": pipeline.seed}
+    graph = origin.to_dict() | {"seed": origin.seed}
     return (_ExternalSource if description["called"] else _LocalSource)(run, description, graph)
+
+
+class _ServiceSource(Source):
+    def __init__(self, origin: Registered, options: Mapping[str, Any]) -> None:
+        self._rank = origin.rank(**options)
+        self._share = share = self._rank.join()
+        # What cannot work fails here, with its own type of error rather than TensorFlow's.
+        self._rank.open_fetcher(share).close()
+        settings = {"seed": share.seed, "batch_size": share.schedule.batch_size}
+        super().__init__(share.description, {**origin.graph, **settings})
+
+    def open(self, order: RowIterator) -> Iterator[Part]:
+        share = replace(self._share, schedule=order.schedule)
+        return _ServiceCursor(self._rank.open_fetcher(share, ragged=outputs_of_varying_shape(share.description)), order)
+
+
+class _ServiceCursor(Iterator[Part]):
+    def __init__(self, fetcher: Fetcher, order: RowIterator) -> None:
+        self._fetcher, self._order = fetcher, order
+
+    def __next__(self) -> Part:
+        if self._order.has_ended():
+            self._fetcher.close()
+            raise StopIteration
+        batch = self._fetcher.fetch(self._order.ahead())
+        next(self._order)
+        return Part(list(batch), batch.mask, batch.indices < 0)
 
 
 class _LocalSource(Source):
@@ -123,34 +99,25 @@ class _LocalSource(Source):
         super().__init__(description, graph)
         self._run = run
 
-    def open(self, schedule: Schedule, epochs: Epochs) -> Iterator[Part]:
-        return _ScheduledCursor(self._run, schedule, self.seed, epochs)
+    def open(self, order: RowIterator) -> Iterator[Part]:
+        return _LocalCursor(self._run, order)
 
 
-class _ScheduledCursor(Iterator[Part]):
+class _LocalCursor(Iterator[Part]):
     """The batches that a loader would give. As there, a batch that failed is the next to be tried."""
 
-    def __init__(self, template: InProcessRun, schedule: Schedule, seed: int, epochs: Epochs) -> None:
-        self._template, self._plan = template, (schedule, seed, epochs)
+    def __init__(self, template: InProcessRun, order: RowIterator) -> None:
+        self._template, self._order = template, order
         self._run: InProcessRun | None = None
-        self._step = 0
 
     def __next__(self) -> Part:
-        rows = next(_order(*self._plan, self._step))
-        run, self._run = self._run or self._template.again(rows.epoch, _order(*self._plan, self._step)), None
+        if self._order.has_ended():
+            raise StopIteration
+        run, self._run = self._run or self._template.again(self._order.place.epoch, self._order.ahead()), None
         outputs = run.run()
-        self._run, self._step = run, self._step + 1
+        self._run, rows = run, next(self._order)
         mask = np.arange(rows.count + rows.padding) < rows.count
         return Part(list(map(_on_host, outputs)), mask, ~mask)
-
-
-def _order(schedule: Schedule, seed: int, epochs: Epochs, first_step: int) -> Iterator[Rows]:
-    steps = schedule.steps()
-    for number in itertools.count(first_step):
-        passed, step = (0, number) if steps is None else divmod(number, steps)
-        if not epochs.includes(epochs.first + passed):
-            return
-        yield schedule.rows(seed, epochs.first + passed, step * schedule.stride)
 
 
 class _ExternalSource(Source):
@@ -173,18 +140,18 @@ class _ExternalSource(Source):
         ]
         super().__init__({**description, "outputs": description["outputs"] or found}, graph)
 
-    def open(self, schedule: Schedule, epochs: Epochs) -> Iterator[Part]:
-        begun, self._begun = self._begun, None
-        run, first = begun if begun and epochs.first == 0 else (self._run.again(epochs.first), None)
-        return _ExternalCursor(run, first, epochs, self._label)
+    def open(self, order: RowIterator) -> Iterator[Part]:
+        begun, self._begun, epoch = self._begun, None, order.place.epoch
+        run, first = begun if begun and epoch == 0 else (self._run.again(epoch), None)
+        return _ExternalCursor(run, first, order, self._label)
 
 
 class _ExternalCursor(Iterator[Part]):
     """An epoch ends when a source raises StopIteration."""
 
-    def __init__(self, run: InProcessRun, first: Part | None, epochs: Epochs, label: str) -> None:
-        self._run, self._first, self._epochs, self._label = run, first, epochs, label
-        self._epoch = epochs.first
+    def __init__(self, run: InProcessRun, first: Part | None, order: RowIterator, label: str) -> None:
+        self._run, self._first, self._label = run, first, label
+        self._epoch, self._end_epoch = order.place.epoch, order.end_epoch
         self._epoch_is_empty = first is None
 
     def __next__(self) -> Part:
@@ -198,7 +165,7 @@ class _ExternalCursor(Iterator[Part]):
                         f"{self._label}: the source has ended and does not start again. "
                         "Give it cycle='raise', or give the dataset epochs=1 and iterate once."
                     ) from None
-                if not self._epochs.includes(self._epoch + 1):
+                if self._epoch + 1 == self._end_epoch:
                     raise
                 self._epoch, self._epoch_is_empty = self._epoch + 1, True
                 self._run.reset()

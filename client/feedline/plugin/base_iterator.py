@@ -7,20 +7,37 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from feedline._arrays.frameworks import framework_for
-from feedline._client import Client, client_for
+from feedline._client import Client
 from feedline._core.schema import brief, check_value, refuse_unknown
 from feedline.errors import ArgumentError, DataError, StateError
 from feedline.pipeline import Pipeline
 from feedline.plugin._epochs import CountedEpochs, Epochs, LastBatchPolicy, PaddedEpochs, SpanningEpochs
 from feedline.plugin._feed import Feed, gpu_hints
 from feedline.plugin._local_feed import LocalFeed
-from feedline.plugin._service_feed import OPTIONS, ServiceFeed, find_or_register
+from feedline.plugin._origin import find_origin
+from feedline.plugin._service_feed import ServiceFeed
 
 __all__ = ["LastBatchPolicy"]
 
 log = logging.getLogger("feedline")
 
 Pipelines = Pipeline | str | Sequence[Pipeline | str]
+
+_SERVICE_OPTIONS = (
+    "batch_size",
+    "helper",
+    "max_bad_share",
+    "on_error",
+    "rank",
+    "refresh",
+    "seed",
+    "timeout",
+    "transport",
+    "version",
+    "workers",
+    "world_size",
+    "zero_copy",
+)
 
 
 class BaseIterator:
@@ -59,7 +76,7 @@ class BaseIterator:
         size = _check_size(size)
         if reader_name is not None and (size > 0 or last_batch_padded):
             raise ArgumentError("'reader_name' already gives 'size' and 'last_batch_padded'. Leave those two out.")
-        refuse_unknown("argument", options, OPTIONS)
+        refuse_unknown("argument", options, _SERVICE_OPTIONS)
         if options and service is None:
             raise ArgumentError(f"'{next(iter(options))}' applies only to a service. Pass service= too.")
         self._auto_reset = auto_reset in (True, "yes")
@@ -71,9 +88,8 @@ class BaseIterator:
         self._ended = self._closed = False
         self._turn = threading.RLock()  # for threads that share it
         try:
-            client = service if service is None or isinstance(service, Client) else client_for(service)
             for position, pipeline in enumerate(pipelines):
-                self._feeds.append(self._open(position, pipeline, client, options))
+                self._feeds.append(self._open(position, pipeline, service, **options))
             self._check_feeds(reader_name)
             self.batch_size = self._feeds[0].batch_size
             # A registered name is there to be read an epoch at a time, and its user need not know the reader's name.
@@ -173,23 +189,21 @@ class BaseIterator:
     def _assemble(self, batches: list[list[Any]]) -> Any:
         raise NotImplementedError
 
-    def _open(self, position: int, pipeline: Pipeline | str, client: Client | None, options: Mapping[str, Any]) -> Feed:
-        if client is None:
-            if isinstance(pipeline, str):
-                raise ArgumentError(f"{brief(pipeline)} can only be the name of a registered pipeline. Pass service=.")
-            pipeline.build()
-            devices = self._devices(position, pipeline.device_id, gpu_hints(pipeline))
-            return LocalFeed(pipeline, self.output_map, [framework_for(self._framework, item) for item in devices])
-        description = find_or_register(client, pipeline, options)
+    def _open(self, position: int, pipeline: Pipeline | str, service: str | Client | None, /, **options: Any) -> Feed:
+        origin = find_origin(pipeline, service, options.pop("version", None), options.pop("refresh", None))
+        if isinstance(origin, Pipeline):
+            origin.build()
+            devices = self._devices(position, origin.device_id, gpu_hints(origin))
+            return LocalFeed(origin, self.output_map, [framework_for(self._framework, item) for item in devices])
         if isinstance(pipeline, str):
-            devices = self._devices(position, None, gpu_hints(description["graph"]))
+            devices = self._devices(position, None, gpu_hints(origin.graph))
         else:
             devices = self._devices(position, pipeline.device_id, gpu_hints(pipeline))
             if options.get("rank") is None and options.get("world_size") is None:
-                options = {**options, "world_size": 1}  # as in DALI, only its own shards divide a Pipeline
+                options["world_size"] = 1  # as in DALI, only its own shards divide a Pipeline
         device = next((item for item in devices if item != "cpu"), "cpu")
         on_host = [output for output, item in enumerate(devices) if item != device]
-        return ServiceFeed(client, description, framework_for(self._framework, device), device, on_host, options)
+        return ServiceFeed(origin, framework_for(self._framework, device), device, on_host, options)
 
     def _check_feeds(self, reader_name: str | None) -> None:
         for feed in self._feeds:

@@ -9,28 +9,20 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context as eager_context
 
-from feedline._client import Client, _as_json, client_for
+from feedline._client import Client, _as_json
+from feedline._core.order import Place, RowIterator, Schedule
 from feedline._core.schema import brief, check_value
-from feedline._core.settings import (
-    DEFAULT_DEPTH,
-    MAX_QUEUE_DEPTH,
-    QueueDepth,
-    check_batch_size,
-    check_pipeline_name,
-    check_seed,
-)
-from feedline._fetch.bad_samples import Skips
+from feedline._core.settings import DEFAULT_DEPTH, MAX_QUEUE_DEPTH, QueueDepth
+from feedline._fetch.options import LoaderOptions
 from feedline._service.checkpoint import check_counter
 from feedline._service.ranks import resolve_ranks
-from feedline._service.readiness import Wanted
-from feedline._transport.receivers import TRANSPORTS
 from feedline.errors import ArgumentError, DeviceError
 from feedline.pipeline import Pipeline, _has_shards
-from feedline.plugin._naming import stable_name
+from feedline.plugin._origin import find_origin
 from feedline.plugin._tf_batches import Batches, Batching, plan_batches
 from feedline.plugin._tf_exit import gate
 from feedline.plugin._tf_signature import Signature
-from feedline.plugin._tf_sources import Epochs, Output, ServiceSource, Source, local_source
+from feedline.plugin._tf_sources import Output, open_source
 
 __all__ = ["DALIDataset", "FeedlineDataset"]
 
@@ -129,26 +121,22 @@ class FeedlineDataset(tf.data.Dataset):
         rank, world_size = _ranks(input_context, rank, world_size)
         device = _scoped_device(check_value("fail_on_device_mismatch", fail_on_device_mismatch, "bool"))
         depth = _depth(exec_separated, prefetch_queue_depth, cpu_prefetch_queue_depth, gpu_prefetch_queue_depth)
-        options = {"transport": check_value("transport", transport, "str", choices=["auto", *TRANSPORTS])}
-        options |= {} if batch_size is None else {"batch_size": check_batch_size(batch_size)}
-        options |= {} if seed is None else {"seed": check_seed(seed)}
-        options |= {} if workers is None else {"workers": check_value("workers", workers, "int", minimum=1)}
-        options |= {} if helper is None else {"helper": check_value("helper", helper, "bool")}
-        if Skips.from_arguments(on_error, max_bad_share).on_error:
-            if service is None:
-                raise ArgumentError("only a service skips bad samples. Pass service=URL, or leave out 'on_error'.")
-            options |= {"on_error": on_error, "max_bad_share": max_bad_share}
-        local = {"num_threads": num_threads, "device_id": device_id}
-        local |= {"seed": seed}  # as it was given, since -1 asks for a fresh one
-        refresh = None if refresh is None else check_value("refresh", refresh, "bool")
-        source = _source(pipeline, service, version, refresh, depth, options, local, (rank, world_size))
+        options: dict[str, Any] = {"rank": rank, "world_size": world_size, "batch_size": batch_size, "seed": seed}
+        options |= {"transport": transport, "workers": workers, "helper": helper}
+        options |= {"on_error": on_error, "max_bad_share": max_bad_share}
+        if LoaderOptions(**options).on_error == "skip" and service is None:
+            raise ArgumentError("only a service skips bad samples. Pass service=URL, or leave out 'on_error'.")
+        if not isinstance(pipeline, str) or pipeline.lstrip().startswith("{"):
+            settings = {"batch_size": batch_size, "seed": seed, "num_threads": num_threads, "device_id": device_id}
+            pipeline = _own_pipeline(pipeline, settings, depth, service is not None, (rank, world_size))
+        source = open_source(find_origin(pipeline, service, version, refresh), options)
 
         batching = plan_batches(source, epochs, last_batch, with_mask, rank, world_size)
         outputs = source.outputs + [Output("mask", np.dtype(np.bool_), ())] * with_mask
         signature = Signature(outputs, source.batch_size, batching.sizes, output_shapes, output_dtypes)
         self.classes, self.seed = source.classes, source.seed
         self.steps_per_epoch = batching.schedule.steps()
-        self._counter = _EpochCounter(epochs)
+        self._counter = _EpochCounter(batching.schedule, source.seed, epochs)
         # Nothing that TensorFlow calls may refer to `self`, or the cycle would delay the closing of loaders.
         iterate = functools.partial(_Elements, batching, signature, self._counter)
         with tf.device("/cpu:0"):
@@ -187,8 +175,8 @@ class DALIDataset(FeedlineDataset):
 class _EpochCounter:
     """Gives each iterator its own epochs. TensorFlow calls it on any of its threads."""
 
-    def __init__(self, count: int | None) -> None:
-        self._count = count
+    def __init__(self, schedule: Schedule, seed: int, count: int | None) -> None:
+        self._schedule, self._seed, self._count = schedule, seed, count
         self._next = 0
         self._lock = threading.Lock()
 
@@ -196,11 +184,11 @@ class _EpochCounter:
         with self._lock:
             self._next = epoch
 
-    def take(self) -> Epochs:
+    def take(self) -> RowIterator:
         with self._lock:
-            epochs = Epochs(self._next, self._count)
+            first = self._next
             self._next += self._count or _ENDLESS_EPOCHS
-        return epochs
+        return RowIterator(self._schedule, self._seed, Place(first, 0), self._count and first + self._count)
 
 
 class _Elements(Iterator[Any]):
@@ -246,41 +234,25 @@ def _depth(separated: bool, both: int | None, cpu: int | None, gpu: int | None) 
     return {key: size for key, size in zip(QueueDepth._fields, sizes, strict=True) if size is not None}
 
 
-def _source(
+def _own_pipeline(
     pipeline: Any,
-    service: Any,
-    version: str | None,
-    refresh: bool | None,
+    settings: dict[str, Any],
     depth: Mapping[str, int],
-    options: Mapping[str, Any],
-    local: Mapping[str, Any],
+    is_registered: bool,
     ranks: tuple[int | None, int | None],
-) -> Source:
-    if not isinstance(service, Client | str | None):
-        raise ArgumentError(f"'service' must be a URL or a Client, not {brief(service)}.")
-    client = client_for(service) if isinstance(service, str) else service
-    if isinstance(pipeline, str) and not pipeline.lstrip().startswith("{"):
-        name = check_pipeline_name(pipeline)
-        if client is None:
-            raise ArgumentError(f"'{name}' is a name, which only a service knows. Pass service=URL, or the Pipeline.")
-        if refresh:
-            raise ArgumentError(f"'refresh' needs the Pipeline. Or register '{name}' again.")
-        return ServiceSource(client, name, version, ranks, options)
-    if version is not None:
-        raise ArgumentError("'version' chooses among the versions of a registered name. Leave it out, or pass a name.")
-    settings = {"batch_size": options["batch_size"]} if "batch_size" in options else {}
+) -> Pipeline:
+    """A copy in which the settings that are not None replace the pipeline's."""
     if not isinstance(pipeline, Pipeline):
-        pipeline = Pipeline.deserialize(_as_json(pipeline), **settings)
+        size = {} if settings["batch_size"] is None else {"batch_size": settings["batch_size"]}
+        pipeline = Pipeline.deserialize(_as_json(pipeline), **size)
     if depth:
-        settings["prefetch_queue_depth"] = {**(pipeline._depth or DEFAULT_DEPTH)._asdict(), **depth}
-    own = pipeline._with(**settings, **local)
-    if client or _is_divided(own, *ranks):
+        stored = pipeline.to_dict().get("prefetch_queue_depth", DEFAULT_DEPTH._asdict())
+        settings = settings | {"prefetch_queue_depth": {**stored, **depth}}
+    own = pipeline._with(**settings)
+    if is_registered or _is_divided(own, *ranks):
         pipeline._share()
         own._share()
-    if client is None:
-        return local_source(own)
-    registered = client.register(name := stable_name(own), own, refresh=refresh is not False)
-    return ServiceSource(client, name, Wanted.of(registered), ranks, options)
+    return own
 
 
 def _is_divided(pipeline: Pipeline, rank: int | None, world_size: int | None) -> bool:

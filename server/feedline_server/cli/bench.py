@@ -1,19 +1,17 @@
 """`bench`: a pipeline's rate, and what limits it."""
 
+import contextlib
 import json
 import time
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
 import feedline
-from feedline._core.settings import check_pipeline_name
-from feedline._graph.inputs import refuse_inputs
-from feedline._service.readiness import Wanted, wait_until_ready
+from feedline._arrays.unpack import outputs_of_varying_shape
+from feedline._core.order import RowIterator
 from feedline_server.cli.access_options import connected_client
 from feedline_server.cli.options import flag, flag_group
-from feedline_server.cli.trial import endless
 
 # The first batches compile kernels and allocate memory, and more are prefetched in the meantime.
 _WARM_UP_BATCHES = 8
@@ -33,37 +31,28 @@ def bench(
     as_json: Annotated[bool, flag("json", "Print the loader's statistics as JSON.")] = False,
 ) -> None:
     """Pull a pipeline's batches, and show the rate and what limits it."""
-    # Until its data set is listed, a pipeline's shapes may be unknown.
-    description = wait_until_ready(client._control, check_pipeline_name(name), Wanted(), client._control.timeout)
-    refuse_inputs(description)
-    with client.loader(
-        name,
-        rank=0,
-        world_size=1,
-        version=description["version"],
-        batch_size=batch_size,
-        ragged=[output["name"] for output in description["outputs"] if None in output["shape"]],
-        transport=transport,
-        framework=framework,
-        device=to_device,
-    ) as loader:
-        steps = _steps(loader, step_ms / 1000)
+    options = {"batch_size": batch_size, "transport": transport, "framework": framework, "device": to_device}
+    rank = client._rank(name, None, None, rank=0, world_size=1, **options)
+    share = rank.join()
+    order = RowIterator(share.schedule, share.seed)
+    with contextlib.closing(rank.open_fetcher(share, ragged=outputs_of_varying_shape(share.description))) as fetcher:
+
+        def step() -> None:
+            fetcher.fetch(order.ahead())
+            next(order)
+            if step_ms:
+                time.sleep(step_ms / 1000)
+
         for _ in range(_WARM_UP_BATCHES):
-            next(steps)
-        loader._stats.reset()
+            step()
+        fetcher.reset_stats()
         deadline = time.perf_counter() + seconds
-        for count, _ in enumerate(steps):
-            if count and time.perf_counter() >= deadline:
-                break
-        stats = loader.stats()
+        step()
+        step()  # a trainer's time shows only between two batches
+        while time.perf_counter() < deadline:
+            step()
+        stats = fetcher.stats()
     print(json.dumps(stats, indent=1) if as_json else _report(stats))
-
-
-def _steps(loader: feedline.Loader, seconds: float) -> Iterator[None]:
-    for _ in endless(loader):
-        if seconds:
-            time.sleep(seconds)
-        yield
 
 
 def _report(stats: dict[str, Any]) -> str:
@@ -73,10 +62,6 @@ def _report(stats: dict[str, Any]) -> str:
         f"Transport  {stats['transport']} from {stats['worker']}. {stats['transport_reason']}",
         "",
     ]
-    if not stats["limit"]:
-        return "\n".join(
-            [*lines, "The worker is of a release that does not time its stages. Upgrade it for a verdict."]
-        )
     lines.append(f"{'STAGE':<12}{'MS A BATCH':>11}{'BUSY':>7}")
     for name, stage in stats["stages"].items():
         lines.append(f"{_TITLES.get(name, name):<12}{1000 * stage['seconds'] / batches:>11,.2f}{stage['busy']:>7.0%}")

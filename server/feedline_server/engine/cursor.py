@@ -1,30 +1,27 @@
 """Which rows an in-process run computes next: batches are always full, and span epochs unless the reader pads."""
 
-from feedline._core.order import Rows, Schedule
+from dataclasses import replace
+
+from feedline._core.order import SPAN_EPOCHS, Place, RowIterator, Rows, Schedule
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import sample_count
 
 
 class Cursor:
     def __init__(self, graph: CheckedGraph, epoch: int) -> None:
-        self._seed = graph.document.seed
-        self._schedule = Schedule(sample_count(graph), graph.sharding, graph.document.batch_size, last_batch="pad")
-        self._pads = any(reader.pad_last_batch for reader in graph.readers)
-        self._epoch, self._offset = epoch, 0
+        policy = "pad" if any(reader.pad_last_batch for reader in graph.readers) else SPAN_EPOCHS
+        schedule = Schedule(sample_count(graph), graph.sharding, graph.document.batch_size, last_batch=policy)
+        self._order = RowIterator(schedule, graph.document.seed, Place(epoch, 0))
+        self._rest: Rows | None = None  # an external source may ask for less than a batch
 
     def take(self, wanted: int) -> list[Rows]:
-        samples, parts = self._schedule.samples, []
-        if samples is None:
-            self._offset += wanted
-            return [Rows(self._seed, self._epoch, self._offset - wanted, wanted)]
+        parts = []
         while wanted:
-            begin, end = self._schedule.sharding.bounds(samples, self._epoch)
-            length = (self._schedule.steps() or 0) * self._schedule.batch_size if self._pads else end - begin
-            rows = min(wanted, length - self._offset)
-            count = max(0, min(rows, end - begin - self._offset))
-            parts.append(Rows(self._seed, self._epoch, begin + self._offset, count, rows - count, end - 1))
-            wanted -= rows
-            self._offset += rows
-            if self._offset == length:
-                self._epoch, self._offset = self._epoch + 1, 0
+            rows = self._rest or next(self._order)
+            count = min(wanted, rows.count)
+            padding = min(wanted - count, rows.padding)
+            parts.append(replace(rows, count=count, padding=padding))
+            rest = replace(rows, start=rows.start + count, count=rows.count - count, padding=rows.padding - padding)
+            self._rest = rest if rest.count or rest.padding else None
+            wanted -= count + padding
         return parts

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from feedline._core.order import LAST_BATCH_POLICIES, Schedule, Sharding
+from feedline._core.order import LAST_BATCH_POLICIES, SPAN_EPOCHS, Place, RowIterator, Schedule, Sharding
 from feedline_server.data.order import rng
 
 
@@ -36,6 +36,31 @@ def test_shards_cover_every_epoch():
     for samples, shards, size, epoch in itertools.product([5, 16, 17], [2, 3, 5], [1, 4, 8], [0, 1, 7]):
         parts = [Schedule(samples, Sharding(shard, shards), size) for shard in range(shards)]
         assert sorted(positions(parts, epoch)) == list(range(samples))
+
+
+@pytest.mark.parametrize("policy", LAST_BATCH_POLICIES)
+def test_an_iterator_gives_each_step_up_to_its_last_epoch(policy):
+    schedule = Schedule(25, Sharding(1, 2), 3, 1, 2, policy)
+    order = RowIterator(schedule, 7, Place(2, 5), end_epoch=4)
+    starts = [(2, 5), (3, 0)]
+    want = [schedule.rows(7, epoch, at + 6 * step) for epoch, at in starts for step in range(schedule.steps(at))]
+    assert list(order.ahead()) == want and not order.has_ended()
+    assert list(order) == want and order.has_ended()
+
+
+def test_batches_that_span_epochs_are_cut_from_one_stream():
+    for samples, shards, world, size in itertools.product([3, 7, 24], [1, 2, 3], [1, 2, 3], [1, 4, 30]):
+        sharding = Sharding(shards - 1, shards)
+        stream = [(epoch, at) for epoch in range(450) for at in range(*sharding.bounds(samples, epoch))]
+        for rank in range(world):
+            order = RowIterator(Schedule(samples, sharding, size, rank, world, SPAN_EPOCHS), 0)
+            for first in range(rank * size, 5 * world * size, world * size):
+                batch = []
+                while len(batch) < size:
+                    rows = next(order)
+                    assert not batch or batch[-1][0] < rows.epoch  # one part for each epoch
+                    batch += [(rows.epoch, rows.start + row) for row in range(rows.count)]
+                assert batch == stream[first : first + size]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 64, 1000, 65_537])

@@ -51,7 +51,7 @@ def test_a_loader_opens_and_prefetches_and_another_is_dropped(cupy, gpu_client, 
         view = next(iter(dropped))[0]
         next(iter(loader))
         with capturing(cupy, stream):
-            eventually(lambda: loader._pool.nearest.ready >= 2)
+            eventually(lambda: loader._fetcher._pool.nearest.ready >= 2)
             del dropped, view
             gc.collect()
     eventually(lambda: gpu.allocated <= before)

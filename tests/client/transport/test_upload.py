@@ -152,7 +152,7 @@ def test_uploads_follow_the_current_gpu(client, two_epochs, cupy, monkeypatch):
     with client.loader("train", framework="cupy") as loader:
         monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 1)
         assert contents(loader) == two_epochs[0]
-        assert loader._pool.nearest.uploader.gpu.ordinal == 1
+        assert loader._fetcher._pool.nearest.uploader.gpu.ordinal == 1
 
 
 def test_batches_for_the_host_are_not_uploaded(client, uploads):
@@ -206,7 +206,7 @@ def test_a_graph_can_be_captured_beside_uploads(client, two_epochs):
         first = next(batches)
         with torch.cuda.graph(graph):
             doubled = first[0] * 2
-            eventually(lambda: len(loader._pool.nearest._inbox) >= 2)
+            eventually(lambda: len(loader._fetcher._pool.nearest._inbox) >= 2)
         graph.replay()
         assert torch.equal(doubled, first[0] * 2) and contents([first, *batches]) == two_epochs[0]
 

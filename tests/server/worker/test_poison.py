@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import feedline
+from feedline._core.order import RowIterator
 from tests.harness.service import contents, eventually, indices
 from tests.support import recipe
 
@@ -129,7 +130,7 @@ def test_a_worker_serves_suspects_without_its_spare_processes_and_leaves_none_be
         with own_service.client.loader("train") as loader:
             batches = iter(loader)
             worker.freeze()
-            loader._pool.prefetch(list(loader._rows_from(0, 0)))
+            loader._fetcher._pool.prefetch(list(RowIterator(loader._share.schedule, loader.seed, end_epoch=2)))
             worker.proxy.cut()
             worker.process.send_signal(signal.SIGCONT)
             assert contents(batches) == two_epochs[0]

@@ -1,0 +1,159 @@
+"""Gets the batches of one pipeline version from its workers, in any order that the caller asks for."""
+
+import contextlib
+import itertools
+import logging
+import os
+import time
+import weakref
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline._arrays.batch import Batch
+from feedline._arrays.frameworks import framework_for
+from feedline._arrays.unpack import ragged_positions, spans_of
+from feedline._core.deadline import Deadline
+from feedline._core.order import Rows, Schedule
+from feedline._fetch.bad_samples import Skips
+from feedline._fetch.connect import Connector
+from feedline._fetch.options import LoaderOptions
+from feedline._fetch.ownership import Ownership
+from feedline._fetch.pool import WorkerPool
+from feedline._fetch.reporter import Reporter
+from feedline._fetch.stats import LoaderStats
+from feedline._fetch.stream import Arrival
+from feedline._service.readiness import POLL_SECONDS
+from feedline._service.rest import ControlPlane
+from feedline._transport.helper_link import HelperError
+from feedline.errors import DataError, StateError, UnavailableError
+from feedline.v1 import worker_pb2 as wire
+
+log = logging.getLogger("feedline")
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank reads: a version, the seed of its order, and the rank's part of each epoch."""
+
+    description: Mapping[str, Any]
+    seed: int
+    schedule: Schedule
+
+
+class Fetcher:
+    """For one thread at a time. One that is dropped without `close` still ends its streams.
+
+    With `lists_bad_samples`, positions are indices into the data set, and batches have no outputs.
+    """
+
+    def __init__(self, control: ControlPlane, options: LoaderOptions, lists_bad_samples: bool = False) -> None:
+        on_error = wire.ON_ERROR_SKIP if options.on_error == "skip" else wire.ON_ERROR_UNSPECIFIED
+        on_error = wire.ON_ERROR_LIST if lists_bad_samples else on_error
+        self.skips = Skips(options.max_bad_share)
+        self.is_closed = False
+        self._options = options
+        self._framework = framework_for(options.framework, options.device)
+        self._stats, self._reporter = LoaderStats(), Reporter()
+        self._connector = Connector(control, options, self._framework, on_error, self._reporter)
+        self._pid = os.getpid()
+        self._hang_up: weakref.finalize | None = None
+
+    def open(self, share: Share) -> None:
+        """Connect to workers, in place of any so far. After an error, nothing has changed."""
+        names = [output["name"] for output in share.description["outputs"]]
+        ragged = ragged_positions(self._options.ragged, names)
+        self._connect(share, Deadline(self._options.timeout))
+        self._reporter.introduce(share.schedule.rank, share.schedule.world_size, share.schedule.batch_size)
+        self._share, self._names, self._ragged = share, names, ragged
+
+    def fetch(self, upcoming: Iterator[Rows], step: int = 0, on_host: Collection[int] = ()) -> Batch:
+        """The first of `upcoming`, with those after it on their way. The outputs in `on_host` stay off a GPU."""
+        asked_at, fill = time.perf_counter(), self._pool.fill
+        window = self._window(upcoming)
+        arrival, ownership = self._receive(window)
+        try:
+            spans = spans_of(arrival.batch, self._names, self._ragged, on_host)
+            self.skips.admit(arrival.batch, self._share.schedule.samples)
+        except DataError:
+            if arrival.release:
+                arrival.release()
+            raise
+        outputs = ownership.take(arrival, spans)
+        self._pool.prefetch(window[1:])
+        indices = np.frombuffer(arrival.batch.indices, "<i8").copy()
+        mask = np.frombuffer(arrival.batch.mask, np.bool_).copy()
+        samples, has_all = int(mask.sum()), self._connector.has_all_workers(self._pool)
+        self._stats.add(asked_at, samples, arrival)
+        self._reporter.add(asked_at, samples, arrival, window[0].epoch, fill, has_all)
+        return Batch(outputs, self._names, indices, mask, window[0].epoch, step, self._framework.name)
+
+    @contextlib.contextmanager
+    def borrow(self, upcoming: Iterator[Rows]) -> Iterator[Arrival]:
+        """Like `fetch`, but the batch stays as it has arrived, and its slot goes back when the block ends."""
+        window = self._window(upcoming)
+        arrival, _ = self._receive(window)
+        try:
+            yield arrival
+        finally:
+            if arrival.release:
+                arrival.release()
+        self._pool.prefetch(window[1:])
+
+    def stats(self) -> dict[str, Any]:
+        return self._stats.totals() | {"skipped": self.skips.count} | self._connector.describe(self._pool)
+
+    def reset_stats(self) -> None:
+        self._stats.reset()
+
+    def require_usable(self) -> None:
+        if os.getpid() != self._pid:
+            raise StateError(
+                "this loader was opened before a fork and belongs to the parent. Open one in this process."
+            )
+        if self.is_closed:
+            raise StateError("the loader is closed.")
+
+    def close(self) -> None:
+        """Batches that are still held stay valid."""
+        if not self.is_closed and os.getpid() == self._pid:
+            self.is_closed = True
+            self._disconnect()
+
+    def _window(self, upcoming: Iterator[Rows]) -> list[Rows]:
+        self.require_usable()
+        return list(itertools.islice(upcoming, self._pool.horizon + 1))
+
+    def _receive(self, window: list[Rows]) -> tuple[Arrival, Ownership]:
+        """Whenever the last stream is lost, find workers anew, until the timeout."""
+        deadline, losses = Deadline(self._options.timeout), 0
+        while True:
+            if self._connector.outdated(self._pool):
+                self._connect(self._share, deadline, after_loss=self._pool.broken)
+            try:
+                return self._pool.receive(window, deadline)
+            except HelperError as error:
+                if losses:
+                    raise
+                log.warning("a new helper process is started: %s", error)
+            except UnavailableError as error:
+                if not (self._pool.broken and deadline.left):
+                    raise
+                if self._pool.nearest.ending:
+                    log.warning("the last worker is lost, and the loader looks for another: %s", error)
+            time.sleep(min(POLL_SECONDS * losses, deadline.left))
+            losses += 1
+
+    def _connect(self, share: Share, deadline: Deadline, after_loss: bool = False) -> None:
+        lost = self._pool.nearest if after_loss else None
+        pool = self._connector.connect(share.description, share.seed, share.schedule, deadline, lost)
+        self._disconnect()
+        self._pool: WorkerPool = pool
+        self._hang_up = weakref.finalize(self, pool.hang_up)
+
+    def _disconnect(self) -> None:
+        if self._hang_up:
+            self._hang_up.detach()
+            self._pool.close()
