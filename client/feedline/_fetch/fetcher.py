@@ -24,9 +24,9 @@ from feedline._fetch.ownership import Ownership
 from feedline._fetch.pool import WorkerPool
 from feedline._fetch.reporter import Reporter
 from feedline._fetch.stats import LoaderStats
-from feedline._fetch.stream import Arrival
 from feedline._service.readiness import POLL_SECONDS
 from feedline._service.rest import ControlPlane
+from feedline._transport.connection import Arrival
 from feedline._transport.helper_link import HelperError
 from feedline.errors import DataError, StateError, UnavailableError
 from feedline.v1 import worker_pb2 as wire

@@ -22,7 +22,6 @@ class Latency:
 
     def __init__(self) -> None:
         self.seconds: float | None = None
-        self.unanswered = 0
         self.stalled = False  # it was late, and has not answered since
         self._timed = 0
         self._since = self._rests_until = 0.0
@@ -33,13 +32,11 @@ class Latency:
         """How long the trainer may wait for a batch before it counts as late."""
         return timing.LATE_FIRST_BATCH if self.seconds is None else max(timing.LATE_BATCH, _LATE_BATCHES * self.seconds)
 
-    def asked(self, hindered: bool, afresh: bool) -> None:
-        """With `afresh`, this batch's time will replace what is known."""
-        if not self.unanswered:
-            self._since, self._hindered = time.monotonic(), hindered
+    def start(self, hindered: bool, afresh: bool) -> None:
+        """An idle worker is asked for a batch. With `afresh`, its time will replace what is known."""
+        self._since, self._hindered = time.monotonic(), hindered
         if afresh:
             self._timed = min(self._timed, 1)
-        self.unanswered += 1
 
     def answered(self, hindered: bool, failed: bool) -> None:
         now = time.monotonic()
@@ -54,19 +51,15 @@ class Latency:
         if failed or self._timed > 1:
             self._rests_until = now + max(_REST_SECONDS, _REST_BATCHES * took)
         self._since, self._hindered, self.stalled = now, hindered, False
-        self.unanswered -= 1
 
-    def withdrawn(self) -> None:
-        self.unanswered = 0
+    def needs_trial(self) -> bool:
+        return time.monotonic() >= self._rests_until
 
-    def needs_trial(self, now: float) -> bool:
-        return not self.unanswered and now >= self._rests_until
-
-    def forecast(self, now: float) -> tuple[float, float]:
-        """The seconds until it has answered all that it was asked, and the seconds for each batch after that."""
+    def forecast(self, now: float, pending: int) -> tuple[float, float]:
+        """The seconds until it has given its `pending` answers, and the seconds for each batch after that."""
         each = self.seconds or 0.0
-        if not self.unanswered:
+        if not pending:
             return 0.0, each
         running = 0.0 if self._hindered else now - self._since
         each = max(each, running)
-        return self.unanswered * each - running, each
+        return pending * each - running, each

@@ -4,13 +4,11 @@ import collections
 import contextlib
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 
 from feedline._core.deadline import Deadline
-from feedline._core.order import Rows
-from feedline._fetch.stream import StreamConfig, WorkerStream
 from feedline._service.worker_list import Directory
 from feedline._service.worker_ranking import Worker
+from feedline._transport.selection import open_plain
 from feedline.errors import FeedlineError
 from feedline.v1 import worker_pb2 as wire
 
@@ -25,9 +23,11 @@ _MOST_AGREEMENTS = 16
 class MismatchChecker:
     """For one version."""
 
-    def __init__(self, directory: Directory, config: StreamConfig) -> None:
+    def __init__(self, directory: Directory, request: wire.Open) -> None:
         self._directory = directory
-        self._config = replace(config, transports=["grpc"], gpu=None, upload_to=None, on_error=wire.ON_ERROR_LIST)
+        self._request = wire.Open(
+            pipeline=request.pipeline, version=request.version, digest=request.digest, on_error=wire.ON_ERROR_LIST
+        )
         self._lacking: set[tuple[str, int]] = set()  # a worker, and a sample that it has no sound copy of either
         self._agreements = collections.Counter[tuple[str, str]]()
 
@@ -37,12 +37,12 @@ class MismatchChecker:
         here = [worker for worker in workers if worker["address"] == address]
         others = [w for w in workers if here and w["address"] != address and w["device"] == here[0]["device"]]
         for other in others[:_MOST_ASKED]:
-            with contextlib.suppress(FeedlineError):  # a worker that cannot answer is no witness
+            with contextlib.suppress(FeedlineError):  # a worker that cannot answer proves nothing
                 if (sample := self._first_readable(other, address, samples, deadline)) is not None:
                     log.warning(
                         "the worker at %s has other files than version %s of '%s' lists, and is left out: it lacks "
                         "sample %d as it was listed, which the worker at %s has.",
-                        *(address, self._config.version, self._config.name, sample, other["address"]),
+                        *(address, self._request.version, self._request.pipeline, sample, other["address"]),
                     )
                     self._directory.left_out.update(worker["id"] for worker in here)
                     return True
@@ -53,17 +53,16 @@ class MismatchChecker:
         unasked = [sample for sample in samples if (other["id"], sample) not in self._lacking]
         if not (unasked := unasked[: _MOST_AGREEMENTS - self._agreements[pair]]):
             return None
-        with contextlib.closing(WorkerStream(self._directory.endpoint(other), self._config, patience.left)) as stream:
-            for sample in unasked:
-                stream.ask(Rows(0, 0, sample, 1))
-                stream.wait(patience.left)
-                if not stream.ready:
+        connection = open_plain(self._directory.endpoint(other), self._request, patience.left)
+        with contextlib.closing(connection):
+            for ticket, sample in enumerate(unasked):
+                connection.send(fetch=wire.Fetch(ticket=ticket, start=sample, count=1))
+                response = connection.next_response(patience.left)
+                if response is None or not response.HasField("batch"):
                     break
-                lacks_it, answer = bool(stream.mismatches), stream.receive()
-                if answer.release:
-                    answer.release()
-                if not lacks_it:
+                if not response.batch.mismatches:
                     return sample
+                connection.skip(response.batch)
                 self._lacking.add((other["id"], sample))
                 self._agreements[pair] += 1
         return None

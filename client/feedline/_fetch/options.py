@@ -7,7 +7,7 @@ from typing import Any
 from feedline._core.order import LAST_BATCH_POLICIES
 from feedline._core.schema import check_value
 from feedline._core.settings import check_batch_size, check_seed
-from feedline._transport.receivers import TRANSPORTS
+from feedline._transport.registry import TRANSPORTS
 from feedline.errors import ArgumentError
 
 

@@ -1,4 +1,4 @@
-"""Turns a payload into the trainer's arrays, and gives its slot back once nothing can see it.
+"""Turns a batch's memory into the trainer's arrays, and gives its slot back once nothing can see it.
 
 A view keeps its slot until the last reference to it dies. The trainer may keep the stream's spare slots
 that way; beyond them batches are copied, so that holding on to batches never stalls the worker.
@@ -18,7 +18,7 @@ from feedline._arrays.base import Framework
 from feedline._arrays.cuda_driver import CudaDevice, DeviceMemory, Fence
 from feedline._arrays.frameworks import framework_for
 from feedline._arrays.span import Span, aligned_bytes
-from feedline._fetch.stream import Arrival
+from feedline._transport.connection import Arrival
 
 # Labels and the like are always copied: a list of them kept for a metric should not pin whole batches.
 _SMALL_BYTES = 1 << 16
@@ -57,7 +57,7 @@ class Ownership:
 
     def take(self, arrival: Arrival, spans: Sequence[Span]) -> list[Any]:
         """The output for each span."""
-        memory, gpu = arrival.payload.memory, arrival.payload.gpu
+        memory, gpu = arrival.memory, arrival.gpu
         if isinstance(memory, DeviceMemory):
             assert gpu is not None and arrival.release is not None
             return self._take_from_gpu(_GpuSlot(memory, gpu, arrival.release), spans)

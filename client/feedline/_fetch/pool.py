@@ -1,7 +1,7 @@
 """A loader's streams, as workers come, stall and go. It gives their batches back in order.
 
-A batch that is late is asked of another worker too. The late one stays in the race as a rival, since it may only be
-slow, and the first answer counts.
+A batch that is late is hedged: another worker is asked too. The late one goes on, since it may only be slow, and the
+first answer counts.
 """
 
 import collections
@@ -9,7 +9,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
 from feedline._core.deadline import Deadline
@@ -17,9 +17,10 @@ from feedline._core.order import Rows
 from feedline._fetch.crash_suspects import CrashSuspects
 from feedline._fetch.mismatches import MismatchChecker
 from feedline._fetch.ownership import Ownership
-from feedline._fetch.scheduler import ScheduledBatch, Scheduler
-from feedline._fetch.stream import Arrival, WorkerStream
+from feedline._fetch.scheduler import assign
+from feedline._fetch.stream import Fetch, WorkerStream
 from feedline._fetch.worker_watcher import WorkerWatcher
+from feedline._transport.connection import Arrival
 from feedline.errors import FeedlineError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 
@@ -33,7 +34,6 @@ class WorkerPool:
     """For the trainer's thread, but for `hang_up`. It counts the batches from each address in `delivered`.
 
     Attributes:
-        nearest: The stream that stands for all in `stats`. It is the last one, after all are lost.
         broken: Whether no batch will come: the last stream is lost, a worker is left out, or the deadline has passed.
     """
 
@@ -41,24 +41,25 @@ class WorkerPool:
         self,
         first: WorkerStream,
         watcher: WorkerWatcher,
-        own: Callable[[WorkerStream], Ownership],
         delivered: collections.Counter[str],
         suspects: CrashSuspects,
         mismatches: MismatchChecker,
     ) -> None:
-        self.nearest = first
         self.broken = False
         self._wakeup = first.wakeup
         self._delivered = delivered
         self._suspects = suspects
         self._mismatches = mismatches
         self._watcher = watcher
-        self._ownership_for = own
-        self._streams = {first: own(first)}
-        self._scheduler = Scheduler(suspects)
-        self._late: list[WorkerStream] = []
+        self._streams = [first]
+        self._step = 0  # the one that is due
         self._retiring: list[WorkerStream] = []  # they finish their steps, and get no more
-        self._trial_rows: Rows | None = None  # what trials ask for: a batch that is new could kill two workers at once
+        self._trial_rows: Rows | None = None  # a batch that has arrived, since a new one could kill two workers at once
+
+    @property
+    def nearest(self) -> WorkerStream:
+        """The stream that stands for all in `stats`. It is the last one, after all are lost."""
+        return self._streams[0]
 
     @property
     def streams(self) -> list[WorkerStream]:
@@ -82,104 +83,103 @@ class WorkerPool:
             self._wakeup.clear()
             self._update_streams()
             self.prefetch(window)
-            for ownership in self._streams.values():
-                ownership.settle()
-            step = self._scheduler.steps[0]
-            assert step.stream is not None
-            ending = step.stream.ending  # read first, since batches come before it
-            for stream in (step.stream, *self._late):
-                if stream.ready:
-                    if (samples := stream.mismatches) and self._mismatches.leave_out(stream.address, samples, deadline):
-                        self.broken = True
-                        raise UnavailableError(f"the worker at {stream.address} has other files.")
-                    return self._take(step, stream), self._streams[stream]
+            for stream in self._streams:
+                stream.ownership.settle()
+            due = {stream: fetch for stream in self._streams for fetch in stream.wanted if fetch.step == self._step}
+            owner, *late = sorted(due, key=lambda stream: due[stream].hedged)
+            ending = owner.ending  # read first, since batches come before it
+            for stream in (owner, *late):
+                if due[stream].answer is not None:
+                    return self._take(stream, due[stream], deadline), stream.ownership
             if ending and len(self._streams) == 1:
-                self._give_up(step.stream, ending)
+                self._give_up(owner, ending)
             if not deadline.left:
-                silence = f"the worker at {step.stream.address} sent nothing for {deadline.seconds:g} s."
+                silence = f"the worker at {owner.address} sent nothing for {deadline.seconds:g} s."
                 advice = "If a batch can take that long, pass a larger timeout."
-                self._give_up(step.stream, UnavailableError(f"{silence} {advice}"))
-            self._wakeup.wait(min(deadline.left, self._hedge_if_late(step, began)))
+                self._give_up(owner, UnavailableError(f"{silence} {advice}"))
+            self._wakeup.wait(min(deadline.left, self._hedge_if_late(owner, due[owner], late, began)))
 
     def prefetch(self, window: Sequence[Rows]) -> None:
         """Make sure that the first batches of `window` are the ones on their way."""
-        if not self._scheduler.fits(window):
-            self._scheduler.in_doubt = True
+        try:
+            self._schedule(dict(enumerate(window[: self.horizon], self._step)))
+            if self._trial_rows and window and len(self._streams) > 1:
+                for stream in self._streams:
+                    is_idle = stream.free_credits == stream.credits
+                    if is_idle and stream.latency.needs_trial() and stream not in self._retiring:
+                        stream.ask(self._step, self._trial_rows, wire.SUSPICION_UNSPECIFIED, trial=True)
+        except BaseException:  # Ctrl-C may have come between an entry in a record and its message to the worker
             for stream in self._streams:
                 stream.withdraw()
-            self._late, self._scheduler = [], Scheduler(self._suspects)
-        self._scheduler.extend(window[: self.horizon], self._best_streams())
-        if window and self._trial_rows and len(self._streams) > 1:
-            now = time.monotonic()
-            for stream in self._streams:
-                if not stream.asked and stream not in self._retiring and stream.latency.needs_trial(now):
-                    stream.ask(self._trial_rows, trial=True)
+            raise
 
     def hang_up(self) -> None:
         """End everything without waiting. Safe in a finalizer."""
         self._watcher.stop()
         for stream in self.streams:
-            stream.hang_up()
+            stream.connection.hang_up()
 
     def close(self) -> None:
         self._watcher.stop()
         with contextlib.ExitStack() as stack:
             for stream in self.streams:
                 stack.callback(stream.close)
-            for ownership in self._streams.values():
-                ownership.close()
+            for stream in self._streams:
+                stream.ownership.close()
 
-    def _best_streams(self) -> list[WorkerStream]:
+    def _schedule(self, steps: dict[int, Rows]) -> None:
+        for stream in self._streams:
+            if any(self._is_stale(fetch, steps) for fetch in stream.wanted):
+                stream.withdraw()
+        on_time = [stream for stream in self._streams if not any(fetch.hedged for fetch in stream.wanted)]
+        if not on_time:  # the worker that took over is lost
+            on_time = self._streams
+            for stream in on_time:
+                stream.withdraw()
+        while True:
+            asked = {fetch.step for stream in on_time for fetch in stream.wanted}
+            unasked = {step: rows for step, rows in steps.items() if step not in asked}
+            if not unasked or assign(unasked, self._best_of(on_time), self._suspects):
+                return
+
+    def _is_stale(self, fetch: Fetch, steps: dict[int, Rows]) -> bool:
+        """Whether another stream has answered first, or the order has changed."""
+        return fetch.step < self._step or steps.get(fetch.step, fetch.rows) != fetch.rows
+
+    def _best_of(self, streams: Sequence[WorkerStream]) -> list[WorkerStream]:
         """Those that get steps. While one has been timed, a newcomer first gets a trial."""
-        if len(self._late) == len(self._streams):
-            self._end_hedging()
-        defects = {
-            stream: (stream.latency.stalled, stream.latency.seconds is None, stream in self._retiring)
-            for stream in self._streams
-            if stream not in self._late
-        }
+        defects = {s: (s.latency.stalled, s.latency.seconds is None, s in self._retiring) for s in streams}
         least = min(defects.values())
-        return [stream for stream in defects if defects[stream] == least]
+        return [stream for stream in streams if defects[stream] == least]
 
-    def _take(self, step: ScheduledBatch, stream: WorkerStream) -> Arrival:
-        self._scheduler.in_doubt = True
-        arrival = stream.receive()
-        del self._scheduler.steps[0]
-        if step.stream and step.stream is not stream:
-            self._scheduler.withdraw(step.stream)
-        self._end_hedging()
-        self._scheduler.in_doubt = False
+    def _take(self, stream: WorkerStream, fetch: Fetch, deadline: Deadline) -> Arrival:
+        if fetch.mismatches and self._mismatches.leave_out(stream.address, fetch.mismatches, deadline):
+            self.broken = True
+            raise UnavailableError(f"the worker at {stream.address} has other files.")
+        # Also for a failure. When its batch is asked for again, those behind it are then stale and are made anew.
+        self._step += 1
+        arrival = stream.take(fetch)
         self._delivered[stream.address] += 1
-        self._suspects.clear(step.rows)
-        self._trial_rows = step.rows
+        self._suspects.clear(fetch.rows)
+        self._trial_rows = fetch.rows
         return arrival
 
-    def _hedge_if_late(self, step: ScheduledBatch, began: float) -> float:
-        """Act if the step is late. Returns how long there is nothing to do but wait."""
-        late = step.stream
-        assert late is not None
-        patience = late.latency.patience * 2 ** len(self._late)
-        if (left := max(began, step.asked_at) + patience - time.monotonic()) > 0:
+    def _hedge_if_late(self, owner: WorkerStream, fetch: Fetch, late: Sequence[WorkerStream], began: float) -> float:
+        """`late` are those that were asked before the owner. Returns how long there is nothing to do but wait."""
+        patience = owner.latency.patience * 2 ** len(late)
+        if (left := max(began, fetch.asked_at) + patience - time.monotonic()) > 0:
             return left
-        if not late.latency.stalled:
-            late.latency.stalled = True
+        if not owner.latency.stalled:
+            owner.latency.stalled = True
             self._watcher.refresh_now()
-        others = [stream for stream in self._streams if not (stream.latency.stalled or stream in (late, *self._late))]
-        if not others or len(self._late) >= _MOST_HEDGES:
+        others = [stream for stream in self._streams if not (stream.latency.stalled or stream in (owner, *late))]
+        if not others or len(late) >= _MOST_HEDGES:
             return math.inf
-        log.warning("the worker at %s is %.1f s late with a batch, so another is asked too", late.address, patience)
-        if late.latency.seconds is not None:
-            self._suspects.add(step.rows, wire.SUSPICION_HOST)  # it may be eating that worker's memory
-        self._scheduler.in_doubt = True
-        self._late.append(late)
-        self._scheduler.unassign(late)
-        self._scheduler.in_doubt = False
+        log.warning("the worker at %s is %.1f s late with a batch, so another is asked too", owner.address, patience)
+        if owner.latency.seconds is not None:
+            self._suspects.add(fetch.rows, wire.SUSPICION_HOST)  # it may be eating that worker's memory
+        fetch.hedged = True
         return 0.0
-
-    def _end_hedging(self) -> None:
-        while self._late:
-            self._late[-1].withdraw()
-            self._late.pop()
 
     def _give_up(self, stream: WorkerStream, error: FeedlineError) -> NoReturn:
         self.broken = True
@@ -190,8 +190,7 @@ class WorkerPool:
     def _update_streams(self) -> None:
         """Take in the watcher's streams, and let go of those that have ended or been replaced."""
         while self._watcher.found:
-            stream = self._watcher.found.popleft()
-            self._streams[stream] = self._ownership_for(stream)
+            self._streams.append(self._watcher.found.popleft())
         for stream in list(self._streams):
             if stream.ending and len(self._streams) > 1:
                 log.warning("a worker is lost, and the others take over its batches: %s", stream.ending)
@@ -201,23 +200,19 @@ class WorkerPool:
         leaving = [stream for stream in self._streams if stream.leaving]
         if any(stream not in self._retiring for stream in leaving):
             self._watcher.refresh_now()
-        sound = {
-            s.address for s in self._streams if s.latency.seconds is not None and not (s.latency.stalled or s.leaving)
-        }
+        timed = [stream for stream in self._streams if stream.latency.seconds is not None]
+        sound = {stream.address for stream in timed if not (stream.latency.stalled or stream.leaving)}
         chosen = self._watcher.chosen
         replaced = bool(chosen) and sound.issuperset(chosen)
         self._retiring = [s for s in self._streams if s in leaving or (replaced and s.address not in chosen)]
         for stream in self._retiring:
-            if sound and not stream.asked and len(self._streams) > 1:
+            if sound and not stream.wanted and len(self._streams) > 1:
                 self._drop(stream)
 
     def _drop(self, stream: WorkerStream) -> None:
-        self._scheduler.withdraw(stream)
-        if stream in self._late:
-            self._late.remove(stream)
-        ownership = self._streams.pop(stream)
-        self.nearest = next(iter(self._streams))
+        self._streams.remove(stream)
         try:
-            ownership.close()
+            stream.withdraw()
+            stream.ownership.close()
         finally:
-            stream.abandon()
+            stream.connection.abort()

@@ -5,7 +5,7 @@ import socket
 import time
 
 from feedline._fetch.stats import LoaderStats
-from feedline._fetch.stream import Arrival
+from feedline._transport.connection import Arrival
 from feedline.v1 import worker_pb2 as wire
 
 _WINDOW_SECONDS = 2.0

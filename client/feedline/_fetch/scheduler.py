@@ -1,4 +1,4 @@
-"""Which worker makes which of a loader's coming steps.
+"""Which worker makes which of a loader's coming steps. It keeps nothing: the streams know what they were asked.
 
 Each step goes to the worker that would finish it first, so a slow one gets few steps, and those far ahead.
 
@@ -8,73 +8,34 @@ later ones are withdrawn first.
 """
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 from feedline._core.order import Rows
 from feedline._fetch.crash_suspects import CrashSuspects
 from feedline._fetch.stream import WorkerStream
 
 
-@dataclass(eq=False)
-class ScheduledBatch:
-    rows: Rows
-    stream: WorkerStream | None = None  # the one that has been asked for it
-    asked_at: float = 0.0
-
-
-class Scheduler:
-    def __init__(self, suspects: CrashSuspects) -> None:
-        self.steps: list[ScheduledBatch] = []  # the one that is due comes first
-        self.in_doubt = False  # a failed batch or Ctrl-C has left the steps and the streams out of step
-        self._suspects = suspects
-
-    def fits(self, window: Sequence[Rows]) -> bool:
-        return not self.in_doubt and all(step.rows == rows for step, rows in zip(self.steps, window, strict=False))
-
-    def extend(self, window: Sequence[Rows], streams: Sequence[WorkerStream]) -> None:
-        """Plan all of `window`, and ask `streams` for what their credits allow."""
-        self.steps += map(ScheduledBatch, window[len(self.steps) :])
-        while not self._assign(streams):
-            pass
-
-    def unassign(self, stream: WorkerStream) -> None:
-        """Plan its steps anew, without telling it."""
-        for step in self.steps:
-            if step.stream is stream:
-                step.stream = None
-
-    def withdraw(self, stream: WorkerStream) -> None:
-        was_in_doubt, self.in_doubt = self.in_doubt, True
-        self.unassign(stream)
-        stream.withdraw()
-        self.in_doubt = was_in_doubt
-
-    def _assign(self, streams: Sequence[WorkerStream]) -> bool:
-        """False if steps had to be withdrawn, and planning must start over."""
-        now = time.monotonic()
-        # Until one has been timed, each takes a single step.
-        blind = len(streams) > 1 and all(stream.latency.seconds is None for stream in streams)
-        forecasts = {stream: stream.latency.forecast(now) for stream in streams}
-        busy = {stream: float(stream.asked) if blind else wait for stream, (wait, _) in forecasts.items()}
-        each = {stream: 1.0 if blind else seconds for stream, (_, seconds) in forecasts.items()}
-        last = {step.stream: place for place, step in enumerate(self.steps)}
-        askable = {stream for stream in busy if (not stream.asked if blind else stream.has_credit)}
-        for place, step in enumerate(self.steps):
-            if step.stream:
-                continue
-            in_order = [stream for stream in busy if last.get(stream, -1) < place]
-            stream = min(in_order or busy, key=lambda stream: busy[stream] + each[stream])
-            if not in_order:
-                self.withdraw(stream)
-                return False
-            busy[stream] += each[stream]
-            if stream in askable:
-                self.in_doubt = True
-                stream.ask(step.rows, self._suspects.level(step.rows))
-                step.stream, step.asked_at, self.in_doubt = stream, now, False
-                if blind or not stream.has_credit:
-                    askable.remove(stream)
-            if not askable:
-                break
-        return True
+def assign(steps: Mapping[int, Rows], streams: Sequence[WorkerStream], suspects: CrashSuspects) -> bool:
+    """Ask for as many of `steps` as credits allow. False if others had to be withdrawn, and need a worker again."""
+    now = time.monotonic()
+    # Until one has been timed, each takes a single step.
+    untimed = len(streams) > 1 and all(stream.latency.seconds is None for stream in streams)
+    busy, each, room, last_step = {}, {}, {}, {}
+    for stream in streams:
+        wanted, forecast = stream.wanted, stream.latency.forecast(now, stream.pending)
+        busy[stream], each[stream] = (float(len(wanted)), 1.0) if untimed else forecast
+        room[stream] = int(not wanted) if untimed else stream.free_credits
+        last_step[stream] = wanted[-1].step if wanted else -1
+    for step, rows in steps.items():
+        in_order = [stream for stream in streams if last_step[stream] < step]
+        stream = min(in_order or streams, key=lambda stream: busy[stream] + each[stream])
+        if not in_order:
+            stream.withdraw()
+            return False
+        busy[stream] += each[stream]
+        if room[stream]:
+            stream.ask(step, rows, suspects.level(rows))
+            room[stream] -= 1
+        if not any(room.values()):
+            break
+    return True

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from feedline._fetch.bottleneck import ADVICE, find_limit
-from feedline._fetch.stream import Arrival
+from feedline._transport.connection import Arrival
 
 
 class LoaderStats:

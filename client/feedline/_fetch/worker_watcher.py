@@ -77,7 +77,7 @@ class WorkerWatcher:
         self._stopped = True
         self._wake.put(None)
         for stream in self.found.copy():
-            stream.hang_up()
+            stream.connection.hang_up()
 
     def _watch(self) -> None:
         while True:
@@ -127,4 +127,4 @@ class WorkerWatcher:
         self.found.append(stream)
         stream.wakeup.set()
         if self._stopped:
-            stream.hang_up()
+            stream.connection.hang_up()

@@ -53,7 +53,6 @@ class Attempt:
                 collections.deque(call, maxlen=0)
             return batch, outputs
         except grpc.RpcError as error:
-            error.__traceback__ = None  # gRPC raises the call itself, which this would keep in a cycle
             raise self._explain(error) from None
         finally:
             go.put(False)
@@ -73,9 +72,9 @@ class Attempt:
         return outputs
 
     def _explain(self, error: grpc.RpcError) -> FeedlineError:
+        ending = ending_of(self._address, error)
         if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
             return UnavailableError(f"the worker at {self._address} did not answer in time.")
-        ending = ending_of(self._address, error)
         vanished = GRPC_ERROR_KEY not in dict(error.trailing_metadata() or ())
         self.lost = self.accepted and not self._answered and (vanished or isinstance(ending, BrokenGpuError))
         return ending

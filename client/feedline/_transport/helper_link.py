@@ -76,7 +76,7 @@ def read_frames(source: io.BufferedIOBase) -> Iterator[Frame]:
 
 
 class HelperLink:
-    """A Link whose call runs in a helper. Batches of the grpc transport arrive in segments that `claim` gives out."""
+    """A Link whose call runs in a helper. Batches that the helper reads arrive in segments that `claim` gives out."""
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         if not has_memfd():

@@ -1,10 +1,9 @@
 """The helper process. It passes one stream's messages between the trainer and a worker.
 
-With the grpc transport it also reads each batch into a slot of its own, and the trainer gets that as it would get an
-shm slot. Slots are made on demand, so the helper never waits for one: the stream's credits and spare slots bound them.
+If the transport has a `helper_reader`, it also reads each batch into a slot of its own, which the trainer maps.
+Slots are made on demand, so the helper never waits for one: the stream's credits and spare slots bound them.
 """
 
-import concurrent.futures
 import itertools
 import json
 import mmap
@@ -13,6 +12,7 @@ import queue
 import socket
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
@@ -21,10 +21,11 @@ import numpy as np
 from feedline._core import timing
 from feedline._core.error_codes import encode_error
 from feedline._service.endpoint import Endpoint
-from feedline._transport.chunks import ChunkReader
+from feedline._transport.base import HelperReader
 from feedline._transport.helper_link import Frame, Kind, read_frames
 from feedline._transport.link import DirectLink, ending_of
 from feedline._transport.memfd import sealed_memfd
+from feedline._transport.registry import TRANSPORTS
 from feedline.errors import UnavailableError
 from feedline.v1 import worker_pb2 as wire
 
@@ -66,7 +67,7 @@ class _Slots:
 class _Answer(NamedTuple):
     response: wire.FeedResponse
     began: float = 0.0
-    reading: tuple[_Slot, list[concurrent.futures.Future[None]]] | None = None
+    reading: tuple[_Slot, Callable[[], None]] | None = None
 
 
 class _Helper:
@@ -76,7 +77,7 @@ class _Helper:
         self._timeout = timeout
         self._messages = messages
         self._slots = _Slots(descriptors)
-        self._reader: ChunkReader | None = None
+        self._reader: HelperReader | None = None
         self._link = DirectLink(self._endpoint, self._cancel_reads)
         self._answers = queue.SimpleQueue[_Answer | Exception | None]()
         self._next_ticket = self._first_wanted = 0
@@ -85,8 +86,9 @@ class _Helper:
         for frame in self._frames:
             request = wire.FeedRequest.FromString(frame.body)
             match request.WhichOneof("kind"):
-                case "start" if request.start.transport == wire.TRANSPORT_GRPC:
-                    self._reader = ChunkReader(self._endpoint, self._timeout)
+                case "start":
+                    (transport,) = (each for each in TRANSPORTS.values() if each.number == request.start.transport)
+                    self._reader = transport.helper_reader(self._endpoint, self._timeout)
                 case "fetch":
                     self._next_ticket = request.fetch.ticket + 1
                 case "cancel":
@@ -118,8 +120,8 @@ class _Helper:
             while isinstance(answer := self._answers.get(), _Answer):
                 seconds, batch = 0.0, answer.response.batch
                 if answer.reading:
-                    slot, stripes = answer.reading
-                    ChunkReader.finish(stripes)
+                    slot, finish = answer.reading
+                    finish()
                     self._release(batch)
                     batch.slot = slot.number
                     batch.segment.CopyFrom(slot.segment)

@@ -66,6 +66,7 @@ def ending_of(address: str, error: Exception | None) -> FeedlineError:
     """What to tell the trainer about a stream that has ended, with this error or without one."""
     if error is None:
         return UnavailableError(f"the worker at {address} closed the stream.")
+    error.__traceback__ = None  # it would keep batches in a cycle, and the call too, which gRPC raises as the error
     if isinstance(error, grpc.RpcError):
         if kind := dict(error.trailing_metadata() or ()).get(GRPC_ERROR_KEY):
             return decode_error(kind, error.details())
@@ -73,5 +74,5 @@ def ending_of(address: str, error: Exception | None) -> FeedlineError:
             return refusal
         return UnavailableError(f"no connection to the worker at {address}: {error.details()}")
     if isinstance(error, FeedlineError):
-        return type(error)(*error.args)  # its traceback would hold the stream's batches until a collection
+        return type(error)(*error.args)  # without its causes, which have tracebacks too
     return TransportError(f"cannot receive from the worker at {address}: {error!r}")

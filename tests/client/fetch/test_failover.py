@@ -67,7 +67,7 @@ def test_one_of_two_workers_fails(own_service, undisturbed, two_epochs, fault, r
         read_until(loader, two_epochs[0], from_two)
         batches = from_the_start(loader)
         seen = take(batches, 3)
-        owing = loader._fetcher._pool._scheduler.steps[0].stream.address
+        owing = min((s.wanted[0].step, s.address) for s in loader._fetcher._pool.streams if s.wanted)[1]
         (victim,) = [worker for worker in workers if worker.address == owing]
         loader._fetcher._options.timeout = longest_stall
         harm(victim)

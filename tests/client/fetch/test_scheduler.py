@@ -1,22 +1,28 @@
 """Which workers a loader takes, and how it spreads its steps over them. Time is simulated."""
 
 import collections
+import contextlib
 import math
+import random
 import socket
+import sys
 import types
 from unittest import mock
 
 import numpy as np
 import pytest
 
+import feedline
 from feedline._core.deadline import Deadline
 from feedline._core.order import Rows
 from feedline._fetch.crash_suspects import CrashSuspects
 from feedline._fetch.latency import Latency
 from feedline._fetch.pool import WorkerPool
+from feedline._fetch.stream import WorkerStream
 from feedline._fetch.worker_watcher import WorkerWatcher
 from feedline._service.worker_ranking import Preference, job_number
 from feedline._transport.chunks import decode_chunk, encode_chunk
+from feedline._transport.connection import Arrival
 from feedline.v1 import worker_pb2 as wire
 
 
@@ -71,74 +77,86 @@ def test_a_list_that_lacks_a_worker_in_use_changes_nothing(listed, opened):
     assert sorted(found.address for found in watcher.found) == opened
 
 
-class SimulatedStream:
-    """Its worker makes one batch after another. Like a real one, it cannot be asked beyond its credits."""
+class SimulatedWorker:
+    """The connection to a worker that makes one batch after another. Like a real one, it allows only its credits."""
 
-    credits, ending, leaving, mismatches = 4, None, False, ()
+    opened = wire.Opened(credits=4)
 
-    def __init__(self, clock, seconds):
-        self.address, self.latency, self.seconds = f"w{len(clock.streams)}", Latency(), seconds
-        self.wakeup = clock
-        self.clock, self.making, self.inbox, self.asked, self.done_at = clock, [], [], 0, 0.0
+    def __init__(self, simulation, seconds):
+        self.simulation, self.seconds, self.address = simulation, seconds, f"w{len(simulation.workers)}"
+        self.making, self.slots = [], set()
+        self.stream = WorkerStream(self, mock.Mock(), simulation, types.SimpleNamespace(latest=None))
 
-    @property
-    def has_credit(self):
-        return len(self.making) + len(self.inbox) < self.credits
+    def send(self, fetch=None, cancel=None):
+        self.simulation.before_message()
+        if fetch is None:
+            self.making = []
+        else:
+            assert len(self.making) < self.opened.credits
+            began = self.making[-1][0] if self.making else self.simulation.now
+            self.making.append((began + self.seconds, fetch))
 
-    def ask(self, rows, suspicion=0, trial=False):
-        assert self.has_credit
-        self.latency.asked(len(self.inbox) > 1, afresh=trial)
-        self.done_at = max(self.done_at, self.clock.now) + self.seconds
-        self.making.append((self.done_at, None if trial else rows))
-        self.asked += not trial
+    def finish(self):
+        _, fetch = self.making.pop(0)
+        if self.simulation.fails():
+            self.stream._record(fetch.ticket, wire.Failure(type="DataError"))
+        else:
+            self.slots.add(fetch.ticket)
+            self.stream._receive(wire.Batch(ticket=fetch.ticket, size=fetch.start), 0.0)
 
-    def withdraw(self):
-        self.making, self.inbox, self.asked, self.done_at = [], [], 0, 0.0
-        self.latency.withdrawn()
+    def receive(self, batch, seconds, upload):
+        return Arrival(batch, None, None, lambda: self.skip(batch), seconds)
 
-    @property
-    def ready(self):
-        return bool(self.inbox)
+    def skip(self, batch):
+        self.slots.remove(batch.ticket)
 
-    def receive(self):
-        self.asked -= 1
-        return self.inbox.pop(0)
+    def abort(self):
+        self.making = []
 
 
 class Simulation:
-    """It is also the streams' wake-up event."""
+    """Real streams without their threads. It is also their wake-up event. A batch's size is its first position."""
 
     def __init__(self, monkeypatch, *seconds):
-        self.now, self.streams, self.step = 0.0, [], 0
-        for module in ("latency", "scheduler", "pool"):
+        self.now, self.workers, self.step = 0.0, [], 0
+        self.fails = self.before_message = self.set = self.clear = lambda: None
+        for module in ("latency", "scheduler", "pool", "stream"):
             monkeypatch.setattr(f"feedline._fetch.{module}.time", types.SimpleNamespace(monotonic=lambda: self.now))
-        self.watcher = types.SimpleNamespace(found=collections.deque(), chosen=[], refresh_now=lambda: None)
+        monkeypatch.setattr(WorkerStream, "_receive_loop", lambda _: None)
+        self.watcher = mock.Mock(found=collections.deque(), chosen=[])
         for each in seconds:
             self.add(each)
-        first = self.watcher.found.popleft()
-        self.pool = WorkerPool(
-            first, self.watcher, lambda _: mock.Mock(), collections.Counter(), CrashSuspects(), mock.Mock()
-        )
-
-    def clear(self):
-        pass
+        first, self.suspects = self.watcher.found.popleft(), CrashSuspects()
+        self.pool = WorkerPool(first, self.watcher, collections.Counter(), self.suspects, mock.Mock())
 
     def wait(self, seconds):
-        moment = min([self.now + seconds + 1e-9, *(stream.making[0][0] for stream in self.streams if stream.making)])
+        moment = min([self.now + seconds + 1e-9, *(worker.making[0][0] for worker in self.workers if worker.making)])
         assert moment < math.inf
         self.run_until(moment)
 
     def add(self, seconds):
-        self.streams.append(SimulatedStream(self, seconds))
-        self.watcher.found.append(self.streams[-1])
+        self.workers.append(SimulatedWorker(self, seconds))
+        self.watcher.found.append(self.workers[-1].stream)
+
+    def lose(self, worker):
+        worker.abort()
+        worker.stream.ending = feedline.UnavailableError("lost")
 
     def run_until(self, moment):
-        while due := [stream for stream in self.streams if stream.making and stream.making[0][0] <= moment]:
-            stream = min(due, key=lambda stream: stream.making[0][0])
-            self.now, rows = stream.making.pop(0)
-            stream.latency.answered(bool(stream.inbox), failed=False)
-            stream.inbox += [rows] if rows else []
+        while due := [worker for worker in self.workers if worker.making and worker.making[0][0] <= moment]:
+            worker = min(due, key=lambda worker: worker.making[0][0])
+            self.now = worker.making[0][0]
+            worker.finish()
         self.now = moment
+
+    def take(self, period=2**62):
+        """The order repeats itself after `period` steps."""
+        window = [Rows(0, 0, (self.step + ahead) % period, 1) for ahead in range(self.pool.horizon + 1)]
+        arrival, _ = self.pool.receive(window, Deadline(math.inf))
+        assert arrival.batch.size == window[0].start
+        arrival.release()
+        self.pool.prefetch(window[1:])
+        self.step += 1
 
     def rate(self, steps, step_seconds=0.0):
         return steps / sum(self.times(steps, step_seconds))
@@ -146,11 +164,8 @@ class Simulation:
     def times(self, steps, step_seconds=0.0):
         for _ in range(steps):
             started = self.now
-            window = [Rows(0, 0, self.step + ahead, 1) for ahead in range(self.pool.horizon + 1)]
-            assert self.pool.receive(window, Deadline(math.inf))[0] == window[0]
-            self.pool.prefetch(window[1:])
+            self.take()
             self.run_until(self.now + step_seconds)
-            self.step += 1
             yield self.now - started
 
 
@@ -166,7 +181,7 @@ def test_a_newcomer_that_is_slow_to_start_stalls_nothing(monkeypatch):
     simulation.rate(10)
     simulation.add(5.0)
     assert simulation.rate(1) > 9.9
-    simulation.streams[1].seconds = 0.1
+    simulation.workers[1].seconds = 0.1
     assert min(simulation.rate(5) for _ in range(14)) > 9
     assert simulation.rate(100) > 19
 
@@ -174,10 +189,10 @@ def test_a_newcomer_that_is_slow_to_start_stalls_nothing(monkeypatch):
 def test_a_worker_that_slows_down_is_left_and_later_tried_again(monkeypatch):
     simulation = Simulation(monkeypatch, 0.1, 0.1)
     simulation.rate(40, step_seconds=0.2)
-    simulation.streams[0].seconds = 4.0
+    simulation.workers[0].seconds = 4.0
     simulation.rate(40)
     assert simulation.rate(100) > 9.5
-    simulation.streams[0].seconds = 0.1
+    simulation.workers[0].seconds = 0.1
     simulation.rate(250)
     assert simulation.rate(100) > 19
 
@@ -186,11 +201,11 @@ def test_a_worker_that_slows_down_is_left_and_later_tried_again(monkeypatch):
 def test_a_worker_that_freezes_costs_one_wait_and_is_used_again_once_it_answers(monkeypatch, frozen):
     simulation = Simulation(monkeypatch, 0.1, 0.1)
     simulation.rate(40)
-    stream = simulation.streams[frozen]
-    stream.seconds = 6.0
+    worker = simulation.workers[frozen]
+    worker.seconds = 6.0
     waits = sorted(simulation.times(60))
     assert 2 < waits[-1] < 2.5 and waits[-2] < 0.2
-    stream.seconds = 0.1
+    worker.seconds = 0.1
     simulation.rate(400)
     assert simulation.rate(100) > 19
 
@@ -198,10 +213,52 @@ def test_a_worker_that_freezes_costs_one_wait_and_is_used_again_once_it_answers(
 def test_a_batch_that_is_only_slow_is_not_begun_again_and_again(monkeypatch):
     simulation = Simulation(monkeypatch, *[0.1] * 4)
     simulation.rate(40)
-    for stream in simulation.streams:
-        stream.seconds = 30.0
+    for worker in simulation.workers:
+        worker.seconds = 30.0
     assert max(simulation.times(40)) < 61
     assert simulation.rate(100) > 0.9 * 4 / 30
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_fault_gives_a_wrong_batch_spends_a_credit_twice_or_loses_a_slot(monkeypatch, seed):
+    rng = random.Random(seed)
+    simulation = Simulation(monkeypatch, *[0.1] * rng.randint(1, 4))
+    period = rng.choice([3, 1000])  # a short one has equal batches on their way at once
+
+    def sometimes_interrupt():
+        if sys.exception() is None and rng.random() < 0.02:
+            raise KeyboardInterrupt
+
+    simulation.fails, simulation.before_message = lambda: rng.random() < 0.03, sometimes_interrupt
+    for _ in range(300):
+        live = [worker for worker in simulation.workers if not worker.stream.ending]
+        match rng.randrange(30):
+            case 0:
+                simulation.step = rng.randrange(1000)
+            case 1 if len(live) < 5:
+                simulation.add(0.1)
+            case 2 if len(live) > 1:
+                simulation.lose(rng.choice(live))
+            case 3 | 4 | 5:
+                rng.choice(live).seconds = rng.choice([0.01, 0.1, 3, 20])
+            case 6:
+                simulation.run_until(simulation.now + 5)
+        with contextlib.suppress(KeyboardInterrupt, feedline.DataError):
+            simulation.take(period)
+    assert simulation.pool._delivered.total() > 200
+    assert all(len(stream.connection.slots) <= stream.ready for stream in simulation.pool.streams)
+
+
+def test_a_lost_worker_casts_suspicion_only_on_what_it_had_yet_to_answer(monkeypatch):
+    simulation = Simulation(monkeypatch, 1.0)
+    simulation.take()  # steps 1 to 4 are on their way
+    simulation.run_until(2.5)
+    simulation.pool.prefetch([Rows(0, 0, 20, 1)])
+    simulation.lose(simulation.workers[0])
+    simulation.step = 20
+    with pytest.raises(feedline.UnavailableError):
+        simulation.take()
+    assert [start for start in range(30) if simulation.suspects.level(Rows(0, 0, start, 1))] == [2, 3, 4, 20]
 
 
 @pytest.mark.parametrize("size", [0, 1, 127, 128, 129, 16383, 16384, 1 << 20, 1 << 21])

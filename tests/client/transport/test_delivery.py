@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import feedline
-from feedline._fetch import stream
+from feedline._transport import segments
 from tests.harness.service import contents, eventually, indices
 from tests.support import assert_same, recipe, whole_images
 
@@ -193,14 +193,14 @@ def test_bad_loader_arguments(client, options, message):
 
 
 def test_a_worker_that_dies_between_a_batch_and_its_descriptor_is_replaced(own_service, monkeypatch, caplog):
-    worker, claim = own_service.add_worker(), stream.claim_from_worker
+    worker, claim = own_service.add_worker(), segments.claim_from_worker
 
     def kill_first(socket_path, timeout, segment):
         if segment.id:
             worker.kill()
         return claim(socket_path, timeout, segment)
 
-    monkeypatch.setattr(stream, "claim_from_worker", kill_first)
+    monkeypatch.setattr(segments, "claim_from_worker", kill_first)
     own_service.client.register("train", recipe())
     with own_service.client.loader("train") as loader, concurrent.futures.ThreadPoolExecutor() as pool:
         first = pool.submit(next, iter(loader))

@@ -140,7 +140,7 @@ def test_without_the_driver_bindings_the_framework_uploads(client, two_epochs, c
     def missing(ordinal):
         raise errors.DeviceError("cuda-bindings is not installed.")
 
-    monkeypatch.setattr("feedline._fetch.connect.cuda_device", missing)
+    monkeypatch.setattr("feedline._transport.selection.cuda_device", missing)
     with client.loader("train", framework="cupy") as loader:
         assert contents(loader) == two_epochs[0]
         assert "because cuda-bindings is not installed" in loader.stats()["upload"]
@@ -152,7 +152,7 @@ def test_uploads_follow_the_current_gpu(client, two_epochs, cupy, monkeypatch):
     with client.loader("train", framework="cupy") as loader:
         monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 1)
         assert contents(loader) == two_epochs[0]
-        assert loader._fetcher._pool.nearest.uploader.gpu.ordinal == 1
+        assert loader._fetcher._pool.nearest.connection.uploader.gpu.ordinal == 1
 
 
 def test_batches_for_the_host_are_not_uploaded(client, uploads):
@@ -206,7 +206,7 @@ def test_a_graph_can_be_captured_beside_uploads(client, two_epochs):
         first = next(batches)
         with torch.cuda.graph(graph):
             doubled = first[0] * 2
-            eventually(lambda: len(loader._fetcher._pool.nearest._inbox) >= 2)
+            eventually(lambda: loader._fetcher._pool.nearest.ready >= 2)
         graph.replay()
         assert torch.equal(doubled, first[0] * 2) and contents([first, *batches]) == two_epochs[0]
 

@@ -52,7 +52,10 @@ def test_gpu_batches_stay_intact(gpu_service, want, framework, transport, zero_c
 def test_zero_copy_gives_views_of_a_few_slots(gpu_service, framework):
     with gpu_service.client.loader("train", framework=framework, zero_copy=True, last_batch="drop") as loader:
         for batch in loader:
-            slots = [memory.pointer for _, memory in list(loader._fetcher._pool.nearest._receiver._by_slot.values())]
+            slots = [
+                memory.pointer
+                for _, memory in list(loader._fetcher._pool.nearest.connection._receiver._by_slot.values())
+            ]
             assert batch[0].__cuda_array_interface__["data"][0] in slots
         assert len(slots) <= 6  # the depth of 4, and the two that a trainer may hold
 

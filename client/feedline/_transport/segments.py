@@ -1,54 +1,37 @@
-"""The loader's end of each transport: from a batch's descriptor to memory that this process can read."""
+"""Maps the slots of a worker or a helper process. Each segment's descriptor crosses once, over a Unix socket."""
 
+import functools
 import mmap
 import os
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
 
-import numpy as np
-
-from feedline._arrays.cuda_driver import CudaDevice, DeviceMemory, cuda_device
+from feedline._arrays.cuda_driver import CudaDevice, DeviceMemory
 from feedline._core import timing
-from feedline._service.endpoint import Endpoint
-from feedline._transport.chunks import ChunkReader
+from feedline._transport.base import Handshake, Memory, Receiver
 from feedline._transport.socket_names import made_on_this_machine
-from feedline.errors import DeviceError, TransportError, UnavailableError
+from feedline.errors import TransportError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 
-TRANSPORTS = {"cuda": wire.TRANSPORT_CUDA, "shm": wire.TRANSPORT_SHM, "grpc": wire.TRANSPORT_GRPC}
-# Begins the refusals that the user could mend with a mount or a permission.
+# Begins the refusals that the user could fix with a mount or a permission.
 NEAR_BUT_UNSHARED = "the worker is on this machine, but"
 
 
-@dataclass(frozen=True)
-class Payload:
-    """A batch's bytes: a private array, or memory that is lent until its slot is released."""
+class SegmentReceiver(Receiver):
+    """`claim` gives a segment's descriptor."""
 
-    memory: np.ndarray | mmap.mmap | DeviceMemory
-    gpu: CudaDevice | None = None
-
-
-class Receiver(Protocol):
-    def receive(self, batch: wire.Batch) -> Payload: ...
-
-    def close(self) -> None:
-        """Let go of everything. Payloads that are still in use stay valid."""
-
-
-class SegmentReceiver:
-    """Shared memory, of a worker or of a helper process. `claim` gives a segment's descriptor."""
-
-    def __init__(self, claim: Callable[[wire.Segment], int], gpu: CudaDevice | None) -> None:
+    def __init__(self, claim: Callable[[wire.Segment], int], gpu: CudaDevice | None = None) -> None:
         self._claim = claim
-        self._gpu = gpu
+        self.gpu = gpu
         self._by_slot: dict[int, tuple[int, mmap.mmap | DeviceMemory]] = {}
 
-    def receive(self, batch: wire.Batch) -> Payload:
+    def receive(self, batch: wire.Batch) -> Memory:
         if self._by_slot.get(batch.slot, (None,))[0] != batch.segment.id:
             self._by_slot[batch.slot] = batch.segment.id, self.map(batch.segment)
-        return Payload(self._by_slot[batch.slot][1], self._gpu)
+        return self._by_slot[batch.slot][1]
+
+    def skip(self, batch: wire.Batch) -> None:
+        self.receive(batch)  # a helper's descriptors must be taken in order
 
     def close(self) -> None:
         self._by_slot.clear()
@@ -57,13 +40,21 @@ class SegmentReceiver:
         descriptor = self._claim(segment)
         try:
             os.set_inheritable(descriptor, False)
-            if self._gpu:
-                return self._gpu.import_shared(descriptor, segment.size)
+            if self.gpu:
+                return self.gpu.import_shared(descriptor, segment.size)
             return mmap.mmap(descriptor, segment.size)
         except OSError as error:
             raise TransportError(f"cannot map a batch's shared memory: {error}") from None
         finally:
             os.close(descriptor)
+
+
+def worker_segments(handshake: Handshake, offer: wire.Offer, gpu: CudaDevice | None = None) -> Receiver:
+    """Mapping the probe is also the test of whether the worker shares this host."""
+    claim = functools.partial(claim_from_worker, handshake.opened.socket_path, handshake.timeout)
+    receiver = SegmentReceiver(claim, gpu)
+    receiver.map(offer.probe)
+    return receiver
 
 
 def claim_from_worker(socket_path: str, timeout: float, segment: wire.Segment) -> int:
@@ -102,33 +93,3 @@ def _how_to_reach(socket_path: str, error: OSError) -> str | None:
             f"let that user enter {folder}, or run both as one user."
         )
     return None
-
-
-class ChunkReceiver:
-    """grpc, received in this process into memory from `allocate`."""
-
-    def __init__(self, endpoint: Endpoint, timeout: float, allocate: Callable[[int], np.ndarray]) -> None:
-        self._allocate = allocate
-        self._reader = ChunkReader(endpoint, timeout)
-
-    def receive(self, batch: wire.Batch) -> Payload:
-        memory = self._allocate(batch.size)
-        self._reader.finish(self._reader.start(batch, memory))
-        return Payload(memory)
-
-    def cancel(self) -> None:
-        """Make `receive` fail, now and later. Any thread may call this."""
-        self._reader.cancel()
-
-    def close(self) -> None:
-        self._reader.close()
-
-
-def matching_gpu(worker_uuid: str, ordinal: int | None) -> CudaDevice:
-    """The worker's GPU as this process numbers it. With `ordinal`, it must be that one."""
-    candidates = range(cuda_device(0).device_count()) if ordinal is None else [ordinal]
-    for gpu in map(cuda_device, candidates):
-        if gpu.uuid == worker_uuid:
-            return gpu
-    where = "which this process does not see" if ordinal is None else f"and the trainer on {cuda_device(ordinal).uuid}"
-    raise DeviceError(f"the worker is on {worker_uuid}, {where}.")
