@@ -70,8 +70,7 @@ def measure(root: Path, kind: str, checksums: bool | None) -> str:
     listing = graph.readers[0].listing
     again = listed(root, READERS[kind](checksums=checksums), [listing])[1]
     assert listing.checks
-    span = listing.checks.span
-    summed = "All" if listing.checks.is_whole else f"{span >> 10} KiB of each" if span else "Nothing"
+    summed = "All" if listing.checks.is_whole else "Nothing"
     data = f"{len(listing):,} samples, {listing.sizes.sum() / 1e9:.1f} GB"
     return f"| {kind}: {data} | {summed} | {first:.2f} s | {again:.2f} s | {read_microseconds(graph):.1f} µs |"
 

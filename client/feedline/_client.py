@@ -339,7 +339,7 @@ class _ProgressLine:
 
     def __call__(self, listed: int) -> None:
         if sys.stderr.isatty():
-            print(f"\rListing '{self._name}': {listed:,} samples", end="", file=sys.stderr, flush=True)
+            print(f"Listing '{self._name}': {listed:,} samples\r", end="", file=sys.stderr, flush=True)
             self._shown = True
 
     def clear(self) -> None:

@@ -41,7 +41,8 @@ class MismatchChecker:
                 if (sample := self._first_readable(other, address, samples, deadline)) is not None:
                     log.warning(
                         "the worker at %s has other files than version %s of '%s' lists, and is left out: it lacks "
-                        "sample %d as it was listed, which the worker at %s has.",
+                        "sample %d as it was listed, which the worker at %s has. If it has a faithful copy of a "
+                        "bucket, give the reader checksums=True.",
                         *(address, self._request.version, self._request.pipeline, sample, other["address"]),
                     )
                     self._directory.left_out.update(worker["id"] for worker in here)

@@ -1,14 +1,19 @@
 """Asks the control plane when a pipeline is ready."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from feedline._core.deadline import Deadline
 from feedline._core.error_codes import decode_error
 from feedline._service.rest import ControlPlane
 from feedline.errors import UnavailableError
 
+log = logging.getLogger("feedline")
+
 POLL_SECONDS = 0.2
+_REPORT_SECONDS = 10
 
 
 class Wanted(NamedTuple):
@@ -38,19 +43,31 @@ def wait_until_ready(
     progress: Callable[[int], None] | None = None,
 ) -> dict[str, Any]:
     """Return the description, without its graph. The timeout runs only while no worker is listing."""
-    listed, deadline = 0, time.monotonic() + timeout
+    listed, reported = 0, None
+    deadline, silence = Deadline(timeout), Deadline(_REPORT_SECONDS)
     while True:
-        found = describe(control, name, wanted, False, timeout)
+        try:
+            found = describe(control, name, wanted, False, timeout)
+        except UnavailableError:
+            # A listing may take hours, and goes on through a restart of the control plane.
+            if not (listed and deadline.left):
+                raise
+            time.sleep(POLL_SECONDS)
+            continue
         if found["status"] == "ready":
             return found
         if found["status"] == "failed":
             raise decode_error(found["error"], found["reason"])
         wanted = Wanted(found["version"])
         if found["listed"] is not None:
-            deadline = time.monotonic() + timeout
+            deadline = Deadline(timeout)
             if progress and found["listed"] != listed:
-                progress(listed := found["listed"])
-        elif time.monotonic() + POLL_SECONDS > deadline:
+                progress(found["listed"])
+            listed, reported = found["listed"], reported or found["reason"]
+            if found["reason"] != reported and not silence.left:  # it counts the bytes that are read
+                reported, silence = found["reason"], Deadline(_REPORT_SECONDS)
+                log.warning("pipeline '%s' is not ready yet: %s", name, reported)
+        elif deadline.left < POLL_SECONDS:
             raise UnavailableError(
                 f"pipeline '{name}' at {control.url} is registered, but not ready after {timeout:g} s: "
                 f"{found['reason']}"

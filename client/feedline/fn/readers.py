@@ -105,8 +105,9 @@ def coco(
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
-        checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
-            match. The default reads as much as a budget allows. See docs/guides/storage.md.
+        checksums: Beyond DALI: whether listing reads every sample or none, for a checksum that each read must match.
+            By default a service reads all that is not in a bucket, once. False lets another copy of the files go
+            unverified. See docs/guides/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -188,8 +189,9 @@ def file(
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
-        checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
-            match. The default reads as much as a budget allows. See docs/guides/storage.md.
+        checksums: Beyond DALI: whether listing reads every sample or none, for a checksum that each read must match.
+            By default a service reads all that is not in a bucket, once. False lets another copy of the files go
+            unverified. See docs/guides/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -276,8 +278,9 @@ def numpy(
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
-        checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
-            match. The default reads as much as a budget allows. See docs/guides/storage.md.
+        checksums: Beyond DALI: whether listing reads every sample or none, for a checksum that each read must match.
+            By default a service reads all that is not in a bucket, once. False lets another copy of the files go
+            unverified. See docs/guides/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -361,8 +364,9 @@ def table(
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
-        checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
-            match. The default reads as much as a budget allows. See docs/guides/storage.md.
+        checksums: Beyond DALI: whether listing reads every sample or none, for a checksum that each read must match.
+            By default a service reads all that is not in a bucket, once. False lets another copy of the files go
+            unverified. See docs/guides/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -430,8 +434,9 @@ def tfrecord(
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
-        checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
-            match. The default reads as much as a budget allows. See docs/guides/storage.md.
+        checksums: Beyond DALI: whether listing reads every sample or none, for a checksum that each read must match.
+            By default a service reads all that is not in a bucket, once. False lets another copy of the files go
+            unverified. See docs/guides/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 
@@ -502,8 +507,9 @@ def webdataset(
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
         pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
         seed: Replaces the pipeline's seed for shuffling.
-        checksums: Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must
-            match. The default reads as much as a budget allows. See docs/guides/storage.md.
+        checksums: Beyond DALI: whether listing reads every sample or none, for a checksum that each read must match.
+            By default a service reads all that is not in a bucket, once. False lets another copy of the files go
+            unverified. See docs/guides/storage.md.
         device: A hint: "cpu", "gpu" or "mixed".
         name: Names the node in messages.
 

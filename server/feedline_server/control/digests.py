@@ -14,6 +14,18 @@ def listing_key(document: Document) -> str:
     return hash_json(graph)
 
 
+def data_key(document: Document) -> str:
+    """Equal for graphs whose readers name the same files, so that one can reuse the checksums of another."""
+    readers = [node.args for node in document.running_order if node.op.startswith("readers.")]
+    return hash_json(
+        [{key: args[key] for key in args if key == "checksums" or _is_text(args[key])} for args in readers]
+    )
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value[0] if isinstance(value, list) and value else value, str)
+
+
 def version_digest(document: Document, contents: str, code: Mapping[str, str]) -> str:
     """Equal for versions that give the same samples for one seed. Checkpoints store it, so it never changes."""
     return hash_json([_graph_of(document), contents, code])[:32]

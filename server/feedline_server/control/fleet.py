@@ -4,7 +4,7 @@ Heartbeats go to the database, where other replicas and the next start find them
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import sqlalchemy as sa
@@ -28,15 +28,23 @@ class Fleet:
     def live_loaders(self) -> list[dict[str, Any]]:
         return merge_loaders(self._statuses())
 
-    def heard_from(self, worker: str, status: Mapping[str, Any], listing: Mapping[str, int]) -> None:
+    def heard_from(self, worker: str, status: Mapping[str, Any], listing: Mapping[str, Mapping[str, Any]]) -> None:
         if not self._store(worker, status) or not listing:
             return
         versions = self._versions
         with contextlib.suppress(DiskFullError), self._database.writing() as db:
             lease_ends = self._database.now(db) + SILENCE_SECONDS
-            for version, listed in listing.items():
+            for version, progress in listing.items():
                 own = versions.update().where(versions.c.id == version, versions.c.lister == worker)
-                db.execute(own.values(listed=listed, lease_ends=lease_ends))
+                db.execute(own.values(**progress, lease_ends=lease_ends))
+
+    def unwanted(self, listing: Collection[str]) -> list[str]:
+        """Those of a worker's listings whose version has been deleted, or completed by another."""
+        if not listing:
+            return []
+        with self._database.reading() as db:
+            pending = db.scalars(sa.select(self._versions.c.id).where(self._versions.c.status == "pending"))
+            return list(set(listing).difference(pending))
 
     def assign_listing(self, worker: str) -> list[dict[str, str]]:
         """Lease the oldest version that nobody is listing, if there is one and the worker has not left."""

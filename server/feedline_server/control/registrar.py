@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 import secrets
+from collections.abc import Mapping
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,7 +14,7 @@ from feedline.errors import NotFoundError, StateError
 from feedline_server.control.claims import Claim, Claimant
 from feedline_server.control.db.backlog import SILENCE_SECONDS
 from feedline_server.control.db.database import Database, DiskFullError
-from feedline_server.control.digests import listing_key, version_digest
+from feedline_server.control.digests import data_key, listing_key, version_digest
 from feedline_server.control.registry import Registry
 from feedline_server.data.listing.comparison import contents_digest, is_unchanged
 from feedline_server.data.listing.listing import Listing
@@ -86,16 +87,18 @@ class Registrar:
         """The ready version whose listing is most likely to spare this one's some reading."""
         with self._database.reading() as db:
             row = db.execute(self._versions.select().where(self._versions.c.id == version)).first()
-            if row and (found := self._predecessor(db, row.pipeline, row.listing_key)):
+            if row and (found := self._predecessor(db, row._mapping)):
                 return found.id
         raise NotFoundError("the version has no predecessor.")
 
-    def _predecessor(self, db: sa.Connection, name: str, key: str) -> Any:
+    def _predecessor(self, db: sa.Connection, row: Mapping[Any, Any]) -> Any:
         columns = self._versions.c
         ready = self._versions.select().where(columns.status == "ready", columns.withdrawn.is_(None))
         newest = ready.order_by(columns.number.desc()).limit(1)
-        alike = columns.listing_key == key, columns.pipeline == name
-        return next((row for where in alike if (row := db.execute(newest.where(where)).first())), None)
+        for key in ("listing_key", "data_key", "pipeline"):
+            if found := db.execute(newest.where(columns[key] == row[key])).first():
+                return found
+        return None
 
     def _enter(
         self, name: str, graph: CheckedGraph, refresh: bool, who: Claimant | None
@@ -118,11 +121,12 @@ class Registrar:
             is_new = not source or (source.pipeline, source.fingerprint) != (name, fingerprint)
             version = secrets.token_hex(8) if is_new else source.id
             if is_new:
-                row = {"id": version, "pipeline": name, "created": now, "fingerprint": fingerprint, "listing_key": key}
+                row = {"id": version, "pipeline": name, "created": now, "fingerprint": fingerprint}
+                row |= {"listing_key": key, "data_key": data_key(graph.document)}
                 if source:  # the lease keeps workers off it while it is given a listing that is there already
                     row |= {"follows": source.follows or source.id, "lease_ends": now + SILENCE_SECONDS}
                 else:
-                    row |= {"lister": (before := self._predecessor(db, name, key)) and before.lister, "lease_ends": 0}
+                    row |= {"lister": (before := self._predecessor(db, row)) and before.lister, "lease_ends": 0}
                 self._insert(db, graph, row)
             elif db.execute(self._registry.visible(name).limit(1)).one().id != version:
                 self._renumber(db, version, self._next_number(db))
@@ -181,7 +185,7 @@ class Registrar:
             final = kept or row
             lister = row.lister or db.scalar(sa.select(columns.lister).where(columns.id == (row.follows or "")))
             found = {"status": "ready", "outcome": outcome, "digest": digest, "snapshot_digest": checksum}
-            found |= {"listing_key": row.listing_key, "lister": lister}
+            found |= {"listing_key": row.listing_key, "data_key": row.data_key, "lister": lister}
             db.execute(versions.update().where(columns.id == final.id).values(found))
             if final.snapshot_digest != checksum:
                 db.execute(

@@ -123,9 +123,12 @@ class Registry:
         # It may be waiting for the listing of another version.
         related = (columns.id == row.id) | (columns.listing_key == (row.listing_key or ""))
         under_way = related & (columns.status == "pending") & (columns.lease_ends > self._database.now(db))
-        listed = db.scalar(sa.select(sa.func.max(columns.listed)).where(under_way, columns.lister.is_not(None)))
-        if not shortage and listed is not None:
-            return description | {"reason": "a worker is listing its data set.", "listed": listed}
+        progress = sa.select(columns.listed, columns.summed).where(under_way, columns.lister.is_not(None))
+        if not shortage and (furthest := db.execute(progress.order_by(columns.listed.desc())).first()):
+            done, total = furthest.summed or (0, 0)
+            summing = total and f", and reads it once for checksums: {done / 1e9:,.1f} of {total / 1e9:,.1f} GB"
+            reason = f"a worker is listing its data set{summing or ''}."
+            return description | {"reason": reason, "listed": furthest.listed}
         reason = shortage or "no worker is up to list its data set. Start `feedline worker`."
         return description | {"reason": reason, "listed": None}
 

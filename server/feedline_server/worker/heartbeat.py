@@ -9,12 +9,13 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from feedline._core.error_codes import encode_error
 from feedline._service.rest import ControlPlane
 from feedline.errors import FeedlineError, NotFoundError, StateError, UnavailableError
-from feedline_server.data.listing.listing import Listing, Progress
+from feedline_server.data.listing.listing import Listing
 from feedline_server.data.listing.snapshot import dump_snapshot, load_snapshot
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
@@ -30,6 +31,12 @@ _ANSWER_SECONDS = 5
 _REPORT_AGAIN_SECONDS = 2
 # Keeps a failure's report within what the control plane accepts.
 _REASON_CHARACTERS = 10_000
+
+
+@dataclass
+class _Progress:
+    listed: int = 0  # samples
+    summed: tuple[int, int] = (0, 0)  # bytes so far, and in all
 
 
 class Heartbeat:
@@ -49,7 +56,8 @@ class Heartbeat:
         self._roots = roots
         self._path = f"/internal/v1/workers/{worker_id}"
         self._status = status
-        self._listed: dict[str, int] = {}  # samples found so far, for each version being listed
+        self._listing: dict[str, _Progress] = {}  # by version
+        self._unwanted: list[str] = []
         self._stopped = threading.Event()
         threading.Thread(target=self._beat, name="feedline-heartbeat", daemon=True).start()
 
@@ -62,8 +70,9 @@ class Heartbeat:
         connected, warned_of = False, None
         while not self._stopped.is_set():
             try:
-                body = self._status() | {"listing": dict(self._listed)}
-                jobs = self._control.json("PUT", self._path, _ANSWER_SECONDS, json=body)["list"]
+                listing = {version: asdict(progress) for version, progress in self._listing.copy().items()}
+                body = self._status() | {"listing": listing}
+                answer = self._control.json("PUT", self._path, _ANSWER_SECONDS, json=body)
             except FeedlineError as error:
                 # A refusal that follows an outage is news: waiting will not end it.
                 if type(error) is not warned_of and not self._stopped.is_set():
@@ -74,24 +83,24 @@ class Heartbeat:
             if not connected:
                 log.info("joined the control plane at %s", self._control.url)
                 self.has_joined, connected, warned_of = True, True, None
-            for job in jobs:
-                if job["version"] not in self._listed:
-                    self._listed[job["version"]] = 0
+            self._unwanted = answer["stop"]
+            for job in answer["list"]:
+                if job["version"] not in self._listing:
+                    self._listing[job["version"]] = _Progress()
                     threading.Thread(target=self._list, kwargs=job, name="feedline-listing", daemon=True).start()
 
     def _list(self, pipeline: str, version: str) -> None:
-        def progress(count: int) -> None:
-            self._listed[version] += count
-
         log.info("this worker is listing the data set of '%(pipeline)s'", {"pipeline": pipeline})
         path = f"/internal/v1/versions/{version}"
         try:
             try:
-                snapshot = self._snapshot(fetch_graph(self._control, pipeline, version)[0], path, progress)
+                snapshot = self._snapshot(fetch_graph(self._control, pipeline, version)[0], version, path)
                 self._report(pipeline, f"{path}/snapshot", content=snapshot)
             except UnavailableError:
                 raise
             except Exception as error:
+                if self._stopped.is_set():  # its threads are being ended, and another worker will list the version
+                    return
                 if not isinstance(error, FeedlineError):
                     log.exception("listing '%s' failed", pipeline)
                 kind, message = encode_error(error)
@@ -100,14 +109,24 @@ class Heartbeat:
             # The control plane hands the job out again once this worker stops reporting it.
             log.warning("could not report the listing of '%s': %s", pipeline, error)
         finally:
-            del self._listed[version]
+            del self._listing[version]
 
-    def _snapshot(self, graph: CheckedGraph, path: str, progress: Progress) -> bytes:
+    def _snapshot(self, graph: CheckedGraph, version: str, path: str) -> bytes:
+        progress = self._listing[version]
+
+        def on_listed(count: int) -> None:
+            progress.listed += count
+
+        def on_summed(done: int, total: int) -> None:
+            if version in self._unwanted:
+                raise UnavailableError("it is no longer wanted.")
+            progress.summed = done, total
+
         self._crash_check.require_allowed(graph)  # before a listing, which may take minutes
         earlier: list[Listing] = []
         with contextlib.suppress(NotFoundError, StateError):  # there is none, or it is damaged
             earlier = load_snapshot(self._control.request("GET", f"{path}/earlier-snapshot").content)
-        snapshot = dump_snapshot(list_dataset(graph, self._roots, progress, earlier))
+        snapshot = dump_snapshot(list_dataset(graph, self._roots, on_listed, earlier, on_summed))
         return with_code(snapshot, *self._crash_check.learn_code(graph, snapshot)) if graph.user_code else snapshot
 
     def _report(self, pipeline: str, path: str, **body: Any) -> None:

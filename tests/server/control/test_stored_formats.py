@@ -1,6 +1,8 @@
 """What users have stored must open in every later release. Add fixtures here; never change one."""
 
+import contextlib
 import json
+import os
 import shutil
 import sqlite3
 
@@ -15,7 +17,9 @@ from tests.support import DATA
 STORED = DATA / "stored" / "format-1"
 STORED_IN_POSTGRES = DATA / "stored" / "postgres-1"
 READERS = DATA / "stored" / "readers-1"
+REGISTRY_2 = DATA / "stored" / "registry-2"
 PHOTOS = DATA / "field-inputs"
+ARRAYS = "numpy"
 
 
 def summary(images, draws):
@@ -68,13 +72,54 @@ def test_a_version_without_checksums_gains_them_or_gives_way_to_a_rewrite(tmp_pa
 
 
 @pytest.mark.slow
-def test_each_readers_snapshot_gives_the_same_batches_weights_and_stand_ins():
-    with Service(READERS / "data", state_from=READERS / "registry.sqlite") as service:
+def test_a_version_without_checksums_refuses_a_file_that_is_newer_than_it_and_the_others(tmp_path):
+    data, registry = (
+        shutil.copytree(READERS / "data", tmp_path / "data"),
+        shutil.copy(READERS / "registry.sqlite", tmp_path),
+    )
+    with contextlib.closing(sqlite3.connect(registry, isolation_level=None)) as db:
+        db.execute("UPDATE versions SET created = 1000")
+    for file in (data / "arrays").iterdir():
+        os.utime(file, (0, 2000 if file.name == "00.npy" else 1000))
+    with Service(data, state_from=registry) as service:
+        service.add_worker()
+        modified = [sample.name for sample in service.client.check(ARRAYS) if "modified since" in sample.reason]
+        assert modified == ["00.npy"]
+
+
+def listed(loader):
+    outputs = ((b, ([sample.tolist() for sample in output] for output in b)) for b in loader)
+    return [[b.indices.tolist(), b.mask.tolist(), *lists] for b, lists in outputs]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", [READERS, REGISTRY_2], ids=["1", "2"])
+def test_each_readers_snapshot_gives_the_same_batches_weights_and_stand_ins(stored):
+    with Service(READERS / "data", state_from=stored / "registry.sqlite") as service:
         service.add_worker()
         for name, want in json.loads((READERS / "batches.json").read_text()).items():
             with service.client.loader(name, on_error="skip", ragged=True) as loader:
-                outputs = ((b, ([sample.tolist() for sample in output] for output in b)) for b in loader)
-                assert [[b.indices.tolist(), b.mask.tolist(), *lists] for b, lists in outputs] == want
+                assert listed(loader) == want
+
+
+@pytest.mark.filterwarnings("ignore:pipeline")
+def test_registry_2_and_its_checkpoint_hold_for_a_copy_and_not_for_a_rewrite(tmp_path):
+    data = shutil.copytree(READERS / "data", tmp_path / "data", copy_function=shutil.copyfile)
+    graph, want = (json.loads((READERS / f"{part}.json").read_text())[ARRAYS] for part in ("pipelines", "batches"))
+    state = json.loads((REGISTRY_2 / "checkpoint.json").read_text())
+    with Service(data, state_from=REGISTRY_2 / "registry.sqlite") as service:
+        service.add_worker()
+        client, file = service.client, data / "arrays/00.npy"
+        original = file.read_bytes()
+        file.write_bytes(original[:-1] + bytes([original[-1] ^ 1]))
+        assert [sample.name for sample in client.check(ARRAYS) if "bytes differ" in sample.reason] == [file.name]
+        file.write_bytes(original)
+        for is_kept in (True, False):
+            assert (client.register(ARRAYS, graph)["version"] == state["version"]) == is_kept
+            with client.loader(ARRAYS, on_error="skip", ragged=True) as loader:
+                loader.load_state_dict(state)
+                assert listed(loader) == want[1:]
+            client.delete(ARRAYS)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import json
+import os
 import shutil
 import sqlite3
 import subprocess
@@ -17,6 +18,7 @@ from feedline_server.control.digests import version_digest
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from tests.harness.numbered import numbered, values, write_arrays
 from tests.harness.service import FEEDLINE, Service, eventually
+from tests.harness.stores import FakeStore
 from tests.support import DATA
 
 
@@ -141,6 +143,41 @@ def test_ranks_that_ask_together_share_one_listing(tmp_path):
         with pytest.raises(feedline.UnavailableError, match="no worker is up"):
             feedline.connect(service.url, timeout=0.5).register("together", pipelines[0])
         assert service.client.register("together", pipelines[0], refresh=False) == asked[0].result()
+
+
+def test_another_pipeline_on_the_same_files_reuses_their_checksums(tmp_path):
+    names = [f"{number}.bin" for number in range(40)]
+    with FakeStore() as store, Service(store.put({name: name.encode() * 100 for name in names})) as service:
+        service.add_worker()
+        for name, output, samples_read in (("first", 0, 40), ("second", 1, 16)):
+            pipeline = Pipeline(4)
+            pipeline.set_outputs(fn.readers.file(files=names, random_shuffle=bool(output))[output])
+            store.requests.clear()
+            service.client.register(name, pipeline)
+            assert sum(request.headers["Range"] != "bytes=0-0" for request in store.requests) == samples_read
+
+
+@pytest.mark.slow
+def test_long_summing_shows_outlasts_its_worker_and_ends_with_its_version(tmp_path):
+    (tmp_path / "huge").touch()
+    os.truncate(tmp_path / "huge", 200 * 10**9)  # of holes
+    pipeline = Pipeline(1)
+    pipeline.set_outputs(*fn.readers.file(files=["huge"]))
+    with concurrent.futures.ThreadPoolExecutor() as pool, Service(tmp_path) as service:
+
+        def is_summing():
+            return any("of 200.0 GB" in each["reason"] for each in service.client.pipelines())
+
+        registering = pool.submit(service.client.register, "huge", pipeline)
+        service.add_worker()
+        eventually(is_summing)
+        service.worker.process.terminate()
+        service.worker.process.wait()
+        service.add_worker().wait_for("is listing")
+        eventually(is_summing)
+        service.client.delete("huge")
+        service.worker.wait_for("no longer wanted")
+        assert isinstance(registering.exception(), feedline.NotFoundError)
 
 
 @pytest.mark.slow

@@ -6,7 +6,8 @@ versions   One row for each version. `summary` is what the graph shows and `outc
            or why it failed. A row is `withdrawn` (at that time) when its registration was refused, or turned out
            to be `same_as` another version; it then answers only to its id, until it is swept away.
            `lister` may list it until `lease_ends`, unless it `follows` another with its `listing_key`, whose listing it
-           is to take. The greatest `number` is a name's newest. digests.py explains that key and `digest`.
+           is to take. The greatest `number` is a name's newest. digests.py explains the keys and `digest`.
+           Meanwhile it counts the samples `listed`, and the bytes `summed` so far and in all.
            A version from schema 1 has the time at which it was `upgraded`.
 contents   The large parts of a version: its graph and its snapshot.
 claims     What the ranks of recent jobs have asked for. See claims.py.

@@ -20,6 +20,7 @@ _MAX_MESSAGE_BYTES = 1 << 20
 _ID = r"^[A-Za-z0-9_.-]{1,128}$"
 
 Id = Annotated[str, Path(pattern=_ID)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class WorkerStatus(BaseModel):
@@ -39,9 +40,14 @@ class Worker(WorkerStatus):
     id: str
 
 
+class ListingProgress(BaseModel):
+    listed: Count
+    summed: tuple[Count, Count] = (0, 0)
+
+
 class Heartbeat(WorkerStatus):
     trainers: list[Trainer] = []
-    listing: dict[Annotated[str, Field(pattern=_ID)], Annotated[int, Field(ge=0, lt=2**63)]]
+    listing: dict[Annotated[str, Field(pattern=_ID)], ListingProgress]
 
 
 class Failure(BaseModel):
@@ -54,9 +60,11 @@ def worker_routes(registry: Registry, registrar: Registrar, fleet: Fleet, change
 
     @router.put("/workers/{worker}")
     async def heartbeat(worker: Id, request: Request) -> Response:
-        beat = await read_message(request, Heartbeat, _MAX_MESSAGE_BYTES)
-        await run_in_threadpool(fleet.heard_from, worker, beat.model_dump(exclude={"listing"}), beat.listing)
-        return Json({"list": await changes.until(lambda: fleet.assign_listing(worker), bool, _HOLD_SECONDS)})
+        status = (await read_message(request, Heartbeat, _MAX_MESSAGE_BYTES)).model_dump()
+        listing = status.pop("listing")
+        await run_in_threadpool(fleet.heard_from, worker, status, listing)
+        jobs = await changes.until(lambda: fleet.assign_listing(worker), bool, _HOLD_SECONDS)
+        return Json({"list": jobs, "stop": await run_in_threadpool(fleet.unwanted, listing)})
 
     @router.delete("/workers/{worker}", status_code=204)
     def leave(worker: Id) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from feedline_server.data.listing.listing import Listing
-from feedline_server.data.storage.status import NO_TIME, S3_TAG, follows_contents, kind_of
+from feedline_server.data.storage.status import NO_TIME, S3_TAG, follows_contents, has_only_a_generation, kind_of
 
 _Part = tuple[str, np.ndarray]
 
@@ -43,9 +43,9 @@ def _is_unchanged(earlier: Listing, later: Listing, since: float) -> bool:
     # Of all tags, only S3's follow the contents and come with every read too.
     if len(now.tags) and (kind_of(now.tags) == S3_TAG).all():
         return True
-    if earlier.checks.place == later.checks.place:
-        return earlier.checks.identity == later.checks.identity  # which sees a time that was set back
-    return np.array_equal(before.times, now.times)
+    # An inode shows a time that was set back.
+    has_same_inodes = earlier.checks.place != later.checks.place or np.array_equal(before.inodes, now.inodes)
+    return has_same_inodes and np.array_equal(before.times, now.times)
 
 
 def _digest(parts: Iterable[_Part]) -> str:
@@ -57,12 +57,15 @@ def _digest(parts: Iterable[_Part]) -> str:
 
 
 def _proofs(listing: Listing, prefix: str) -> Iterator[_Part]:
-    checks, tags = listing.checks, listing.files.tags
-    if checks and checks.span:
-        yield f"{prefix}.span", np.array([checks.span], np.int64)
+    checks, files = listing.checks, listing.files.status(slice(None))
+    if checks and len(checks.sums):
         yield f"{prefix}.sums", checks.sums
-    if follows_contents(tags).any() and not (checks and checks.is_whole):
-        yield f"{prefix}.tags", tags * follows_contents(tags)
+    if not checks or checks.is_whole:
+        return
+    if follows_contents(files.tag).any():
+        yield f"{prefix}.tags", files.tag * follows_contents(files.tag)
+    if checks.is_strict and has_only_a_generation(files).any():
+        yield f"{prefix}.generations", files.time * has_only_a_generation(files)
 
 
 def _layout(listing: Listing, prefix: str) -> Iterator[_Part]:

@@ -27,11 +27,11 @@ class Packing:
 class Checks:
     """What shows that the bytes which are read are those that were listed. ops/readers/fetch has the sums."""
 
-    sums: np.ndarray  # uint32: a row for each of the reader's `runs`, and none if `span` is 0
-    span: int  # the most bytes of a sample that its sum covers
-    is_whole: bool  # whether the sums cover every byte of every sample
-    place: tuple[str, str]  # hashes of the host that listed, and of the folder there
-    identity: str  # a hash of the files' statuses and of what was to be summed: while it holds, so do the sums
+    sums: np.ndarray  # uint32: a row for each of the reader's `runs`, or no row. 0 for a sample without a checksum
+    identities: np.ndarray  # uint64: for each file, a hash that stays while its sums hold. Empty if none can be reused
+    is_whole: bool  # whether every sample has a checksum
+    is_strict: bool  # whether one without is refused unless storage vouches for it
+    place: str  # a hash of where the listed copy lies
 
 
 def _no_numbers() -> np.ndarray:
@@ -56,16 +56,17 @@ class Listing:
     # Where the entries are files: the rest of each one's Status. Each is empty if no file has one.
     times: np.ndarray = field(default_factory=_no_numbers)
     tags: np.ndarray = field(default_factory=_no_numbers)
-    inodes: np.ndarray = field(default_factory=_no_numbers)  # not stored
+    inodes: np.ndarray = field(default_factory=_no_numbers)
     checks: Checks | None = None  # not in a snapshot of format 1, nor if no file is read for a sample
+    registered: int = NO_TIME  # when its version was, in nanoseconds. Not stored
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     @property
     def nbytes(self) -> int:
-        arrays = [self.names, self.name_ends, self.labels, self.sizes, self.times, self.tags, *self.columns.values()]
-        arrays += [self.checks.sums] if self.checks else []
+        arrays = [self.names, self.name_ends, self.labels, self.sizes, self.times, self.tags, self.inodes]
+        arrays += [*self.columns.values(), *((self.checks.sums, self.checks.identities) if self.checks else ())]
         packed: list[Any] = [self.packing.files, self.packing.file, self.packing.offsets] if self.packing else []
         return sum(part.nbytes for part in arrays + packed)
 
@@ -82,17 +83,10 @@ class Listing:
         """With only this row of the sums, as a Source needs it."""
         return replace(self, checks=self.checks and replace(self.checks, sums=self.checks.sums[part : part + 1]))
 
-    def lacks_whole_sums(self, indices: np.ndarray) -> np.ndarray:
-        """For each of these samples, whether a change of its bytes could escape its checksum."""
-        if not self.checks or not self.checks.span:
-            return np.ones(len(indices), bool)
-        return (self.checks.sums[0, indices] == 0) | (self.sizes[indices] > self.checks.span)
-
-    def status(self, index: int) -> Status:
-        """Of an entry that is a file."""
-        time = int(self.times[index]) if len(self.times) else NO_TIME
-        tag, inode = (int(column[index]) if len(column) else 0 for column in (self.tags, self.inodes))
-        return Status(int(self.sizes[index]), time, tag, inode)
+    def status(self, entries: Any) -> Status:
+        """Of entries that are files: one, or an array or a slice of them."""
+        sizes, columns = self.sizes[entries], ((self.times, NO_TIME), (self.tags, 0), (self.inodes, 0))
+        return Status(sizes, *(one[entries] if len(one) else np.broadcast_to(no, sizes.shape) for one, no in columns))
 
     def container(self, index: int) -> str | None:
         """The file that a packed sample is part of."""

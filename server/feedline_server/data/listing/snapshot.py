@@ -8,8 +8,8 @@ Format 1 is a NumPy .npz file without pickles. It holds `format`, `readers` (how
 - if its samples are parts of files, `i.file` and `i.offsets`, and the listing of those files as `i.files.names` and
   so on.
 
-Format 2 adds `i.times` and `i.tags` to a listing of files, where there are any; and a listing's Checks, as `i.sums`
-and `checks` in the notes.
+Format 2 adds `i.times`, `i.tags` and `i.inodes` to a listing of files, where there are any; and a listing's Checks, as
+`i.sums`, `i.identities` and `checks` in the notes.
 
 A pipeline with user code adds `user_code.json`, which engine/user_code.py describes.
 """
@@ -28,7 +28,7 @@ from feedline_server.data.listing.listing import Checks, Listing, Packing
 
 SNAPSHOT_FORMAT = 2
 _ARRAYS = {"names": np.uint8, "name_ends": np.int64, "labels": np.int32, "sizes": np.int64}
-_STATUS_ARRAYS = ("times", "tags")
+_STATUS_ARRAYS = {"times": np.int64, "tags": np.int64, "inodes": np.int32}
 
 
 def dump_snapshot(listings: Sequence[Listing], compress: bool = True) -> bytes:
@@ -59,7 +59,7 @@ def _dump_listing(listing: Listing, prefix: str) -> dict[str, np.ndarray]:
     arrays |= {f"{prefix}.{field}": column for field in _STATUS_ARRAYS if len(column := getattr(listing, field))}
     if listing.checks:
         notes["checks"] = checks = dict(vars(listing.checks))
-        arrays[f"{prefix}.sums"] = checks.pop("sums")
+        arrays |= {f"{prefix}.{field}": checks.pop(field) for field in ("sums", "identities")}
     arrays[f"{prefix}.notes"] = np.frombuffer(json.dumps(notes).encode(), np.uint8)
     if packing := listing.packing:
         arrays |= {f"{prefix}.file": packing.file, f"{prefix}.offsets": packing.offsets}
@@ -72,9 +72,7 @@ def _load_listing(arrays: Mapping[str, Any], prefix: str) -> Listing:
     notes["columns"] = {name: arrays[f"{prefix}.columns.{name}"] for name in notes.get("columns", ())}
     notes |= {field: arrays[f"{prefix}.{field}"] for field in _STATUS_ARRAYS if f"{prefix}.{field}" in arrays}
     if "checks" in notes:
-        notes["checks"] = Checks(
-            arrays[f"{prefix}.sums"], **notes["checks"] | {"place": tuple(notes["checks"]["place"])}
-        )
+        notes["checks"] = Checks(arrays[f"{prefix}.sums"], arrays[f"{prefix}.identities"], **notes["checks"])
     if f"{prefix}.file" in arrays:
         files = _load_listing(arrays, f"{prefix}.files")
         notes["packing"] = Packing(files, arrays[f"{prefix}.file"], arrays[f"{prefix}.offsets"])
@@ -86,10 +84,11 @@ def _load_listing(arrays: Mapping[str, Any], prefix: str) -> Listing:
 def _check(listing: Listing) -> None:
     """Native loops index with these numbers, unchecked."""
     count = listing.sizes.size
-    lengths = {"name_ends": (0, count), "labels": (0, count), "times": (0, count), "tags": (0, count)}
-    for field, dtype in (_ARRAYS | dict.fromkeys(_STATUS_ARRAYS, np.int64)).items():
+    for field, dtype in (_ARRAYS | _STATUS_ARRAYS).items():
         column = getattr(listing, field)
-        if column.dtype != dtype or column.ndim != 1 or len(column) not in lengths.get(field, [len(column)]):
+        has_length = column.ndim == 1 and (field == "names" or len(column) in (0, count))
+        is_absent = field in _STATUS_ARRAYS and not column.size
+        if not has_length or (column.dtype != dtype and not is_absent):
             raise ValueError(f"'{field}' has the wrong type or length")
     ends = listing.name_ends
     if len(ends) and (ends[0] < 0 or ends[-1] != len(listing.names) or (ends[1:] < ends[:-1]).any()):
@@ -103,8 +102,8 @@ def _check(listing: Listing) -> None:
         if count and (file.min() < 0 or file.max() >= len(packing.files.name_ends) or offsets.min() < 0):
             raise ValueError("a sample lies outside its files")
     if checks := listing.checks:
-        sums, span = checks.sums, checks.span
-        if sums.dtype != np.uint32 or sums.shape[1:] != (count,) or not len(listing.files.times):
-            raise ValueError("'sums' has the wrong type or length, or the files have no times")
-        if not isinstance(span, int) or not 0 <= span < 2**63 or bool(span) != bool(len(sums)):
-            raise ValueError("the span does not fit 'sums'")
+        sums, identities, files = checks.sums, checks.identities, len(listing.files.times)
+        if sums.dtype != np.uint32 or sums.shape[1:] != (count,) or (checks.is_whole and not len(sums)):
+            raise ValueError("'sums' has the wrong type or length")
+        if identities.dtype != np.uint64 or not files or identities.shape not in ((0,), (files,)):
+            raise ValueError("'identities' has the wrong type or length, or the files have no times")

@@ -11,11 +11,15 @@ from feedline_server.engine.compile.label_range import label_range_warnings
 from feedline_server.engine.compile.reader_sync import alignment_warnings
 from feedline_server.graph.document import blaming
 from feedline_server.ops.readers.base import Reader
-from feedline_server.ops.readers.fetch.summing import has_changed, with_checks
+from feedline_server.ops.readers.fetch.summing import SumProgress, has_changed, with_checks
 
 
 def list_dataset(
-    graph: CheckedGraph, roots: Roots, progress: Progress = lambda count: None, earlier: Sequence[Listing] | None = None
+    graph: CheckedGraph,
+    roots: Roots,
+    progress: Progress = lambda count: None,
+    earlier: Sequence[Listing] | None = None,
+    sum_progress: SumProgress = lambda done, total: None,
 ) -> list[Listing]:
     """`earlier` is None in-process. For the service it has the listings of the name's earlier versions, if any."""
     listings = []
@@ -25,7 +29,7 @@ def list_dataset(
     graph.learn(listings)
     for number, reader in enumerate(graph.readers):
         with blaming(reader.node.label):
-            listings[number] = _with_checks(reader, roots, progress, earlier)
+            listings[number] = _with_checks(reader, roots, earlier, sum_progress)
     attach_dataset(graph, listings, roots)
     for reader, listing in zip(graph.readers, listings, strict=True):
         listing.warnings.extend(label_range_warnings(reader))
@@ -34,13 +38,13 @@ def list_dataset(
     return listings
 
 
-def _with_checks(reader: Reader, roots: Roots, progress: Progress, earlier: Sequence[Listing] | None) -> Listing:
+def _with_checks(reader: Reader, roots: Roots, earlier: Sequence[Listing] | None, progress: SumProgress) -> Listing:
     found = reader.listing
     listing = with_checks(roots, reader.folder(roots), reader.runs(), found, reader.checksums, earlier, progress)
     # Sums that were taken after a shard was rewritten would vouch for the new bytes under the old labels.
-    if found.packing and listing.checks and listing.checks.span and (name := has_changed(roots, found.files)):
+    if found.packing and listing.checks and listing.checks.sums.any() and (name := has_changed(roots, found.files)):
         # Mirrors differ in their times, and some servers give none, so only another look at the members can tell.
-        again = reader.list_samples(roots, lambda count: progress(0))
+        again = reader.list_samples(roots, lambda count: None)
         if not have_one_layout(found, again):
             raise DataError(f"{name} changed while it was being listed. Register again once it is written.")
     return listing

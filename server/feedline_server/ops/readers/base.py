@@ -50,8 +50,9 @@ class Reader(HostOperator):
     seed: int = Arg("int", "Replaces the pipeline's seed for shuffling.", -1, minimum=-1)
     checksums: bool | None = Arg(
         "bool",
-        "Beyond DALI: whether listing reads all of each sample or none, for a checksum that every read must match. "
-        "The default reads as much as a budget allows. See docs/guides/storage.md.",
+        "Beyond DALI: whether listing reads every sample or none, for a checksum that each read must match. By default "
+        "a service reads all that is not in a bucket, once. False lets another copy of the files go unverified. See "
+        "docs/guides/storage.md.",
     )
 
     dont_use_mmap = Ignored("bool", False)

@@ -134,7 +134,7 @@ class WebdatasetReader(Reader):
 
     def attach(self, roots: Roots) -> None:
         components, far, checks = self._request.components, self._far_runs(), self.listing.checks
-        if checks and checks.span and len(checks.sums) != 1 + len(far):
+        if checks and len(checks.sums) not in (0, 1 + len(far)):
             raise StateError("the data set snapshot does not fit this reader. Register the pipeline again.")
         located = {place: self._located(place) for place, one in enumerate(components) if not one.is_number}
         self._headers = TarHeaders(roots, self.listing, self._request, located)

@@ -5,11 +5,14 @@ import math
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 from feedline._service.rest import ControlPlane
 from feedline.errors import NotFoundError
 from feedline_server.data.listing.snapshot import load_snapshot
 from feedline_server.data.storage.roots import Roots
+from feedline_server.data.storage.status import time_of
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import attach_dataset
 from feedline_server.engine.compile.program import Program
@@ -26,10 +29,10 @@ _LONGEST_ID = 80
 _Key = tuple[str, str, str]  # a pipeline's name, and a version's id and digest
 
 
-def fetch_graph(control: ControlPlane, name: str, version: str, digest: str = "") -> tuple[CheckedGraph, str]:
-    """And the version that it is from, which is another with the digest if this one is gone."""
+def fetch_graph(control: ControlPlane, name: str, version: str, digest: str = "") -> tuple[CheckedGraph, Any]:
+    """And the description of the version that it is from, which is another with the digest if this one is gone."""
     found = control.json("GET", f"/v1/pipelines/{name}", params={"version": version, "digest": digest or None})
-    return CheckedGraph(found["graph"]), found["version"]
+    return CheckedGraph(found["graph"]), found
 
 
 class _Entry:
@@ -108,9 +111,10 @@ class Versions:
             self.unload_oldest()
 
     def _load(self, name: str, version: str, digest: str, account: Account) -> Program | ProgramsWithInputs:
-        graph, version = fetch_graph(self._control, name, version, digest)
-        snapshot = self._control.request("GET", f"/internal/v1/versions/{version}/snapshot").content
-        listings = load_snapshot(snapshot)
+        graph, found = fetch_graph(self._control, name, version, digest)
+        snapshot = self._control.request("GET", f"/internal/v1/versions/{found['version']}/snapshot").content
+        registered = time_of(found["created"]) + 10**9  # which is cut to whole seconds
+        listings = [replace(listing, registered=registered) for listing in load_snapshot(snapshot)]
         nbytes = sum(listing.nbytes for listing in listings)
         self._budget.require(account, nbytes, f"the listing of '{name}'", newcomer=True)
         attach_dataset(graph, listings, self._roots)

@@ -35,7 +35,7 @@ class Web(Store):
             for read, transfer in transfers.items():
                 settle(read, transfer)
                 read.time = time_of(transfer.header("last-modified"))
-                read.tag = tag_of(WEB_TAG, transfer.header("etag"))
+                read.tag = tag_of(WEB_TAG, transfer.header("etag") or transfer.header("last-modified"))
                 if transfer.status in _REDIRECTS:
                     try:
                         places[read] = self._redirected(transfer)

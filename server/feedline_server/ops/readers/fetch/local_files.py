@@ -1,6 +1,6 @@
 """Reads samples from local files with no Python for each, in four system calls: open, fstat, pread and close.
 
-Samples that are parts of one file share all but the pread. One more fstat checks the time, where that counts.
+Samples that are parts of one file share all but the pread. One more fstat gives the status, where that counts.
 
 The native loop accepts only what `Roots.open` would, and stops at any row that it cannot read. Python reads that row
 again, which either succeeds, as after EINTR or a passing failure of a mount, or says what is wrong. Where the loop
@@ -23,16 +23,16 @@ from feedline.errors import DataError
 from feedline_server.data.listing.listing import Listing
 from feedline_server.data.storage.retries import StoreError, passing, patiently
 from feedline_server.data.storage.roots import OPEN_FILES, Roots
-from feedline_server.data.storage.status import NO_TIME, local_status
+from feedline_server.data.storage.status import Status, inode_hash, local_status
 from feedline_server.graph.context import MismatchError, SampleError, StorageError
 from feedline_server.graph.ragged import Ragged
-from feedline_server.native.primitives import copy_bytes, native, pointer
-from feedline_server.ops.readers.fetch.copies import has_listed_times
+from feedline_server.native.primitives import copy_bytes, inner, native, pointer
 
 # The number of fstat, which glibc exports only from 2.33 on, and the offset of st_mode in its result.
 _ABIS = {("linux", "x86_64"): (5, 24), ("linux", "aarch64"): (80, 16)}
 _FSTAT, _MODE_OFFSET = _ABIS.get((sys.platform, platform.machine()), (0, 0))
-_SIZE_OFFSET, _TIME_OFFSET = 48, 88
+# Other fields of that result, counted in int64s.
+_DEVICE, _INODE, _SIZE, _MTIME, _CTIME = 0, 1, 6, 11, 13
 _OPENAT2, _AT_FDCWD, _RESOLVE_NO_SYMLINKS = 437, -100, 4
 _RUSAGE_THREAD, _VOLUNTARY_SWITCHES = 1, 16
 _CLOCK_MONOTONIC, _CLOCK_THREAD_CPUTIME = 1, 3
@@ -49,6 +49,7 @@ _readlink = types.ExternalFunction("readlink", int64(int64, int64, int64))
 _getrusage = types.ExternalFunction("getrusage", int32(int32, int64))
 _clock_gettime = types.ExternalFunction("clock_gettime", int32(int32, int64))
 _close = types.ExternalFunction("close", int32(int32))
+_inode_hash = inner(inode_hash)
 
 
 class LocalFiles:
@@ -59,8 +60,6 @@ class LocalFiles:
         self._folder = folder
         self._listing = listing
         self._files = files = listing.files
-        checks = listing.checks
-        self._compares_times = bool(checks and not checks.is_whole and has_listed_times(roots, folder, listing))
         self._is_native = bool(_FSTAT) and roots.can_name_open_files
         prefixes = _bytes_of("".join(f"{prefix}\0" for prefix in roots.prefixes))
         self._tables = prefixes, _bytes_of(os.path.join(folder, "")), files.names, files.name_ends, files.sizes
@@ -72,9 +71,13 @@ class LocalFiles:
         contents: Ragged,
         rows: slice | np.ndarray,
         leads: np.ndarray | None = None,
+        seen: np.ndarray | None = None,
     ) -> float:
-        """A row of `leads` gets the bytes before its sample, at its end if the file has fewer."""
-        wanted = self._wanted(indices, copies, contents, rows)
+        """A row of `leads` gets the bytes before its sample, at its end if the file has fewer.
+
+        A row of `seen` gets the file's Status, taken after the read so that a write during it shows too.
+        """
+        wanted = self._wanted(indices, copies, contents, rows, seen)
         if leads is not None:
             wanted = _with_leads(wanted, leads)
         done, room, waited = 0, np.empty(2 * _PATH_MAX, np.uint8), 0.0
@@ -89,34 +92,39 @@ class LocalFiles:
         return waited
 
     def _wanted(
-        self, indices: np.ndarray, copies: np.ndarray, contents: Ragged, rows: slice | np.ndarray
+        self,
+        indices: np.ndarray,
+        copies: np.ndarray,
+        contents: Ragged,
+        rows: slice | np.ndarray,
+        seen: np.ndarray | None,
     ) -> np.ndarray:
-        """For each row: its number, its file, its start there, its copy, its target and size, and the file's time."""
+        """For each row: its number, its file, its start there, its copy, its target and size, and its `seen`."""
         order, files = np.arange(len(indices))[rows], indices[rows]
         starts = np.zeros_like(order)
         if packing := self._listing.packing:
             order = order[np.argsort(files)]
             files, starts = packing.file[indices[order]], packing.offsets[indices[order]]
-        times = np.full(len(order), NO_TIME)
-        if self._compares_times:
-            times = np.where(self._listing.lacks_whole_sums(indices[order]), self._files.times[files], times)
+        statuses = np.zeros_like(order) if seen is None else seen.ctypes.data + seen.strides[0] * order
         targets = contents.addresses[order], contents.counts[order]
-        return np.stack([order, files, starts, copies[order], *targets, times], 1)
+        return np.stack([order, files, starts, copies[order], *targets, statuses], 1)
 
-    def _read_row(self, row: int, entry: int, start: int, copy: int, address: int, size: int, modified: int) -> None:
+    def _read_row(self, row: int, entry: int, start: int, copy: int, address: int, size: int, seen: int) -> None:
         if copy:
             ctypes.memmove(address, copy, size)
             return
         path = os.path.join(self._folder, self._files.name(entry))
         target = memoryview((ctypes.c_char * size).from_address(address))
         try:
-            patiently(self._read_file, path, self._files.sizes[entry], modified, start, target)
+            status = patiently(self._read_file, path, self._files.sizes[entry], start, target)
         except OSError as error:
             raise unreadable(row, path, error) from None
         except DataError as error:
             raise MismatchError(row, str(error)) from None
+        if seen:
+            (ctypes.c_int64 * len(status)).from_address(seen)[:] = list(status)
 
-    def _read_file(self, path: str, listed: int, modified: int, start: int, target: memoryview) -> None:
+    def _read_file(self, path: str, listed: int, start: int, target: memoryview) -> Status:
         with self._roots.open(path) as file:
             file.seek(start)
             done = 0
@@ -128,8 +136,7 @@ class LocalFiles:
             status = local_status(os.fstat(file.fileno()))
             if status.size != listed or done < len(target):
                 raise DataError(resized(path, listed, status.size))
-            if modified not in (NO_TIME, status.time):
-                raise DataError(changed(path, "it has another modification time"))
+            return status
 
 
 def unreadable(row: int, path: str, error: OSError) -> SampleError:
@@ -150,8 +157,8 @@ def resized(path: str, listed: int, size: int) -> str:
 def _with_leads(wanted: np.ndarray, leads: np.ndarray) -> np.ndarray:
     """Each row comes after one for its lead, which is empty for a copy."""
     both = np.repeat(wanted, 2, axis=0)
-    rows, _, starts, copies, addresses, sizes, times = both[::2].T
-    times[:] = NO_TIME
+    rows, _, starts, copies, addresses, sizes, statuses = both[::2].T
+    statuses[:] = 0
     sizes[:] = np.minimum(starts, leads.shape[1]) * (copies == 0)
     addresses[:] = leads.ctypes.data + (rows + 1) * leads.shape[1] - sizes
     starts -= sizes
@@ -181,7 +188,7 @@ def _read_rows(
     without_links = len(prefixes) > 0
     file, opened, done = -1, -1, first
     while done < len(wanted):
-        _, entry, start, copy, address, size, modified = wanted[done]
+        _, entry, start, copy, address, size, seen = wanted[done]
         if copy:
             copy_bytes(address, copy, size)
             done += 1
@@ -211,8 +218,7 @@ def _read_rows(
                 break
         if not _read_range(file, start, address, size):
             break
-        # After the read, so that a write during it shows too.
-        if modified != NO_TIME and _time_of(file, spare) != modified:
+        if seen and not _write_status(file, spare, seen):
             break
         done += 1
     if file >= 0:
@@ -280,15 +286,19 @@ def _real_path(file: int, path: int, spare: int) -> Any:
 @native
 def _is_as_listed(file: int, status: int, size: int) -> bool:
     """Whether it is a regular file of this size."""
-    if _syscall(_FSTAT, file, status, 0, 0) or pointer(status + _SIZE_OFFSET, int64)[0] != size:
+    if _syscall(_FSTAT, file, status, 0, 0) or pointer(status, int64)[_SIZE] != size:
         return False
     return pointer(status + _MODE_OFFSET, int32)[0] & _FILE_TYPE == stat.S_IFREG
 
 
 @native
-def _time_of(file: int, status: int) -> Any:
-    times = pointer(status + _TIME_OFFSET, int64)
-    return NO_TIME if _syscall(_FSTAT, file, status, 0, 0) else times[0] * 10**9 + times[1]
+def _write_status(file: int, spare: int, target: int) -> bool:
+    if _syscall(_FSTAT, file, spare, 0, 0):
+        return False
+    found, status = pointer(spare, int64), pointer(target, int64)
+    status[0], status[1], status[2] = found[_SIZE], found[_MTIME] * 10**9 + found[_MTIME + 1], 0
+    status[3] = _inode_hash(found[_DEVICE], found[_INODE], found[_CTIME] * 10**9 + found[_CTIME + 1])
+    return True
 
 
 @native

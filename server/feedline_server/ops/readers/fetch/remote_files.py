@@ -8,15 +8,11 @@ from feedline.errors import DataError
 from feedline_server.data.listing.listing import Listing
 from feedline_server.data.storage.retries import StoreError
 from feedline_server.data.storage.roots import Roots
-from feedline_server.data.storage.status import NO_TIME, follows_contents, kind_of
 from feedline_server.data.storage.stores import urls
 from feedline_server.data.storage.stores.store import Read
 from feedline_server.graph.context import MismatchError
 from feedline_server.graph.ragged import Ragged
-from feedline_server.ops.readers.fetch.copies import place_of
-from feedline_server.ops.readers.fetch.local_files import LocalFiles, changed, resized, unreadable
-
-_ABOUT_COPIES = "If equal copies differ in that, as mirrors may, give the reader checksums=True."
+from feedline_server.ops.readers.fetch.local_files import LocalFiles, resized, unreadable
 
 
 class RemoteFiles:
@@ -27,11 +23,16 @@ class RemoteFiles:
         self._folder = folder
         self._listing = listing
         self._files = listing.files
-        self._is_listed_folder = bool(listing.checks and listing.checks.place[1] == place_of(folder)[1])
         self._local = LocalFiles(roots, folder, listing)
 
     def read(
-        self, indices: np.ndarray, copies: np.ndarray, contents: Ragged, rows: slice, leads: np.ndarray | None = None
+        self,
+        indices: np.ndarray,
+        copies: np.ndarray,
+        contents: Ragged,
+        rows: slice,
+        leads: np.ndarray | None = None,
+        seen: np.ndarray | None = None,
     ) -> float:
         """As `LocalFiles.read`."""
         entries = indices[rows]
@@ -50,13 +51,15 @@ class RemoteFiles:
             else:  # the lead comes in the same request
                 lead = min(start, leads.shape[1])
                 reads[row] = Read(url, start - lead, np.empty(lead + count, np.uint8).data)
-        waited = self._local.read(indices, copies, contents, np.array(local), leads) if local else 0.0
+        waited = self._local.read(indices, copies, contents, np.array(local), leads, seen) if local else 0.0
         if not reads:
             return waited
         began = time.perf_counter()
         self._roots.stores.fetch(list(reads.values()))
         waited += time.perf_counter() - began
-        self._check(reads, indices[rows], entries.tolist(), rows.start)
+        self._check(reads, entries.tolist(), rows.start)
+        if seen is not None:
+            seen[list(reads)] = [read.status for read in reads.values()]
         if leads is not None:
             for row, read in reads.items():
                 lead = len(read.target) - counts[row - rows.start]
@@ -71,32 +74,14 @@ class RemoteFiles:
         except DataError as error:
             raise MismatchError(row, str(error)) from None
 
-    def _check(self, reads: dict[int, Read], samples: np.ndarray, entries: list[int], first_row: int) -> None:
+    def _check(self, reads: dict[int, Read], entries: list[int], first_row: int) -> None:
         # A failure of the store first: it ends the other reads' retries, whose errors must not pass for bad samples.
         for row, read in reads.items():
             if isinstance(read.error, StoreError):
                 raise unreadable(row, read.url, read.error)
-        is_in_doubt = self._listing.lacks_whole_sums(samples) & bool(self._listing.checks)
         for row, read in reads.items():
             if read.error:
                 raise unreadable(row, read.url, read.error)
-            listed = int(self._files.sizes[entry := entries[row - first_row]])
+            listed = int(self._files.sizes[entries[row - first_row]])
             if read.size != listed or read.start + len(read.target) > listed:
                 raise MismatchError(row, resized(read.url, listed, read.size))
-            if is_in_doubt[row - first_row] and (what := self._difference(entry, read)):
-                raise MismatchError(row, f"{changed(read.url, f'it has another {what}')} {_ABOUT_COPIES}")
-
-    def _difference(self, entry: int, read: Read) -> str | None:
-        listed = self._files.status(entry)
-        if listed.tag and kind_of(listed.tag) == kind_of(read.tag):
-            if read.tag == listed.tag:
-                return None
-            if follows_contents(listed.tag):
-                return "ETag or hash"
-            what = "ETag"
-        elif read.time == listed.time or NO_TIME in (read.time, listed.time):
-            return None
-        else:
-            what = "modification time"
-        # Under another URL lies another copy, which has times of its own.
-        return what if self._is_listed_folder or urls.is_url(self._files.name(entry)) else None

@@ -10,10 +10,12 @@ from feedline_server.data.formats.tfrecord.crc32c import link_crc32c
 from feedline_server.data.formats.webdataset.tar import LEAD
 from feedline_server.data.listing.listing import Listing
 from feedline_server.data.storage.roots import Roots
+from feedline_server.data.storage.status import Status, has_hash_of
 from feedline_server.data.storage.stores import urls
 from feedline_server.graph.context import MismatchError
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.readers.fetch.checksums import first_wrong
+from feedline_server.ops.readers.fetch.copies import status_check
 from feedline_server.ops.readers.fetch.local_files import LocalFiles, changed
 from feedline_server.ops.readers.fetch.remote_files import RemoteFiles
 
@@ -32,7 +34,7 @@ class Source(Protocol):
 
 
 def storage_for(folder: str, files: Listing) -> type[LocalFiles | RemoteFiles]:
-    """A Source that checks what storage says of a file, but not its bytes."""
+    """A Source that checks only a file's size."""
     return RemoteFiles if urls.is_url(folder) or re.search(b"://", files.names.data) else LocalFiles
 
 
@@ -42,24 +44,45 @@ def source_for(roots: Roots, folder: str, listing: Listing, headers: HeaderCheck
 
 
 class _Checked:
+    """A sample without a checksum is held to its file's status and its headers.
+
+    Where there is room for one, it then gets a checksum, so that a later change of status alone does no harm.
+    """
+
     def __init__(self, roots: Roots, folder: str, listing: Listing, headers: HeaderCheck | None) -> None:
-        self._folder, self._listing = folder, listing
+        self._folder, self._listing, self._headers = folder, listing, headers
         self._storage = storage_for(folder, listing.files)(roots, folder, listing)
-        self._checks = checks = listing.checks
-        self._headers = None if checks and checks.is_whole else headers
-        if checks and checks.span:
-            link_crc32c()
+        self._in_doubt, self._why = status_check(roots, folder, listing)
+        self._sums = listing.checks.sums if listing.checks else np.zeros((1, len(listing)), np.uint32)
+        link_crc32c()
 
     def read(self, indices: np.ndarray, copies: np.ndarray, contents: Ragged, rows: slice) -> float:
-        leads = np.empty((len(indices), LEAD), np.uint8) if self._headers else None
-        waited = self._storage.read(indices, copies, contents, rows, leads)
         samples, addresses, sizes = indices[rows], contents.addresses[rows], contents.counts[rows]
-        if self._headers and leads is not None:
-            wrong = self._headers(samples, addresses, sizes * (copies[rows] == 0), leads[rows])
-            self._refuse(indices, rows, wrong, "another member lies in the sample's place")
-        if self._checks and self._checks.span:
-            wrong = first_wrong(self._checks.sums[0], self._checks.span, samples, copies[rows], addresses, sizes)
+        if len(self._sums) and self._sums[0][samples].all():
+            waited = self._storage.read(indices, copies, contents, rows)
+        else:
+            waited = self._read_without_sums(indices, copies, contents, rows)
+        if len(self._sums):
+            wrong = first_wrong(self._sums[0], samples, copies[rows], addresses, sizes)
             self._refuse(indices, rows, wrong, "the sample's bytes differ")
+        return waited
+
+    def _read_without_sums(self, indices: np.ndarray, copies: np.ndarray, contents: Ragged, rows: slice) -> float:
+        leads = np.empty((len(indices), LEAD), np.uint8) if self._headers else None
+        seen = np.zeros((len(indices), len(Status._fields)), np.int64)
+        waited = self._storage.read(indices, copies, contents, rows, leads, seen)
+        samples, packing, files = indices[rows], self._listing.packing, self._listing.files
+        unproven = contents.counts[rows] * (copies[rows] == 0)
+        if len(self._sums):
+            unproven[self._sums[0][samples] > 0] = 0
+        if self._headers and leads is not None:
+            wrong = self._headers(samples, contents.addresses[rows], unproven, leads[rows])
+            self._refuse(indices, rows, wrong, "another member lies in the sample's place")
+        entries = packing.file[samples] if packing else samples
+        doubts = self._in_doubt(files.status(entries), Status(*seen[rows].T))
+        for row in np.flatnonzero(doubts & (unproven > 0)).tolist():
+            if not has_hash_of(files.status(entries[row]), contents[rows.start + row]):
+                self._refuse(indices, rows, row, self._why)
         return waited
 
     def _refuse(self, indices: np.ndarray, rows: slice, wrong: int, how: str) -> None:

@@ -1,32 +1,34 @@
-"""Gives a new listing its Checks, reading no more of the data than a budget allows."""
+"""Gives a new listing its Checks. It reads the samples that storage cannot vouch for, unless it has done so before."""
 
-import hashlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from feedline.errors import DataError
 from feedline_server.data.formats.tfrecord.crc32c import link_crc32c
-from feedline_server.data.listing.listing import Checks, Listing, Packing, Progress
+from feedline_server.data.listing.listing import Checks, Listing, Packing
 from feedline_server.data.listing.shards import in_order
+from feedline_server.data.order import rng
 from feedline_server.data.storage.roots import Roots
-from feedline_server.data.storage.status import NO_TIME, follows_contents
+from feedline_server.data.storage.status import NO_TIME, follows_contents, has_only_a_generation
 from feedline_server.graph.context import SampleError, StorageError
+from feedline_server.graph.document import hash_json
 from feedline_server.graph.ragged import Ragged
-from feedline_server.ops.readers.fetch.checksums import WHOLE, pieces_of, weigh_pieces
+from feedline_server.native.primitives import native
+from feedline_server.ops.readers.fetch.checksums import PIECE_BYTES, weigh_pieces
 from feedline_server.ops.readers.fetch.copies import place_of, some_of
 from feedline_server.ops.readers.fetch.sources import storage_for
 
-# These decide the span, and so the digest that checkpoints hold: they never change.
-SERVICE_BYTES = 4 << 30
-LEAST_SPAN = 8 << 10
+# Told how many bytes have been summed, and how many are to be. It may raise to stop the listing.
+SumProgress = Callable[[int, int], None]
+
+# So little is read even where something else could vouch for it. These two go into digests, so they never change.
+SMALL_BYTES = 64 << 20
 # Opening a file, or a request for one, costs about as much as reading this many bytes.
 _OPENING_BYTES = 16 << 10
-# An in-process pipeline lists at every build.
-IN_PROCESS_BYTES = 64 << 20
 
 _SAMPLES_AT_ONCE = 1 << 14
 _LOT_BYTES, _LOT_PIECES = 4 << 20, 512
@@ -44,53 +46,40 @@ def with_checks(
     listing: Listing,
     checksums: bool | None,
     earlier: Sequence[Listing] | None,
-    progress: Progress,
+    progress: SumProgress,
 ) -> Listing:
     """`runs` says where the listing's bytes lie. `checksums` is the reader's, and `earlier` is None in-process."""
-    files = listing.files
+    files, in_process = listing.files, earlier is None
     if not len(files.times):
         return listing
-    chosen, span = _plan(runs, checksums, in_process=earlier is None)
-    identity = _identity(runs, chosen, span)
-    sums = np.zeros((len(runs) if span else 0, len(listing)), np.uint32)
-    if span:
-        summer = _Summer(roots, folder, files, span, progress)
-        # Without a time or a tag, nothing shows that a file is as it was.
-        alike = (one.checks for one in earlier or () if one.checks and one.checks.identity == identity)
-        known = next(alike, None) if _is_stamped(files)[chosen].all() else None
-        if earlier is not None and not known:
-            _let_the_clock_move_on(files)
-        for part, run in enumerate(runs):
-            sums[part] = summer.sums(run, _is_summed(run, chosen), known.sums[part] if known else None)
-    is_whole = span == WHOLE and all((sums[part] > 0)[run.sizes > 0].all() for part, run in enumerate(runs))
-    files = replace(files, inodes=np.zeros(0, np.int64))
+    chosen = _chosen(runs, in_process) if checksums is None else np.full(len(files), checksums)
+    # In-process, a sample that is not summed now gets its sum when it is first read.
+    has_sums = chosen.any() or (in_process and checksums is None)
+    sums, identities = np.zeros((len(runs) * has_sums, len(listing)), np.uint32), np.zeros(0, np.uint64)
+    if has_sums and not in_process:
+        identities = _identities(folder, runs)
+    if has_sums and not (in_process and chosen.all()):
+        _let_the_clock_move_on(files)
+    if chosen.any():
+        for other in earlier or ():
+            _reuse(sums, listing, identities, other)
+        _Summer(roots, folder, files, progress).fill(sums, runs, chosen)
+    is_whole = bool(has_sums) and all(row[run.sizes > 0].all() for row, run in zip(sums, runs, strict=True))
+    if is_whole:
+        files = replace(files, inodes=files.inodes[:0].copy())
     listing = replace(listing, packing=replace(listing.packing, files=files)) if listing.packing else files
-    return replace(listing, checks=Checks(sums, span, is_whole, place_of(folder), identity))
+    return replace(listing, checks=Checks(sums, identities, is_whole, checksums is not False, place_of(folder)))
 
 
-def _plan(runs: Sequence[Listing], checksums: bool | None, in_process: bool) -> tuple[np.ndarray, int]:
-    """Which files' samples are summed, and the span, or 0 for none."""
-    files = runs[0].files
-    if checksums is not None:
-        return np.full(len(files), checksums), WHOLE * checksums
-    is_local = files.inodes != 0 if len(files.inodes) else np.zeros(len(files), bool)
-    chosen = ~follows_contents(files.tags) if len(files.tags) else np.ones(len(files), bool)
-    budget = IN_PROCESS_BYTES if in_process else SERVICE_BYTES
-
-    def cost(span: int) -> int:
-        return sum(int(np.minimum(run.sizes, span).sum(where=_is_summed(run, chosen))) for run in runs)
-
-    opened = chosen if in_process else chosen & ~is_local
-    if chosen.any() and cost(WHOLE) + _OPENING_BYTES * int(opened.sum()) <= budget:
-        return chosen, WHOLE
-    # Pieces of an object would take several requests for each sample.
-    chosen &= is_local | ~_is_stamped(files)
-    if in_process or not chosen.any():
-        return np.zeros_like(chosen), 0
-    span, largest = LEAST_SPAN, max(int(run.sizes.max()) for run in runs)
-    while span < largest and cost(2 * span) <= budget:
-        span *= 2
-    return chosen, span if span < largest else WHOLE
+def _chosen(runs: Sequence[Listing], in_process: bool) -> np.ndarray:
+    """The files whose samples are summed by default."""
+    files = runs[0].files.status(slice(None))
+    unhashed = ~follows_contents(files.tag)
+    nbytes = sum(int(run.sizes.sum(where=_is_summed(run, unhashed))) for run in runs)
+    if nbytes + _OPENING_BYTES * int(unhashed.sum()) <= SMALL_BYTES:
+        return unhashed
+    # An in-process pipeline lists at every build, and never meets another copy.
+    return ~_is_stamped(runs[0].files) if in_process else unhashed & ~has_only_a_generation(files)
 
 
 def _is_stamped(files: Listing) -> np.ndarray:
@@ -111,28 +100,53 @@ def _is_first(run: Listing) -> np.ndarray:
     return is_first
 
 
-def _identity(runs: Sequence[Listing], chosen: np.ndarray, span: int) -> str:
+def _identities(folder: str, runs: Sequence[Listing]) -> np.ndarray:
+    """For each file, a hash of its path, its status and its runs. 0 if nothing would show a change of it."""
     files = runs[0].files
-    arrays = [
-        np.array([span]),
-        chosen,
-        files.names,
-        files.name_ends,
-        files.sizes,
-        files.times,
-        files.tags,
-        files.inodes,
-    ]
+    # Not of the host, since others may have the same mount.
+    identities = np.full(len(files), int(hash_json(folder)[:16], 16), np.uint64)
+    _hash_into(identities, files.names, files.name_ends)
+    for column in filter(len, (files.sizes, files.times, files.tags, files.inodes)):
+        identities = rng.derive(identities, column)
     for run in runs:
-        arrays += [run.sizes, run.packing.file, run.packing.offsets] if run.packing else []
-    digest = hashlib.sha256(str([len(array) for array in arrays]).encode())
-    for array in arrays:
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()
+        if run.packing:
+            ends = np.cumsum(np.bincount(run.packing.file, minlength=len(files)))
+            _hash_into(identities, run.packing.offsets, ends)
+            _hash_into(identities, run.sizes, ends)
+    identities[~_is_stamped(files)] = 0
+    return identities
+
+
+@native
+def _hash_into(hashes: np.ndarray, values: np.ndarray, ends: np.ndarray) -> None:
+    """Each hash takes in the values up to its end."""
+    for i in range(len(hashes)):
+        for value in values[ends[i - 1] if i else 0 : ends[i]]:
+            hashes[i] = rng.hashed(hashes[i], value)
+
+
+def _reuse(sums: np.ndarray, listing: Listing, identities: np.ndarray, earlier: Listing) -> None:
+    """Fill in the sums of the files that `earlier` has with the same identity."""
+    if not earlier.checks or len(earlier.checks.sums) != len(sums) or not len(earlier.checks.identities):
+        return
+    known = earlier.checks.identities
+    order = np.argsort(known)
+    for samples in _in_parts(len(listing)):
+        entries = listing.packing.file[samples] if listing.packing else samples
+        found = order.take(np.searchsorted(known, identities[entries], sorter=order), mode="clip")
+        is_same = (known[found] == identities[entries]) & (identities[entries] != 0)
+        if listing.packing and earlier.packing:  # a file's samples follow each other
+            place_in_file = samples - np.searchsorted(listing.packing.file, entries)
+            found = np.searchsorted(earlier.packing.file, found.astype(np.int32)) + place_in_file
+        sums[:, samples[is_same]] = earlier.checks.sums[:, found[is_same]]
+
+
+def _in_parts(count: int) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(start + _SAMPLES_AT_ONCE, count)) for start in range(0, count, _SAMPLES_AT_ONCE))
 
 
 def _let_the_clock_move_on(files: Listing) -> None:
-    """A write in the same tick as the one before it leaves the times as they are, so the sums must be taken later."""
+    """A write in the same tick as the one before it leaves the times as they are, so the reading must begin later."""
     now = time.time_ns()
     recent = files.times[(files.times > now - 2 * 10**9) & (files.times < now + 2 * 10**9)]
     # FAT counts in twos of seconds, and Linux's own file systems in at most 10 ms.
@@ -140,40 +154,53 @@ def _let_the_clock_move_on(files: Listing) -> None:
 
 
 class _Summer:
-    def __init__(self, roots: Roots, folder: str, files: Listing, span: int, progress: Progress) -> None:
+    def __init__(self, roots: Roots, folder: str, files: Listing, progress: SumProgress) -> None:
         link_crc32c()
-        self._roots, self._folder, self._files, self._span, self._progress = roots, folder, files, span, progress
+        self._roots, self._folder, self._files, self._progress = roots, folder, files, progress
         self._storage = storage_for(folder, files)
         self._failures: list[StorageError] = []
+        self._done = self._total = 0
 
-    def sums(self, run: Listing, is_wanted: np.ndarray, known: np.ndarray | None) -> np.ndarray:
-        """The `known` sums stand if a few of them prove right."""
-        sums = np.zeros(len(run), np.uint32)
-        if known is not None:
-            # A web server's tag may stay when its file is replaced, and so may the times of a mapped file.
-            tried = np.flatnonzero((known > 0) & (run.sizes <= _LOT_BYTES))
-            tried = tried[some_of(len(tried), _SAMPLES_READ_AGAIN)]
-            if np.array_equal(self._sum(run, tried), known[tried]):
-                is_wanted, sums = is_wanted & (known == 0), known.copy()
-        for start in range(0, len(run), _SAMPLES_AT_ONCE):
-            samples = start + np.flatnonzero(is_wanted[start : start + _SAMPLES_AT_ONCE])
-            sums[samples] = self._sum(run, samples)
-        is_first = _is_first(run)
-        return sums if is_first.all() else sums[is_first][np.cumsum(is_first) - 1]
+    def fill(self, sums: np.ndarray, runs: Sequence[Listing], chosen: np.ndarray) -> None:
+        """Read the samples of the chosen files that have no sum yet."""
+        if not all(map(self._are_still_right, sums, runs)):
+            sums[:] = 0
+        wanted = []
+        for row, run in zip(sums, runs, strict=True):
+            row *= _is_summed(run, chosen)  # so that the digest does not depend on what was listed before
+            wanted.append(_is_summed(run, chosen) & (row == 0))
+            self._total += int(run.sizes.sum(where=wanted[-1]))
+        self._done = 0
+        for row, run, is_wanted in zip(sums, runs, wanted, strict=True):
+            for samples in _in_parts(len(run)):
+                samples = samples[is_wanted[samples]]
+                row[samples] = self._sum(run, samples)
+            if not (is_first := _is_first(run)).all():
+                row[:] = row[is_first][np.cumsum(is_first) - 1]
+
+    def _are_still_right(self, sums: np.ndarray, run: Listing) -> bool:
+        """By a few of them. A web server's tag may stay when its file is replaced, and so may a mapped file's times."""
+        tried = np.flatnonzero((sums > 0) & (run.sizes <= _LOT_BYTES))
+        tried = tried[some_of(len(tried), _SAMPLES_READ_AGAIN)]
+        return np.array_equal(self._sum(run, tried), sums[tried])
 
     def _sum(self, run: Listing, samples: np.ndarray) -> np.ndarray:
         """0 for one that cannot be read."""
-        rows, starts, lengths, weights = pieces_of(run.sizes[samples], self._span).T
-        files = samples[rows]
+        counts = -(-run.sizes[samples] // PIECE_BYTES)
+        rows = np.repeat(np.arange(len(samples)), counts)
+        numbers = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+        files, starts = samples[rows], numbers * PIECE_BYTES
+        lengths = np.minimum(run.sizes[files] - starts, PIECE_BYTES)
         if packing := run.packing:
             files, starts = packing.file[files], starts + packing.offsets[files]
-        pieces = np.stack([files, starts, lengths, weights])
+        pieces = np.stack([files, starts, lengths, numbers])
         turns = np.cumsum(np.maximum(lengths, _LOT_BYTES // _LOT_PIECES)) // _LOT_BYTES
         lots = np.split(pieces, np.flatnonzero(np.diff(turns)) + 1, axis=1) if len(rows) else []
         terms = [np.zeros(0, np.int64)]
-        for some in in_order(self._terms, lots, threading.Event()):
+        for lot, some in zip(lots, in_order(self._terms, lots, threading.Event()), strict=True):
             terms.append(some)
-            self._progress(0)
+            self._done += int(lot[2].sum())
+            self._progress(min(self._done, self._total), self._total)
         totals, all_terms = np.zeros(len(samples), np.int64), np.concatenate(terms)
         np.add.at(totals, rows, all_terms)
         totals = np.maximum(totals & 0xFFFFFFFF, 1)
@@ -201,7 +228,7 @@ class _Summer:
             raise DataError(str(self._failures[0])) from None
 
     def _read_terms(
-        self, files: np.ndarray, starts: np.ndarray, lengths: np.ndarray, weights: np.ndarray
+        self, files: np.ndarray, starts: np.ndarray, lengths: np.ndarray, numbers: np.ndarray
     ) -> np.ndarray:
         ends = starts + lengths
         gaps = starts[1:] - ends[:-1]
@@ -216,7 +243,7 @@ class _Summer:
             error.row = int(firsts[error.row])
             raise
         terms = np.empty(len(files), np.int64)
-        weigh_pieces(contents.addresses[read_of] + starts - starts[firsts][read_of], lengths, weights, terms)
+        weigh_pieces(contents.addresses[read_of] + starts - starts[firsts][read_of], lengths, numbers, terms)
         return terms
 
 

@@ -11,6 +11,8 @@ down_revision = "1"
 
 def upgrade() -> None:
     op.add_column("versions", sa.Column("listing_key", sa.String))
+    op.add_column("versions", sa.Column("data_key", sa.String))
+    op.add_column("versions", sa.Column("summed", sa.JSON))
     op.add_column("versions", sa.Column("follows", sa.String))
     op.add_column("versions", sa.Column("digest", sa.String))
     op.add_column("versions", sa.Column("upgraded", sa.Float))
