@@ -83,7 +83,7 @@ def _no_settings_from_outside():
         "CONTROL JOB TOKEN TOKEN_FILE READ_TOKEN READ_TOKEN_FILE INSECURE "
         "TLS_CERT TLS_KEY CLIENT_CA CA_CERT CLIENT_CERT CLIENT_KEY"
     )
-    launchers = "RANK", "WORLD_SIZE", "MASTER_ADDR", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID"
+    launchers = "RANK", "WORLD_SIZE", "MASTER_ADDR", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "TF_CONFIG"
     for name in (*launchers, *(f"FEEDLINE_{setting}" for setting in settings.split())):
         os.environ.pop(name, None)
 

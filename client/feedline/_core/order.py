@@ -57,6 +57,11 @@ class Schedule:
     def stride(self) -> int:
         return self.batch_size * self.world_size
 
+    @property
+    def is_divided(self) -> bool:
+        """Whether others read the rest of each epoch."""
+        return self.world_size > 1 or self.sharding.num_shards > 1
+
     def steps(self, offset: int = 0) -> int | None:
         """How many steps remain after `offset`. Every rank and every shard gets the same answer."""
         if self.samples is None:
@@ -80,6 +85,13 @@ class Schedule:
         start = begin + offset + self.rank * each + min(self.rank, extra)
         rows = self.batch_size if self.last_batch == "pad" else max(count, 1)
         return Rows(seed, epoch, start, count, rows - count, end - 1)
+
+    def leaves_a_rank_empty(self, epoch: int, offset: int) -> bool:
+        """Whether this step has fewer samples than ranks."""
+        if self.samples is None:
+            return False
+        begin, end = self.sharding.bounds(self.samples, epoch)
+        return end - begin - offset < self.world_size
 
     def next_epoch(self, place: Place) -> Place:
         """A step that spans epochs has begun before the next one, at a negative offset."""

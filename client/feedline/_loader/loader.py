@@ -12,6 +12,7 @@ from feedline._core.warning import warn_once
 from feedline._fetch.bad_samples import BadSample
 from feedline._fetch.fetcher import Fetcher, Share
 from feedline._loader.position import Loop, Position
+from feedline._loader.progress import Progress
 from feedline._loader.rank import Rank
 from feedline._service.checkpoint import Checkpoint, check_counter
 from feedline._service.readiness import Wanted, describe
@@ -19,12 +20,8 @@ from feedline._service.sample_names import class_names, look_up
 from feedline.errors import NotFoundError, StateError
 
 _ONLY_PADDING = (
-    "this rank has no sample left for the last step of '%s', so it gets one row of padding. Leave out the rows that "
-    "are False in batch.mask wherever a sample must count only once, as in validation."
-)
-_LEFT_EARLY = (
-    "this rank left an epoch of '%s' early, and goes on to the next. Unless all ranks did so, they now read different "
-    "epochs: call set_epoch before each loop."
+    "the last step of '%s' has no sample for some ranks, so each of those gets one row of padding. Leave out the rows "
+    "that are False in batch.mask wherever a sample must count only once, as in validation."
 )
 
 
@@ -48,6 +45,7 @@ class Loader:
         self._rank = rank
         self._fetcher = Fetcher(rank.control, rank.options)
         self._position = Position()
+        self._progress = Progress(f"'{self.name}'")
         self._lock = threading.RLock()
         self._switch_to(rank.join(can_follow_group=True))
 
@@ -76,8 +74,6 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         with self._locked():
             self._follow_group()
-            if self._position.has_left_early(self._share.schedule) and self._share.schedule.world_size > 1:
-                warn_once(_LEFT_EARLY, self.name)
             return _Epoch(self, self._position.begin_loop())
 
     def set_epoch(self, epoch: int) -> None:
@@ -137,6 +133,7 @@ class Loader:
     def close(self) -> None:
         """Give everything back to the workers. Batches that are still held stay valid."""
         self._fetcher.close()
+        self._rank.leave()
 
     def __enter__(self) -> Self:
         return self
@@ -176,13 +173,19 @@ class Loader:
                     f"this loop over '{self.name}' cannot finish its epoch, since iter() or load_state_dict() has been "
                     "called on the loader meanwhile. Open a second loader to look at a batch, or leave the loop first."
                 )
-            if loop.offset != loop.start.offset:
-                self._rank.compare_reading(share, loop.start)
             batch = self._fetcher.fetch(position.upcoming(loop, schedule, share.seed), loop.offset // schedule.stride)
-            if schedule.last_batch == "partial" and batch.indices[0] < 0:
-                warn_once(_ONLY_PADDING, self.name)
+            if schedule.is_divided:
+                self._watch_ranks(loop)
             position.advance(loop, schedule.stride)
             return batch
+
+    def _watch_ranks(self, loop: Loop) -> None:
+        schedule = self._share.schedule
+        step = (loop.offset - loop.start.offset) // schedule.stride
+        self._rank.report(self._share, self._progress.note(schedule, loop.start, step, loop.is_chosen))
+        # On every rank, since often only rank 0's log is kept.
+        if schedule.last_batch == "partial" and schedule.leaves_a_rank_empty(loop.start.epoch, loop.offset):
+            warn_once(_ONLY_PADDING, self.name)
 
 
 class _Epoch(Iterator[Batch]):

@@ -13,6 +13,7 @@ class Loop:
 
     start: Place
     offset: int  # of its next batch
+    is_chosen: bool  # set_epoch or a checkpoint gave its start, which else follows from the loop before
 
 
 class Position:
@@ -21,18 +22,19 @@ class Position:
         self._saved = Place(0, 0)  # what a checkpoint records
         self._next_start = Place(0, 0)
         self._next_is_set = False  # by set_epoch, since the current loop began
+        self._next_is_chosen = False
         self._resumed: Place | None = None  # a loaded checkpoint that no batch has followed yet
         self._is_unstarted = False  # the current loop has given no batch
 
     def begin_loop(self) -> Loop:
-        self.loop, self._is_unstarted = Loop(self._next_start, self._next_start.offset), True
-        self._saved, self._next_is_set = self._next_start, False
+        self.loop = Loop(self._next_start, self._next_start.offset, self._next_is_chosen)
+        self._saved, self._next_is_set, self._is_unstarted = self._next_start, False, True
         return self.loop
 
     def set_epoch(self, epoch: int) -> None:
         place = self._resumed if self._resumed and self._resumed.epoch == epoch else Place(epoch, 0)
         self._saved = self._next_start = place
-        self._next_is_set = True
+        self._next_is_set = self._next_is_chosen = True
 
     def set_epoch_of_loop(self, epoch: int) -> None:
         """This also moves a loop that has given no batch, and never goes back before a loaded checkpoint."""
@@ -42,12 +44,10 @@ class Position:
 
     def resume(self, place: Place) -> None:
         self._saved = self._next_start = self._resumed = place
+        self._next_is_chosen = True
         self._move_unstarted_loop()
         if not self._is_unstarted:
             self.loop = None
-
-    def has_left_early(self, schedule: Schedule) -> bool:
-        return self._saved != self._next_start and bool(schedule.steps(self._saved.offset))
 
     def checkpoint(self, schedule: Schedule) -> Place:
         """After an epoch's last batch, it is the start of the next."""
@@ -64,13 +64,14 @@ class Position:
         loop.offset += positions
         self._saved, self._resumed, self._is_unstarted = Place(loop.start.epoch, loop.offset), None, False
         if not self._next_is_set:
-            self._next_start = Place(loop.start.epoch + 1, 0)
+            self._next_start, self._next_is_chosen = Place(loop.start.epoch + 1, 0), False
 
     def end_loop(self, loop: Loop) -> None:
         if loop is self.loop and self._resumed == loop.start:  # too little was left of that epoch for one step
             self.advance(loop, 0)
+            self._next_is_chosen = True
 
     def _move_unstarted_loop(self) -> None:
         if self.loop and self._is_unstarted:
             self.loop.start, self.loop.offset = self._next_start, self._next_start.offset
-            self._next_is_set = False
+            self.loop.is_chosen, self._next_is_set = True, False

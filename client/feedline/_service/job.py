@@ -4,84 +4,36 @@ import contextlib
 import functools
 import hashlib
 import json
-import logging
 import os
 import re
 import secrets
 import socket
 import sys
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from feedline._core.warning import warn_once
 from feedline._service.ranks import torch_distributed
-from feedline._service.rest import ControlPlane
-from feedline.errors import NotFoundError, UnavailableError
-
-log = logging.getLogger("feedline")
 
 JOB_HEADER = "feedline-job"
 RANKS_PATH = "/v1/ranks"
 
-# A loader has opened, has loaded a state, or is reading on after either.
-Stage = Literal["open", "resume", "read"]
+# A loader has opened, has loaded a state, is reading on after either, has finished an epoch, or is well into the next.
+Stage = Literal["open", "resume", "read", "finish", "continue"]
 
-# A trainer is waiting for its batch, which must not depend on the control plane.
-_READ_SECONDS = 1.0
 _TORCHRUN = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
 _SLURM = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
 _LOOPBACK = re.compile(r"(localhost|127\.[\d.]+|0\.0\.0\.0|\[?::1?\]?)(:\d+)?")
-_NO_JOB = (
-    "nothing says which job this rank belongs to, so nothing checks that its ranks read the same version and "
-    "seed. Set FEEDLINE_JOB to one name on all of them."
-)
 _IMPORTED_AT = time.monotonic()
 _inherited_stores: list[Any] = []
 
 
-def claimant(rank: int | None, world_size: int | None) -> dict[str, Any] | None:
+def claimant(rank: int | None, world_size: int | None, job_name: str | None = None) -> dict[str, Any] | None:
     """How this process introduces itself, or None if nothing names its job."""
-    if not (signs := _signs_of_the_job()):
+    if not (signs := [job_name] if job_name else _signs_of_the_job()):
         return None
     job = hashlib.sha256(json.dumps(signs).encode()).hexdigest()
     return {"job": job, "process": _token(os.getpid()), "age": _age(), "rank": rank, "world_size": world_size}
-
-
-def agree(
-    control: ControlPlane,
-    stage: Stage,
-    description: Mapping[str, Any],
-    ranks: tuple[int, int],
-    settings: Mapping[str, int | str],
-    is_fixed: bool = True,
-    place: tuple[int, int] | None = None,
-) -> str:
-    """The version that the job's ranks read. Raises StateError if this one cannot go along with those before it.
-
-    `settings` must be equal on all ranks, and `place`, an epoch and an offset, ought to be.
-    """
-    if ranks[1] == 1:
-        return description["version"]
-    if not (who := claimant(*ranks)):
-        warn_once(_NO_JOB)
-        return description["version"]
-    reading = {"pipeline": description["name"], "version": description["version"], "digest": description["digest"]}
-    reading |= {"stage": stage, "settings": settings, "is_fixed": is_fixed, "place": place}
-    try:
-        first = control.json("POST", RANKS_PATH, _READ_SECONDS if stage == "read" else None, json=who | reading)
-    except (UnavailableError, NotFoundError) as error:  # neither a full disk nor a deletion stops a loader
-        log.warning("could not check that the ranks of this job read the same version and seed: %s", error)
-        return description["version"]
-    # Only a warning, since one rank may have looked at some batches and will then set its epoch.
-    if place and tuple(first["place"]) != place:
-        log.warning(
-            "rank %d began to read '%s' in epoch %d at %d, and rank %d in epoch %d at %d, so samples are lost and "
-            "repeated. Call load_state_dict and set_epoch on every rank.",
-            *(first["rank"], description["name"], *first["place"], ranks[0], *place),
-        )
-    return first["version"]
 
 
 def _signs_of_the_job() -> list[object]:
@@ -92,7 +44,7 @@ def _signs_of_the_job() -> list[object]:
     run, by_torchrun = environment.get("TORCHELASTIC_RUN_ID", "none"), "TORCHELASTIC_RUN_ID" in environment
     if mark := _mark_of_torch_group():
         return [mark, environment.get("TORCHELASTIC_RESTART_COUNT")]
-    coordinator = _jax_coordinator()
+    coordinator = _jax_coordinator() or _tensorflow_chief()
     address = coordinator or environment.get("MASTER_ADDR")
     if not (address or run != "none" or environment.get("SLURM_JOB_ID")):
         return []
@@ -129,6 +81,13 @@ os.register_at_fork(after_in_child=lambda: _inherited_stores.append(_torch_store
 def _jax_coordinator() -> str | None:
     state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     return getattr(state, "coordinator_address", None)
+
+
+def _tensorflow_chief() -> str | None:
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        cluster = json.loads(os.environ["TF_CONFIG"])["cluster"]
+        return str(cluster["chief" if "chief" in cluster else "worker"][0])
+    return None
 
 
 @functools.cache

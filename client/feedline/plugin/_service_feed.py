@@ -37,6 +37,7 @@ class ServiceFeed(Feed):
         policy = "pad" if any(self.readers.values()) else SPAN_EPOCHS
         self._order = RowIterator(replace(share.schedule, last_batch=policy), share.seed)
         self._parts: list[Batch] = []  # of a batch that spans epochs
+        self._batches = 0
 
     def pad(self) -> None:
         self._order = RowIterator(self.schedule, self._share.seed)
@@ -45,12 +46,16 @@ class ServiceFeed(Feed):
         while sum(len(part.mask) for part in self._parts) < self.batch_size:
             self._parts.append(self._fetcher.fetch(self._order.ahead(), on_host=self._on_host))
             next(self._order)
+        self._batches += 1
+        if self._batches == 2:  # the first is fetched as the iterator is made, maybe before the other ranks have theirs
+            self._rank.report(self._share, [("read", {})])
         outputs = [self._join(name, pieces) for name, *pieces in zip(self._parts[0].names, *self._parts, strict=True)]
         self._parts = []
         return outputs
 
     def close(self) -> None:
         self._fetcher.close()
+        self._rank.leave()
 
     def _join(self, name: str, pieces: list[Any]) -> Any:
         if len(shapes := {tuple(piece.shape[1:]) for piece in pieces}) > 1:

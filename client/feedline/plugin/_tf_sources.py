@@ -16,6 +16,7 @@ from feedline._arrays.unpack import outputs_of_varying_shape
 from feedline._core.order import RowIterator, Sharding
 from feedline._fetch.fetcher import Fetcher
 from feedline._in_process import InProcessRun
+from feedline._loader.progress import Report
 from feedline.errors import ArgumentError, DataError
 from feedline.pipeline import Pipeline
 from feedline.plugin._origin import Registered
@@ -54,6 +55,9 @@ class Source(abc.ABC):
     def open(self, order: RowIterator) -> Iterator[Part]:
         """A cursor. It is no generator, because one that has raised would next report the end of the data."""
 
+    def report(self, reports: list[Report]) -> None:  # noqa: B027
+        """Compare with the other ranks, if there is a way to reach them."""
+
 
 def open_source(origin: Pipeline | Registered, options: Mapping[str, Any]) -> Source:
     """`options` are a loader's."""
@@ -79,6 +83,9 @@ class _ServiceSource(Source):
     def open(self, order: RowIterator) -> Iterator[Part]:
         share = replace(self._share, schedule=order.schedule)
         return _ServiceCursor(self._rank.open_fetcher(share, ragged=outputs_of_varying_shape(share.description)), order)
+
+    def report(self, reports: list[Report]) -> None:
+        self._rank.report(self._share, reports)
 
 
 class _ServiceCursor(Iterator[Part]):

@@ -14,6 +14,7 @@ from feedline._core.order import Place, RowIterator, Schedule
 from feedline._core.schema import brief, check_value
 from feedline._core.settings import DEFAULT_DEPTH, MAX_QUEUE_DEPTH, QueueDepth
 from feedline._fetch.options import LoaderOptions
+from feedline._loader.progress import Progress
 from feedline._service.checkpoint import check_counter
 from feedline._service.ranks import resolve_ranks
 from feedline.errors import ArgumentError, DeviceError
@@ -22,7 +23,7 @@ from feedline.plugin._origin import find_origin
 from feedline.plugin._tf_batches import Batches, Batching, plan_batches
 from feedline.plugin._tf_exit import gate
 from feedline.plugin._tf_signature import Signature
-from feedline.plugin._tf_sources import Output, open_source
+from feedline.plugin._tf_sources import Output, Source, open_source
 
 __all__ = ["DALIDataset", "FeedlineDataset"]
 
@@ -136,7 +137,7 @@ class FeedlineDataset(tf.data.Dataset):
         signature = Signature(outputs, source.batch_size, batching.sizes, output_shapes, output_dtypes)
         self.classes, self.seed = source.classes, source.seed
         self.steps_per_epoch = batching.schedule.steps()
-        self._counter = _EpochCounter(batching.schedule, source.seed, epochs)
+        self._counter = _EpochCounter(source, batching.schedule, epochs)
         # Nothing that TensorFlow calls may refer to `self`, or the cycle would delay the closing of loaders.
         iterate = functools.partial(_Elements, batching, signature, self._counter)
         with tf.device("/cpu:0"):
@@ -173,37 +174,49 @@ class DALIDataset(FeedlineDataset):
 
 
 class _EpochCounter:
-    """Gives each iterator its own epochs. TensorFlow calls it on any of its threads."""
+    """Gives each iterator its own epochs, and watches that ranks get the same. Any of TensorFlow's threads calls it."""
 
-    def __init__(self, schedule: Schedule, seed: int, count: int | None) -> None:
-        self._schedule, self._seed, self._count = schedule, seed, count
-        self._next = 0
+    def __init__(self, source: Source, schedule: Schedule, count: int | None) -> None:
+        self._source, self._schedule, self._count = source, schedule, count
+        self._next, self._is_chosen = 0, False
+        self._progress = Progress("a dataset", is_read_ahead=True) if schedule.is_divided or _in_a_cluster() else None
         self._lock = threading.Lock()
 
     def set(self, epoch: int) -> None:
         with self._lock:
-            self._next = epoch
+            self._next, self._is_chosen = epoch, True
 
-    def take(self) -> RowIterator:
+    def take(self) -> tuple[RowIterator, bool]:
+        """An iterator's order, and whether set_epoch chose it."""
         with self._lock:
-            first = self._next
-            self._next += self._count or _ENDLESS_EPOCHS
-        return RowIterator(self._schedule, self._seed, Place(first, 0), self._count and first + self._count)
+            first, is_chosen = self._next, self._is_chosen
+            self._next, self._is_chosen = first + (self._count or _ENDLESS_EPOCHS), False
+        end = None if self._count is None else first + self._count
+        return RowIterator(self._schedule, self._source.seed, Place(first, 0), end), is_chosen
+
+    def note(self, start: Place, step: int, is_chosen: bool) -> None:
+        if self._progress:
+            with self._lock:
+                self._source.report(self._progress.note(self._schedule, start, step, is_chosen))
 
 
 class _Elements(Iterator[Any]):
     """TensorFlow makes one when an iterator is first read, and drops it when that iterator ends or dies."""
 
     def __init__(self, batching: Batching, signature: Signature, counter: _EpochCounter) -> None:
-        self._batches = Batches(batching, counter.take())
-        self._signature = signature
+        order, self._is_chosen = counter.take()
+        self._start, self._step = order.place, 0
+        self._batches = Batches(batching, order)
+        self._signature, self._counter = signature, counter
 
     def __next__(self) -> Any:
         return gate.call(self._take)
 
     def _take(self) -> Any:
         element = self._signature.element(self._batches.peek())
+        self._counter.note(self._start, self._step, self._is_chosen)
         self._batches.advance()
+        self._step += 1
         return element
 
 
@@ -257,13 +270,17 @@ def _own_pipeline(
 
 def _is_divided(pipeline: Pipeline, rank: int | None, world_size: int | None) -> bool:
     """Whether other processes read parts of this dataset's epochs: as ranks, or by tf.distribute's auto-sharding."""
-    jobs = {tf.DeviceSpec.from_string(device.name).job for device in tf.config.list_logical_devices()}
-    if jobs - {None, "localhost"}:
+    if _in_a_cluster():
         return True
     # Ranks divide neither a reader's shard nor an external source.
     if _has_shards(pipeline.to_dict()) or (pipeline._graph and any(call.feed for call in pipeline._graph.calls)):
         return False
     return resolve_ranks(rank, world_size, 1)[1] > 1
+
+
+def _in_a_cluster() -> bool:
+    jobs = {tf.DeviceSpec.from_string(device.name).job for device in tf.config.list_logical_devices()}
+    return bool(jobs - {None, "localhost"})
 
 
 def _scoped_device(must_exist: bool) -> str | None:
@@ -288,6 +305,5 @@ def _scoped_device(must_exist: bool) -> str | None:
 def _sharding_options(batching: Batching) -> Any:
     """tf.distribute may share out the batches of a whole data set, but must not divide a shard again."""
     schedule, policies, options = batching.schedule, tf.data.experimental.AutoShardPolicy, tf.data.Options()
-    divided = schedule.world_size > 1 or schedule.sharding.num_shards > 1
-    options.experimental_distribute.auto_shard_policy = policies.OFF if divided else policies.DATA
+    options.experimental_distribute.auto_shard_policy = policies.OFF if schedule.is_divided else policies.DATA
     return options

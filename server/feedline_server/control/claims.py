@@ -33,6 +33,7 @@ class Claim:
     """One member's next claim, within a transaction that writes.
 
     Attributes:
+        turn: How many claims on the subject this member has been granted before.
         earlier: The terms that were granted to another process in this turn, if any.
     """
 
@@ -50,13 +51,19 @@ class Claim:
         last = db.scalar(
             sa.select(sa.func.max(columns.turn)).where(on_subject, by_member, columns.process == who.process)
         )
-        self._turn = 0 if last is None else last + 1
-        others = sa.select(columns.terms).where(on_subject, columns.turn == self._turn)
+        self.turn = 0 if last is None else last + 1
+        others = sa.select(columns.terms).where(on_subject, columns.turn == self.turn)
         recent = others.where(columns.made > now - _MATCH_SECONDS)
         self.earlier: dict[str, Any] | None = db.scalar(recent.order_by(columns.made.desc()).limit(1))
 
+    def count_members(self) -> int:
+        """How many have come to the subject, in any turn."""
+        columns = self._claims.c
+        members = sa.select(sa.func.count(columns.member.distinct())).where(columns.subject == self._row["subject"])
+        return self._db.scalar(members) or 0
+
     def grant(self, terms: Mapping[str, Any]) -> None:
-        self._db.execute(self._claims.insert().values(**self._row, turn=self._turn, terms=terms))
+        self._db.execute(self._claims.insert().values(**self._row, turn=self.turn, terms=terms))
 
     def refuse(self) -> None:
         """The run is about to fail, perhaps before its other ranks come, and must not bind the next."""

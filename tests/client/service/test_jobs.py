@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import feedline
+from feedline._core.warning import warn_once
 from feedline._service.job import claimant
 from tests.harness.numbered import numbered, values, write_arrays
 from tests.harness.service import Service
@@ -28,6 +29,7 @@ RANK = """if True:
         print(json.dumps(str(error)))
 """
 TORCHRUN = {"MASTER_ADDR": "node-1", "MASTER_PORT": "29500", "TORCHELASTIC_RUN_ID": "none"}
+TENSORFLOW = {"cluster": {"worker": ["node-1:2222", "node-2:2222"]}, "task": {"type": "worker", "index": 0}}
 SLURM = {"SLURM_JOB_ID": "81", "SLURM_STEP_ID": "0"}
 
 
@@ -61,6 +63,10 @@ class Rank:
 
     def __call__(self):
         return json.loads(self._process.communicate(b"")[0])
+
+
+def tf_config(**changes):
+    return {"TF_CONFIG": json.dumps(TENSORFLOW | changes)}
 
 
 def opened(service, name, rank, pipeline=None, **options):
@@ -155,13 +161,143 @@ def test_a_jobs_shards_keep_their_seeds_and_share_one_listing(service, name):
     assert sorted(seen) == list(range(40))
 
 
-def test_other_jobs_and_unnamed_ones_bind_nobody(service, name, monkeypatch):
+def test_other_jobs_and_unnamed_ones_in_other_processes_bind_nobody(service, name, monkeypatch):
     opened(service, name, 0, numbered(name, 1)).close()
     monkeypatch.setenv("FEEDLINE_JOB", "another")
     opened(service, name, 1, numbered(name, 2)).close()
     monkeypatch.delenv("FEEDLINE_JOB")
-    for rank in range(2):
-        opened(service, name, rank, numbered(name, 3 + rank)).close()
+    with opened(service, name, 0, numbered(name, 3)):
+        assert len(Rank(service, name, 1, seed=4)()) == 20
+
+
+@pytest.fixture
+def unnamed(name, monkeypatch):
+    """The same, in a process that nothing names a job for."""
+    monkeypatch.delenv("FEEDLINE_JOB")
+    return name
+
+
+def test_unnamed_ranks_in_one_process_need_one_seed(service, unnamed):
+    opened(service, unnamed, 0, numbered(unnamed, 12)).close()
+    with pytest.raises(feedline.StateError, match=r"seed 12.*seed 13.*one seed"):
+        opened(service, unnamed, 1, numbered(unnamed, 13))
+    with opened(service, unnamed, 1, seed=1), pytest.raises(feedline.StateError, match=r"seed 1,.*seed 2,"):
+        opened(service, unnamed, 0, seed=2)
+
+
+def test_unnamed_ranks_settle_on_a_version_only_while_both_are_open(service, unnamed, caplog):
+    with opened(service, unnamed, 0, numbered(unnamed)) as first:
+        write_arrays(service.data_root / unnamed, 48)
+        with opened(service, unnamed, 1, numbered(unnamed)) as second:
+            assert sorted(values(first) + values(second)) == list(range(40))
+    assert f"is read at version {first.version}" in caplog.text
+    (closed := opened(service, unnamed, 0, numbered(unnamed))).close()
+    write_arrays(service.data_root / unnamed, 56)
+    with pytest.raises(feedline.StateError, match=f"rank 0 has version {closed.version}"):
+        opened(service, unnamed, 1, numbered(unnamed))
+
+
+@pytest.mark.parametrize(
+    "openings",
+    [
+        [(0, 2, 1), (1, 2, 1), (0, 2, 2), (1, 2, 2)],
+        [(0, 2, 1), (0, 2, 2), (0, 2, 3), (1, 2, 3), (1, 2, 4)],
+        [(0, 2, 1), (0, 2, 2), (1, 2, 1), (1, 2, 2)],
+        [(1, 2, 1), (1, 2, 2), (0, 2, 3), (1, 2, 3)],
+        [(0, 2, 1), (1, 3, 2), (0, 1, 3)],
+    ],
+    ids=["a sweep", "a sweep of rank 0", "two loaders a rank", "rank 1 of jobs elsewhere", "other world sizes"],
+)
+def test_unnamed_jobs_in_one_process_are_kept_apart(service, unnamed, openings):
+    service.client.register(unnamed, numbered(unnamed))
+    for rank, world_size, seed in openings:
+        with service.client.loader(unnamed, rank=rank, world_size=world_size, seed=seed) as loader:
+            assert loader.seed == seed
+
+
+def test_an_unnamed_sweep_reads_the_data_as_it_is_at_each_run(service, unnamed):
+    with opened(service, unnamed, 0, numbered(unnamed)):
+        write_arrays(service.data_root / unnamed, 48)
+        with opened(service, unnamed, 0, numbered(unnamed)) as first, opened(service, unnamed, 1) as second:
+            assert sorted(values(first) + values(second)) == list(range(48))
+
+
+@pytest.mark.parametrize("seeds", [(7, 7), (12, 13)])
+def test_ranks_under_names_of_their_own_are_compared(service, name, seeds):
+    first, second = (opened(service, f"{name}-{rank}", rank, numbered(name, seeds[rank])) for rank in range(2))
+    with first, second:
+        seen = values(first)
+        if seeds[0] == seeds[1]:
+            assert sorted(seen + values(second)) == list(range(40))
+        else:
+            with pytest.raises(feedline.StateError, match=f"seed 12.*seed 13.*'{name}-0'.*same names"):
+                values(second)
+
+
+def test_ranks_may_overtake_each_other_from_name_to_name(service, name):
+    seen = []
+    for rank, seed in ((0, 1), (1, 1), (1, 2), (0, 2)):
+        with opened(service, f"{name}-{seed}", rank, numbered(name, seed)) as loader:
+            seen += values(loader)
+    assert sorted(seen) == sorted([*range(40)] * 2)
+
+
+def in_step(*loaders):
+    return values(batch for step in zip(*loaders, strict=True) for batch in step)
+
+
+@pytest.mark.parametrize("epochs_before", [0, 1])
+def test_a_rank_that_has_looked_at_a_batch_alone_is_refused(service, name, epochs_before):
+    with opened(service, name, 0, numbered(name)) as first, opened(service, name, 1) as second:
+        for _ in range(epochs_before):
+            in_step(first, second)
+        next(iter(first))
+        with pytest.raises(feedline.StateError, match=f"epoch {epochs_before + 1}.*epoch {epochs_before}.*set_epoch"):
+            in_step(first, second)
+
+
+def test_a_rank_that_has_taken_a_whole_pass_alone_is_noticed(service, name, caplog):
+    with opened(service, name, 0, numbered(name)) as first, opened(service, name, 1) as second:
+        values(first)
+        in_step(first, second)
+    assert f"rank 0 is a whole pass over '{name}' ahead" in caplog.text
+
+
+@pytest.mark.parametrize("case", ["all look", "one looks and goes back", "one passes", "one leaves", "unshuffled"])
+def test_ranks_that_stay_in_one_epoch_go_on(service, name, case, caplog):
+    graph = numbered(name).to_dict()
+    graph["nodes"][0]["args"]["random_shuffle"] = case != "unshuffled"
+    with opened(service, name, 0, graph) as first, opened(service, name, 1) as second:
+        for number in range(1, 4):
+            values(first) if case == "one passes" else next(iter(first))
+            if case in ("all look", "one leaves"):
+                next(iter(second)) if case == "all look" else values(second)
+            if case == "one looks and goes back":
+                first.set_epoch(number - 1)
+            if case in ("one passes", "one leaves"):
+                first.set_epoch(10 * number), second.set_epoch(10 * number)
+            assert sorted(in_step(first, second)) == list(range(40))
+    assert "a whole pass" not in caplog.text
+
+
+def test_rank_0_may_evaluate_alone(service, name, caplog):
+    service.client.register(name, numbered(name))
+    service.client.register(f"{name}-val", numbered(name, 8))
+    first, second = (opened(service, name, rank) for rank in range(2))
+    alone = [opened(service, name, 0, batch_size=5), opened(service, f"{name}-val", 0)]
+    alone.append(service.client.loader(f"{name}-val", world_size=1))
+    for _ in range(3):
+        assert [len(values(loader)) for loader in alone] == [20, 20, 40]
+        assert sorted(in_step(first, second)) == list(range(40))
+    assert "lost" not in caplog.text
+
+
+def test_every_rank_hears_of_a_row_of_padding_and_the_mask_leaves_it_out(service, name, caplog):
+    write_arrays(service.data_root / name, 41)
+    with opened(service, name, 0, numbered(name)) as first, opened(service, name, 1) as second:
+        seen = values(first)
+        assert "one row of padding" in caplog.text
+        assert sorted(seen + values(second)) == list(range(41))
 
 
 def test_a_job_of_one_rank_never_takes_anothers_listing(service, name):
@@ -204,6 +340,9 @@ def test_a_run_agrees_even_after_one_that_died_as_it_started(service, name):
         (TORCHRUN | SLURM, TORCHRUN | SLURM | {"MASTER_PORT": "29501"}, False),
         (TORCHRUN | {"MASTER_ADDR": "localhost"}, TORCHRUN | {"MASTER_ADDR": "localhost"}, False),
         (SLURM, SLURM | {"SLURM_STEP_ID": "1"}, False),
+        (tf_config(), tf_config(task={"type": "worker", "index": 1}), True),
+        (tf_config(), tf_config(cluster={"worker": ["node-1:2223", "node-2:2223"]}), False),
+        (tf_config(cluster={"chief": ["localhost:1"]}), tf_config(cluster={"chief": ["localhost:1"]}), False),
         (SLURM, SLURM | {"SLURM_RESTART_COUNT": "1"}, False),
         (SLURM | {"FEEDLINE_JOB": "a"}, SLURM | {"FEEDLINE_JOB": "b"}, False),
     ],
@@ -263,6 +402,42 @@ def test_a_dataloaders_workers_leave_the_groups_connection_alone(monkeypatch):
     monkeypatch.delenv("FEEDLINE_JOB", raising=False)
     variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | variables)
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("epochs", [1, None])
+def test_tensorflow_ranks_must_open_equally_many_iterators(tf, service, name, epochs):
+    from feedline.plugin.tf import FeedlineDataset
+
+    def read(datasets):
+        return sorted(value for dataset in datasets for batch in dataset.take(50) for value in batch[:, 0].numpy())
+
+    write_arrays(service.data_root / name, 400)
+    service.client.register(name, numbered(name))
+    for lookers in (2, 1):
+        ranks = [FeedlineDataset(name, service=service.url, epochs=epochs, rank=r, world_size=2) for r in range(2)]
+        for dataset in ranks[:lookers]:
+            next(iter(dataset))
+        if lookers == 2:
+            assert read(ranks) == list(range(400))
+    with pytest.raises(tf.errors.OpError, match=r"StateError: .*rank 0 .* epoch 1.*rank 1 .* epoch 0.*set_epoch"):
+        read(ranks)
+    for dataset in ranks:
+        dataset.set_epoch(5)
+    assert read(ranks) == list(range(400))
+
+
+@pytest.mark.frameworks
+def test_a_tensorflow_rank_without_a_service_is_warned(service, name, caplog):
+    from feedline.plugin.tf import FeedlineDataset
+
+    warn_once.cache_clear()
+    write_arrays(service.data_root / name, 400)
+    dataset = FeedlineDataset(numbered(service.data_root / name), epochs=1, rank=0, world_size=2)
+    list(dataset), next(iter(dataset))
+    assert "different epochs" not in caplog.text
+    next(iter(dataset))
+    assert "different epochs" in caplog.text
 
 
 @pytest.mark.frameworks

@@ -1,6 +1,7 @@
 """/v1/ranks: where a loader asks whether it reads what the other ranks of its job do. It is the client's own."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -23,30 +24,45 @@ class Reading(Claimant):
     pipeline: str
     version: str
     digest: str | None
-    is_fixed: bool  # the caller or a checkpoint has named the version
     stage: Stage
-    place: tuple[int, int] | None
     settings: dict[str, int | str] = Field(max_length=8)  # they must be equal on all ranks
+    is_fixed: bool = True  # the caller or a checkpoint has named the version
+    loader: int | None = None  # the number that it was given when it opened
+    place: tuple[int, int] | None = None  # where it began to read
+    since: tuple[int, int] | None = None  # the place from which it has counted epochs
+    finished: int = 0  # how many it has read to their end since
 
 
 def rank_routes(database: Database, registry: Registry) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
     def settle(reading: Reading) -> dict[str, Any]:
+        if reading.finished and not _shuffles(registry, reading.version):
+            return {}  # a rank has the same samples in every epoch
         with database.writing("claims") as db:
+
+            def claim_on(*subject: object) -> Claim:
+                return Claim(database, db, reading, subject, reading.rank)
+
             mine = registry.find(db, reading.pipeline, reading.version, reading.digest)
             # A generated name depends on the seed, so ranks with different seeds would never meet under it.
             subject = (is_generated_name(mine.pipeline) and mine.listing_key) or mine.pipeline
-            claim = Claim(database, db, reading, [reading.stage, subject], reading.rank)
+            progress = (reading.loader, reading.since, reading.finished) if reading.loader is not None else ()
+            claim = claim_on(reading.stage, subject, *progress)
             own = {"rank": reading.rank, "name": mine.pipeline, "version": mine.id, "settings": reading.settings}
-            own["place"] = reading.place
-            terms, theirs = own, mine
-            if earlier := claim.earlier:
+            own |= {"place": reading.place, "subject": subject}
+            terms, theirs, earlier = own, mine, claim.earlier
+            if reading.stage == "read" and not earlier:
+                earlier = _under_another_name(claim_on, own)
+            if earlier:
                 with contextlib.suppress(NotFoundError):  # a deleted version binds nobody
                     theirs, terms = registry.find(db, earlier["name"], earlier["version"]), earlier
             if not (conflict := _conflict(reading, mine, theirs, terms)):
                 claim.grant(terms)
-                return terms | {"version": theirs.id}
+                answer = terms | {"version": theirs.id, "loader": claim.turn}
+                if reading.stage == "finish" and (ahead := claim_on("continue", subject, *progress).earlier):
+                    answer["ahead"] = ahead["rank"]
+                return answer
             claim.refuse()
         raise StateError(
             f"the ranks of this job would not share the epochs of '{mine.pipeline}' exactly: {_described(terms)}, and "
@@ -61,11 +77,36 @@ def rank_routes(database: Database, registry: Registry) -> APIRouter:
     return router
 
 
+def _shuffles(registry: Registry, version: str) -> bool:
+    graph = registry.graph(version)
+    readers = graph.readers if graph else ()
+    return any(reader.random_shuffle or reader.shuffle_after_epoch or reader.is_weighted for reader in readers)
+
+
+def _under_another_name(claim_on: Callable[..., Claim], own: dict[str, Any]) -> dict[str, Any] | None:
+    """If this rank and another each read a name that no one else has opened, the other's terms."""
+
+    def is_alone(terms: dict[str, Any]) -> bool:
+        return claim_on("open", terms["subject"]).count_members() == 1
+
+    if not is_alone(own):
+        return None
+    claim = claim_on("alone")
+    claim.grant(own)
+    return claim.earlier if claim.earlier and is_alone(claim.earlier) else None
+
+
 def _conflict(reading: Reading, mine: Any, theirs: Any, terms: dict[str, Any]) -> str | None:
     """The way out, if the two cannot go together."""
     if reading.stage != "open":
         same_data = mine.id == theirs.id or (mine.digest and mine.digest == theirs.digest)
-        return None if same_data and reading.settings == terms["settings"] else "Load the same state on every rank."
+        if same_data and reading.settings == terms["settings"]:
+            return None
+        if mine.pipeline != theirs.pipeline:
+            return f"The first reads '{theirs.pipeline}'. Open the same names on every rank, in the same order."
+        if reading.stage == "finish":
+            return "One has left an epoch that the other finished. Call set_epoch before each loop, on every rank."
+        return "Load the same state on every rank."
     if reading.settings.get("seed") != terms["settings"].get("seed"):
         return "Give all ranks one seed. Each sample has draws of its own, so ranks need no seeds of their own."
     if reading.settings != terms["settings"]:
