@@ -28,11 +28,13 @@ import feedline
 from feedline import fn
 from feedline._core.order import Rows
 from feedline_server.data.storage.roots import Roots
+from feedline_server.engine.admission import Admission
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
 from feedline_server.engine.device import Gpu
+from feedline_server.engine.local import LocalJob
 from feedline_server.engine.prefetch import Prefetcher
 from feedline_server.worker.rpc.feed import queue_depth
 
@@ -67,7 +69,8 @@ def worker(engine: Engine, folder: Path, pipeline: feedline.Pipeline, reviews: b
             vars(op)["review"] = lambda params: False
     depth, rows = queue_depth(graph.document.depth, on_gpu=True), graph.document.batch_size
     slot = functools.cache(engine.gpu.workspace().scratch.make)
-    prefetcher = Prefetcher[Any](engine, depth, lambda nbytes: SimpleNamespace(target=slot(nbytes).address))
+    admission = Admission[Any](depth, lambda nbytes: SimpleNamespace(target=lambda: slot(nbytes).address))
+    prefetcher = Prefetcher(engine, admission)
     upcoming = (Rows(0, e, start, rows) for e in itertools.count() for start in range(0, len(listing) - rows + 1, rows))
 
     def prepare(part: Rows) -> Any:
@@ -75,10 +78,12 @@ def worker(engine: Engine, folder: Path, pipeline: feedline.Pipeline, reviews: b
 
     def run(batches: int) -> None:
         for number in range(batches + depth.total):
-            if number >= depth.total and (job := prefetcher.take()) and job.error:
-                raise job.error
+            if number >= depth.total and (job := prefetcher.take()):
+                prefetcher.finish(job)
+                if job.error:
+                    raise job.error
             if number < batches:
-                prefetcher.submit(number, functools.partial(prepare, next(upcoming)))
+                admission.add(LocalJob(functools.partial(prepare, next(upcoming))))
 
     return run
 

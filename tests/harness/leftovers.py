@@ -17,9 +17,7 @@ def ending_pipelines():
     with _noting(local, "Prefetcher", prefetchers), _noting(FairQueue, "submit", runs):
         yield  # a test that failed is not waited for, since it may have hung
         for prefetcher in list(prefetchers):
-            prefetcher.cancel()
-            prefetcher.stop()
-            prefetcher.join()
+            prefetcher.close()
         concurrent.futures.wait(list(runs))
 
 

@@ -38,11 +38,8 @@ class Work(Protocol):
 
 
 class Engine:
-    """`burst` is how many batches to start at once for a loader that is behind."""
-
-    def __init__(self, gpu: Gpu | None, threads: int | None = None, burst: int = 1) -> None:
+    def __init__(self, gpu: Gpu | None, threads: int | None = None) -> None:
         self.gpu = gpu
-        self.burst = burst
         self.threads = threads or usable_cores()
         self.host_memory = usable_memory()
         self._cpu = CpuKernels(self.threads)

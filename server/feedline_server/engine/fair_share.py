@@ -76,12 +76,15 @@ class LaunchLimit:
         self._launched = collections.Counter[object]()
         self._changed = threading.Condition()
 
-    def enter(self, consumer: object) -> None:
+    def allows(self, consumer: object) -> bool:
+        return self._launched[consumer] < self._most or len(self._launched) == 1
+
+    def add(self, consumer: object, wait: bool = False) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._launched[consumer] < self._most or len(self._launched) == 1)
+            self._changed.wait_for(lambda: not wait or self.allows(consumer))
             self._launched[consumer] += 1
 
-    def leave(self, consumer: object) -> None:
+    def remove(self, consumer: object) -> None:
         with self._changed:
             self._launched[consumer] -= 1
             if not self._launched[consumer]:

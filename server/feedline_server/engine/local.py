@@ -1,6 +1,7 @@
 """The engine as `Pipeline.run` uses it: no server, and results in the caller's own memory."""
 
 import copy
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -14,12 +15,14 @@ from feedline._core.settings import DEFAULT_DEPTH
 from feedline._graph.external_source import Samples
 from feedline.errors import DataError
 from feedline_server.data.storage.roots import Roots
+from feedline_server.engine.admission import Admission
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.compile.program import BadSampleError, Prepared, Program, task_for
 from feedline_server.engine.core import Engine
 from feedline_server.engine.cursor import Cursor
-from feedline_server.engine.prefetch import Job, Prefetcher
+from feedline_server.engine.job import Job
+from feedline_server.engine.prefetch import Prefetcher
 from feedline_server.engine.recycling import GpuRecycler, Recycler
 from feedline_server.engine.self_test import choose_gpu
 from feedline_server.engine.user_code import declare_types, learn_types, load_code, typed_for
@@ -35,13 +38,24 @@ log = logging.getLogger("feedline")
 SourceData = Mapping[str, tuple[Samples, str | None]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Buffer:
-    memory: Any  # bytes in a NumPy or CuPy array
+    allocate: Callable[[int], Any]
+    nbytes: int
+    memory: Any = None  # bytes in a NumPy or CuPy array
 
-    @property
     def target(self) -> np.ndarray | int:
+        self.memory = self.allocate(self.nbytes)
         return self.memory if isinstance(self.memory, np.ndarray) else int(self.memory.data.ptr)
+
+
+class LocalJob(Job[Any]):
+    def __init__(self, prepare: Callable[[], Prepared]) -> None:
+        super().__init__()
+        self._prepare = prepare
+
+    def prepare(self) -> Prepared:
+        return self._prepare()
 
 
 class LocalRun:
@@ -99,24 +113,26 @@ class LocalRun:
         allocate = (GpuRecycler(gpu, depth.gpu_size) if gpu else Recycler(depth.gpu_size)).allocate
         # A source or a function may keep state, so it sees the batches in order.
         serial = any(isinstance(op, ExternalSource | PythonFunction) for op in self._graph.operators)
-        self._prefetcher = Prefetcher(self._engine, depth, lambda nbytes: _Buffer(allocate(nbytes)), serial)
-        self.stop = self._prefetcher.stop
+        self._prefetcher = Prefetcher(self._engine, Admission(depth, functools.partial(_Buffer, allocate), serial))
+        self.stop = self._prefetcher.admission.stop
 
     def start(self, read_sources: Callable[[], SourceData]) -> None:
         # Host stages that overlap get their rows here, in order. With sources, the data decides how many there are.
         parts = None if self.external_sources else self._next_rows(self._graph.document.batch_size)
-        self._prefetcher.submit(0, lambda: self._prepare(read_sources(), parts))
+        self._prefetcher.admission.add(LocalJob(lambda: self._prepare(read_sources(), parts)))
 
     def take(self) -> list[tuple[Any, np.ndarray, str]]:
         """The oldest batch: for each output, a flat array, the shapes and the layout."""
         job = self._prefetcher.take()
         assert job is not None
+        batch, buffer = job.batch, job.destination
+        self._prefetcher.finish(job)
         if job.error:
             raise _take_error(job)
-        assert job.batch and job.destination
+        assert batch and buffer
         results = []
-        for _, output, offset in job.batch.places:
-            flat = job.destination.memory[offset : offset + output.nbytes].view(output.dtype)
+        for _, output, offset in batch.places:
+            flat = buffer.memory[offset : offset + output.nbytes].view(output.dtype)
             if self._engine.gpu and isinstance(output, Ragged):
                 flat = output.data.copy()  # labels and draws stay on the host, as in DALI
             results.append((flat, output.shapes, output.layout))
@@ -124,7 +140,8 @@ class LocalRun:
 
     def discard(self, count: int) -> None:
         for _ in range(count):
-            self._prefetcher.take()
+            if job := self._prefetcher.take():
+                self._prefetcher.finish(job)
 
     def reader_meta(self) -> dict[str, dict[str, Any]]:
         return {

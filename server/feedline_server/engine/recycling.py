@@ -14,7 +14,7 @@ import numpy as np
 from feedline._arrays.cuda_driver import DeviceMemory, Fence
 from feedline._arrays.span import aligned_bytes
 from feedline_server.engine.device import Gpu
-from feedline_server.engine.memory.arenas import ALIGNMENT
+from feedline_server.engine.memory.arenas import ALIGNMENT, with_room
 
 # The allocator itself keeps smaller blocks.
 _LEAST_BYTES = 1 << 20
@@ -33,8 +33,7 @@ class Recycler:
             return aligned_bytes(nbytes)
         block = self._idle.popleft() if self._idle else None
         if block is None or not nbytes <= block.nbytes <= 2 * nbytes:
-            # With room to spare, since ragged batches differ in size. Pages that are never touched cost nothing.
-            block = aligned_bytes(nbytes + nbytes // 4)
+            block = aligned_bytes(with_room(nbytes))  # pages that are never touched cost nothing
         # Through a memoryview, so that NumPy makes this array, and not the block, the base of every later view.
         lease = np.frombuffer(block.data, np.uint8, nbytes)
         weakref.finalize(lease, self._idle.append, block).atexit = False
@@ -59,7 +58,7 @@ class GpuRecycler:
         while self._dropped:
             self._being_read.append((dropped := self._dropped.popleft(), fence := driver.fence_from_aside(0)))
             dropped.readers[:] = [functools.partial(fence, True)]
-        block = self._idle_block(nbytes) or driver.allocate((nbytes + nbytes // 4) // ALIGNMENT * ALIGNMENT + ALIGNMENT)
+        block = self._idle_block(nbytes) or driver.allocate(with_room(nbytes) // ALIGNMENT * ALIGNMENT + ALIGNMENT)
         block.readers[:] = [lambda: driver.fence_from_aside(0)(True)]
         weakref.finalize(lease := _Lease(), self._dropped.append, block).atexit = False
         return self._gpu.array(lease, block.pointer, block.size)

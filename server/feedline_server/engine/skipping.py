@@ -13,7 +13,7 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline_server.data.order import rng
-from feedline_server.engine.compile.program import BadSampleError, Computed, Place, Prepared, Program
+from feedline_server.engine.compile.program import BadSampleError, Computed, Place, Program
 from feedline_server.engine.memory.arenas import Block
 from feedline_server.graph.context import Skipped, Task
 
@@ -58,37 +58,15 @@ def list_bad_samples(program: Program, task: Task, trial: Trial) -> Computed:
     return _BadSampleList(program, replace(task, skipped=skipped), {}, 0.0, Block(0, 0), 0.0)
 
 
-class SkippingBatch:
-    """One batch, which gains stand-ins as its bad samples are met. `obtain` runs a task's host stage."""
+class StandIns:
+    """Those of one batch, which gains them as its bad samples are met."""
 
-    def __init__(
-        self, program: Program, task: Callable[[], Task], obtain: Callable[[Task], Prepared | Computed], trial: Trial
-    ) -> None:
+    def __init__(self, program: Program, asked: Task) -> None:
         self._program = program
-        self._make_task = task
-        self._task: Task | None = None
-        self._obtain = obtain
-        self._trial = trial
+        self._asked = asked
         self._found: dict[int, tuple[int, _Fault]] = {}  # for each bad position, its stand-in and what is wrong
 
-    def prepare(self, error: BadSampleError | None = None) -> Prepared | Computed:
-        """`error` is what the kernels of the last answer raised."""
-        fault = error and _fault_of(error)
-        while True:
-            if fault:
-                self._replace_bad_rows(fault)
-            try:
-                return self._obtain(self._with_stand_ins())
-            except BadSampleError as another:
-                fault = _fault_of(another)
-
-    @property
-    def _asked(self) -> Task:
-        # Making it may wait for memory, and before Python 3.12 cached_property has one lock for all instances.
-        self._task = self._task or self._make_task()
-        return self._task
-
-    def _with_stand_ins(self) -> Task:
+    def task(self) -> Task:
         asked = self._asked
         if not self._found:
             return asked
@@ -100,29 +78,29 @@ class SkippingBatch:
                 skipped.append(Skipped(row, entry, fault.reason, fault.is_mismatch))
         return replace(asked, positions=positions, skipped=skipped)
 
+    def add(self, error: BadSampleError, trial: Trial) -> None:
+        """Most bad batches have one bad row. A second is the sign to look for all of them."""
+        if self._asked.positions[error.row] in self._found:
+            raise DataError(f"{error} It stood in for a bad sample, and did not fail on its own.")
+        self._note(_fault_of(error), trial)
+        if len(self._found) > 1:
+            for other in _bad_rows(self._asked, _in_pieces(np.flatnonzero(~self._is_bad())), trial):
+                self._note(other, trial)
+
     def _is_bad(self) -> np.ndarray:
         return np.isin(self._asked.positions, list(self._found))
 
-    def _replace_bad_rows(self, fault: _Fault) -> None:
-        """Most bad batches have one bad row. A second is the sign to look for all of them."""
-        if self._asked.positions[fault.row] in self._found:
-            raise DataError(f"{fault.reason} It stood in for a bad sample, and did not fail on its own.")
-        self._note(fault)
-        if len(self._found) > 1:
-            for other in _bad_rows(self._asked, _in_pieces(np.flatnonzero(~self._is_bad())), self._trial):
-                self._note(other)
-
-    def _note(self, fault: _Fault) -> None:
+    def _note(self, fault: _Fault, trial: Trial) -> None:
         if (position := int(self._asked.positions[fault.row])) not in self._found:  # padding repeats one
-            self._found[position] = self._stand_in(fault), fault
+            self._found[position] = self._stand_in(fault, trial), fault
 
-    def _stand_in(self, fault: _Fault) -> int:
+    def _stand_in(self, fault: _Fault, trial: Trial) -> int:
         one, graph = self._asked.part([fault.row]), self._program.graph
         begin, end = graph.sharding.bounds(len(graph.readers[0].listing), int(one.epochs[0]))
         count = min(end - begin, _MOST_CANDIDATES)
         key = rng.derive(rng.epoch_keys(one.seed, rng.STAND_IN_STREAM, one.epochs), one.positions)
         for position in begin + rng.permute(np.repeat(key, count), np.arange(count), end - begin):
-            if position != one.positions[0] and not _fault(replace(one, positions=np.array([position])), self._trial):
+            if position != one.positions[0] and not _fault(replace(one, positions=np.array([position])), trial):
                 return int(position)
         raise NoStandInError(
             f"{fault.reason} Skipping has given up, since all {count} samples that were tried in its place are bad "

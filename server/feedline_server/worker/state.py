@@ -21,6 +21,7 @@ from feedline_server.graph.context import Task
 from feedline_server.ops.readers.fetch.cache import FileCache
 from feedline_server.worker.memory.budget import Budget, default_budget, mebibytes
 from feedline_server.worker.memory.call_buffers import CallBufferPool
+from feedline_server.worker.memory.cost import CostModel
 from feedline_server.worker.programs.versions import Versions
 from feedline_server.worker.settings import WorkerSettings
 from feedline_server.worker.sharing.batch_cache import BatchCache
@@ -45,7 +46,8 @@ class WorkerState:
     def __init__(
         self, control: ControlPlane, roots: Roots, gpu: Gpu | None, settings: WorkerSettings, check_batch: CheckBatch
     ) -> None:
-        self.engine = Engine(gpu, settings.threads, settings.burst)
+        self.engine = Engine(gpu, settings.threads)
+        self.burst = settings.burst
         self.check_batch = check_batch
         self.launch_limit = LaunchLimit(max(_LAUNCHES_AMONG_OTHERS, settings.burst)) if gpu else None
         self._file_bytes = settings.file_cache or 0
@@ -58,20 +60,19 @@ class WorkerState:
         self.memory = Budget(memory - self._file_bytes, "--memory")
         on_gpu = gpu and _budget("--gpu-memory", settings.gpu_memory, gpu.memory, "of the GPU", settings.workers_on_gpu)
         self.gpu_memory = Budget(on_gpu or 0, "--gpu-memory")
+        self.budgets = self.memory, self.gpu_memory
         self._batch_cache = _batch_cache(settings.batch_cache, self.engine, self.gpu_memory if gpu else self.memory)
         self.sharing = Sharing(self._batch_cache)
         self.totals = Totals()
         self.file_cache = FileCache(self._file_bytes) if self._file_bytes else None
         self.versions = Versions(control, roots, gpu is not None, self.file_cache, self.memory)
         self.memory.reclaimers.append(self.versions.unload_oldest)
-        self.call_buffers = CallBufferPool(self.engine, (self.memory, self.gpu_memory))
         self._queues = weakref.WeakValueDictionary[str, FairQueue]()
         self._finding_queue = threading.Lock()
         self.transports = Transports(gpu, os.fspath(settings.socket_dir or tempfile.gettempdir()))
+        self.call_buffers = CallBufferPool(self.engine, self.budgets, CostModel(gpu is not None, self.transports.grpc))
         self._closed = threading.Event()
-        threading.Thread(
-            target=self._expire_idle, args=[settings.idle_seconds], name="feedline-expiry", daemon=True
-        ).start()
+        threading.Thread(target=self._expire, args=[settings.idle_seconds], name="feedline-expiry", daemon=True).start()
 
     def usage(self) -> dict[str, int]:
         """Counts for the heartbeat, which /v1/workers shows."""
@@ -100,7 +101,7 @@ class WorkerState:
         self._closed.set()
         self.transports.close()
 
-    def _expire_idle(self, idle_seconds: float) -> None:
+    def _expire(self, idle_seconds: float) -> None:
         most_used = 0
         while not self._closed.wait(_EXPIRY_SECONDS):
             self._batch_cache.drop_older(time.monotonic() - _CACHED_SECONDS)

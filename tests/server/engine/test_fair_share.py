@@ -109,13 +109,13 @@ def test_reads_go_on_while_anothers_storage_hangs():
 def test_a_consumer_fills_the_gpu_only_while_it_is_alone():
     launches = fair_share.LaunchLimit(2)
     for consumer in "aaaabb":
-        launches.enter(consumer)
+        launches.add(consumer, wait=True)
     with concurrent.futures.ThreadPoolExecutor(1) as threads:
-        next_launch = threads.submit(launches.enter, "a")
+        next_launch = threads.submit(launches.add, "a", wait=True)
         try:
             for _ in range(2):
-                launches.leave("a")
+                launches.remove("a")
                 assert not concurrent.futures.wait([next_launch], 0.02).done
         finally:
-            launches.leave("a")
+            launches.remove("a")
         next_launch.result(60)

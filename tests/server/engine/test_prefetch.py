@@ -8,9 +8,11 @@ import feedline
 from feedline import fn
 from feedline._core.order import Rows
 from feedline._core.settings import QueueDepth
+from feedline_server.engine.admission import Admission
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
+from feedline_server.engine.local import LocalJob
 from feedline_server.engine.prefetch import Prefetcher
 from tests.harness.service import eventually
 
@@ -26,26 +28,27 @@ def test_each_queue_fills_to_its_depth_and_no_further(depth):
         prepared.append(1)
         return engine.prepare(program, task_for([Rows(0, 0, 0, 1)]))
 
-    def acquire(nbytes):
+    def destination(nbytes):
         started.append(1)
-        return SimpleNamespace(target=np.empty(nbytes, np.uint8))
+        return SimpleNamespace(target=lambda: np.empty(nbytes, np.uint8))
 
-    prefetcher = Prefetcher(engine, depth, acquire)
+    prefetcher, jobs = Prefetcher(engine, Admission(depth, destination)), [LocalJob(prepare) for _ in range(20)]
     threads = set(threading.enumerate()) - before
-    for ticket in range(20):
-        prefetcher.submit(ticket, prepare)
+    for job in jobs:
+        prefetcher.admission.add(job)
     for taken in range(4):
         if taken:
-            assert prefetcher.take().ticket == taken - 1
-        eventually(lambda taken=taken: len(prepared) >= taken + sum(depth))
-    prefetcher.stop()
+            assert prefetcher.take() is jobs[taken - 1]
+            prefetcher.finish(jobs[taken - 1])
+        eventually(lambda taken=taken: len(prepared) >= taken + sum(depth) and len(started) >= taken + depth.gpu_size)
+    prefetcher.admission.stop()
     for thread in threads:
         thread.join()
     assert (len(prepared), len(started)) == (3 + sum(depth), 3 + depth.gpu_size)
 
 
 @pytest.mark.parametrize("serial", [False, True])
-def test_host_stages_overlap_unless_they_must_take_turns(serial):
+def test_host_stages_overlap_unless_they_are_serial(serial):
     last_has_ended, threads = threading.Event(), []
 
     def prepare(ticket):
@@ -55,12 +58,15 @@ def test_host_stages_overlap_unless_they_must_take_turns(serial):
         assert serial or last_has_ended.wait(60)
         raise feedline.DataError(ticket)
 
-    prefetcher = Prefetcher(Engine(None, 1), QueueDepth(3, 1), None, serial)
+    prefetcher = Prefetcher(Engine(None, 1), Admission(QueueDepth(3, 1), None, serial))
     for ticket in range(3):
-        prefetcher.submit(ticket, lambda ticket=ticket: prepare(ticket))
-    assert [prefetcher.take().error.args for _ in range(3)] == [(0,), (1,), (2,)]
+        prefetcher.admission.add(LocalJob(lambda ticket=ticket: prepare(ticket)))
+    for ticket in range(3):
+        job = prefetcher.take()
+        assert job.error.args == (ticket,)
+        prefetcher.finish(job)
     assert len(set(threads)) == (1 if serial else 3)
-    prefetcher.stop()
+    prefetcher.admission.stop()
     for thread in threads:
         thread.join()
 

@@ -31,6 +31,11 @@ class Block:
     owner: object = None
 
 
+def with_room(nbytes: int) -> int:
+    """How much to allocate of memory that will be used again, since ragged batches differ in size."""
+    return nbytes + nbytes // 4
+
+
 def host_block(nbytes: int) -> Block:
     # Mapped rather than taken from the heap, so that it returns to the system.
     try:
@@ -69,8 +74,7 @@ class Arenas:
             while (block := self.idle.pop()).nbytes < self.largest:
                 del block
         except IndexError:
-            # With room to spare, since ragged batches differ in size.
-            return self.make(self.largest + self.largest // 4) if self.largest else Block(0, 0)
+            return self.make(with_room(self.largest)) if self.largest else Block(0, 0)
         return block
 
 

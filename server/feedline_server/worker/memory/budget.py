@@ -39,6 +39,10 @@ class Account:
     wanted: int = 0  # the extra that it could use
     awaited: int = 0  # by how much its minimum is waiting to rise
 
+    @property
+    def total(self) -> int:
+        return self.minimum + self.extra
+
 
 class Budget:
     """`flag` is what a user sets the limit with.
@@ -56,7 +60,7 @@ class Budget:
         self._accounts: set[Account] = set()
         self._minimums = self._extras = self._lent = 0
         self._returned = collections.deque[int]()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     @property
     def used(self) -> int:
@@ -67,40 +71,38 @@ class Budget:
         """Raise the account's minimum, or raise LimitError. `what` is the subject of its message."""
         deadline = time.monotonic() + _WAIT_SECONDS
         try:
-            while minimum + account.extra <= self.limit:
-                with self._lock:
-                    headroom = int((self._minimums - account.minimum) * _HEADROOM) if newcomer else 0
-                    if minimum <= account.minimum or minimum - account.minimum + headroom <= self._free():
-                        return self._set(account, minimum, account.extra)
-                    account.awaited = minimum - account.minimum
-                    self._set(account, account.minimum, account.extra)
-                if not self._reclaim():
-                    if time.monotonic() > deadline:
-                        break
-                    time.sleep(_POLL_SECONDS)
+            while not self.hold(account, minimum, account.extra, newcomer):
+                if minimum + account.extra > self.limit or time.monotonic() > deadline:
+                    raise LimitError(f"{what} needs at least {mebibytes(minimum)}, {self._why_not(account, minimum)}.")
+                account.awaited = minimum - account.minimum
+                self.assign(account, account.minimum, account.extra)  # so that others work out their shares again
+                time.sleep(_POLL_SECONDS)
         finally:
             account.awaited = 0
-        taken = self.used - account.minimum
-        if minimum > self.limit:
-            problem = f"is {mebibytes(self.limit)}. Use a smaller batch"
-        else:
-            problem = f"of {mebibytes(self.limit)} has {mebibytes(taken)} in use. Close loaders, add a worker"
-        raise LimitError(
-            f"{what} needs at least {mebibytes(minimum)}, and the worker's budget {problem}, or raise {self.flag}."
-        )
 
-    def hold(self, account: Account, minimum: int, extra: int) -> bool:
+    def hold(self, account: Account, minimum: int, extra: int, newcomer: bool = False) -> bool:
         """Change the account if that is possible without waiting, as it always is when both parts shrink."""
-        while True:
+        while minimum + extra <= self.limit:
             with self._lock:
                 more_minimum, more_extra = minimum - account.minimum, extra - account.extra
                 if more_extra > 0 and self._extras + more_extra > self._for_extras(more_minimum):
-                    return False
-                if more_minimum + more_extra <= self._free():
-                    self._set(account, minimum, extra)
+                    break
+                headroom = int((self._minimums - account.minimum) * _HEADROOM) if newcomer and more_minimum > 0 else 0
+                if more_minimum + more_extra + headroom <= self._free():
+                    self.assign(account, minimum, extra)
                     return True
-            if not self._reclaim():
-                return False
+            if not any(reclaim() for reclaim in self.reclaimers):
+                break
+        return False
+
+    def assign(self, account: Account, minimum: int, extra: int) -> None:
+        """Without any check, so the account's total must not grow."""
+        with self._lock:
+            self._accounts.add(account)
+            self._minimums += minimum - account.minimum
+            self._extras += extra - account.extra
+            account.minimum, account.extra = minimum, extra
+            self.revision += 1
 
     def fair_extra(self, account: Account, wanted: int) -> int:
         """The most extra that the account should have now. Modest demands are met, and the rest share equally."""
@@ -117,7 +119,7 @@ class Budget:
 
     def close(self, account: Account) -> None:
         with self._lock:
-            self._set(account, 0, 0)
+            self.assign(account, 0, 0)
             self._accounts.discard(account)
 
     def lend(self, nbytes: int, allocate: Callable[[int], Block]) -> Block | None:
@@ -134,13 +136,6 @@ class Budget:
         weakref.finalize(made, self._returned.append, nbytes).atexit = False
         return made
 
-    def _set(self, account: Account, minimum: int, extra: int) -> None:
-        self._accounts.add(account)
-        self._minimums += minimum - account.minimum
-        self._extras += extra - account.extra
-        account.minimum, account.extra = minimum, extra
-        self.revision += 1
-
     def _free(self) -> int:
         while self._returned:
             self._lent -= self._returned.pop()
@@ -150,5 +145,10 @@ class Budget:
         awaited = sum(account.awaited for account in self._accounts)
         return max(0, self.limit - self._minimums - more_minimum - awaited) // 2
 
-    def _reclaim(self) -> bool:
-        return any(reclaim() for reclaim in self.reclaimers)
+    def _why_not(self, account: Account, minimum: int) -> str:
+        limit, taken = mebibytes(self.limit), mebibytes(self.used - account.minimum)
+        if minimum > self.limit:
+            problem = f"is {limit}. Use a smaller batch"
+        else:
+            problem = f"of {limit} has {taken} in use. Close loaders, add a worker"
+        return f"and the worker's budget {problem}, or raise {self.flag}"

@@ -17,14 +17,16 @@ from feedline._core.settings import DEFAULT_DEPTH, MAX_BATCH_SIZE, QueueDepth, c
 from feedline.errors import ArgumentError, FeedlineError, LimitError
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.compile.dataset import sample_count
-from feedline_server.engine.compile.program import BadSampleError, Computed, Program
-from feedline_server.engine.prefetch import Job
+from feedline_server.engine.compile.program import BadSampleError, Program
+from feedline_server.engine.job import Job
+from feedline_server.engine.prefetch import Prefetcher
 from feedline_server.engine.skipping import NoStandInError
 from feedline_server.graph.context import Skipped
-from feedline_server.worker.memory.cost import SPARE_SLOTS, CostModel
-from feedline_server.worker.rpc.producer import Producer
+from feedline_server.worker.admission import SPARE_SLOTS, LoaderAdmission
+from feedline_server.worker.memory.cost import row_bytes
+from feedline_server.worker.rpc.fetch_job import FetchJob, Stream
 from feedline_server.worker.state import WorkerState
-from feedline_server.worker.transport.slots import Slot, SlotPool
+from feedline_server.worker.transport.slots import Slot
 
 log = logging.getLogger("feedline.worker")
 
@@ -53,7 +55,7 @@ def serve_feed(requests: Iterator[wire.FeedRequest], state: WorkerState) -> Gene
                 "Use client.runner."
             )
         member = stack.enter_context(state.sharing.joining((program, on_error)))
-        depth = queue_depth(program.graph.document.depth, engine.gpu is not None, engine.burst)
+        depth = queue_depth(program.graph.document.depth, engine.gpu is not None, state.burst)
         with contextlib.ExitStack() as probes:
             yield wire.FeedResponse(
                 opened=wire.Opened(
@@ -66,11 +68,10 @@ def serve_feed(requests: Iterator[wire.FeedRequest], state: WorkerState) -> Gene
             )
             if (second := _expect("start", requests)) is None:
                 return
-        transport = transports.get(second.start.transport)
-        slots = SlotPool(depth.gpu_size + SPARE_SLOTS, transport, engine.burst)
-        cost_model = CostModel(depth, engine.gpu is not None, transport)
-        with contextlib.closing(Producer(state, program, member, cost_model, slots, on_error)) as producer:
-            yield from _Delivery(first.open.pipeline, producer, program, cost_model, slots).answers(requests)
+        admission = LoaderAdmission(state, depth, transports.get(second.start.transport))
+        prefetcher = stack.enter_context(contextlib.closing(Prefetcher(engine, admission)))
+        stream = Stream(state, program, row_bytes(program), on_error, member, admission, prefetcher)
+        yield from _Delivery(first.open.pipeline, stream).answers(requests)
 
 
 def parser_of(kind: type[_Message]) -> Callable[[bytes], _Message]:
@@ -107,22 +108,21 @@ def _described(request: wire.FeedRequest) -> str:
 
 
 class _Delivery:
-    def __init__(
-        self, pipeline: str, producer: Producer, program: Program, cost_model: CostModel, slots: SlotPool
-    ) -> None:
+    def __init__(self, pipeline: str, stream: Stream) -> None:
         self._pipeline = pipeline
-        self._producer = producer
-        self._program = program
-        self._slots = slots
-        self._depth = cost_model.depth
-        self._on_gpu = cost_model.on_gpu
+        self._stream = stream
+        self._program = stream.program
+        self._admission = stream.admission
         self._delivered_at = 0.0  # or when the first batch was asked for
         self._fault: Exception | None = None
 
     def answers(self, requests: Iterator[wire.FeedRequest]) -> Iterator[wire.FeedResponse]:
         threading.Thread(target=self._follow, args=[requests], name="feedline-requests", daemon=True).start()
-        while answer := self._next_answer():
-            yield answer
+        while job := self._stream.prefetcher.take():
+            answer = None if job.cancelled else self._answer(job)
+            self._stream.prefetcher.finish(job)
+            if answer:
+                yield answer
         if self._fault:
             raise self._fault
 
@@ -133,21 +133,23 @@ class _Delivery:
                     case "fetch":
                         self._fetch(request.fetch)
                     case "release":
-                        self._slots.release(request.release.slot)
+                        self._admission.release(request.release.slot)
                     case "cancel":
-                        self._producer.queue.cancel()
+                        self._admission.cancel()
                     case _:
                         raise ArgumentError(f"{_described(request)} cannot follow 'start' on the stream.")
         except grpc.RpcError:
             pass  # the loader has gone
         except Exception as error:
             self._fault = error
-        self._producer.stop()
+        self._admission.stop()
+        self._admission.cancel()
 
     def _fetch(self, fetch: wire.Fetch) -> None:
         self._delivered_at = self._delivered_at or time.perf_counter()
-        if self._producer.queue.wanted >= self._depth.total:
-            raise LimitError(f"a fetch came without a credit: only {self._depth.total} may be unanswered.")
+        credits = self._admission.depth.total
+        if self._admission.unanswered >= credits:
+            raise LimitError(f"a fetch came without a credit: only {credits} may be unanswered.")
         end = sample_count(self._program.graph) or MAX_COUNTER
         if fetch.start + fetch.count > end or fetch.pad_position >= end or fetch.epoch > MAX_COUNTER:
             raise ArgumentError(f"a fetch names a position or an epoch that does not exist; positions end at {end}.")
@@ -157,35 +159,27 @@ class _Delivery:
             raise ArgumentError(f"the worker does not know suspicion {fetch.suspicion}.")
         pad_position = fetch.pad_position if fetch.padding else 0  # so that equal batches have equal rows
         rows = Rows(fetch.seed, fetch.epoch, fetch.start, fetch.count, fetch.padding, pad_position)
-        self._producer.submit(fetch.ticket, rows, fetch.suspicion)
+        self._admission.add(FetchJob(self._stream, fetch.ticket, rows, fetch.suspicion))
 
-    def _next_answer(self) -> wire.FeedResponse | None:
-        while True:
-            with self._producer.next_job() as job:
-                if job is None:
-                    return None
-                if not (job.cancelled or job.error):
-                    return wire.FeedResponse(batch=self._deliver(job))
-                if job.destination:
-                    self._slots.put_back(job.destination)
-            if (error := job.error) and not job.cancelled:
-                kind, message = encode_error(error)
-                facts = {"pipeline": self._pipeline, "error": kind, "reason": str(error)}
-                unforeseen = None if isinstance(error, FeedlineError) else error
-                log.warning("a batch failed in '%(pipeline)s': %(reason)s", facts, exc_info=unforeseen)
-                failure = wire.Failure(ticket=job.ticket, type=kind, message=message)
-                if isinstance(error, BadSampleError | NoStandInError) and error.mismatch is not None:
-                    failure.mismatches.append(error.mismatch)
-                return wire.FeedResponse(failure=failure)
+    def _answer(self, job: Job[Slot]) -> wire.FeedResponse:
+        error = job.error
+        if error is None:
+            return wire.FeedResponse(batch=self._deliver(job))
+        kind, message = encode_error(error)
+        facts = {"pipeline": self._pipeline, "error": kind, "reason": str(error)}
+        unforeseen = None if isinstance(error, FeedlineError) else error
+        log.warning("a batch failed in '%(pipeline)s': %(reason)s", facts, exc_info=unforeseen)
+        failure = wire.Failure(ticket=job.ticket, type=kind, message=message)
+        if isinstance(error, BadSampleError | NoStandInError) and error.mismatch is not None:
+            failure.mismatches.append(error.mismatch)
+        return wire.FeedResponse(failure=failure)
 
     def _deliver(self, job: Job[Slot]) -> wire.Batch:
         batch, slot = job.batch, job.destination
         assert batch and slot
-        self._slots.deliver(slot)
+        self._admission.deliver(slot)
         previous, self._delivered_at = self._delivered_at, time.perf_counter()
-        # A shared batch's kernels ran, or were waited for, in the host stage; unless it was in the cache by then.
-        early = min(job.host_seconds, batch.kernel_seconds) if isinstance(batch, Computed) else 0.0
-        storage = min(job.host_seconds - early, batch.storage_seconds)
+        storage = min(job.host_seconds, batch.storage_seconds)
         mask = batch.task.mask.copy()
         for skipped in batch.task.skipped:
             mask[skipped.row] = False
@@ -204,13 +198,13 @@ class _Delivery:
             mismatches=[skipped.entry for skipped in batch.task.skipped if skipped.is_mismatch],
             times=wire.StageTimes(
                 storage_seconds=storage,
-                host_seconds=job.host_seconds - early - storage,
+                host_seconds=job.host_seconds - storage,
                 launch_seconds=job.launch_seconds,
-                kernel_seconds=job.kernel_seconds + early,
+                kernel_seconds=job.kernel_seconds,
                 period_seconds=self._delivered_at - previous,
-                host_lanes=self._producer.queue.host_threads,
-                kernel_lanes=self._depth.gpu_size,
-                on_gpu=self._on_gpu,
+                host_lanes=self._admission.host_threads,
+                kernel_lanes=self._admission.depth.gpu_size,
+                on_gpu=self._program.on_gpu,
             ),
         )
 

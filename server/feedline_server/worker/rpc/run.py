@@ -16,10 +16,10 @@ from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import sample_count
 from feedline_server.engine.compile.program import Prepared, Program, task_for
 from feedline_server.engine.fair_share import FairQueue
-from feedline_server.engine.prefetch import explained
+from feedline_server.engine.job import explained
 from feedline_server.graph.context import Task
-from feedline_server.worker.memory.call_buffers import CallBuffers, Needs
-from feedline_server.worker.memory.cost import host_bytes, row_bytes
+from feedline_server.worker.memory.call_buffers import CallBuffers
+from feedline_server.worker.memory.cost import BatchSizes, row_bytes
 from feedline_server.worker.programs.with_inputs import ProgramsWithInputs
 from feedline_server.worker.rpc.feed import MAX_COUNTER
 from feedline_server.worker.rpc.run_inputs import RunInputs
@@ -68,7 +68,7 @@ class _Run:
         self._queue = queue
 
     def reserve(self, buffers: CallBuffers) -> None:
-        buffers.reserve(Needs(self._inputs.nbytes, self._inputs.table_bytes))
+        buffers.reserve(BatchSizes(inputs=self._inputs.nbytes, tables=self._inputs.table_bytes))
 
     def answer(self, chunks: IncomingChunks, buffers: CallBuffers) -> tuple[wire.Batch, list[np.ndarray]]:
         """The batch, and each output's bytes. Its working memory is free again on return."""
@@ -88,23 +88,19 @@ class _Run:
         return answer, [destination[offset:][: output.nbytes] for _, output, offset in batch.places]
 
     def _prepare(self, program: Program, task: Task, buffers: CallBuffers) -> Prepared:
-        engine, inputs, each_row = self._state.engine, self._inputs, row_bytes(program)
-
-        def reserve(claimed: int) -> None:
-            buffers.reserve(Needs(host=inputs.table_bytes + host_bytes(claimed, inputs.rows, each_row)))
-
-        reserve(0)
+        engine, inputs, workspace = self._state.engine, self._inputs, buffers.workspace._replace(queue=self._queue)
+        buffers.reserve(BatchSizes(tables=inputs.table_bytes + inputs.rows * row_bytes(program)))
         self._state.check_batch(program, task, self._suspicion)
-        batch = engine.prepare(program, task, buffers.workspace._replace(queue=self._queue), reserve)
+        batch = engine.prepare(program, task, workspace, lambda claimed: buffers.reserve(BatchSizes(host=claimed)))
         uploads = inputs.nbytes if engine.gpu else 0
-        buffers.reserve(Needs(kernels=batch.kernel_bytes + uploads, outputs=batch.nbytes))
+        buffers.reserve(BatchSizes(kernels=batch.kernel_bytes + uploads, outputs=batch.nbytes))
         return batch
 
     def _compute(self, batch: Prepared, destination: np.ndarray) -> None:
         with contextlib.ExitStack() as stack:
             if launch_limit := self._state.launch_limit:
-                launch_limit.enter(self._queue)
-                stack.callback(launch_limit.leave, self._queue)
+                launch_limit.add(self._queue, wait=True)
+                stack.callback(launch_limit.remove, self._queue)
             with batch.program.naming_samples(batch.task):
                 self._state.engine.start(batch, destination).wait()
 

@@ -5,26 +5,24 @@ version expect each other once they have asked for the same batch, so the ranks 
 not asked for anything yet is expected by all. One that has let a whole cache of batches go by is expected no longer.
 The trainers of a sweep start one after another, so a batch that has to be computed again is kept for the next one.
 
-A shared batch is finished on the host thread that began it. That needs none of its loader's slots, so whoever waits
-for it does not wait for a trainer.
+The first to ask for a shared batch leads: it computes the batch, and the others wait. That needs none of its loader's
+slots, so they do not wait for a trainer.
 """
 
 import collections
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from feedline._core.order import Rows
-from feedline_server.engine.compile.program import Prepared
+from feedline_server.engine.compile.program import Computed, Prepared
 from feedline_server.worker.memory.cost import BatchSizes
 from feedline_server.worker.sharing.batch_cache import BatchCache, Entry, Key
 
 _REMEMBERED_FOR_EACH_MEMBER = 512
-
-# Runs a batch's host stage. It is told whether the kernels will follow on the same thread.
-Prepare = Callable[[bool], tuple[Prepared, BatchSizes]]
 
 
 @dataclass(eq=False)
@@ -34,6 +32,14 @@ class Member:
     group: "_Group"
     peers: set["Member"] = field(default_factory=set)
     passed_bytes: int = 0  # stored for it since it last asked for a batch that another had
+
+
+class Lead(NamedTuple):
+    """The duty to compute a batch for others. It ends with `Sharing.compute` or `Sharing.end`."""
+
+    key: Key
+    expected: list[Member]
+    entry: Future[Entry | None]
 
 
 class _Group:
@@ -64,7 +70,7 @@ class Sharing:
         self.computed = self.hits = 0
         self._cache = cache
         self._groups: dict[Hashable, _Group] = {}
-        self._in_flight: dict[Key, Future[Entry | None]] = {}
+        self._leads: dict[Key, Lead] = {}
         self._lock = threading.Lock()
 
     @property
@@ -93,38 +99,37 @@ class Sharing:
             if was_last:
                 self._cache.drop_group(group)
 
-    def obtain(self, member: Member, rows: Rows, prepare: Prepare) -> Entry | Prepared:
-        """The batch, finished in the cache or else prepared for this member alone."""
+    def find(self, member: Member, rows: Rows) -> Entry | Lead | None:
+        """The finished batch, or the lead in computing it, or None if the member is to compute it for itself."""
         key = member.group, rows
         with self._lock:
-            later = [each for each in member.group.note(member, rows) if each.passed_bytes < self._cache.capacity]
-            entry, flight = self._cache.get(key), self._in_flight.get(key)
-            if leads := bool(later) and not (entry or flight):
-                self._in_flight[key] = Future()
-        if leads:
-            return self._lead(key, prepare, later)
+            expected = [each for each in member.group.note(member, rows) if each.passed_bytes < self._cache.capacity]
+            entry, lead = self._cache.get(key), self._leads.get(key)
+            if expected and not (entry or lead):
+                self._leads[key] = Lead(key, expected, Future())
+                return self._leads[key]
         # After a failure each tries for itself, since the cause may lie with the loader that led.
-        if entry := entry or (flight.result() if flight else None):
+        if entry := entry or (lead.entry.result() if lead else None):
             with self._lock:
                 self.hits += 1
                 member.passed_bytes = 0
-            return entry
-        return self._prepared(prepare, False)[0]
+        return entry
 
-    def _lead(self, key: Key, prepare: Prepare, later: list[Member]) -> Entry | Prepared:
+    def compute(self, lead: Lead, sizes: BatchSizes, batch: Prepared) -> Prepared | Computed:
+        """The batch, finished in the cache, or as it was if that has no room."""
         entry = None
         try:
-            batch, sizes = self._prepared(prepare, True)
-            entry = self._cache.compute(key, batch, sizes)
-            return entry or batch
+            entry = self._cache.compute(lead.key, batch, sizes)
+            return entry.batch if entry else batch
         finally:
-            with self._lock:
-                for each in later:
-                    each.passed_bytes += entry.batch.block.nbytes if entry else 0
-                self._in_flight.pop(key).set_result(entry)
+            self.end(lead, entry)
 
-    def _prepared(self, prepare: Prepare, shared: bool) -> tuple[Prepared, BatchSizes]:
-        prepared = prepare(shared)
+    def end(self, lead: Lead, entry: Entry | None = None) -> None:
+        with self._lock:
+            for each in lead.expected:
+                each.passed_bytes += entry.batch.block.nbytes if entry else 0
+            self._leads.pop(lead.key).entry.set_result(entry)
+
+    def count_computed(self) -> None:
         with self._lock:
             self.computed += 1
-        return prepared

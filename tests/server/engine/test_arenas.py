@@ -1,22 +1,16 @@
-"""Arenas, and the slots that bursts wait for."""
+"""The arenas that a batch's working memory comes from."""
 
 import collections
-import concurrent.futures
 import gc
 import itertools
 import weakref
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import feedline
 from feedline import fn
-from feedline._core.settings import QueueDepth
 from feedline_server.engine.memory.arenas import Arena, Arenas, Block, host_block
-from feedline_server.worker.rpc.feed import SPARE_SLOTS, queue_depth
-from feedline_server.worker.transport import slots
-from feedline_server.worker.transport.base import Segment
 from tests.emulation import emulated_gpu, memory
 from tests.harness.service import eventually
 
@@ -60,54 +54,6 @@ def test_a_gpus_memory_is_used_again_and_goes_with_its_pipeline(tmp_path, monkey
         assert 0 < len(made) < 30
         del pipeline
         eventually(lambda: gc.collect() is not None and not (memory.on_device | memory.pinned).keys() & made)
-
-
-@pytest.fixture
-def threads():
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        yield pool
-
-
-def slots_for(burst):
-    count = queue_depth(QueueDepth(1, 1), False, burst).gpu_size + SPARE_SLOTS
-    transport = SimpleNamespace(allocate=lambda size: Segment(size, 0, b"", None))
-    return count, slots.SlotPool(count, transport, burst)
-
-
-@pytest.mark.parametrize("burst", [1, 2, 5])
-def test_a_burst_starts_when_its_slots_are_free_and_the_loader_still_has_a_batch(monkeypatch, threads, burst):
-    monkeypatch.setattr(slots, "_MOST_SECONDS_FOR_A_BURST", None)
-    (count, pool), held = slots_for(burst), collections.deque()
-
-    def produce(batches):
-        for _ in range(batches):
-            pool.deliver(slot := pool.acquire(1))
-            held.append(slot.number)
-
-    produce(count)
-    try:
-        for _ in range(3):
-            next_burst = threads.submit(produce, burst)
-            for released in range(burst):
-                concurrent.futures.wait([next_burst], 0.02)
-                assert len(held) == count - released > SPARE_SLOTS
-                pool.release(held.popleft())
-            next_burst.result(60)
-    finally:
-        pool.stop()
-
-
-def test_a_loader_that_keeps_up_is_not_made_to_wait_for_a_burst(monkeypatch, threads):
-    monkeypatch.setattr(slots, "_MOST_SECONDS_FOR_A_BURST", None)
-    count, pool = slots_for(4)
-    in_kernels = [pool.acquire(1) for _ in range(count)]
-    for slot in in_kernels[: SPARE_SLOTS + 1]:
-        pool.deliver(slot)
-    pool.release(in_kernels[0].number)
-    try:
-        assert threads.submit(pool.acquire, 1).result(60) is in_kernels[0]
-    finally:
-        pool.stop()
 
 
 def test_an_arena_that_dies_in_a_cycle_gives_back_a_block_that_is_not_freed():
