@@ -9,7 +9,7 @@ from pathlib import Path
 from cuda.bindings import nvrtc
 
 from tests.emulation import runtime
-from tests.gxx import shared_library
+from tests.gxx import precompiled, shared_library
 
 HEADER = Path(__file__).with_name("cuda.hpp")
 # What CuPy 14 adds to a RawKernel's options, besides the architecture and its folders of headers.
@@ -30,6 +30,8 @@ CHECKED = (
     "--param=tsan-instrument-func-entry-exit=0",
 )
 UNCHECKED = ("-fsanitize=alignment",)
+# The C++ library is most of a link's time, and no kernel uses it.
+LIBRARIES = ("-nodefaultlibs", "-lm", "-lc", "-lgcc")
 
 
 class KernelFaultError(RuntimeError):
@@ -57,12 +59,14 @@ def compile_for_gpu(source, options, architecture="sm_90"):
 class HostKernel:
     """`options` are for NVRTC, which must accept the kernel too. `flags` and `link` are for g++."""
 
-    def __init__(self, source, name, options, architecture="sm_90", flags=CHECKED, link=()):
+    def __init__(self, source, name, options, architecture="sm_90", flags=CHECKED, link=LIBRARIES):
         # NVRTC's options are in the text so that they count in the cache's key.
         text = f"// {options} {CUPY_OPTIONS} {architecture}\n{HEADER.read_text()}{source}\nEMULATION_EXPORT({name})"
         self._name, self._text = name, re.sub(r"^#line .*", "", text, flags=re.M)
+        flags = (*GXX, *flags)
+        flags += precompiled("#include <math.h>\n", flags)  # parsing that takes longer than most kernels do
         self._path = shared_library(
-            self._text, (*GXX, *flags), (*link, runtime.path()), lambda: compile_for_gpu(source, options, architecture)
+            self._text, flags, (*link, runtime.path()), lambda: compile_for_gpu(source, options, architecture)
         )
         self._record = (ctypes.c_char_p * 2).in_dll(ctypes.CDLL(self._path), "emulated_kernel")
 
