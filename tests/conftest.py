@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 pytest.register_assert_rewrite("tests.support", "tests.harness.service")
-pytest_plugins = ["tests.harness.fixtures"]
+pytest_plugins = ["tests.harness.fixtures", "tests.scheduling"]
 
 from feedline_server.engine.self_test import choose_gpu  # noqa: E402
 from tests.emulation import emulated_gpu  # noqa: E402
