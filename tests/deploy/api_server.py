@@ -12,7 +12,7 @@ import yaml
 from tests.deploy.manifests import helm, output_of
 from tests.deploy.tools import tool
 from tests.harness.certificates import Authority
-from tests.harness.proxy import free_port
+from tests.harness.ports import free_port
 from tests.harness.service import Daemon, eventually
 
 

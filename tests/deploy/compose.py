@@ -13,7 +13,7 @@ import subprocess
 
 from tests.deploy.containers import Container, run
 from tests.deploy.tools import tool
-from tests.harness.proxy import free_port
+from tests.harness.ports import free_port
 from tests.harness.service import eventually
 from tests.support import ROOT
 

@@ -20,7 +20,8 @@ import httpx
 
 from tests.deploy import manifests
 from tests.deploy.manifests import NAMESPACE, contents_of, of_kind, pod_spec, port_number
-from tests.harness.proxy import Proxy, free_port
+from tests.harness.ports import free_port
+from tests.harness.proxy import Proxy
 from tests.harness.service import EMULATED, FEEDLINE, eventually
 from tests.support import ROOT
 

@@ -8,7 +8,7 @@ import yaml
 
 from tests.deploy.tools import tool
 from tests.harness.monitoring import monitor_of, scrape, training
-from tests.harness.proxy import free_port
+from tests.harness.ports import free_port
 from tests.harness.service import Daemon, Service, eventually
 from tests.support import ROOT, recipe
 

@@ -5,11 +5,6 @@ import socket
 import threading
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 class Proxy:
     def __init__(self):
         self._listener = socket.create_server(("127.0.0.1", 0))

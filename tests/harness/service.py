@@ -17,7 +17,8 @@ import psutil
 import feedline
 from tests import emulation
 from tests.harness.forking import ForkedProcess, can_fork
-from tests.harness.proxy import Proxy, free_port
+from tests.harness.ports import free_port
+from tests.harness.proxy import Proxy
 from tests.support import ROOT
 
 FEEDLINE = [sys.executable, "-m", "feedline_server"]
@@ -31,10 +32,11 @@ _UNCAUGHT = re.compile(
 
 def eventually(condition, seconds=60):
     """Wait for a state. The limit only stops a broken test from hanging."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < seconds, "the condition never came true"
+        time.sleep(0.02 if waited < 0.5 else 0.1)  # a look often costs a request
     return result
 
 
@@ -120,7 +122,7 @@ class Service(contextlib.ExitStack):
         self.start_control()
 
     def start_control(self, port=0):
-        arguments = ["--port", port, "--state-dir", self.folder, *self._control_arguments]
+        arguments = ["--port", port or free_port(), "--state-dir", self.folder, *self._control_arguments]
         self.control = self.enter_context(Daemon("control", *arguments, env=self._env, fresh=self._fresh))
         self.url, self.port = self.control.wait_for(r"serving at (\S+:(\d+));").groups()
         self.client = feedline.connect(self.url, **self._credentials)

@@ -23,7 +23,8 @@ _starting = threading.Lock()
 
 
 def can_fork(command, environment):
-    changed = {name for name, _ in environment.items() ^ _SERVERS_ENVIRONMENT.items()} - {"PYTHONPATH"}
+    changed = {name for name, _ in environment.items() ^ _SERVERS_ENVIRONMENT.items()}
+    changed -= {"PYTHONDONTWRITEBYTECODE", "PYTHONPATH"}
     is_python = command[:2] in ([sys.executable, "-m"], [sys.executable, "-c"])
     return is_python and not any(name.startswith(_READ_AT_START) for name in changed)
 

@@ -68,9 +68,10 @@ def fork_and_report(to_the_test, log):
 
 
 def run(arguments, environment):
-    """Do what the interpreter does with `-m` or `-c`, and with PYTHONPATH."""
+    """Do what the interpreter does with `-m` or `-c`, and with two of its variables."""
     os.environ.clear()
     os.environ.update(environment)
+    sys.dont_write_bytecode = bool(environment.get("PYTHONDONTWRITEBYTECODE"))
     folders = [each for each in environment.get("PYTHONPATH", "").split(os.pathsep) if each and each not in sys.path]
     sys.path[:0] = [os.getcwd(), *folders]
     if any(Path(folder, "sitecustomize.py").exists() for folder in folders):

@@ -15,7 +15,7 @@ from feedline.v1 import worker_pb2 as wire
 from feedline.v1.worker_pb2_grpc import WorkerServiceStub
 from tests.harness.locked import GRAPH, READ_TOKEN, TOKEN, WRONG_TOKEN, Locked, read
 from tests.harness.monitoring import add_slow_worker, monitor_of, scrape, training, value
-from tests.harness.proxy import free_port
+from tests.harness.ports import free_port
 from tests.harness.service import Daemon, Service, eventually
 from tests.support import recipe
 
