@@ -10,10 +10,10 @@ from feedline._core.order import Schedule, Sharding
 from feedline.errors import ArgumentError, NotFoundError, StateError
 from feedline_server.control.fleet import Fleet
 from feedline_server.control.preview.depiction import Depiction, depict
-from feedline_server.control.preview.fetching import Fetcher, Order, Sample
 from feedline_server.control.preview.labels import class_name
 from feedline_server.control.preview.lettering import as_unicode
 from feedline_server.control.preview.lineage import trace_outputs
+from feedline_server.control.preview.samples import Fetcher, Order, Sample
 from feedline_server.control.preview.sheet import Sheet, Tile, draw_sheet
 from feedline_server.control.registry import Registry
 from feedline_server.control.samples import SampleDirectory

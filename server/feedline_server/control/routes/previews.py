@@ -12,8 +12,8 @@ from feedline._client import PREVIEW_SECONDS
 from feedline._core.deadline import Deadline
 from feedline.errors import UnavailableError
 from feedline_server.control.fleet import Fleet
-from feedline_server.control.preview.fetching import too_late
 from feedline_server.control.preview.previewer import Preview, Previewer, Wanted
+from feedline_server.control.preview.samples import too_late
 from feedline_server.control.registry import Registry
 from feedline_server.control.routes.pipelines import Name, Version, sample_directory
 from feedline_server.control.routes.responses import Json

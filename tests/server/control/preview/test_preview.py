@@ -15,8 +15,8 @@ import feedline
 from feedline import fn, pipeline_def
 from feedline._core.deadline import Deadline
 from feedline.auto_aug import mixing
-from feedline_server.control.preview.fetching import Fetcher
 from feedline_server.control.preview.previewer import Wanted, _order
+from feedline_server.control.preview.samples import Fetcher
 from feedline_server.net.access import Access
 from tests.harness.certificates import variables
 from tests.harness.locked import GRAPH, READ_TOKEN, TOKEN, Locked
