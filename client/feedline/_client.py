@@ -13,7 +13,6 @@ from feedline._arrays.batch import Batch
 from feedline._core.schema import brief, check_value
 from feedline._core.settings import check_pipeline_name
 from feedline._fetch.bad_samples import BadSample
-from feedline._fetch.fetcher import Fetcher
 from feedline._fetch.options import LoaderOptions
 from feedline._graph.user_code import require_same_code
 from feedline._loader.check import check_samples
@@ -221,9 +220,8 @@ class Client:
             progress: Called with how many samples have been checked, and how many there are.
         """
         rank = self._rank(name, version, rank=0, world_size=1, workers=workers, helper=False)
-        share, fetcher = rank.join(), Fetcher(self._control, rank.options, lists_bad_samples=True)
-        fetcher.open(share)
-        return check_samples(fetcher, share, progress or (lambda done, total: None))
+        share = rank.join()
+        return check_samples(rank.fetcher("check").open(share), share, progress or (lambda done, total: None))
 
     def describe(self, name: str, version: str | None = None) -> dict[str, Any]:
         """The description of a pipeline's newest version, or of the one given."""

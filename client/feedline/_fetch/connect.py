@@ -26,7 +26,6 @@ from feedline._fetch.reporter import Reporter
 from feedline._fetch.stream import WorkerStream
 from feedline._fetch.worker_watcher import LEFT_OUT, WorkerWatcher
 from feedline._service.readiness import POLL_SECONDS
-from feedline._service.rest import ControlPlane
 from feedline._service.worker_list import Directory
 from feedline._service.worker_ranking import MOST_BY_DEFAULT, Preference, Worker, job_number, kind_to_use
 from feedline._transport.selection import TransportSelector
@@ -44,17 +43,18 @@ _OF_ONE_WORKER = UnavailableError, TransportError, LimitError, AccessError, NotF
 class Connector:
     def __init__(
         self,
-        control: ControlPlane,
+        directory: Directory,
+        transports: TransportSelector,
         options: LoaderOptions,
         framework: Framework,
         on_error: wire.OnError,
         reporter: Reporter,
     ) -> None:
         self._reporter = reporter
-        self._directory = Directory(control)
+        self._directory = directory
         self._framework = framework
         self._options = options
-        self._transports = TransportSelector(options.transport, options.helper, framework, options.timeout)
+        self._transports = transports
         self._on_error = on_error
         self._kind: str | None = None
         self._delivered = collections.Counter[str]()

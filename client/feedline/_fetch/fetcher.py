@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -25,9 +25,11 @@ from feedline._fetch.pool import WorkerPool
 from feedline._fetch.reporter import Reporter
 from feedline._fetch.stats import LoaderStats
 from feedline._service.readiness import POLL_SECONDS
-from feedline._service.rest import ControlPlane
+from feedline._service.worker_list import Directory
 from feedline._transport.connection import Arrival
+from feedline._transport.grpc import GrpcOnDemand
 from feedline._transport.helper_link import HelperError
+from feedline._transport.selection import TransportSelector
 from feedline.errors import DataError, StateError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 
@@ -46,34 +48,41 @@ class Share:
 class Fetcher:
     """For one thread at a time. One that is dropped without `close` still ends its streams.
 
-    With `lists_bad_samples`, positions are indices into the data set, and batches have no outputs.
+    For a "check", positions are indices into the data set, and batches have no outputs. For a "preview", batches stay
+    on the worker, to be read in parts. Both take them with `borrow`.
     """
 
-    def __init__(self, control: ControlPlane, options: LoaderOptions, lists_bad_samples: bool = False) -> None:
+    def __init__(
+        self, directory: Directory, options: LoaderOptions, purpose: Literal["train", "check", "preview"] = "train"
+    ) -> None:
         on_error = wire.ON_ERROR_SKIP if options.on_error == "skip" else wire.ON_ERROR_UNSPECIFIED
-        on_error = wire.ON_ERROR_LIST if lists_bad_samples else on_error
+        on_error = wire.ON_ERROR_LIST if purpose == "check" else on_error
+        transport = GrpcOnDemand() if purpose == "preview" else options.transport
         self.skips = Skips(options.max_bad_share)
         self.is_closed = False
-        self._options = options
+        self._options, self._purpose = options, purpose
         self._framework = framework_for(options.framework, options.device)
         self._stats, self._reporter = LoaderStats(), Reporter()
-        self._connector = Connector(control, options, self._framework, on_error, self._reporter)
+        transports = TransportSelector(transport, options.helper, self._framework, options.timeout)
+        self._connector = Connector(directory, transports, options, self._framework, on_error, self._reporter)
         self._pid = os.getpid()
         self._hang_up: weakref.finalize | None = None
 
-    def open(self, share: Share) -> None:
+    def open(self, share: Share) -> Self:
         """Connect to workers, in place of any so far. After an error, nothing has changed."""
         names = [output["name"] for output in share.description["outputs"]]
         ragged = ragged_positions(self._options.ragged, names)
         self._connect(share, Deadline(self._options.timeout))
-        self._reporter.introduce(share.schedule.rank, share.schedule.world_size, share.schedule.batch_size)
+        if self._purpose != "preview":
+            self._reporter.introduce(share.schedule.rank, share.schedule.world_size, share.schedule.batch_size)
         self._share, self._names, self._ragged = share, names, ragged
+        return self
 
     def fetch(self, upcoming: Iterator[Rows], step: int = 0, on_host: Collection[int] = ()) -> Batch:
         """The first of `upcoming`, with those after it on their way. The outputs in `on_host` stay off a GPU."""
         asked_at, fill = time.perf_counter(), self._pool.fill
         window = self._window(upcoming)
-        arrival, ownership = self._receive(window)
+        arrival, ownership = self._receive(window, Deadline(self._options.timeout))
         try:
             spans = spans_of(arrival.batch, self._names, self._ragged, on_host)
             self.skips.admit(arrival.batch, self._share.schedule.samples)
@@ -91,10 +100,10 @@ class Fetcher:
         return Batch(outputs, self._names, indices, mask, window[0].epoch, step, self._framework.name)
 
     @contextlib.contextmanager
-    def borrow(self, upcoming: Iterator[Rows]) -> Iterator[Arrival]:
+    def borrow(self, upcoming: Iterator[Rows], deadline: Deadline | None = None) -> Iterator[Arrival]:
         """Like `fetch`, but the batch stays as it has arrived, and its slot goes back when the block ends."""
         window = self._window(upcoming)
-        arrival, _ = self._receive(window)
+        arrival, _ = self._receive(window, deadline or Deadline(self._options.timeout))
         try:
             yield arrival
         finally:
@@ -126,9 +135,9 @@ class Fetcher:
         self.require_usable()
         return list(itertools.islice(upcoming, self._pool.horizon + 1))
 
-    def _receive(self, window: list[Rows]) -> tuple[Arrival, Ownership]:
-        """Whenever the last stream is lost, find workers anew, until the timeout."""
-        deadline, losses = Deadline(self._options.timeout), 0
+    def _receive(self, window: list[Rows], deadline: Deadline) -> tuple[Arrival, Ownership]:
+        """Whenever the last stream is lost, find workers anew, until the deadline."""
+        losses = 0
         while True:
             if self._connector.outdated(self._pool):
                 self._connect(self._share, deadline, after_loss=self._pool.broken)

@@ -17,7 +17,7 @@ class Reporter:
     def __init__(self) -> None:
         host = socket.gethostname().encode(errors="replace").decode()
         self._who = wire.Report(loader=secrets.token_hex(6), host=host)
-        self.latest = self._who
+        self.latest: wire.Report | None = None  # workers list no loader that has not introduced itself
         self._stats = LoaderStats()
         self._since: float | None = None
         self._filled = 0.0

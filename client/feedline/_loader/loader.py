@@ -10,7 +10,7 @@ from feedline._arrays.batch import Batch
 from feedline._core.order import Place
 from feedline._core.warning import warn_once
 from feedline._fetch.bad_samples import BadSample
-from feedline._fetch.fetcher import Fetcher, Share
+from feedline._fetch.fetcher import Share
 from feedline._loader.position import Loop, Position
 from feedline._loader.progress import Progress
 from feedline._loader.rank import Rank
@@ -43,7 +43,7 @@ class Loader:
     def __init__(self, rank: Rank) -> None:
         self.name = rank.name
         self._rank = rank
-        self._fetcher = Fetcher(rank.control, rank.options)
+        self._fetcher = rank.fetcher()
         self._position = Position()
         self._progress = Progress(f"'{self.name}'")
         self._lock = threading.RLock()

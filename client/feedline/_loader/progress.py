@@ -33,6 +33,12 @@ class Progress:
         self._steps_left = 0  # in its epoch
         self._count_from(Place(0, 0))
 
+    def _count_from(self, place: Place) -> None:
+        self._since = place
+        self._unfinished = place  # what follows the last epoch that was finished
+        self._finished = 0
+        self._is_certain = True
+
     def note(self, schedule: Schedule, start: Place, step: int, is_chosen: bool) -> list[Report]:
         """A loop has its batch number `step`. It `is_chosen` if set_epoch or a checkpoint gave its `start`."""
         whole, steps = schedule.steps(), schedule.steps(start.offset)
@@ -70,9 +76,3 @@ class Progress:
             if self._steps_left <= read_ahead:  # another rank may have left at the same step, and yet finished it
                 self._is_certain = False
         self._start = start
-
-    def _count_from(self, place: Place) -> None:
-        self._since = place
-        self._unfinished = place  # what follows the last epoch that was finished
-        self._finished = 0
-        self._is_certain = True

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from feedline._core.order import Schedule, Sharding
 from feedline._core.settings import is_generated_name
@@ -18,6 +18,7 @@ from feedline._service.local_jobs import LocalJob, join_local_job
 from feedline._service.ranks import group_may_follow, resolve_ranks
 from feedline._service.readiness import Wanted, wait_until_ready
 from feedline._service.rest import ControlPlane
+from feedline._service.worker_list import Directory
 from feedline.errors import NotFoundError, StateError, UnavailableError
 
 log = logging.getLogger("feedline")
@@ -102,11 +103,9 @@ class Rank:
         if self._local_job:
             self._local_job.open.discard(self)
 
-    def open_fetcher(self, share: Share, **changes: Any) -> Fetcher:
-        """`changes` replace options."""
-        fetcher = Fetcher(self.control, replace(self.options, **changes))
-        fetcher.open(share)
-        return fetcher
+    def fetcher(self, purpose: Literal["train", "check"] = "train", **changes: Any) -> Fetcher:
+        """One that is not open yet. `changes` replace options."""
+        return Fetcher(Directory(self.control.url, self.control.credentials), replace(self.options, **changes), purpose)
 
     def _settle(self, share: Share) -> Share:
         """On the version that the job's ranks read."""

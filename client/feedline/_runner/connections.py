@@ -35,7 +35,7 @@ class Connections:
 
     def __init__(self, control: ControlPlane) -> None:
         self.kind: str | None = None
-        self._directory = Directory(control)
+        self._directory = Directory(control.url, control.credentials)
         # Of many processes that each make one call at a time, each starts at its own worker.
         self._place = secrets.randbits(16)
         self._open: dict[str, Connection] = {}

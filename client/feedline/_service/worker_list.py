@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from feedline._service.credentials import Credentials
 from feedline._service.endpoint import Endpoint
 from feedline._service.rest import ControlPlane
 from feedline._service.worker_ranking import Worker
@@ -10,11 +11,11 @@ from feedline._service.worker_ranking import Worker
 class Directory:
     """Any of a loader's threads may use it."""
 
-    def __init__(self, control: ControlPlane) -> None:
-        self.url = control.url
+    def __init__(self, url: str, credentials: Credentials) -> None:
+        self.url = url
         self.left_out: set[str] = set()  # the ids of those that have other files
         self._listed: Sequence[Worker] = []
-        self._credentials = control.credentials
+        self._credentials = credentials
         self._control: ControlPlane | None = None
 
     @property
@@ -25,10 +26,13 @@ class Directory:
         return [worker for worker in listed if worker["id"] not in self.left_out or worker["device"] not in kinds]
 
     def refresh(self, timeout: float) -> Sequence[Worker]:
-        # Not the client's own, whose locks a forked child could find taken by one of the loader's threads.
-        self._control = self._control or ControlPlane(self.url, timeout, self._credentials)
-        self._listed = self._control.json("GET", "/v1/workers", timeout)
+        self._listed = self._list(timeout)
         return self.workers
 
     def endpoint(self, worker: Worker) -> Endpoint:
         return Endpoint(worker["address"], worker.get("tls_name"), self._credentials)
+
+    def _list(self, timeout: float) -> Sequence[Worker]:
+        # Not the client's own, whose locks a forked child could find taken by one of the loader's threads.
+        self._control = self._control or ControlPlane(self.url, timeout, self._credentials)
+        return self._control.json("GET", "/v1/workers", timeout)

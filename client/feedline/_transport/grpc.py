@@ -5,6 +5,7 @@ import concurrent.futures
 import functools
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import grpc
 import numpy as np
@@ -13,6 +14,7 @@ from feedline._arrays.span import aligned_bytes
 from feedline._service.endpoint import Endpoint
 from feedline._transport.base import Handshake, HelperReader, Receiver, Transport
 from feedline._transport.chunks import decode_chunk
+from feedline._transport.link import ending_of
 from feedline._transport.segments import SegmentReceiver
 from feedline.errors import TransportError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
@@ -73,6 +75,34 @@ class ChunkReader(Receiver):
             connection.close()
 
 
+class GrpcOnDemand(Grpc):
+    """A batch stays on the worker. In place of its memory comes a function that fills an array from an offset."""
+
+    def receiver(self, handshake: Handshake, offer: wire.Offer) -> Receiver:
+        return _RangeReader(handshake.endpoint, handshake.timeout)
+
+
+class _RangeReader(Receiver):
+    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
+        self._address = endpoint.address
+        self._connection = _StripeConnection(endpoint, timeout)
+
+    def receive(self, batch: wire.Batch) -> Any:
+        return functools.partial(self._read, batch.segment.secret)
+
+    def cancel(self) -> None:
+        self._connection.cancel()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _read(self, secret: bytes, offset: int, target: np.ndarray) -> None:
+        try:
+            self._connection.read(secret, offset, target)
+        except grpc.RpcError as error:
+            raise ending_of(self._address, error) from None
+
+
 def _finish(stripes: Sequence[concurrent.futures.Future[None]]) -> None:
     concurrent.futures.wait(stripes)  # before any error, for pinned memory must not be freed under them
     for stripe in stripes:
@@ -90,7 +120,7 @@ class _StripeConnection:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "feedline-receive")
 
     def start(self, secret: bytes, offset: int, target: np.ndarray) -> concurrent.futures.Future[None]:
-        return self._thread.submit(self._read, wire.ReadRequest(secret=secret, offset=offset, size=len(target)), target)
+        return self._thread.submit(self.read, secret, offset, target)
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -100,7 +130,8 @@ class _StripeConnection:
         self.cancel()
         self._thread.shutdown()
 
-    def _read(self, request: wire.ReadRequest, target: np.ndarray) -> None:
+    def read(self, secret: bytes, offset: int, target: np.ndarray) -> None:
+        request = wire.ReadRequest(secret=secret, offset=offset, size=len(target))
         try:
             for message in self._call(request, timeout=self._timeout, metadata=self._metadata):
                 data = decode_chunk(message)

@@ -27,9 +27,10 @@ def open_plain(endpoint: Endpoint, request: wire.Open, seconds: float) -> Connec
 class TransportSelector:
     """The arguments are the loader's. After `follow_trainer`, any thread may call `open`."""
 
-    def __init__(self, transport: str, helper: bool | None, framework: Framework, timeout: float) -> None:
+    def __init__(self, transport: str | Transport, helper: bool | None, framework: Framework, timeout: float) -> None:
         self._named = transport != "auto"
-        self._asked = [TRANSPORTS[transport]] if self._named else list(TRANSPORTS.values())
+        named = TRANSPORTS.get(transport) if isinstance(transport, str) else transport
+        self._asked = [named] if named else list(TRANSPORTS.values())
         self._helper = helper
         self._framework = framework
         self._timeout = timeout

@@ -25,7 +25,7 @@ class ServiceFeed(Feed):
     ) -> None:
         self._rank = origin.rank(last_batch="pad", framework=framework.name, device=device, **options)
         self._share = share = self._rank.join()
-        self._fetcher = self._rank.open_fetcher(share)
+        self._fetcher = self._rank.fetcher().open(share)
         self._framework, self._on_host = framework, on_host
         self.schedule = share.schedule
         self.batch_size, self.outputs = share.schedule.batch_size, len(share.description["outputs"])

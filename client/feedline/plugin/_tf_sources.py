@@ -6,7 +6,6 @@ run alone, and their finalizers give everything back when it is dropped.
 
 import abc
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,13 +75,13 @@ class _ServiceSource(Source):
         self._rank = origin.rank(**options)
         self._share = share = self._rank.join()
         # What cannot work fails here, with its own type of error rather than TensorFlow's.
-        self._rank.open_fetcher(share).close()
+        self._rank.fetcher().open(share).close()
         settings = {"seed": share.seed, "batch_size": share.schedule.batch_size}
         super().__init__(share.description, {**origin.graph, **settings})
 
     def open(self, order: RowIterator) -> Iterator[Part]:
-        share = replace(self._share, schedule=order.schedule)
-        return _ServiceCursor(self._rank.open_fetcher(share, ragged=outputs_of_varying_shape(share.description)), order)
+        fetcher = self._rank.fetcher(ragged=outputs_of_varying_shape(self._share.description))
+        return _ServiceCursor(fetcher.open(self._share), order)
 
     def report(self, reports: list[Report]) -> None:
         self._rank.report(self._share, reports)

@@ -86,7 +86,7 @@ class BaseIterator:
         self._unread_ends: set[int] = set()  # feeds whose source may not have reported the last epoch's end yet
         self._step = 0
         self._ended = self._closed = False
-        self._turn = threading.RLock()  # for threads that share it
+        self._lock = threading.RLock()  # for threads that share it
         try:
             for position, pipeline in enumerate(pipelines):
                 self._feeds.append(self._open(position, pipeline, service, **options))
@@ -123,12 +123,12 @@ class BaseIterator:
 
     def __next__(self) -> Any:
         # With auto_reset only one of several threads would see the epoch end, and the others read on into the next.
-        if not self._turn.acquire(blocking=not self._auto_reset):
+        if not self._lock.acquire(blocking=not self._auto_reset):
             raise StateError("two threads are reading from one iterator, which they can share only without auto_reset.")
         try:
             return self._next_step()
         finally:
-            self._turn.release()
+            self._lock.release()
 
     def _next_step(self) -> Any:
         if self._closed:

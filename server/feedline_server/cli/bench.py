@@ -35,7 +35,8 @@ def bench(
     rank = client._rank(name, None, None, rank=0, world_size=1, **options)
     share = rank.join()
     order = RowIterator(share.schedule, share.seed)
-    with contextlib.closing(rank.open_fetcher(share, ragged=outputs_of_varying_shape(share.description))) as fetcher:
+    fetcher = rank.fetcher(ragged=outputs_of_varying_shape(share.description))
+    with contextlib.closing(fetcher.open(share)):
 
         def step() -> None:
             fetcher.fetch(order.ahead())

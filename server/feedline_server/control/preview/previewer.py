@@ -7,13 +7,14 @@ from typing import Any
 from feedline._core.deadline import Deadline
 from feedline._core.error_codes import decode_error
 from feedline._core.order import Schedule, Sharding
+from feedline._fetch.fetcher import Share
 from feedline.errors import ArgumentError, NotFoundError, StateError
 from feedline_server.control.fleet import Fleet
 from feedline_server.control.preview.depiction import Depiction, depict
 from feedline_server.control.preview.labels import class_name
 from feedline_server.control.preview.lettering import as_unicode
 from feedline_server.control.preview.lineage import trace_outputs
-from feedline_server.control.preview.samples import Fetcher, Order, Sample
+from feedline_server.control.preview.samples import Sample, Selection, map_samples
 from feedline_server.control.preview.sheet import Sheet, Tile, draw_sheet
 from feedline_server.control.registry import Registry
 from feedline_server.control.samples import SampleDirectory
@@ -47,8 +48,7 @@ class Previewer:
     def make(self, wanted: Wanted, deadline: Deadline) -> Preview:
         description = self._registry.describe(wanted.name, wanted.version, with_graph=False)
         _require_samples(description)
-        order, version = _order(description, wanted), description["version"]
-        fetcher = Fetcher(self._fleet.live_workers(), self._access, deadline)
+        selection, version = _select(description, wanted), description["version"]
         if not (graph := self._registry.graph(version)):
             raise NotFoundError(f"pipeline '{wanted.name}' has just been deleted.")
         outputs = trace_outputs(graph, description)
@@ -57,9 +57,9 @@ class Previewer:
             if sample.fault:
                 fault = f"bad sample: {sample.fault}"
                 return Tile(sample.index, None, Depiction(label=fault), fault)
-            return Tile(sample.index, None, depict(outputs, sample, len(order.positions)))
+            return Tile(sample.index, None, depict(outputs, sample, selection.stop - selection.start))
 
-        tiles = fetcher.fetch(order, tile_of)
+        tiles = map_samples(tile_of, selection, self._fleet.live_workers, self._access, deadline)
         if description["samples"] is not None:
             entries = self._directory.look_up(wanted.name, version, ",".join(str(tile.index) for tile in tiles))
             tiles = [_named(tile, entry, description["classes"]) for tile, entry in zip(tiles, entries, strict=True)]
@@ -78,7 +78,7 @@ def _require_samples(description: Mapping[str, Any]) -> None:
         raise StateError(f"pipeline '{name}' is not ready yet: {description['reason']}")
 
 
-def _order(description: Mapping[str, Any], wanted: Wanted) -> Order:
+def _select(description: Mapping[str, Any], wanted: Wanted) -> Selection:
     """The batches are those of a lone trainer, since an operator such as MixUp depends on a sample's neighbours."""
     samples, size = description["samples"], description["batch_size"]
     schedule = Schedule(samples, Sharding(**description["sharding"]), size)
@@ -92,8 +92,7 @@ def _order(description: Mapping[str, Any], wanted: Wanted) -> Order:
         )
     stop = min(wanted.start + wanted.count, end - begin)
     seed = description["seed"] if wanted.seed is None else wanted.seed
-    batches = [schedule.rows(seed, wanted.epoch, offset) for offset in range(wanted.start // size * size, stop, size)]
-    return Order(description, batches, range(begin + wanted.start, begin + stop))
+    return Selection(Share(description, seed, schedule), wanted.epoch, wanted.start, stop)
 
 
 def _named(tile: Tile, entry: Mapping[str, Any], classes: list[str]) -> Tile:

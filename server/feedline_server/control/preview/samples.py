@@ -1,32 +1,28 @@
-"""Gets samples from a worker, on a stream like a loader's.
+"""Gets a preview's samples from a worker.
 
-The worker computes whole batches. A loader's receiver would copy each whole, so here only the tensors that are drawn
-are read, one sample at a time.
+The worker computes whole batches. Only the tensors that are drawn are read from it, one sample at a time.
 """
 
 import contextlib
 import dataclasses
 import itertools
 import math
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import grpc
 import numpy as np
 
 from feedline._arrays.span import Span
 from feedline._arrays.unpack import spans_of
 from feedline._core.deadline import Deadline
-from feedline._core.error_codes import OtherCodeError, decode_error
-from feedline._core.order import Rows
-from feedline._fetch.crash_suspects import CrashSuspects
-from feedline._service.endpoint import Endpoint
-from feedline._service.worker_ranking import Worker, kind_to_use
-from feedline._transport.link import DirectLink, ending_of
-from feedline.errors import AccessError, FeedlineError, LimitError, UnavailableError
-from feedline.v1 import worker_pb2 as wire
-from feedline.v1.worker_pb2_grpc import WorkerServiceStub
+from feedline._core.order import Place, RowIterator
+from feedline._fetch.fetcher import Fetcher, Share
+from feedline._fetch.options import LoaderOptions
+from feedline._service.credentials import Credentials
+from feedline._service.worker_list import Directory
+from feedline._service.worker_ranking import Worker
+from feedline._transport.connection import Arrival
+from feedline.errors import AccessError, LimitError, UnavailableError
 from feedline_server.net.access import Access
 
 T = TypeVar("T")
@@ -34,6 +30,9 @@ T = TypeVar("T")
 _MAX_SAMPLE_BYTES = 128 << 20
 # A batch's descriptor comes in one message, with an index, a mask and the extents of every row.
 _MAX_DESCRIPTOR_BYTES = 16 << 20
+# A worker may have to load the version, but one that cannot be reached should not hold a preview's turn for long.
+_OPEN_SECONDS = 30.0
+_READ_ATTEMPTS = 3
 
 
 class Sample:
@@ -44,11 +43,13 @@ class Sample:
         fault: Why it is a bad sample, if it is one. Its tensors are then a stand-in's.
     """
 
-    def __init__(self, stream: "_Stream", batch: wire.Batch, spans: Sequence[Span], row: int) -> None:
+    def __init__(self, arrival: Arrival, spans: Sequence[Span], row: int) -> None:
+        batch = arrival.batch
         bad = next((bad for bad in batch.bad_samples if bad.row == row), None)
         self.index = bad.index if bad else int(np.frombuffer(batch.indices, "<i8")[row])
         self.fault = bad.reason if bad else None
-        self._stream, self._secret, self._spans, self._row = stream, batch.segment.secret, spans, row
+        self._read_into: Any = arrival.memory  # as GrpcOnDemand gives it
+        self._spans, self._row = spans, row
         self._tensors: dict[int, np.ndarray] = {}
 
     def shape(self, output: int) -> tuple[int, ...]:
@@ -64,80 +65,61 @@ class Sample:
                     f"and a preview draws up to {_MAX_SAMPLE_BYTES >> 20} MiB. Crop or resize it."
                 )
             offset = span.offset + int(span.shapes[: self._row].prod(axis=1).sum()) * span.dtype.itemsize
-            self._tensors[output] = self._stream.read(self._secret, offset, size).view(span.dtype).reshape(shape)
+            memory = np.empty(size, np.uint8)
+            if size:
+                self._read_into(offset, memory)
+            self._tensors[output] = memory.view(span.dtype).reshape(shape)
         return self._tensors[output]
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
-    """The batches to compute, and the positions that are wanted of them."""
+class Selection:
+    """The positions from `start` to `stop`, which count from the beginning of the reader's shard."""
 
-    description: Mapping[str, Any]
-    batches: Sequence[Rows]
-    positions: range
+    share: Share
+    epoch: int
+    start: int
+    stop: int
 
 
-class Fetcher:
-    """Serves one preview, from the worker that has the fewest loaders."""
+class _LiveWorkers(Directory):
+    def __init__(self, live_workers: Callable[[], Sequence[Worker]], credentials: Credentials) -> None:
+        super().__init__("this service", credentials)
+        self._live_workers = live_workers
 
-    def __init__(self, workers: Sequence[Worker], access: Access, deadline: Deadline) -> None:
-        if not workers:
-            raise UnavailableError("no worker is up to compute the samples. Start `feedline worker`.")
-        kind = kind_to_use(workers)
-        self._workers = sorted((each for each in workers if each["device"] == kind), key=lambda each: each["loaders"])
-        self._access = access
-        self._deadline = deadline
-        self._suspects = CrashSuspects()
+    def _list(self, timeout: float) -> Sequence[Worker]:
+        return self._live_workers()
 
-    def fetch(self, order: Order, use: Callable[[Sample], T]) -> list[T]:
-        """What `use` makes of each sample. If a worker is lost, the next is warned that the batch may be why."""
-        _refuse_huge_batches(order)
-        results: list[T] = []
-        failures: list[FeedlineError] = []
-        for worker in self._workers:
-            for trusted in self._authorities():
+
+def map_samples(
+    use: Callable[[Sample], T],
+    selection: Selection,
+    live_workers: Callable[[], Sequence[Worker]],
+    access: Access,
+    deadline: Deadline,
+) -> list[T]:
+    """What `use` makes of each sample."""
+    if not live_workers():
+        raise UnavailableError("no worker is up to compute the samples. Start `feedline worker`.")
+    _refuse_huge_batches(selection.share)
+    results: list[T] = []
+    losses = 0
+    try:
+        with contextlib.closing(_open(selection.share, live_workers, access, deadline)) as fetcher:
+            while selection.start + len(results) < selection.stop:
                 try:
-                    with contextlib.closing(_Stream(self._endpoint(worker, trusted), self._deadline)) as stream:
-                        self._take(stream, order, use, results)
-                    return results
-                except AccessError as error:
-                    # As a 401, it would tell the caller that their own token is wrong.
-                    failures.append(
-                        UnavailableError(f"the control plane cannot call the worker at {worker['address']}: {error}")
-                    )
-                except (UnavailableError, OtherCodeError) as error:
-                    failures.append(error)
-                    break
-            if not self._deadline.left:
-                raise too_late(self._deadline)
-        raise failures[0]
-
-    def _take(self, stream: "_Stream", order: Order, use: Callable[[Sample], T], results: list[T]) -> None:
-        names = [output["name"] for output in order.description["outputs"]]
-        stream.open(order.description["name"], order.description["version"], order.description["digest"])
-        for rows in order.batches:
-            wanted = range(order.positions.start + len(results), min(order.positions.stop, rows.start + rows.count))
-            if not wanted:
-                continue
-            suspicion = self._suspects.level(rows)
-            try:
-                batch = stream.compute(rows, suspicion)
-            except UnavailableError as ending:
-                self._suspects.mark_lost([(rows, suspicion)], ending)
-                raise
-            spans = spans_of(batch, names, ragged=range(len(names)), on_host=())
-            for position in wanted:
-                results.append(use(Sample(stream, batch, spans, position - rows.start)))
-            stream.release(batch)
-
-    def _authorities(self) -> list[str | None]:
-        """Without --ca-cert: this daemon's certificate, which the workers of `serve` share, or the public ones."""
-        access = self._access
-        return [access.tls_cert, None] if access.tls_cert and not access.ca_cert else [access.ca_cert]
-
-    def _endpoint(self, worker: Worker, trusted: str | None) -> Endpoint:
-        shown = dataclasses.replace(self._access.credentials(), ca_cert=trusted, tls_only=bool(self._access.tls_cert))
-        return Endpoint(worker["address"], worker.get("tls_name"), shown)
+                    _use_next_batch(use, selection, fetcher, deadline, results)
+                except UnavailableError:  # the fetcher replaces a lost worker, but not a read that broke off
+                    losses += 1
+                    if losses == _READ_ATTEMPTS or not deadline.left:
+                        raise
+    except AccessError as error:  # as a 401, it would tell the caller that their own token is wrong
+        raise UnavailableError(f"the control plane cannot call the worker: {error}") from None
+    except UnavailableError:
+        if deadline.left:
+            raise
+        raise too_late(deadline) from None
+    return results
 
 
 def too_late(deadline: Deadline) -> UnavailableError:
@@ -147,74 +129,38 @@ def too_late(deadline: Deadline) -> UnavailableError:
     )
 
 
-def _refuse_huge_batches(order: Order) -> None:
-    row_bytes = 9 + 8 * sum(len(output["shape"]) for output in order.description["outputs"])
-    if (rows := order.batches[0].count) * row_bytes > _MAX_DESCRIPTOR_BYTES:
+def _use_next_batch(
+    use: Callable[[Sample], T], selection: Selection, fetcher: Fetcher, deadline: Deadline, results: list[T]
+) -> None:
+    share, size = selection.share, selection.share.schedule.batch_size
+    step, first_row = divmod(selection.start + len(results), size)
+    rows_left = selection.stop - step * size
+    order = RowIterator(share.schedule, share.seed, Place(selection.epoch, step * size))
+    names = [output["name"] for output in share.description["outputs"]]
+    with fetcher.borrow(itertools.islice(order, math.ceil(rows_left / size)), deadline) as arrival:
+        spans = spans_of(arrival.batch, names, ragged=range(len(names)), on_host=())
+        for row in range(first_row, min(size, rows_left)):
+            results.append(use(Sample(arrival, spans, row)))
+
+
+def _open(share: Share, live_workers: Callable[[], Sequence[Worker]], access: Access, deadline: Deadline) -> Fetcher:
+    options = LoaderOptions(on_error="skip", workers=1, helper=False, timeout=min(_OPEN_SECONDS, deadline.left))
+    # Without --ca-cert: this daemon's certificate, which the workers of `serve` share, or the public ones.
+    authorities = [access.tls_cert, None] if access.tls_cert and not access.ca_cert else [access.ca_cert]
+    refusals = []
+    for trusted in authorities:
+        shown = dataclasses.replace(access.credentials(), ca_cert=trusted, tls_only=bool(access.tls_cert))
+        try:
+            return Fetcher(_LiveWorkers(live_workers, shown), options, "preview").open(share)
+        except AccessError as error:
+            refusals.append(str(error))
+    raise AccessError(refusals[0])
+
+
+def _refuse_huge_batches(share: Share) -> None:
+    row_bytes = 9 + 8 * sum(len(output["shape"]) for output in share.description["outputs"])
+    if (rows := share.schedule.rows(share.seed, 0, 0).count) * row_bytes > _MAX_DESCRIPTOR_BYTES:
         raise LimitError(
-            f"a batch of '{order.description['name']}' has {rows:,} samples, and with its outputs a preview takes up "
+            f"a batch of '{share.description['name']}' has {rows:,} samples, and with its outputs a preview takes up "
             f"to {_MAX_DESCRIPTOR_BYTES // row_bytes:,}. Register it with a smaller batch_size."
         )
-
-
-class _Stream:
-    """One batch at a time, until the deadline."""
-
-    def __init__(self, endpoint: Endpoint, deadline: Deadline) -> None:
-        self._endpoint, self._deadline = endpoint, deadline
-        self._channel = endpoint.channel()
-        self._link = DirectLink(endpoint, self._channel.close)  # so a read ends when the link's pings get no answer
-        self._responses = self._link.responses()
-        self._tickets = itertools.count()
-        self._timer = threading.Timer(deadline.left, self._link.close)
-        self._timer.daemon = True
-        self._timer.start()
-
-    def open(self, name: str, version: str, digest: str | None) -> None:
-        grpc_only = wire.TRANSPORT_GRPC
-        wanted = {"pipeline": name, "version": version, "digest": digest}
-        self._send(open=wire.Open(transports=[grpc_only], on_error=wire.ON_ERROR_SKIP, **wanted))
-        self._receive("opened")
-        self._send(start=wire.Start(transport=grpc_only))
-
-    def compute(self, rows: Rows, suspicion: wire.Suspicion) -> wire.Batch:
-        self._send(fetch=wire.Fetch(ticket=next(self._tickets), suspicion=suspicion, **dataclasses.asdict(rows)))
-        return self._receive("batch").batch
-
-    def read(self, secret: bytes, offset: int, size: int) -> np.ndarray:
-        memory, filled = np.empty(size, np.uint8), 0
-        if not size:
-            return memory
-        request = wire.ReadRequest(secret=secret, offset=offset, size=size)
-        with contextlib.suppress(grpc.RpcError, ValueError):  # the second is what a closed channel raises
-            call = WorkerServiceStub(self._channel).Read
-            for chunk in call(request, timeout=self._deadline.left, metadata=self._endpoint.metadata):
-                data = np.frombuffer(chunk.data, np.uint8)
-                memory[filled : filled + len(data)] = data
-                filled += len(data)
-        if filled < size:
-            raise UnavailableError(f"the stream from the worker at {self._endpoint.address} broke off in a batch.")
-        return memory
-
-    def release(self, batch: wire.Batch) -> None:
-        self._send(release=wire.Release(slot=batch.slot))
-
-    def close(self) -> None:
-        self._timer.cancel()
-        self._link.close()
-        self._responses.close()
-        self._channel.close()
-
-    def _send(self, **message: Any) -> None:
-        self._link.outbox.put(wire.FeedRequest(**message))
-
-    def _receive(self, kind: str) -> wire.FeedResponse:
-        try:
-            for response, _ in self._responses:
-                if response.HasField("failure"):
-                    raise decode_error(response.failure.type, response.failure.message)
-                if response.HasField(kind):
-                    return response
-        except grpc.RpcError as error:
-            error.__traceback__ = None  # gRPC raises the call itself, which this would keep in a cycle
-            raise ending_of(self._endpoint.address, error) from None
-        raise ending_of(self._endpoint.address, None)

@@ -15,8 +15,8 @@ import feedline
 from feedline import fn, pipeline_def
 from feedline._core.deadline import Deadline
 from feedline.auto_aug import mixing
-from feedline_server.control.preview.previewer import Wanted, _order
-from feedline_server.control.preview.samples import Fetcher
+from feedline_server.control.preview.previewer import Wanted, _select
+from feedline_server.control.preview.samples import map_samples
 from feedline_server.net.access import Access
 from tests.harness.certificates import variables
 from tests.harness.locked import GRAPH, READ_TOKEN, TOKEN, Locked
@@ -197,20 +197,24 @@ def test_pipelines_that_have_no_samples_to_show(own_service):
 def test_a_lost_worker_is_followed_by_another_and_a_silent_one_given_up(own_service):
     service, client = own_service, own_service.client
     workers = {worker.address: worker for worker in (service.add_worker(), service.add_worker())}
-    order = _order(client.register("train", recipe()), Wanted("train", None, 20, 0, 0, None))
-    listed, want = client.workers(), [row[0] for row in rows_of(client, "train")[:20]]
-    first, second = (workers[worker["address"]] for worker in listed)
+    selection = _select(client.register("train", recipe()), Wanted("train", None, 20, 0, 0, None))
+    want = [row[0] for row in rows_of(client, "train")[:20]]
+    service.wait_until_idle()
 
     def index_of(sample):
-        if sample.index == want[10]:
-            first.kill()
+        if sample.index == want[10] and len(workers) == 2:
+            eventually(lambda: any(worker["loaders"] for worker in client.workers()))
+            assert not client.loaders()
+            (serving,) = (worker["address"] for worker in client.workers() if worker["loaders"])
+            workers.pop(serving).kill()
         sample.read(0)
         return sample.index
 
-    assert Fetcher(listed, Access(), Deadline(200)).fetch(order, index_of) == want
+    assert map_samples(index_of, selection, client.workers, Access(), Deadline(200)) == want
+    (second,) = workers.values()
     second.freeze()
     with pytest.raises(feedline.UnavailableError, match=r"not ready within 0\.5 s"):
-        Fetcher(listed, Access(), Deadline(0.5)).fetch(order, index_of)
+        map_samples(index_of, selection, client.workers, Access(), Deadline(0.5))
     second.kill()
 
 
