@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 import shutil
@@ -28,6 +29,12 @@ def pytest_collection_modifyitems(config, items):
         emulated = hasattr(item, "callspec") and item.callspec.params.get("device") == "emulated"
         if emulated and item.get_closest_marker("many_kernels"):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """What has been imported stays, and each full garbage collection would go through all of it."""
+    gc.collect()
+    gc.freeze()
 
 
 class _ModuleOnABareHost(pytest.Module):

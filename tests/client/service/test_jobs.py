@@ -12,6 +12,7 @@ import feedline
 from feedline._core.warning import warn_once
 from feedline._service.job import claimant
 from tests.harness.numbered import numbered, values, write_arrays
+from tests.harness.ports import free_port
 from tests.harness.service import Service
 from tests.support import ROOT
 
@@ -359,8 +360,6 @@ def test_what_launchers_say_on_two_hosts(one, other, are_one_job, monkeypatch):
 @pytest.mark.frameworks
 @pytest.mark.parametrize("launcher", ["torchrun", "group", "jax"])
 def test_real_launchers_name_the_job(service, name, launcher, tmp_path, monkeypatch):
-    from tests.harness.proxy import free_port
-
     monkeypatch.delenv("FEEDLINE_JOB")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     start = {
@@ -388,8 +387,6 @@ def test_real_launchers_name_the_job(service, name, launcher, tmp_path, monkeypa
 
 @pytest.mark.frameworks
 def test_a_dataloaders_workers_leave_the_groups_connection_alone(monkeypatch):
-    from tests.harness.proxy import free_port
-
     script = """if True:
         import torch, torch.distributed as d
         from feedline._service.job import claimant
