@@ -1,20 +1,30 @@
 """Feedline as a user gets it: installed into a new environment, and run outside the checkout."""
 
+import json
 import re
 import shutil
-import subprocess
 import sys
 
 import pytest
 
-from tests.support import ROOT
+import feedline
+from feedline import fn, pipeline_def
+from tests.harness.environments import CLIENT, PROJECT, first_batches, run
+from tests.support import ROOT, assert_same
 
 INSTALL = ["-m", "pip", "install", "--quiet", "--constraint", ROOT / "requirements.lock"]
+NEEDS_THE_SERVER = "needs Feedline's server, and only its client is installed. Run `pip install .` in the root"
+RUNS_IN_PROCESS = """
+import feedline
+pipeline = feedline.Pipeline(1)
+pipeline.set_outputs(feedline.fn.random.uniform())
+for call in pipeline.build, pipeline.run, pipeline.epoch_size:
+    try:
+        call()
+    except feedline.StateError as error:
+        print(error)
+"""
 SYSTEM_MODULES = ["errno", "fcntl", "mmap", "os", "resource", "select", "signal", "socket", "time"]
-
-
-def run(*command, cwd):
-    return subprocess.run(list(map(str, command)), cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 @pytest.fixture
@@ -31,11 +41,63 @@ def assert_the_demo_runs(prefix):
     assert kernels == {path.name for path in ROOT.glob("server/**/*.cu*")}
 
 
+def assert_only_the_client_is_installed(prefix):
+    python = prefix / "bin/python"
+    run(python, "-m", "pip", "check", cwd=prefix)
+    (about,) = prefix.glob("lib/*/site-packages/feedline-*.dist-info")
+    assert about.name == f"feedline-{feedline.__version__}+client.dist-info"
+    assert (about / "licenses/LICENSE").read_bytes() == (ROOT / "LICENSE").read_bytes()
+    assert NEEDS_THE_SERVER in run(prefix / "bin/feedline", "serve", cwd=prefix, status=1)
+    assert run(python, "-c", RUNS_IN_PROCESS, cwd=prefix).count(NEEDS_THE_SERVER) == 3
+
+
+@pipeline_def(batch_size=8, seed=7)
+def labels_and_numbers(data_root):
+    _, labels = fn.readers.file(file_root=data_root / "train", random_shuffle=True)
+    return labels, fn.random.uniform(shape=[1000])
+
+
+def assert_a_loader_reads(prefix, service, transport):
+    pipeline = labels_and_numbers(service.data_root)
+    got = first_batches(prefix / "bin/python", service.url, transport, {"installed": pipeline}, prefix)
+    assert_same(got["installed"], [output.as_array() for output in pipeline.run()])
+
+
+def test_the_client_and_the_whole_project_are_declared_alike():
+    client, whole = CLIENT["project"], PROJECT["project"]
+    assert all(client[key] == whole[key] for key in ("name", "license", "requires-python"))
+    assert CLIENT["build-system"] == PROJECT["build-system"]
+    assert (ROOT / "client/LICENSE").read_bytes() == (ROOT / "LICENSE").read_bytes()
+
+
 @pytest.mark.slow
-def test_the_demo_runs_once_installed_from_git(prefix):
+def test_the_client_installs_alone_from_its_folder(prefix, service):
+    """At the lowest versions that it allows, which are not all the whole project's."""
+    lowest = [line.replace(">=", "==") for line in CLIENT["project"]["dependencies"]]
     run(sys.executable, "-m", "venv", prefix, cwd=ROOT)
-    run(prefix / "bin/python", *INSTALL, f"git+{ROOT.as_uri()}", cwd=prefix)
+    run(prefix / "bin/python", "-m", "pip", "install", "--quiet", "./client", *lowest, cwd=ROOT)
+    assert_only_the_client_is_installed(prefix)
+    listed = json.loads(run(prefix / "bin/python", "-m", "pip", "list", "--format", "json", cwd=prefix))
+    assert not {"fastapi", "numba", "pillow", "typer"} & {package["name"].lower() for package in listed}
+    assert_a_loader_reads(prefix, service, "grpc")
+
+
+@pytest.mark.slow
+def test_from_git_the_client_and_the_whole_project_replace_each_other(prefix, service):
+    python, url = prefix / "bin/python", f"git+{ROOT.as_uri()}"
+    run(sys.executable, "-m", "venv", prefix, cwd=ROOT)
+    run(python, *INSTALL, f"{url}#subdirectory=client", cwd=prefix)
+    assert_only_the_client_is_installed(prefix)
+    assert_a_loader_reads(prefix, service, "shm")
+
+    run(python, *INSTALL, url, cwd=prefix)
     assert_the_demo_runs(prefix)
+
+    run(python, *INSTALL, f"{url}#subdirectory=client", cwd=prefix)
+    assert_only_the_client_is_installed(prefix)
+
+    run(python, "-m", "pip", "uninstall", "--yes", "feedline", cwd=prefix)
+    assert not [*prefix.glob("bin/feedline"), *prefix.glob("lib/*/site-packages/feedline*/**/*.py")]
 
 
 def install_on_conda(wheel, prefix):
@@ -50,7 +112,7 @@ def install_on_conda(wheel, prefix):
     create("python")
     try:
         run(*install, cwd=prefix)
-    except subprocess.CalledProcessError:
+    except AssertionError:
         newest = re.search(r"\d+\.\d+", run(python, "--version", cwd=prefix))[0]
         shutil.rmtree(prefix)
         create(f"python<{newest}.0a0")

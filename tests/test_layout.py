@@ -1,20 +1,12 @@
 """Rules that keep the checkout easy to find one's way in."""
 
-import ast
 import collections
 import graphlib
 
+from tests.harness.imports import imported_names
 from tests.support import ROOT
 
 MOST_MODULES = 18
-
-
-def imported_names(path):
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def test_no_module_imports_a_test_module():

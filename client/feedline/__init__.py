@@ -9,6 +9,7 @@ from feedline import custom, errors, fn, math, tfrecord, types
 from feedline._arrays.batch import Batch
 from feedline._arrays.tensor_list import TensorList
 from feedline._client import Client, connect
+from feedline._core.version import __version__ as __version__
 from feedline._fetch.bad_samples import BadSample
 from feedline._graph.indexing import newaxis
 from feedline._loader.loader import Loader
@@ -26,8 +27,6 @@ from feedline.errors import (
     UnavailableError,
 )
 from feedline.pipeline import DataNode, Pipeline, pipeline_def
-
-__version__ = "0.1.0"
 
 __all__ = [
     "AccessError",

@@ -1,6 +1,7 @@
 """Runs a pipeline in the caller's process. The only client module that touches the engine, and only when used."""
 
 import copy
+import importlib.util
 import os
 import threading
 import weakref
@@ -15,6 +16,15 @@ from feedline._graph.external_source import Inbox, Samples, Source, SourceReader
 from feedline.errors import ArgumentError, StateError
 
 _Fed = dict[str, tuple[Samples, str | None]]
+_NEEDS_THE_SERVER = (
+    "needs Feedline's server, and only its client is installed. Run `pip install .` in the root of Feedline's "
+    "repository, or install its git URL without #subdirectory=client."
+)
+
+
+def refuse_command() -> str:
+    """The `feedline` command of a client that was installed alone. It prints the result and exits with status 1."""
+    return f"The feedline command {_NEEDS_THE_SERVER}"
 
 
 class _Sources:
@@ -59,6 +69,13 @@ class InProcessRun:
         code: Mapping[str, Any],
         synchronous: bool,
     ) -> None:
+        # An uninstalled server leaves folders of compiled loops behind, which are found as a package without a file.
+        server = importlib.util.find_spec("feedline_server")
+        if server is None or server.origin is None:
+            raise StateError(
+                f"running a pipeline in this process {_NEEDS_THE_SERVER} Or read from a service: register the pipeline "
+                "through feedline.connect(URL), or pass service=URL to an iterator or a dataset."
+            )
         from feedline_server.engine.local import LocalRun
 
         self._engine = LocalRun(document, num_threads, device_id, gpu_output, code)

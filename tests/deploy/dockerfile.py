@@ -1,4 +1,4 @@
-"""Carries out deploy/Dockerfile's instructions in a folder, in place of `docker build`."""
+"""Carries out a Dockerfile's instructions in a folder, in place of `docker build`."""
 
 import json
 import os
@@ -22,7 +22,8 @@ _INDEX_SETTINGS = "index-url", "cert", "proxy", "trusted-host"
 
 def stages():
     """Each stage's base, and all of its instructions from the base image on."""
-    text = re.sub(r"^#.*", "", (ROOT / "deploy/Dockerfile").read_text(), flags=re.M).replace("\\\n", " ")
+    text = "".join((ROOT / "deploy" / name).read_text() for name in ("Dockerfile", "examples/trainer.Dockerfile"))
+    text = re.sub(r"^#.*", "", text, flags=re.M).replace("\\\n", " ")
     found = {}
     for word, rest in re.findall(r"^(\S+) +(.*)", text, re.M):
         if word == "FROM":
@@ -41,19 +42,22 @@ def context_of(checkout):
     return sorted(path for path in paths if (checkout / path).is_file())
 
 
-def build(target, folder):
+def build(target, folder, leave_out=()):
+    """`leave_out` holds commands that are not to be run."""
     context = folder / "context"
     for path in context_of(ROOT):
         (context / path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / path, context / path)
-    return _build_stage(target, context)
+    return _build_stage(target, context, leave_out)
 
 
-def _build_stage(name, context):
+def _build_stage(name, context, leave_out=()):
     image = _base_image(context.with_name(name))
     variables, mounts = _way_to_the_index()
     for word, rest in stages()[name][1]:
         match word:
+            case "RUN" if rest in leave_out:
+                pass
             case "RUN":
                 run(image, ["/bin/sh", "-c", rest], read_only=False, environment=variables, mounts=mounts)
             case "COPY":

@@ -92,7 +92,7 @@ def scrape(cluster):
 @pytest.fixture(scope="module")
 def release(tmp_path_factory, data_root):
     """The examples' release, with a second pipeline. Its image is that of trainer.Dockerfile."""
-    source, target = re.search(r"^COPY (\S+) (\S+)$", (EXAMPLES / "trainer.Dockerfile").read_text(), re.M).groups()
+    source, target = re.search(r"COPY examples/(\S+) (\S+)", (EXAMPLES / "trainer.Dockerfile").read_text()).groups()
     image = {target + source: ROOT / "examples" / source}
     with cluster_with_data(tmp_path_factory.mktemp("pods"), data_root, image=image) as cluster:
         cluster.run(render(MONITORED | {"pipelines": {"labels": {"json": LABELS_ONLY}}}))

@@ -4,19 +4,18 @@ import json
 import re
 import subprocess
 import sys
-import tomllib
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.deploy.containers import CACHE, USER, run
-from tests.deploy.dockerfile import context_of, stages
+from tests.deploy.dockerfile import build, context_of, stages
 from tests.deploy.tools import tool
+from tests.harness.environments import PROJECT
 from tests.support import ROOT
 
 EXTRAS = ["s3", "gcs", "parquet", "coco", "postgres"]
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 LOCKS = ROOT / "deploy/locks"
 BASE_PYTHON = re.fullmatch(r"python:(3\.\d+)-slim-\w+", stages()["cpu"][0])[1]
 
@@ -113,3 +112,11 @@ def test_it_makes_batches_on_a_read_only_root_with_a_writable_cache(cpu_image, k
     said = run(cpu_image, command, mounts=[(kernel_cache, CACHE, True)])
     assert re.search(r"Transport +shm.*\(64, 3, 224, 224\).*\d images/s", said, re.S)
     assert list(kernel_cache.glob("numba/*/*.nbc"))
+
+
+@pytest.mark.deploy
+def test_the_example_trainers_image_has_the_client_and_no_server(tmp_path):
+    image = build("trainer", tmp_path, leave_out=["pip install torch"])  # which is gigabytes
+    assert run(image, ["id"]).startswith(f"uid={USER}(feedline) gid={USER}(feedline)")
+    assert "only its client is installed" in run(image, ["feedline"], status=1)
+    assert (image.root / "opt/examples/train_pytorch.py").is_file()
