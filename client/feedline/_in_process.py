@@ -12,7 +12,7 @@ from feedline._arrays.tensor_list import TensorList
 from feedline._core.order import Rows
 from feedline._core.schema import refuse_unknown
 from feedline._core.settings import QueueDepth
-from feedline._graph.external_source import Inbox, Samples, Source, SourceReader, as_samples
+from feedline._graph.external_source import FeedQueue, Samples, Source, SourceReader, as_samples
 from feedline.errors import ArgumentError, StateError
 
 _Fed = dict[str, tuple[Samples, str | None]]
@@ -102,21 +102,21 @@ class InProcessRun:
         weakref.finalize(self, self._engine.stop)
         self.reader_meta = self._engine.reader_meta
         self._sources = _Sources(self._feeds, self._batch_size, epoch)
-        self._inboxes = {value: Inbox(op.repeat_last) for value, op in self._fed_nodes.items()}
+        self._queues = {value: FeedQueue(op.repeat_last) for value, op in self._fed_nodes.items()}
         self._changed = threading.Condition()
         self._started = 0
         self._ended = self.has_run = False
 
     def feed(self, name: str, data: Any, layout: str | None) -> None:
         values = {op.node.name or value: value for value, op in self._fed_nodes.items()}
-        if name not in self._inboxes:
+        if name not in self._queues:
             if not values:
                 raise ArgumentError("nothing can be fed: the pipeline has no external source without a 'source'.")
             refuse_unknown("external source", [name], values)
         value = values.get(name, name)
         samples = as_samples(data, self._fed_nodes[value].node.label, self._fed_nodes[value].no_copy)
         with self._changed:
-            self._inboxes[value].waiting.append((samples, layout))
+            self._queues[value].waiting.append((samples, layout))
             self._prefetch()
             self._changed.notify_all()
 
@@ -156,12 +156,12 @@ class InProcessRun:
 
     def _prefetch(self) -> None:
         while not (self._ended or self._on_demand) and self._started < self._engine.window:
-            if not all(inbox.waiting for inbox in self._inboxes.values()):
+            if not all(queue.waiting for queue in self._queues.values()):
                 break
             self._start()
 
     def _start_or_wait(self) -> None:
-        empty = [self._fed_nodes[v] for v, inbox in self._inboxes.items() if not (inbox.waiting or inbox.can_repeat)]
+        empty = [self._fed_nodes[v] for v, queue in self._queues.items() if not (queue.waiting or queue.can_repeat)]
         if not empty:
             self._start()
         elif all(op.blocking for op in empty):
@@ -172,7 +172,7 @@ class InProcessRun:
 
     def _start(self) -> None:
         read = self._read_now().copy if self._on_demand else self._sources.read
-        fed = {value: inbox.take() for value, inbox in self._inboxes.items()}
+        fed = {value: queue.take() for value, queue in self._queues.items()}
         self._engine.start(lambda: fed | read())
         self._started += 1
         self.has_run = True

@@ -28,7 +28,7 @@ log = logging.getLogger("feedline")
 
 _SETTINGS = ("batch_size", "num_threads", "device_id", "seed", "prefetch_queue_depth", "output_names")
 # With one of these off, DALI does all the work for a batch inside the `run` that returns it.
-_AHEAD_SETTINGS = ("exec_async", "exec_pipelined")
+_ASYNC_SETTINGS = ("exec_async", "exec_pipelined")
 # These tune DALI's executor and cannot change a result.
 _IGNORED_SETTINGS = (
     "bytes_per_sample",
@@ -45,7 +45,7 @@ _IGNORED_SETTINGS = (
     "stream_policy",
 )
 # A function that has a parameter of one of these names keeps it to itself.
-_YIELDING_SETTINGS = ("output_dtype", "output_ndim", "output_layout", "enable_checkpointing", "checkpoint")
+_SHADOWABLE_SETTINGS = ("output_dtype", "output_ndim", "output_layout", "enable_checkpointing", "checkpoint")
 _DECLARATIONS = {
     "dtype": ArgSchema("output_dtype", "dtype", ""),
     "ndim": ArgSchema("output_ndim", "int", "", minimum=0),
@@ -100,7 +100,9 @@ class Pipeline:
         checkpoint: None = None,
         **tuning: Any,
     ) -> None:
-        refuse_unknown("pipeline setting", tuning, _SETTINGS + _YIELDING_SETTINGS + _AHEAD_SETTINGS + _IGNORED_SETTINGS)
+        refuse_unknown(
+            "pipeline setting", tuning, _SETTINGS + _SHADOWABLE_SETTINGS + _ASYNC_SETTINGS + _IGNORED_SETTINGS
+        )
         if checkpoint is not None:
             raise ArgumentError("DALI's checkpoints cannot be read. Resume with a Loader's load_state_dict.")
         self._declared = {"dtype": output_dtype, "ndim": output_ndim, "layout": output_layout}
@@ -111,8 +113,8 @@ class Pipeline:
         self.seed = seed
         self._chosen_seed: int | None = None  # in place of one that was not given
         self._depth = check_queue_depth(prefetch_queue_depth)
-        self._ahead = {
-            key: check_value(key, tuning[key], "bool") for key in _AHEAD_SETTINGS if tuning.get(key) is not None
+        self._async = {
+            key: check_value(key, tuning[key], "bool") for key in _ASYNC_SETTINGS if tuning.get(key) is not None
         }
         self._names = None if output_names is None else check_value("output_names", output_names, "str", many=True)
         self._graph: Graph | None = None
@@ -256,7 +258,7 @@ class Pipeline:
 
     def _with(self, **settings: Any) -> "Pipeline":
         """A copy that is not built, in which the settings that are not None replace this pipeline's."""
-        own = {"num_threads": self.num_threads, "device_id": self.device_id, **self._ahead}
+        own = {"num_threads": self.num_threads, "device_id": self.device_id, **self._async}
         own |= {"seed": -1} if self._given_seed is None else {}
         given = {key: value for key, value in settings.items() if value is not None}
         other = Pipeline.deserialize(self.serialize(), **(own | given))
@@ -277,7 +279,7 @@ class Pipeline:
             gpu_output = graph is not None and any(node.device == "gpu" for node in graph.outputs)
             code = {graph.value_name(c): c.code for c in graph.calls if c.code is not None} if graph else {}
             document = self.to_dict() | {"seed": self.seed}
-            synchronous = not all(self._ahead.values())
+            synchronous = not all(self._async.values())
             self._run = InProcessRun(document, feeds, self.num_threads, self.device_id, gpu_output, code, synchronous)
             if self._given_seed is None:
                 log.info("the pipeline was given no seed, and runs with seed=%d", self.seed)
@@ -308,8 +310,8 @@ def pipeline_def(function: Callable[..., Any] | None = None, /, **settings: Any)
     if function is None:
         return functools.partial(pipeline_def, **settings)
     parameters = inspect.signature(function).parameters
-    known = {*_SETTINGS, *_AHEAD_SETTINGS, *_IGNORED_SETTINGS, "enable_conditionals"}
-    known |= set(_YIELDING_SETTINGS) - set(parameters)
+    known = {*_SETTINGS, *_ASYNC_SETTINGS, *_IGNORED_SETTINGS, "enable_conditionals"}
+    known |= set(_SHADOWABLE_SETTINGS) - set(parameters)
 
     @functools.wraps(function)
     def create(*args: Any, **keywords: Any) -> Pipeline:

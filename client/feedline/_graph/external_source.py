@@ -38,7 +38,7 @@ class BatchInfo:
     epoch_idx: int
 
 
-class Kind(NamedTuple):
+class SampleType(NamedTuple):
     """What all samples of a batch have in common. A source need not declare any of it."""
 
     dtype: np.dtype | None
@@ -132,7 +132,7 @@ class SourceReader:
         return len(defaults) == 1 and isinstance(defaults[0], int | SampleInfo | BatchInfo | None)
 
 
-class Inbox:
+class FeedQueue:
     """Batches from `feed_input` that wait for their turn, each with its layout."""
 
     def __init__(self, repeat_last: bool) -> None:
@@ -166,25 +166,25 @@ def as_samples(batch: Any, label: str, no_copy: bool) -> Samples:
     return array
 
 
-def kinds_of(samples: Samples) -> list[tuple[np.dtype, Shape]]:
+def dtypes_and_shapes(samples: Samples) -> list[tuple[np.dtype, Shape]]:
     """The type and shape of each sample of a list, or once for all those of an array."""
     if isinstance(samples, list):
         return [(sample.dtype, sample.shape) for sample in samples]
     return [(samples.dtype, samples.shape[1:])] if len(samples) else []
 
 
-def settle_kind(kinds: Sequence[tuple[np.dtype, Shape]], layout: str | None, declared: Kind) -> Kind:
+def check_sample_type(found: Sequence[tuple[np.dtype, Shape]], layout: str | None, declared: SampleType) -> SampleType:
     """Check a batch, and the layout that came with it, against what its source declares."""
-    if not kinds:
+    if not found:
         raise DataError("got a batch with no samples.")
     if layout and declared.layout and layout != declared.layout:
         raise DataError(f"was fed the layout {brief(layout)}, but declares {declared.layout!r}.")
     layout = layout or declared.layout
-    dtype = kinds[0][0] if declared.dtype is None else declared.dtype
-    ndim = declared.ndim if declared.ndim is not None else len(layout) or len(kinds[0][1])
+    dtype = found[0][0] if declared.dtype is None else declared.dtype
+    ndim = declared.ndim if declared.ndim is not None else len(layout) or len(found[0][1])
     if layout and len(layout) != ndim:
         raise DataError(f"the layout {brief(layout)} does not have {ndim} axes, as 'ndim' says.")
-    for row, (own, shape) in enumerate(kinds):
+    for row, (own, shape) in enumerate(found):
         if own != dtype or len(shape) != ndim:
             raise DataError(
                 f"sample {row} is {own} of shape {shape}; expected {dtype} with {ndim} axes"
@@ -192,7 +192,7 @@ def settle_kind(kinds: Sequence[tuple[np.dtype, Shape]], layout: str | None, dec
             )
     if dtype.name not in ENUMS["dtype"]:
         raise DataError(f"the samples are {dtype}, and must be one of {', '.join(ENUMS['dtype'])}.")
-    return Kind(dtype, ndim, layout)
+    return SampleType(dtype, ndim, layout)
 
 
 def _is_usable_in_place(batch: Any) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline._core.schema import refuse_unknown
 from feedline._core.settings import MAX_BATCH_SIZE
-from feedline._graph.external_source import Kind, as_samples, kinds_of, settle_kind
+from feedline._graph.external_source import SampleType, as_samples, check_sample_type, dtypes_and_shapes
 from feedline.errors import ArgumentError, DataError, LimitError
 from feedline.v1 import worker_pb2 as wire
 
@@ -64,20 +64,20 @@ def _pack(batch: Any, declared: Mapping[str, Any], layout: str | None) -> Packed
     if isinstance(batch, bytes | bytearray | memoryview):  # one file, which nobody means as a batch of numbers
         batch = [batch]
     samples = as_samples(batch, label, no_copy=isinstance(batch, np.ndarray))
-    kinds, dtype = kinds_of(samples), declared["dtype"] and np.dtype(declared["dtype"])
+    found, dtype = dtypes_and_shapes(samples), declared["dtype"] and np.dtype(declared["dtype"])
     try:
-        kind = settle_kind(kinds, layout, Kind(dtype, declared["ndim"], declared["layout"] or ""))
+        sample_type = check_sample_type(found, layout, SampleType(dtype, declared["ndim"], declared["layout"] or ""))
     except DataError as error:
         raise DataError(f"{label}: {error}") from None
-    shapes = np.array([shape for _, shape in kinds], "<i8")
+    shapes = np.array([shape for _, shape in found], "<i8")
     if isinstance(samples, np.ndarray):
         samples, shapes = [samples], np.tile(shapes, (len(samples), 1))
     pieces = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in (shapes, *samples)]
     header = wire.Input(
         name=declared["name"],
-        dtype=kinds[0][0].name,
-        ndim=kind.ndim,
-        layout=kind.layout,
+        dtype=found[0][0].name,
+        ndim=sample_type.ndim,
+        layout=sample_type.layout,
         rows=len(shapes),
         size=sum(map(len, pieces[1:])),
     )

@@ -24,7 +24,7 @@ from feedline._graph.constants import (
     promoted,
     require_fit,
 )
-from feedline._graph.dali.names import dali_operators, present_arguments, present_name
+from feedline._graph.dali.names import current_arguments, current_name, dali_operators
 from feedline._graph.indexing import parse_key
 from feedline._graph.input_sets import by_output, input_sets, share_draws
 from feedline.errors import ArgumentError
@@ -237,8 +237,8 @@ def missing_operator(group: str) -> Callable[[str], Any]:
 
     def find(name: str) -> Any:
         op = f"{group}.{name}".lstrip(".")
-        if (present := present_name(op)) != op and present in catalogue():
-            module, _, function = f"feedline.fn.{present}".rpartition(".")
+        if (current := current_name(op)) != op and current in catalogue():
+            module, _, function = f"feedline.fn.{current}".rpartition(".")
             return getattr(importlib.import_module(module), function)
         if any(known.startswith(f"{op}.") for known in dali_operators()):
             subgroup = ModuleType(f"feedline.fn.{op}")
@@ -260,7 +260,7 @@ def add_node(op: str, inputs: Sequence[Any], given: Mapping[str, Any], feed: Any
     args = dict(given)
     device, name = args.pop("device", None), args.pop("name", None)
     with at_the_callers_line(spelled(op)):
-        args = present_arguments(schema, args)
+        args = current_arguments(schema, args)
         schema.check_input_count(len(inputs))
         for value in args.values():
             if isinstance(value, Unmerged):

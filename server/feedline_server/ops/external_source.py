@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._graph.external_source import Kind, Samples, kinds_of, settle_kind
+from feedline._graph.external_source import Samples, SampleType, check_sample_type, dtypes_and_shapes
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Output, operator
@@ -48,8 +48,8 @@ class ExternalSource(HostOperator):
         return self.node.name or self.node.outputs[0]
 
     @property
-    def declared(self) -> Kind:
-        return Kind(self.dtype, self.ndim, self.layout)
+    def declared(self) -> SampleType:
+        return SampleType(self.dtype, self.ndim, self.layout)
 
     def describe_input(self) -> dict[str, Any]:
         """With None for what is left to the caller."""
@@ -62,7 +62,7 @@ class ExternalSource(HostOperator):
 
     def accept(self, samples: Samples, layout: str | None) -> Stored:
         """Check a batch against what was declared, and pack it."""
-        layout = settle_kind(kinds_of(samples), layout, self.declared).layout
+        layout = check_sample_type(dtypes_and_shapes(samples), layout, self.declared).layout
         if isinstance(samples, list):
             return Ragged.from_samples(samples, layout)
         shapes = np.tile(np.array(samples.shape[1:], np.int64), (len(samples), 1))

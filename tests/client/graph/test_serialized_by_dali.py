@@ -10,7 +10,7 @@ import pytest
 import feedline
 from feedline._core.schema import ENUMS, Ref
 from feedline._graph.catalogue import catalogue
-from feedline._graph.dali.names import dali_operators, present_name
+from feedline._graph.dali.names import current_name, dali_operators
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.graph.document import parse_document
 from feedline_server.ops.constant import Constant
@@ -54,7 +54,7 @@ def trees(pipeline):
             return held.numbers.dtype, held._shape, held.layout, held._filled().tobytes()
         ignored = {arg.name for arg in catalogue()[node.op].args if arg.ignored}
         args = {key: argument(item) for key, item in node.args.items() if key not in ignored}
-        return present_name(node.op), node.name, place, list(map(tree, node.inputs)), args
+        return current_name(node.op), node.name, place, list(map(tree, node.inputs)), args
 
     return list(map(tree, document.outputs))
 
@@ -131,12 +131,12 @@ def some_value(arg):
 
 # These take Python objects, or have tests of their own above.
 NOT_BY_NAME = ("constant", "external_source", "python_function", "readers.tfrecord")
-SHARED = [name for name in dali_operators() if present_name(name) in set(catalogue()) - set(NOT_BY_NAME)]
+SHARED = [name for name in dali_operators() if current_name(name) in set(catalogue()) - set(NOT_BY_NAME)]
 
 
 @pytest.mark.parametrize("name", SHARED)
 def test_every_argument_of_every_operator(dali, name):
-    ours, theirs = catalogue()[present_name(name)], dali_operators()[present_name(name)]
+    ours, theirs = catalogue()[current_name(name)], dali_operators()[current_name(name)]
     schema = dali.backend.GetSchema(theirs.schema)
     inputs = ["x0"] * max(schema.MinNumInput(), sum(not item.optional for item in ours.inputs))
     required = {arg.name: some_value(arg) for arg in ours.args if arg.required}

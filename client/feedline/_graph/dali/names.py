@@ -30,7 +30,7 @@ _RETIRED_ARGUMENTS = {
 class DaliOperator:
     name: str  # after `fn.`
     schema: str  # its name in serialized pipelines
-    stands_for: str | None = None  # for a deprecated name, the present one, which has the arguments
+    stands_for: str | None = None  # for a deprecated name, the current one, which has the arguments
     arguments: Sequence[str] = ()
     per_sample: Sequence[str] = ()
 
@@ -41,13 +41,13 @@ def dali_operators() -> dict[str, DaliOperator]:
     return {item["name"]: DaliOperator(**item) for item in listing}
 
 
-def present_name(name: str) -> str:
+def current_name(name: str) -> str:
     """The operator that a deprecated name stands for. Any other name stands for itself."""
     known = dali_operators().get(name)
     return (known and known.stands_for) or name
 
 
-def present_arguments(schema: OperatorSchema, given: Mapping[str, Any]) -> dict[str, Any]:
+def current_arguments(schema: OperatorSchema, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, with deprecated arguments renamed or left out. Unknown ones stay."""
     declared = {arg.name: arg for arg in schema.args}
     result = dict(given)

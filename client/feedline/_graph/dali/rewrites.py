@@ -22,7 +22,7 @@ _OPERAND = re.compile(r"&([0-9]+)|\$([0-9]+):(\w+)")
 
 
 @dataclass
-class Step:
+class DaliStep:
     """A node whose values still have the names of DALI's edges."""
 
     op: str
@@ -33,15 +33,15 @@ class Step:
     name: str | None = None
     device: str | None = None
     origin: int | None = None  # shared by the steps of one call with lists of inputs
-    helpers: list["Step"] = field(default_factory=list)  # the steps that a rewrite has put before it
+    helpers: list["DaliStep"] = field(default_factory=list)  # the steps that a rewrite has put before it
 
     def add_helper(self, op: str, inputs: list[str], args: dict[str, Any]) -> str:
         result = f"{self.outputs[0]}\0{len(self.helpers)}"
-        self.helpers.append(Step(op, inputs, args, [result], self.source))
+        self.helpers.append(DaliStep(op, inputs, args, [result], self.source))
         return result
 
 
-def _arithmetic(step: Step) -> None:
+def _arithmetic(step: DaliStep) -> None:
     expression = step.args.pop("expression_desc", None)
     integers, reals = (_as_list(step.args.pop(key, [])) for key in ("integer_constants", "real_constants"))
 
@@ -60,7 +60,7 @@ def _arithmetic(step: Step) -> None:
     step.op, step.inputs = f"math.{call[1]}", list(map(operand, call[2].split()))
 
 
-def _add_number(step: Step, number: Any, dtype: str) -> str:
+def _add_number(step: DaliStep, number: Any, dtype: str) -> str:
     if dtype == "float64":  # no constant is float64, but an operand may be
         return step.add_helper("cast", [_add_number(step, number, "float32")], {"dtype": dtype})
     if "int" in dtype:
@@ -69,7 +69,7 @@ def _add_number(step: Step, number: Any, dtype: str) -> str:
     return step.add_helper("constant", [], constant_arguments(number, dtype, None))
 
 
-def _subscript(step: Step) -> None:
+def _subscript(step: DaliStep) -> None:
     def part(key: str) -> str:
         if (value := step.args.pop(key, None)) is None:
             return ""
@@ -86,12 +86,12 @@ def _subscript(step: Step) -> None:
     step.args["index"] = ", ".join(map(item, range(count)))
 
 
-def _constant(step: Step) -> None:
+def _constant(step: DaliStep) -> None:
     if step.args.get("dtype") in _ENUMERATION_TYPES:
         step.args["dtype"] = DALIDataType.INT32
 
 
-def _tfrecord(step: Step) -> None:
+def _tfrecord(step: DaliStep) -> None:
     names, features = (_as_list(step.args.pop(key, [])) for key in ("feature_names", "features"))
     try:
         step.args["features"] = [_feature(name, **parts) for name, parts in zip(names, features, strict=True)]
@@ -107,11 +107,11 @@ def _feature(
     return {"name": name, "dtype": dtype, "shape": shape, "default": default_value[0]}
 
 
-def _split(step: Step) -> None:
+def _split(step: DaliStep) -> None:
     step.args.pop("_if_stmt", None)  # for DALI's messages
 
 
-def _batch_permutation(step: Step) -> None:
+def _batch_permutation(step: DaliStep) -> None:
     if isinstance(step.args.get("_scope"), Ref):  # a value of the branch that it lies in
         step.inputs.append(step.args.pop("_scope").name)
 
@@ -120,7 +120,7 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-REWRITES: dict[str, Callable[[Step], None]] = {
+REWRITES: dict[str, Callable[[DaliStep], None]] = {
     "batch_permutation": _batch_permutation,
     "conditional.split": _split,
     "constant": _constant,

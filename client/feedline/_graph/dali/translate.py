@@ -11,8 +11,8 @@ from feedline._core.json_formats import UNFILTERED_FORMAT
 from feedline._core.schema import ArgSchema, OperatorSchema, Ref, brief
 from feedline._graph.catalogue import catalogue, role_of, spelled
 from feedline._graph.dali import wire
-from feedline._graph.dali.names import dali_operators, is_refused, present_arguments, present_name
-from feedline._graph.dali.rewrites import REWRITES, Step
+from feedline._graph.dali.names import current_arguments, current_name, dali_operators, is_refused
+from feedline._graph.dali.rewrites import REWRITES, DaliStep
 from feedline._graph.input_sets import share_draws
 from feedline.errors import ArgumentError, LimitError
 
@@ -36,18 +36,18 @@ _NOTES = {
 }
 # No real graph comes near these. They bound the work and the message for a damaged one.
 _MOST_OPERATORS = 10_000
-_MOST_LACKS = 500
+_MOST_UNSUPPORTED = 500
 _MOST_PLACES = 3
 
 
-class _Lacks:
+class _Unsupported:
     """What stands in the way of a pipeline, each thing once, with the places that use it."""
 
     def __init__(self) -> None:
         self._places: dict[tuple[str, str], dict[str, None]] = {}
 
-    def add(self, step: Step, what: str) -> None:
-        if len(self._places) < _MOST_LACKS:
+    def add(self, step: DaliStep, what: str) -> None:
+        if len(self._places) < _MOST_UNSUPPORTED:
             title = spelled(step.op) if step.op in catalogue() or step.op in dali_operators() else step.op
             self._places.setdefault((title, what), {})[step.source] = None
 
@@ -64,19 +64,19 @@ class _Lacks:
 
 
 def translate(data: bytes) -> dict[str, Any]:
-    pipeline, lacks = wire.parse(data), _Lacks()
+    pipeline, unsupported = wire.parse(data), _Unsupported()
     if (size := max(len(pipeline.op), len(pipeline.pipe_outputs))) > _MOST_OPERATORS:
         raise LimitError(f"the pipeline has {size:,} operators or outputs, and the limit is {_MOST_OPERATORS:,}.")
-    steps = _with_numbers_split([step for op in pipeline.op for step in _translated(_read(op), lacks)])
+    steps = _with_numbers_split([step for op in pipeline.op for step in _translated(_read(op), unsupported)])
     producers = {value: step for step in steps for value in step.outputs}
     outputs = []
     for position, output in enumerate(pipeline.pipe_outputs):
         value = wire.text(output.name)
         if last := _last_step(position, output, _look_up(producers, value)):
-            steps += _translated(last, lacks)
+            steps += _translated(last, unsupported)
             (value,) = last.outputs
         outputs.append(value)
-    lacks.refuse()
+    unsupported.refuse()
     names = _value_names(steps)
     nodes = [_node(step, names) for step in steps]
     share_draws(nodes, [step.origin for step in steps], catalogue())
@@ -93,10 +93,10 @@ def translate(data: bytes) -> dict[str, Any]:
 
 @functools.cache
 def _operator_of_schema() -> dict[str, str]:
-    return {item.schema: present_name(name) for name, item in dali_operators().items()} | _HIDDEN_SCHEMAS
+    return {item.schema: current_name(name) for name, item in dali_operators().items()} | _HIDDEN_SCHEMAS
 
 
-def _read(op: Any) -> Step:
+def _read(op: Any) -> DaliStep:
     schema, instance = wire.text(op.name), wire.text(op.inst_name)
     given = [(name, wire.value_of(arg)) for arg in op.args if (name := wire.text(arg.name)) not in _NOTES]
     given += [(wire.text(edge.arg_name), Ref(wire.text(edge.name))) for edge in op.input if edge.is_argument_input]
@@ -104,7 +104,7 @@ def _read(op: Any) -> Step:
         raise wire.damaged(f"{brief(instance or schema)} has an argument twice")
     source = _users_line(args.pop("_origin_stack_filename", None), args.pop("_origin_stack_lineno", None))
     device = args.pop("device", "cpu")
-    return Step(
+    return DaliStep(
         _operator_of_schema().get(schema, brief(schema)),
         [wire.text(edge.name) for edge in op.input if not edge.is_argument_input],
         args,
@@ -125,36 +125,36 @@ def _users_line(files: Any, lines: Any) -> str | None:
     return next((f"{file.rpartition('/')[2]}:{line}" for file, line in reversed(frames)), None)
 
 
-def _translated(step: Step, lacks: _Lacks) -> list[Step]:
+def _translated(step: DaliStep, unsupported: _Unsupported) -> list[DaliStep]:
     """The step with its arguments in their JSON spelling, after any that it needs."""
     try:
         if step.op in REWRITES:
             REWRITES[step.op](step)
         if (schema := catalogue().get(step.op)) is None:
-            lacks.add(step, "the operator is missing.")
+            unsupported.add(step, "the operator is missing.")
             return [step]
-        step.args = _arguments(step, schema, lacks)
+        step.args = _arguments(step, schema, unsupported)
         schema.check_input_count(len(step.inputs))
     except ArgumentError as error:
-        lacks.add(step, str(error))
-    return [*(part for helper in step.helpers for part in _translated(helper, lacks)), step]
+        unsupported.add(step, str(error))
+    return [*(part for helper in step.helpers for part in _translated(helper, unsupported)), step]
 
 
-def _arguments(step: Step, schema: OperatorSchema, lacks: _Lacks) -> dict[str, Any]:
+def _arguments(step: DaliStep, schema: OperatorSchema, unsupported: _Unsupported) -> dict[str, Any]:
     declared, checked = {arg.name: arg for arg in schema.args}, {}
-    for name, value in present_arguments(schema, step.args).items():
+    for name, value in current_arguments(schema, step.args).items():
         if (arg := declared.get(name)) is None:
-            lacks.add(step, f"the argument {brief(name)} is missing.")
+            unsupported.add(step, f"the argument {brief(name)} is missing.")
             continue
         try:
             value = arg.check(_as_written(arg, value))
         except ArgumentError as error:
-            lacks.add(step, str(error))
+            unsupported.add(step, str(error))
             continue
         if value is not None and value != arg.default:
             checked[name] = value
             if is_refused(arg):
-                lacks.add(step, f"the argument '{name}' is missing. {arg.doc}")
+                unsupported.add(step, f"the argument '{name}' is missing. {arg.doc}")
     return checked
 
 
@@ -164,7 +164,7 @@ def _as_written(arg: ArgSchema, value: Any) -> Any:
     return None if arg.kind == "dtype" and value == -1 else value
 
 
-def _with_numbers_split(steps: list[Step]) -> list[Step]:
+def _with_numbers_split(steps: list[DaliStep]) -> list[DaliStep]:
     """All that a node in a branch reads must be in that branch, but DALI keeps an expression's numbers inside it."""
     branches: dict[str, tuple[Ref, int] | None] = {}  # the innermost one: its predicate, and which output of a split
     result = []
@@ -175,7 +175,7 @@ def _with_numbers_split(steps: list[Step]) -> list[Step]:
             for place, value in enumerate(step.inputs):
                 if not branches.get(value):
                     sides = [f"{step.outputs[0]}\0{place} {side}" for side in ("true", "false")]
-                    result.append(Step("conditional.split", [value], {"predicate": branch[0]}, sides, step.source))
+                    result.append(DaliStep("conditional.split", [value], {"predicate": branch[0]}, sides, step.source))
                     step.inputs[place] = sides[branch[1]]
         own = [branch] * len(step.outputs)
         if isinstance(predicate := step.args.get("predicate"), Ref):
@@ -185,7 +185,7 @@ def _with_numbers_split(steps: list[Step]) -> list[Step]:
     return result
 
 
-def _last_step(position: int, output: Any, producer: Step) -> Step | None:
+def _last_step(position: int, output: Any, producer: DaliStep) -> DaliStep | None:
     """One that records an output's final `.gpu()` or `.cpu()`, and checks what was declared of it."""
     declared = {key: getattr(output, key) for key in ("dtype", "ndim") if output.HasField(key)}
     declared = {key: number for key, number in declared.items() if number != -1}
@@ -195,10 +195,10 @@ def _last_step(position: int, output: Any, producer: Step) -> Step | None:
         return None
     op, args = ("check_output", {"position": position, **declared}) if declared else ("copy", {})
     value, device = wire.text(output.name), "gpu" if on_gpu else None
-    return Step(op, [value], args, [f"\0output {position}"], producer.source, device=device)
+    return DaliStep(op, [value], args, [f"\0output {position}"], producer.source, device=device)
 
 
-def _value_names(steps: list[Step]) -> dict[str, str]:
+def _value_names(steps: list[DaliStep]) -> dict[str, str]:
     """Names as the Python front end gives them. DALI's can differ between two definitions of one graph."""
     names: dict[str, str] = {}
     for number, step in enumerate(steps):
@@ -212,7 +212,7 @@ def _value_names(steps: list[Step]) -> dict[str, str]:
     return names
 
 
-def _node(step: Step, names: dict[str, str]) -> dict[str, Any]:
+def _node(step: DaliStep, names: dict[str, str]) -> dict[str, Any]:
     node = {
         "op": step.op,
         "name": step.name,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline._core.schema import ENUMS, brief
-from feedline._graph.external_source import settle_kind
+from feedline._graph.external_source import check_sample_type
 from feedline._graph.inputs import common_rows, require_names
 from feedline._transport.chunks import IncomingChunks
 from feedline.errors import ArgumentError, DataError
@@ -49,7 +49,7 @@ class RunInputs:
                 if each.ndim > MAX_AXES:
                     raise DataError(f"its samples have {each.ndim} axes, and the limit is {MAX_AXES}.")
                 dtype, shape = np.dtype(each.dtype), (None,) * each.ndim
-                layout = settle_kind([(dtype, shape)], each.layout, graph.external_sources[value].declared).layout
+                layout = check_sample_type([(dtype, shape)], each.layout, graph.external_sources[value].declared).layout
             self._inputs[value] = _Declared(label, Spec(dtype, shape, layout), each.size, self.nbytes)
             self.nbytes += each.size + -each.size % ALIGNMENT
             self.table_bytes += 16 * self.rows * (each.ndim + 1)
