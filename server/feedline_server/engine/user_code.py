@@ -34,9 +34,9 @@ _Results = tuple[Spec, ...]
 
 def load_code(graph: CheckedGraph, packages: Packages) -> None:
     for op in graph.user_code:
+        op.package = packages.package_of(op.module)
         with blaming(op.node.label):
             op.take(packages.find(op.path, op.node.outputs[0]))
-        op.package = packages.package_of(op.module)
 
 
 def declare_types(graph: CheckedGraph) -> None:

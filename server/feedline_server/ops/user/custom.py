@@ -76,20 +76,26 @@ class CustomOperator(UserCode, KernelOperator):
         def shapes_of(rows: slice) -> np.ndarray:
             return np.array(self._code.shapes(params[rows], *(item.shapes[rows].copy() for item in data)))
 
-        return Plan(self._checked(for_whole_batch(shapes_of, count, f"{self.path}.shapes"), count), params)
+        with self.package.data_files.calling():
+            shapes = for_whole_batch(shapes_of, count, f"{self.path}.shapes")
+        return Plan(self._checked(shapes, count), params)
 
     def cpu(self, params: Rows, inputs: Sequence[Ragged], out: Ragged) -> None:
-        for row in range(len(out)):
-            samples = [read_only(item[row]) for item in inputs[: self.positional]]
-            try:
-                result = self._code.cpu(params.sample(row), target := out[row], *samples)
-            except BaseException as error:  # a call of sys.exit too, which must not end a thread of the engine
-                raise SampleError(row, f"{self.path}.cpu {described(error, self.module)}") from None
-            if result is not None and result is not target:
-                raise ArgumentError(f"{self.path}.cpu returned a new {type(result).__name__}. It must write to `out`.")
+        with self.package.data_files.calling():
+            for row in range(len(out)):
+                self._for_sample(params, inputs, out[row], row)
+
+    def _for_sample(self, params: Rows, inputs: Sequence[Ragged], target: np.ndarray, row: int) -> None:
+        samples = [read_only(item[row]) for item in inputs[: self.positional]]
+        try:
+            result = self._code.cpu(params.sample(row), target, *samples)
+        except BaseException as error:  # a call of sys.exit too, which must not end a thread of the engine
+            raise SampleError(row, f"{self.path}.cpu {described(error, self.module)}") from None
+        if result is not None and result is not target:
+            raise ArgumentError(f"{self.path}.cpu returned a new {type(result).__name__}. It must write to `out`.")
 
     def gpu(self, stream: Stream, params: Rows, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
-        with self._calling("gpu"):
+        with self.package.data_files.calling(), self._calling("gpu"):
             batch = GpuRows(params.keys, params.args, stream)
             self._code.gpu(batch, Tensors(out), *map(Tensors, inputs[: self.positional]))
 

@@ -6,9 +6,8 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from feedline._graph.user_code import file_digest
 
@@ -23,11 +22,7 @@ def digest_of(name: str) -> str | None:
 
 
 def code_files(modules: Iterable[str], packages: Collection[str], opened: Iterable[str] = ()) -> dict[str, str]:
-    """The digests of these modules, of those they import, of the kernels beside them and of their `opened` data files.
-
-    Of what is installed only `packages` count, since the rest are libraries.
-    """
-    tops = {package.partition(".")[0] for package in packages}
+    """The digests of these modules, of those they import, of the kernels beside them and of their `opened` files."""
     waiting, seen, paths = list(modules), set[str](), dict[str, Path]()
     while waiting:
         if (module := waiting.pop()) in seen or module.partition(".")[0] in _NOT_THE_USERS:
@@ -35,7 +30,7 @@ def code_files(modules: Iterable[str], packages: Collection[str], opened: Iterab
         seen.add(module)
         waiting.append(module.rpartition(".")[0] or module)
         name, path = _file_of(module)
-        if path and (module.partition(".")[0] in tops or _INSTALLED.isdisjoint(path.parts)):
+        if path and is_users(module, path, packages):
             paths[name] = path
             waiting += _imports_in(path, module if path.stem == "__init__" else module.rpartition(".")[0])
     folders = {pair for name, at in paths.items() for pair in zip(Path(name).parents[:-1], at.parents, strict=False)}
@@ -47,16 +42,11 @@ def code_files(modules: Iterable[str], packages: Collection[str], opened: Iterab
     return {name: file_digest(path) for name, path in sorted(paths.items()) if "__pycache__" not in path.parts}
 
 
-def watch_code() -> Callable[[], tuple[list[str], list[str]]]:
-    """Returns what tells the modules imported and the files read from now on. Only for a process that will soon end."""
-    before, opened = set(sys.modules), set[str]()
-
-    def note(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and isinstance(arguments[0], str) and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
-            opened.add(os.path.abspath(arguments[0]))
-
-    sys.addaudithook(note)
-    return lambda: (sorted(set(sys.modules) - before), sorted(opened))
+def is_users(module: str, path: Path, packages: Collection[str]) -> bool:
+    """Of what is installed only `packages` count, since the rest are libraries."""
+    top = module.partition(".")[0]
+    is_allowed = any(top == package.partition(".")[0] for package in packages)
+    return top not in _NOT_THE_USERS and (is_allowed or _INSTALLED.isdisjoint(path.parts))
 
 
 def _file_of(module: str) -> tuple[str, Path | None]:
@@ -70,6 +60,8 @@ def _file_of(module: str) -> tuple[str, Path | None]:
 
 
 def locate(name: str) -> Path | None:
+    if os.path.isabs(name):
+        return Path(name) if os.path.isfile(name) else None
     top, _, rest = name.partition("/")
     if not (spec := _spec_of(top.partition(".")[0])):
         return None

@@ -107,7 +107,7 @@ class PythonFunction(UserCode, HostOperator):
             rows = [self._checked(parts, row) for row, parts in enumerate(returned[name])]
         else:
             # Waited for here, or the calls in line would hold the threads that kernels need.
-            with contextlib.nullcontext() if self.thread_safe else self.package.calling:
+            with contextlib.nullcontext() if self.thread_safe else self.package.lock:
                 if self.results is None and returned is None:
                     batch.in_background(functools.partial(self._try_out, inputs, keys)).result()
                 rows = self._for_rows(batch, inputs, keys)
@@ -122,10 +122,11 @@ class PythonFunction(UserCode, HostOperator):
 
         def work(run: slice) -> None:
             own = [item.part(run) for item in inputs], keys[run]
-            if self.batch_processing:
-                rows[run] = self._for_batch(*own)
-            else:
-                rows[run] = [self._for_sample(*own, row) for row in range(run.stop - run.start)]
+            with self.package.data_files.calling():
+                if self.batch_processing:
+                    rows[run] = self._for_batch(*own)
+                else:
+                    rows[run] = [self._for_sample(*own, row) for row in range(run.stop - run.start)]
 
         runs = _MOST_RUNS if self.thread_safe and not self.batch_processing else 1
         batch.in_parallel(work, np.ones(len(keys), np.int64), run_size=-(-len(keys) // runs))
@@ -142,7 +143,8 @@ class PythonFunction(UserCode, HostOperator):
         faults: list[Exception] = []
         for attempt in tries:
             try:
-                row = attempt()
+                with self.package.data_files.calling():
+                    row = attempt()
             except (SampleError, DataError) as error:
                 faults.append(error)
             else:

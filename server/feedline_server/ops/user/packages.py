@@ -14,6 +14,7 @@ from feedline._core.schema import brief
 from feedline._graph.user_code import named_here, packages_in, require_importable
 from feedline.custom import Operator
 from feedline.errors import ArgumentError
+from feedline_server.ops.user.data_files import DataFiles
 from feedline_server.ops.user.faults import described
 from feedline_server.ops.user.files import code_files, digest_of
 from feedline_server.ops.user.sources import KeptSources
@@ -28,7 +29,8 @@ class Package:
 
     def __init__(self) -> None:
         # Its functions may share a buffer or a generator, so one is called at a time.
-        self.calling = threading.Lock()
+        self.lock = threading.Lock()
+        self.data_files = DataFiles()
 
 
 class Packages:
@@ -57,6 +59,8 @@ class Packages:
         """For a block that finds these paths. It raises unless this process would then run the code of `files`."""
         modules = [path.partition(":")[0] for path in paths]
         importlib.invalidate_caches()
+        # A worker may have a file from outside the packages in another place, or fetch it on first use.
+        files = {name: sha for name, sha in files.items() if not os.path.isabs(name) or os.path.isfile(name)}
         if files and all(map(self._allows, modules)) and any(map(digest_of, files)):  # or else `find` says more
             self._require_same(files)
         present = files or code_files(filter(self._allows, modules), self.allowed)
@@ -68,6 +72,8 @@ class Packages:
             loaded = {name: sha for name, sha in present.items() if name.split("/")[0].split(".")[0] in sys.modules}
             self._in_memory = loaded | self._in_memory
         self._in_memory = dict(present) | self._in_memory
+        for module in modules:
+            self.package_of(module).data_files.watch(files, self.allowed)
 
     def find(self, path: str, value: str) -> Any:
         """The code of the node whose first output is `value`."""

@@ -29,7 +29,7 @@ from feedline_server.engine.core import Engine
 from feedline_server.engine.device import Gpu
 from feedline_server.engine.user_code import dump_types, learn_types, load_code, restore_code, with_code
 from feedline_server.graph.context import Task
-from feedline_server.ops.user.files import code_files, watch_code
+from feedline_server.ops.user.data_files import watch_code
 from feedline_server.ops.user.packages import Packages
 from feedline_server.worker.programs.with_inputs import receive_inputs, receive_specs, send_inputs, send_specs
 
@@ -93,14 +93,13 @@ def run_trials(roots: Roots, packages: Packages, threads: int | None, device_id:
 
 def _findings_or_error(graph: CheckedGraph, packages: Packages, engine: Engine) -> object:
     signal.alarm(MOST_LEARNING_SECONDS)
-    used = watch_code()
+    files_of = watch_code(packages.allowed)
     try:
         load_code(graph, packages)
         learn_types(graph, engine)
     except FeedlineError as error:
         return encode_error(error)
-    imported, opened = used()
-    files = code_files([*(op.module for op in graph.user_code), *imported], packages.allowed, opened)
+    files = files_of([op.module for op in graph.user_code])
     return {"types": dump_types(graph).decode(), "files": files}
 
 
