@@ -9,6 +9,8 @@ from feedline_server.graph.ragged import Spec
 from feedline_server.ops.decoders import codecs
 from feedline_server.ops.decoders.formats.source import OWN_CHANNELS
 
+PLAIN_PNG = 5  # its column of `headers`
+
 
 @dataclass(frozen=True)
 class Pictures:
