@@ -9,8 +9,8 @@ import io
 import tarfile
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,7 +37,7 @@ from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.graph.context import Batch, Task
-from feedline_server.graph.declaration import HostOperator
+from feedline_server.graph.declaration import HostOperator, as_tuple
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.decoders.headers import read_headers
 from feedline_server.ops.decoders.on_cpu import decode_on_cpu
@@ -84,18 +84,23 @@ def graph_of(output: Any) -> CheckedGraph:
     return CheckedGraph(pipeline.to_dict())
 
 
+def at_once(work: Callable[[], None]) -> Future[None]:
+    done = Future[None]()
+    done.set_result(work())
+    return done
+
+
 def by_operator(build: Callable[[Any], Any], data: Ragged) -> _Work:
     """One operator's planning and computing, on the calling thread."""
     graph, rows = graph_of(build(fn.external_source(name="data"))), np.arange(len(data))
     op: Any = graph.operators[-1]
     specs = graph.infer({op.node.inputs[0]: Spec(data.dtype, (None,))})
     task = Task(0, rows * 0, rows, rows >= 0)
-    batch = Batch(task, None, lambda nbytes: None, partial(np.empty, dtype=np.uint8), None)
-    batch.in_parallel = lambda work, *sizes: work(slice(0, len(data)))
+    batch = Batch(task, lambda read: None, lambda nbytes: None, partial(np.empty, dtype=np.uint8), at_once)
 
-    def run() -> Ragged:
+    def run() -> Any:
         if isinstance(op, HostOperator):
-            return op.compute(batch, data)[0]
+            return as_tuple(op.compute(batch, data))[0]
         plan = op.plan(batch, data)
         op.cpu(plan.params, [data], out := Extents.of(specs[op.node.outputs[0]], plan.shapes).on_host())
         return out
@@ -103,7 +108,7 @@ def by_operator(build: Callable[[Any], Any], data: Ragged) -> _Work:
     return run
 
 
-def for_each(function: Callable[..., Any], *samples: Sequence[Any]) -> _Work:
+def for_each(function: Callable[..., Any], *samples: Iterable[Any]) -> _Work:
     return lambda: list(map(function, *samples))
 
 
@@ -123,7 +128,11 @@ def small_copies(photos: Sequence[bytes], kind: str) -> list[bytes]:
 
 def png(photos: Sequence[bytes], folder: Path) -> Iterator[Case]:
     large = [saved(by_pillow(file), "PNG") for file in photos[:24]]
-    decoders = {"libpng": imagecodecs.png_decode, "libspng": imagecodecs.spng_decode, "Pillow": by_pillow}
+    decoders: dict[str, Any] = {
+        "libpng": imagecodecs.png_decode,
+        "libspng": imagecodecs.spng_decode,
+        "Pillow": by_pillow,
+    }
     for name, files in (("PNG, photographs", large), ("PNG, 32x32", small_copies(photos, "PNG"))):
         libraries = {library: for_each(decode, files) for library, decode in decoders.items()}
         yield Case(name, by_operator(fn.decoders.image, ragged(files)), libraries)
@@ -144,10 +153,10 @@ def jpeg(photos: Sequence[bytes], folder: Path) -> Iterator[Case]:
 
     def own() -> Ragged:
         out = Extents.of(BYTES, np.column_stack([windows[:, 2:], np.full(len(windows), 3)])).on_host()
-        decode_on_cpu(Pictures("rgb", *read_headers(files, False), windows[:, :2]), files, out)
+        decode_on_cpu(Pictures("rgb", *read_headers(batch, False), windows[:, :2]), batch, out)
         return out
 
-    files = ragged(photos)
+    batch = ragged(photos)
     yield Case("JPEG, a window of 39%", own, {"simplejpeg": for_each(cropped, photos, windows)})
 
 
@@ -201,7 +210,7 @@ def tar(photos: Sequence[bytes], folder: Path) -> Iterator[Case]:
 def example(photos: Sequence[bytes], folder: Path) -> Iterator[Case]:
     pool = descriptor_pool.DescriptorPool()
     pool.Add(text_format.Parse(_EXAMPLE, descriptor_pb2.FileDescriptorProto()))
-    message = message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    message: Any = message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
     features = [Feature("jpg", "string", []), Feature("cls", "int64", [1])]
 
     def by_protobuf(records: Sequence[bytes]) -> list[bytes]:

@@ -32,7 +32,7 @@ def decode_pngs(files: Ragged, rows: np.ndarray, corners: np.ndarray, out: Ragge
     done, windows = [], np.column_stack([rows, out.offsets[rows], corners[rows], out.shapes[rows]]).tolist()
     for file, (row, start, top, left, height, width, channels) in zip(_views(files, rows), windows, strict=True):
         try:
-            pixels = imagecodecs.png_decode(file)
+            pixels = imagecodecs.png_decode(file)  # type: ignore[arg-type]
         except imagecodecs.PngError:
             continue
         window = np.atleast_3d(pixels[top : top + height, left : left + width])
