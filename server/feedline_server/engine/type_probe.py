@@ -17,7 +17,7 @@ from feedline_server.graph.context import Task
 from feedline_server.graph.ragged import DeviceRagged, Spec
 from feedline_server.ops.conditional import Branching
 from feedline_server.ops.user.base import UserCode
-from feedline_server.ops.user.function import Learnt, NoGoodRowError
+from feedline_server.ops.user.function import NoGoodRowError, TypesFound
 
 log = logging.getLogger("feedline")
 
@@ -44,7 +44,7 @@ def try_on_batch(graph: CheckedGraph, op: UserCode, engine: Engine, fed: Mapping
     if not fed:
         return try_on_dataset(graph, op, engine)
     try:
-        results = _attempt(engine, Program(_steered_to(graph, op), False, fed), replace(task, returned=None))
+        results = _attempt(engine, Program(_forced_to(graph, op), False, fed), replace(task, returned=None))
     except DataError:
         raise _not_reached(op) from None
     assert results is not None
@@ -55,7 +55,7 @@ def try_on_dataset(graph: CheckedGraph, op: UserCode, engine: Engine) -> _Result
     failures: list[str] = []
     results = _search(engine, graph.leading_to(op), failures)
     if not results and graph.scopes.of(op.node.outputs[0]):
-        results = _search(engine, _steered_to(graph, op), [])
+        results = _search(engine, _forced_to(graph, op), [])
     if results:
         return results
     if failures:
@@ -67,7 +67,7 @@ def _attempt(engine: Engine, trial: Program, task: Task) -> _Results | None:
     """None if no row reaches the function."""
     try:
         engine.prepare(trial, task)
-    except Learnt as learnt:
+    except TypesFound as learnt:
         return learnt.results
     return None
 
@@ -93,7 +93,7 @@ def _search(engine: Engine, graph: CheckedGraph, failures: list[str]) -> _Result
     return None
 
 
-class _Steered(Scopes):
+class _ForcedBranches(Scopes):
     """Every sample takes the branches of `scope`."""
 
     def __init__(self, graph: CheckedGraph, scope: Scope) -> None:
@@ -109,10 +109,10 @@ class _Steered(Scopes):
         return [self._instead.get(condition, condition) for condition in super()._conditions(op)]
 
 
-def _steered_to(graph: CheckedGraph, op: UserCode) -> CheckedGraph:
+def _forced_to(graph: CheckedGraph, op: UserCode) -> CheckedGraph:
     """The last resort, for a branch that is rarely taken."""
     trial = graph.leading_to(op)
-    trial.scopes = _Steered(trial, graph.scopes.of(op.node.outputs[0]))
+    trial.scopes = _ForcedBranches(trial, graph.scopes.of(op.node.outputs[0]))
     return trial
 
 

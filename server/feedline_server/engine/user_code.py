@@ -121,7 +121,7 @@ def _type_each(graph: CheckedGraph, fed: Mapping[str, Spec], try_out: Callable[[
         if not all(value in specs for value in op.node.reads):
             continue
         with blaming(op.node.label):
-            results = op.foresee([specs[value] for value in op.node.inputs])
+            results = op.declared_results([specs[value] for value in op.node.inputs])
             if op.results not in (None, results):
                 raise ArgumentError(
                     f"{op.path} describes another output here than where the pipeline was registered. Give every "

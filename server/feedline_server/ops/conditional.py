@@ -11,7 +11,7 @@ from feedline_server.graph.context import Batch, PerSample
 from feedline_server.graph.declaration import Arg, Input, Operator, Output, ViewOperator, operator
 from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.constant import Held
+from feedline_server.ops.constant import Const
 from feedline_server.ops.elementwise.arithmetic import Apply
 
 
@@ -88,7 +88,7 @@ class Not(CompositeOperator):
         return replace(inputs[0], dtype=np.dtype(bool))
 
     def lower(self, parts: Lowering, *inputs: str) -> None:
-        parts.add(Apply, inputs[0], parts.add(Held, numbers=np.zeros((), np.int32)), function="eq")
+        parts.add(Apply, inputs[0], parts.add(Const, numbers=np.zeros((), np.int32)), function="eq")
 
 
 @operator("conditional.operand", syntax="a and b, a or b")

@@ -20,7 +20,7 @@ from feedline_server.ops.common.convert import convert
 _MOST_SHOWN_TO_THE_GRAPH = 64
 
 
-class Held(HostOperator):
+class Const(HostOperator):
     """`numbers` in the shape `shape`, which one number may fill. Every sample of every batch shares them."""
 
     numbers: np.ndarray
@@ -57,7 +57,7 @@ class Held(HostOperator):
 
 
 @operator("constant")
-class Constant(Held):
+class Constant(Const):
     """The same tensor for every sample. `types.Constant` makes one from a number, a list or an array.
 
     It is stored once for all samples and batches, and uploaded to a GPU once.

@@ -17,7 +17,7 @@ from feedline_server.native.primitives import native, pointer
 from feedline_server.ops.common.axes import INTEGERS, require_type
 from feedline_server.ops.common.convert import convert
 from feedline_server.ops.common.groups import THREADS, by_groups, group_width
-from feedline_server.ops.constant import Held
+from feedline_server.ops.constant import Const
 
 
 @operator("lookup_table")
@@ -44,7 +44,7 @@ class LookupTable(CompositeOperator):
         table = np.full(max(self.keys, default=-1) + 2, self.default_value)
         for key, value in zip(self.keys, self.values, strict=True):
             table[key] = value
-        parts.add(_Lookup, inputs[0], parts.add(Held, numbers=convert(table, self.dtype)))
+        parts.add(_Lookup, inputs[0], parts.add(Const, numbers=convert(table, self.dtype)))
 
 
 class _Lookup(KernelOperator):

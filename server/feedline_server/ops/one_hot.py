@@ -9,7 +9,7 @@ from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.common.axes import INTEGERS, layout_with, one_letter, require_type
 from feedline_server.ops.common.convert import truncate
-from feedline_server.ops.constant import Held
+from feedline_server.ops.constant import Const
 from feedline_server.ops.elementwise.arithmetic import Apply
 from feedline_server.ops.views import Copy, Reshape
 
@@ -53,8 +53,8 @@ class OneHot(CompositeOperator):
         if source.dtype.kind == "f":
             labels = parts.add(Apply, labels, function="trunc")
         shape = [self.num_classes, *[1] * (source.ndim - axis)]
-        classes = parts.add(Held, numbers=np.arange(self.num_classes, dtype=np.int32), shape=shape)
-        values = [parts.add(Held, numbers=truncate(value, self.dtype)) for value in (self.on_value, self.off_value)]
+        classes = parts.add(Const, numbers=np.arange(self.num_classes, dtype=np.int32), shape=shape)
+        values = [parts.add(Const, numbers=truncate(value, self.dtype)) for value in (self.on_value, self.off_value)]
         parts.add(Apply, parts.add(Apply, labels, classes, function="eq"), *values, function="select")
 
     def _placed(self, source: Spec) -> tuple[Spec, int]:

@@ -18,7 +18,7 @@ from feedline_server.graph.context import Batch, MismatchError, SampleError, Sto
 from feedline_server.graph.declaration import KernelOperator, Operator, Plan, ViewOperator
 from feedline_server.graph.lowering import Lowering, lowered
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.constant import Held
+from feedline_server.ops.constant import Const
 from feedline_server.ops.gather.fill import Spread
 
 
@@ -84,7 +84,7 @@ class Program:
 
     def _deliverable(self, outputs: Sequence[str]) -> list[str]:
         """A trainer gets arrays of its own, so a constant that is an output is written out for each sample."""
-        constants = {op.node.outputs[0] for op in self.operators if isinstance(op, Held)}
+        constants = {op.node.outputs[0] for op in self.operators if isinstance(op, Const)}
         spread: dict[str, str] = {}
         for node in [op.node for op in self.operators]:
             if (value := node.outputs[0]) in outputs and self.storage(value) in constants:

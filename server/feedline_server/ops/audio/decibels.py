@@ -9,7 +9,7 @@ from feedline_server.graph.declaration import Arg, Input, Output, operator
 from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Spec
 from feedline_server.ops.common.axes import require_type
-from feedline_server.ops.constant import Held
+from feedline_server.ops.constant import Const
 from feedline_server.ops.elementwise.arithmetic import Apply
 from feedline_server.ops.reductions.base import Reduce
 from feedline_server.ops.reductions.folding import MAX
@@ -41,7 +41,7 @@ class ToDecibels(CompositeOperator):
 
     def lower(self, parts: Lowering, *inputs: str) -> None:
         def number(value: float) -> str:
-            return parts.add(Held, numbers=np.array(value, np.float32))
+            return parts.add(Const, numbers=np.array(value, np.float32))
 
         def apply(function: str, *operands: str) -> str:
             return parts.add(Apply, *operands, function=function)

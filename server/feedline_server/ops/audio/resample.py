@@ -16,7 +16,7 @@ from feedline_server.ops.audio import sinc
 from feedline_server.ops.cast import as_type
 from feedline_server.ops.common.axes import require_type
 from feedline_server.ops.common.groups import THREADS
-from feedline_server.ops.constant import Held
+from feedline_server.ops.constant import Const
 from feedline_server.ops.elementwise.arithmetic import Apply
 
 _TYPES = ["float32", "int8", "uint8", "int16", "uint16", "int32", "uint32"]
@@ -65,7 +65,7 @@ class AudioResample(CompositeOperator):
 
     def lower(self, parts: Lowering, *inputs: str) -> None:
         def apply(function: str, value: str, number: float) -> str:
-            return parts.add(Apply, value, parts.add(Held, numbers=np.array(number, np.float32)), function=function)
+            return parts.add(Apply, value, parts.add(Const, numbers=np.array(number, np.float32)), function=function)
 
         before, after = (parts.specs[name].dtype for name in (inputs[0], self.node.outputs[0]))
         (low, high), (new_low, new_high) = _range_of(before), _range_of(after)

@@ -7,7 +7,7 @@ import numpy as np
 from feedline_server.graph.context import PerSample
 from feedline_server.graph.declaration import Arg, Input, Output, operator
 from feedline_server.ops.colour.matrix import ColourMatrix
-from feedline_server.ops.common.pieces import Cutting
+from feedline_server.ops.common.pieces import PieceCutter
 
 _TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.321], [0.211, -0.523, 0.311]])
 # In RGB: what keeps a pixel's luma, what keeps its chroma, and what turns its chroma by a right angle.
@@ -39,20 +39,20 @@ class _Adjustment(ColourMatrix):
 
     dtype: np.dtype | None = Arg("dtype", "The type of the result, by default the input's. Values are not rescaled.")
 
-    def amount(self, cutting: Cutting, name: str, otherwise: float) -> np.ndarray:
+    def amount(self, cutter: PieceCutter, name: str, otherwise: float) -> np.ndarray:
         """For each piece. Each operator has only some of its family's arguments."""
         argument: PerSample | None = getattr(self, name, None)
         if argument is None or name not in self.node.args:
-            return np.full(len(cutting.samples), otherwise, np.float32)
-        return cutting.numbers(argument).astype(np.float32)
+            return np.full(len(cutter.samples), otherwise, np.float32)
+        return cutter.numbers(argument).astype(np.float32)
 
 
 class _Twist(_Adjustment):
     images = Input("RGB images, sequences or volumes with channels last: uint8, int16, int32, float16 or float32.")
 
-    def matrices(self, cutting: Cutting, source: np.dtype, target: np.dtype) -> np.ndarray:
+    def matrices(self, cutter: PieceCutter, source: np.dtype, target: np.dtype) -> np.ndarray:
         hue, saturation, value, brightness, contrast = (
-            self.amount(cutting, name, name != "hue").astype(np.float64)[:, None, None]
+            self.amount(cutter, name, name != "hue").astype(np.float64)[:, None, None]
             for name in ("hue", "saturation", "value", "brightness", "contrast")
         )
         angle, centre = np.radians(hue), 0.5 if source.kind == "f" else 128
@@ -111,11 +111,11 @@ class _Levels(_Adjustment):
 
     channels = None
 
-    def matrices(self, cutting: Cutting, source: np.dtype, target: np.dtype) -> np.ndarray:
+    def matrices(self, cutter: PieceCutter, source: np.dtype, target: np.dtype) -> np.ndarray:
         # In float32, as DALI has it, so that halves fall on the same side.
-        brightness, contrast = self.amount(cutting, "brightness", 1), self.amount(cutting, "contrast", 1)
-        centre = self.amount(cutting, "contrast_center", 0.5 if source.kind == "f" else (np.iinfo(source).max + 1) / 2)
-        shift = self.amount(cutting, "brightness_shift", 0) * (1 if target.kind == "f" else np.iinfo(target).max)
+        brightness, contrast = self.amount(cutter, "brightness", 1), self.amount(cutter, "contrast", 1)
+        centre = self.amount(cutter, "contrast_center", 0.5 if source.kind == "f" else (np.iinfo(source).max + 1) / 2)
+        shift = self.amount(cutter, "brightness_shift", 0) * (1 if target.kind == "f" else np.iinfo(target).max)
         return np.stack([brightness * contrast, shift + brightness * (centre - contrast * centre)], axis=1)
 
 

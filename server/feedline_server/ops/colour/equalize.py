@@ -16,7 +16,7 @@ from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.native.compiling import jit
 from feedline_server.native.primitives import inner, native, pointer
 from feedline_server.ops.common.axes import one_of, require_type
-from feedline_server.ops.common.pieces import Cutting, Pieces
+from feedline_server.ops.common.pieces import PieceCutter, Pieces
 
 _LAYOUTS = ("HW", "HWC", "CHW", "FHW", "FHWC", "FCHW")
 _LEVELS = 256
@@ -48,15 +48,15 @@ class Equalize(KernelOperator):
 
     def plan(self, batch: Batch, *inputs: Extents) -> Plan:
         (source,) = inputs
-        shapes, cutting = source.shapes, Cutting(batch, source)
+        shapes, cutter = source.shapes, PieceCutter(batch, source)
         first = _layout(source.layout, shapes.shape[1]).index("H")
         planes, pixels, channels = (part.prod(axis=1) for part in np.split(shapes, [first, first + 2], axis=1))
         refuse_rows(
             pixels > _MOST_PIXELS, lambda row: f"the image has {pixels[row]:,} pixels; the limit is {_MOST_PIXELS:,}."
         )
-        planes, pixels, channels = planes[cutting.samples], pixels[cutting.samples], channels[cutting.samples]
+        planes, pixels, channels = planes[cutter.samples], pixels[cutter.samples], channels[cutter.samples]
         histograms = np.cumsum(planes * channels) - planes * channels
-        return Plan(shapes, cutting.pieces(planes=planes, pixels=pixels, channels=channels, histogram=histograms))
+        return Plan(shapes, cutter.pieces(planes=planes, pixels=pixels, channels=channels, histogram=histograms))
 
     def cpu(self, params: Pieces, inputs: Sequence[Ragged], out: Ragged) -> None:
         _equalize(params.placed(inputs[0], out))

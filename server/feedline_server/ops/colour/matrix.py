@@ -16,7 +16,7 @@ from feedline_server.native.primitives import native
 from feedline_server.native.vectors import Memory, Value, interleaved, steps, vectorised
 from feedline_server.ops.common.axes import require_type
 from feedline_server.ops.common.groups import THREADS, group_width
-from feedline_server.ops.common.pieces import Cutting, Pieces, check_arguments
+from feedline_server.ops.common.pieces import PieceCutter, Pieces, check_arguments
 
 _LANES = 8
 # Elements at a time on the CPU. Their floats, before and after, take 24 KiB.
@@ -34,7 +34,7 @@ class ColourMatrix(KernelOperator):
     # Of the input and of the result. None treats every element alike, whatever the layout.
     channels: tuple[int, int] | None = (3, 3)
 
-    def matrices(self, cutting: Cutting, source: np.dtype, target: np.dtype) -> np.ndarray:
+    def matrices(self, cutter: PieceCutter, source: np.dtype, target: np.dtype) -> np.ndarray:
         """For each piece, or for all: a row for each channel of the result, with the offset in the last column."""
         raise NotImplementedError
 
@@ -54,14 +54,14 @@ class ColourMatrix(KernelOperator):
     def plan(self, batch: Batch, *inputs: Extents) -> Plan:
         (source,) = inputs
         shapes, (before, after) = self._result_shapes(source.shapes), self.channels or (1, 1)
-        cutting = Cutting(batch, source, self._arguments)
+        cutter = PieceCutter(batch, source, self._arguments)
         # With room for the largest, so that one compiled loop serves all.
-        matrices = np.zeros((len(cutting.samples), 12), np.float32)
+        matrices = np.zeros((len(cutter.samples), 12), np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
-            own = self.matrices(cutting, source.dtype, source.dtype if self.dtype is None else self.dtype)
+            own = self.matrices(cutter, source.dtype, source.dtype if self.dtype is None else self.dtype)
             matrices[:, : after * (before + 1)] = own.reshape(-1, after * (before + 1))
-        pixels = cutting.counts // before
-        return Plan(shapes, cutting.pieces(pixels * after, pixels=pixels, matrix=matrices))
+        pixels = cutter.counts // before
+        return Plan(shapes, cutter.pieces(pixels * after, pixels=pixels, matrix=matrices))
 
     def cpu(self, params: Pieces, inputs: Sequence[Ragged], out: Ragged) -> None:
         (source,) = inputs

@@ -6,7 +6,7 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.declaration import Arg, Input, Output, operator
 from feedline_server.graph.document import Node
 from feedline_server.ops.colour.matrix import ColourMatrix
-from feedline_server.ops.common.pieces import Cutting
+from feedline_server.ops.common.pieces import PieceCutter
 
 # ITU-R BT.601. Each acts on a pixel with a 1 appended, and keeps that 1.
 _FROM_RGB = {
@@ -42,5 +42,5 @@ class ColorSpaceConversion(ColourMatrix):
             if (space := getattr(self, name)) not in _FROM_RGB:
                 raise ArgumentError(f"'{name}' is {space!r}, which is no colour space. Give RGB, BGR, YCbCr or GRAY.")
 
-    def matrices(self, cutting: Cutting, source: np.dtype, target: np.dtype) -> np.ndarray:
+    def matrices(self, cutter: PieceCutter, source: np.dtype, target: np.dtype) -> np.ndarray:
         return (_FROM_RGB[self.output_type] @ _TO_RGB[self.image_type])[:-1]

@@ -43,7 +43,7 @@ def check_arguments(arguments: Sequence[PerSample], source: Spec, width: int = 1
             _columns(Frames(None, [argument]), argument, width)
 
 
-class Cutting:
+class PieceCutter:
     """Cuts a batch into pieces."""
 
     def __init__(self, batch: Batch, source: Extents, arguments: Sequence[PerSample] = ()) -> None:

@@ -12,7 +12,7 @@ from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.cast import as_type
 from feedline_server.ops.common.axes import dense_strides, fitting_layout, shapes_from, shown, with_rank
-from feedline_server.ops.constant import Held
+from feedline_server.ops.constant import Const
 from feedline_server.ops.gather.base import Gather
 from feedline_server.ops.gather.window import Window
 from feedline_server.ops.shapes import Shapes
@@ -77,7 +77,7 @@ class Filled(Shaped, CompositeOperator):
         return self.spec_of(self.dtype)
 
     def lower(self, parts: Lowering, *inputs: str) -> None:
-        parts.add(Full, parts.add(Held, numbers=np.array(self.number, self.dtype)), shape=self.node.args.get("shape"))
+        parts.add(Full, parts.add(Const, numbers=np.array(self.number, self.dtype)), shape=self.node.args.get("shape"))
 
 
 @operator("zeros")
@@ -126,7 +126,7 @@ class NumberLike(FilledLike):
         return inputs[0] if self.dtype is None else replace(inputs[0], dtype=self.dtype)
 
     def lower(self, parts: Lowering, *inputs: str) -> None:
-        self.fill(parts, parts.add(Held, numbers=np.array(self.number, parts.specs[self.node.outputs[0]].dtype)))
+        self.fill(parts, parts.add(Const, numbers=np.array(self.number, parts.specs[self.node.outputs[0]].dtype)))
 
 
 @operator("zeros_like")

@@ -73,7 +73,7 @@ class MultiPaste(CompositeOperator):
 
     def lower(self, parts: Lowering, *inputs: str) -> None:
         result, dtype = parts.specs[self.node.outputs[0]], parts.specs[inputs[0]].dtype
-        cls = _LayRows if self.in_ids.given else _Lay
+        cls = _PasteRows if self.in_ids.given else _PasteRegions
         refs = {name: self.node.args[name] for name in self.node.refs}
         laid = parts.add(cls, *inputs, owner=self, spec=Spec(dtype, result.shape, result.layout), **refs)
         as_type(parts, laid, result.dtype)
@@ -173,7 +173,7 @@ def _require_inside(start: np.ndarray, size: np.ndarray, whole: np.ndarray, what
     refuse_rows(outside, explain)
 
 
-class _Lay(KernelOperator):
+class _PasteRegions(KernelOperator):
     """It has the owner's per-sample arguments too, so that the graph shows what it reads."""
 
     owner: MultiPaste
@@ -198,5 +198,5 @@ class _Lay(KernelOperator):
         collage_on_gpu(stream, params, inputs, out)
 
 
-class _LayRows(_Lay):
+class _PasteRows(_PasteRegions):
     reads_other_rows = True

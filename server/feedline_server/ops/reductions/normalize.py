@@ -11,7 +11,7 @@ from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.cast import as_type
 from feedline_server.ops.common.axes import shown, with_rank
-from feedline_server.ops.constant import Held
+from feedline_server.ops.constant import Const
 from feedline_server.ops.elementwise.arithmetic import Apply
 from feedline_server.ops.reductions.base import BatchSum, Reduce, reduced_axes
 from feedline_server.ops.reductions.folding import SQUARES, SUM
@@ -62,7 +62,7 @@ class Normalize(CompositeOperator):
 
     def lower(self, parts: Lowering, *inputs: str) -> None:
         def number(value: float) -> str:
-            return parts.add(Held, numbers=np.array(value, np.float32))
+            return parts.add(Const, numbers=np.array(value, np.float32))
 
         def apply(function: str, *operands: str) -> str:
             return parts.add(Apply, *operands, function=function)

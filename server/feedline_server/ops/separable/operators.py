@@ -12,7 +12,7 @@ from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.ops.common.axes import INTEGERS, require_type, shown, with_rank
-from feedline_server.ops.common.pieces import Cutting, check_arguments
+from feedline_server.ops.common.pieces import PieceCutter, check_arguments
 from feedline_server.ops.separable.on_cpu import filter_on_cpu, working_bytes
 from feedline_server.ops.separable.on_gpu import filter_on_gpu, scratch_bytes
 from feedline_server.ops.separable.plan import Separable
@@ -65,23 +65,23 @@ class _SeparableFilter(KernelOperator):
     def plan(self, batch: Batch, *inputs: Extents) -> Plan:
         (source,) = inputs
         space = _space(source.layout, source.shapes.shape[1])
-        axes, cutting = space.stop - space.start, Cutting(batch, source, self._arguments)
-        given = {item.name: cutting.columns(item, axes) for item in self._arguments if item.given}
+        axes, cutter = space.stop - space.start, PieceCutter(batch, source, self._arguments)
+        given = {item.name: cutter.columns(item, axes) for item in self._arguments if item.given}
 
         def columns(argument: PerSample) -> np.ndarray:
             return given[argument.name]
 
-        with cutting.naming_samples():
+        with cutter.naming_samples():
             sizes = self.sizes(columns)
         batch.claim(int(sizes.sum()) * _BYTES_A_WEIGHT)
         # The first is the window of the axes that a sample lacks.
         weights = np.append(1, self.weights(columns, sizes)).astype(np.float32)
-        terms, shapes = sizes.shape[1], source.shapes[cutting.samples]
+        terms, shapes = sizes.shape[1], source.shapes[cutter.samples]
         radii, starts = np.zeros((2, len(sizes), 3, 3), np.int64)
         radii[:, :terms, -axes:] = sizes // 2
         starts[:, :terms, -axes:] = 1 + np.cumsum(sizes).reshape(sizes.shape) - sizes
-        pieces = cutting.pieces(
-            planes=cutting.share(source.shapes[:, : space.start].prod(axis=1)),
+        pieces = cutter.pieces(
+            planes=cutter.share(source.shapes[:, : space.start].prod(axis=1)),
             lengths=with_rank(shapes[:, space], 3),
             channels=shapes[:, space.stop :].prod(axis=1),
             radii=radii,

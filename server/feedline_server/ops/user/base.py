@@ -63,7 +63,7 @@ class UserCode(RandomOperator):
         """Keep what `path` stands for, or raise ArgumentError if it does not suit the node."""
         raise NotImplementedError
 
-    def foresee(self, inputs: Sequence[Spec]) -> tuple[Spec, ...] | None:
+    def declared_results(self, inputs: Sequence[Spec]) -> tuple[Spec, ...] | None:
         """After `take`: the results, if they can be told without data."""
         return self.results
 

@@ -54,7 +54,7 @@ class CustomOperator(UserCode, KernelOperator):
         with self._calling("__init__"):
             self._code = code(**constants)
 
-    def foresee(self, inputs: Sequence[Spec]) -> tuple[Spec, ...]:
+    def declared_results(self, inputs: Sequence[Spec]) -> tuple[Spec, ...]:
         given = [custom.Spec(spec.dtype, spec.shape, spec.layout) for spec in inputs[: self.positional]]
         with self._calling("infer"):
             result = self._code.infer(*given)

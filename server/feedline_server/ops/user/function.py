@@ -28,7 +28,7 @@ _MOST_RUNS = 4 * (os.cpu_count() or 1)
 _Row = list[np.ndarray]
 
 
-class Learnt(Exception):
+class TypesFound(Exception):
     """Ends the batch of a function that has no `results` yet, and carries them."""
 
     def __init__(self, results: tuple[Spec, ...]) -> None:
@@ -132,11 +132,11 @@ class PythonFunction(UserCode, HostOperator):
         batch.in_parallel(work, np.ones(len(keys), np.int64), run_size=-(-len(keys) // runs))
         return rows
 
-    def _types_of(self, row: _Row) -> Learnt:
-        return Learnt(self._specs([array.dtype for array in row], [array.ndim for array in row]))
+    def _types_of(self, row: _Row) -> TypesFound:
+        return TypesFound(self._specs([array.dtype for array in row], [array.ndim for array in row]))
 
     def _try_out(self, inputs: Sequence[Ragged], keys: list[int]) -> NoReturn:
-        """Raise Learnt, or else the first row's error."""
+        """Raise TypesFound, or else the first row's error."""
         tries = [functools.partial(self._for_sample, inputs, keys, row) for row in range(len(keys))]
         if self.batch_processing:
             tries.insert(0, functools.partial(self._first_of_batch, inputs, keys))

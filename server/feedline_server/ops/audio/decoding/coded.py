@@ -20,7 +20,7 @@ _MPEG_FAULTS = {
 _FLOAT_CODINGS = ("FLOAT", "DOUBLE", "VORBIS", "OPUS", "MPEG")
 
 
-class Coded(NamedTuple):
+class CodedSound(NamedTuple):
     part: library.Part
     frames: int
     channels: int
@@ -28,7 +28,7 @@ class Coded(NamedTuple):
     has_floats: bool
 
 
-def examine(file: np.ndarray, row: int, first: int) -> Coded:
+def examine(file: np.ndarray, row: int, first: int) -> CodedSound:
     """`first` is where the file's tags end. Raises SampleError for a bad file, or one of another format."""
     contents = file[first:].data
     if foreign := foreign_format(contents):
@@ -46,7 +46,7 @@ def examine(file: np.ndarray, row: int, first: int) -> Coded:
     return _opened(file, row, library.Part(first, end if container.is_last else len(file)), container.name)
 
 
-def _as_mpeg(file: np.ndarray, row: int, start: int, end: int) -> Coded | None:
+def _as_mpeg(file: np.ndarray, row: int, start: int, end: int) -> CodedSound | None:
     verdict, first, last, padded, frames = mpeg.survey(file[start:end])
     if verdict == mpeg.ABSENT:
         return None
@@ -56,7 +56,7 @@ def _as_mpeg(file: np.ndarray, row: int, start: int, end: int) -> Coded | None:
     return coded if frames == mpeg.STATED else coded._replace(frames=frames)
 
 
-def _as_other(file: np.ndarray, row: int, first: int) -> Coded:
+def _as_other(file: np.ndarray, row: int, first: int) -> CodedSound:
     """A format that states no length, such as IRCAM, or one that the library does not know either."""
     name = f"unknown (it starts with {file[first : first + 8].tobytes()!r})"
     if file[first] == 0xFF:  # the library would take it for MPEG
@@ -64,6 +64,8 @@ def _as_other(file: np.ndarray, row: int, first: int) -> Coded:
     return _opened(file, row, library.Part(first, len(file)), name)
 
 
-def _opened(file: np.ndarray, row: int, part: library.Part, name: str) -> Coded:
+def _opened(file: np.ndarray, row: int, part: library.Part, name: str) -> CodedSound:
     with library.opened(file, row, part, name) as sound:
-        return Coded(part, sound.frames, sound.channels, sound.samplerate, sound.subtype.startswith(_FLOAT_CODINGS))
+        return CodedSound(
+            part, sound.frames, sound.channels, sound.samplerate, sound.subtype.startswith(_FLOAT_CODINGS)
+        )

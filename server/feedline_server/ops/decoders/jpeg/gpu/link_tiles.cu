@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(SPANS_A_TILE)
   __shared__ Workspace space;
   const Image& image = images[blockIdx.x];
   Cursor cursor{};
-  Tally before{};
+  Totals before{};
   int repairs = 0;
   for (int number = 0; number < image.tiles; number++) {
     Tile& tile = tiles[image.first_tile + number];
@@ -25,6 +25,6 @@ extern "C" __global__ void __launch_bounds__(SPANS_A_TILE)
       __syncthreads();
     }
     if (threadIdx.x == 0) tile.before = before;
-    cursor = tile.end, before = before.then(tile.tally);
+    cursor = tile.end, before = before.then(tile.totals);
   }
 }

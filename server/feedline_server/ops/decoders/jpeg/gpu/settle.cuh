@@ -3,7 +3,7 @@
 // Huffman codes synchronise themselves: a walk from a wrong cursor soon falls into step with the true one. So each
 // span is walked from a guess, and then from where its neighbour ended, until no cursor moves. The method is that of
 // Weissenberger and Schmidt, "Accelerating JPEG Decompression on GPUs" (arXiv 2111.09219).
-#include "tally.cuh"
+#include "totals.cuh"
 
 struct Skimmer {
   __device__ void dc(int, int) {}
@@ -14,12 +14,12 @@ struct Skimmer {
 };
 
 struct Counter : Skimmer {
-  Tally tally;
+  Totals totals;
   bool damaged;
 
-  __device__ void dc(int component, int difference) { tally.add_dc(component, difference); }
-  __device__ void block_end() { tally.blocks++; }
-  __device__ void marker(int, bool) { tally.add_marker(); }
+  __device__ void dc(int component, int difference) { totals.add_dc(component, difference); }
+  __device__ void block_end() { totals.blocks++; }
+  __device__ void marker(int, bool) { totals.add_marker(); }
   __device__ void damage() { damaged = true; }
 };
 
@@ -58,13 +58,13 @@ __device__ inline void settle(Workspace& space, const Image& image, int number, 
     if (!bits.is_loaded()) bits.load(image, number);
     Counter counter{};
     end = walk(image, space.codes, bits, start, counter);
-    spans[span] = {start, end, counter.tally, counter.damaged};
+    spans[span] = {start, end, counter.totals, counter.damaged};
     if (end != space.starts[span + 1]) {
       space.starts[span + 1] = end;
       if (span + 1 < existing) space.queue[atomicAdd(&space.queued[1 - round % 2], 1)] = span + 1;
     }
   }
-  space.accumulate(spans[thread].tally);
+  space.accumulate(spans[thread].totals);
   if (thread > 0) return;
-  tile.start = first, tile.end = space.starts[SPANS_A_TILE], tile.tally = space.tallies[SPANS_A_TILE - 1];
+  tile.start = first, tile.end = space.starts[SPANS_A_TILE], tile.totals = space.running_totals[SPANS_A_TILE - 1];
 }

@@ -1,6 +1,6 @@
 // A block for each tile. With every cursor known, this last walk stores the window's coefficients in zeroed memory,
 // and gives the verdict on the scan. A span with no part in either is not walked.
-#include "tally.cuh"
+#include "totals.cuh"
 
 constexpr int FIRST_RESTART = 0xD0;
 
@@ -8,7 +8,7 @@ class Writer {
  public:
   unsigned verdict = 0;
 
-  __device__ Writer(const Image& image, short* coefficients, const Tally& before)
+  __device__ Writer(const Image& image, short* coefficients, const Totals& before)
       : image(image), coefficients(coefficients), so_far(before), slots(image.mcu_blocks) {
     const int mcu = before.blocks / slots;
     slot = before.blocks % slots, row = mcu / int(image.mcus_a_row), column = mcu % int(image.mcus_a_row);
@@ -48,7 +48,7 @@ class Writer {
  private:
   const Image& image;
   short *const coefficients, *mcu;
-  Tally so_far;
+  Totals so_far;
   const int slots;
   int slot, row, column;
 
@@ -70,15 +70,15 @@ extern "C" __global__ void __launch_bounds__(SPANS_A_TILE)
   // Volatile, since other blocks are setting other bits. This one is from the launch before.
   if (static_cast<const volatile unsigned*>(verdicts)[owner] & UNSETTLED) return;
   const Span span = spans[(long long)blockIdx.x * SPANS_A_TILE + threadIdx.x];
-  space.accumulate(span.tally);
-  const Tally before = tiles[blockIdx.x].before.then(threadIdx.x ? space.tallies[threadIdx.x - 1] : Tally{});
+  space.accumulate(span.totals);
+  const Totals before = tiles[blockIdx.x].before.then(threadIdx.x ? space.running_totals[threadIdx.x - 1] : Totals{});
 
   const int number = blockIdx.x - image.first_tile;
   const long long row_blocks = image.mcus_a_row * image.mcu_blocks;
-  const bool meets_window = before.blocks + span.tally.blocks >= image.first_mcu[0] * row_blocks &&
+  const bool meets_window = before.blocks + span.totals.blocks >= image.first_mcu[0] * row_blocks &&
                             before.blocks < (image.first_mcu[0] + image.kept_mcus[0]) * row_blocks;
   const bool needed = int(threadIdx.x) < spans_in_tile(image, number) && before.markers <= image.restarts &&
-                      (meets_window || span.tally.markers || span.damaged);
+                      (meets_window || span.totals.markers || span.damaged);
   if (!__syncthreads_or(needed)) return;
   space.codes.load(image);
   if (!needed) return;

@@ -2,12 +2,12 @@
 #include "walk.cuh"
 
 // What a stretch of the scan holds. That of everything before a span tells the span where its blocks belong.
-struct Tally {
+struct Totals {
   int blocks, markers;
   unsigned dc[3];  // the sum of each component's differences since the last marker
 
-  __device__ Tally then(const Tally& later) const {
-    Tally sum{blocks + later.blocks, markers + later.markers};
+  __device__ Totals then(const Totals& later) const {
+    Totals sum{blocks + later.blocks, markers + later.markers};
 #pragma unroll
     for (int c = 0; c < 3; c++) sum.dc[c] = later.dc[c] + (later.markers ? 0 : dc[c]);
     return sum;
@@ -25,13 +25,13 @@ struct Tally {
 
 struct alignas(16) Span {
   Cursor start, end;
-  Tally tally;
+  Totals totals;
   bool damaged;
 };
 
 struct Tile {
   Cursor start, end, guessed_end;  // the last is where it ended from a guessed start
-  Tally tally, before;
+  Totals totals, before;
 };
 static_assert(sizeof(Span) == SPAN_RECORD && sizeof(Tile) == TILE_RECORD, "launch.py allocates these");
 
@@ -42,17 +42,17 @@ struct Workspace {
   int queued[2];             // for this round and the next, by turns
   union {
     TileBits bits;
-    Tally tallies[SPANS_A_TILE];
+    Totals running_totals[SPANS_A_TILE];
   };
 
-  // Leaves in `tallies` each thread's together with those before it. The whole block calls this.
-  __device__ void accumulate(Tally tally) {
+  // Leaves in `running_totals` each thread's together with those before it. The whole block calls this.
+  __device__ void accumulate(Totals totals) {
     for (int distance = 1;; distance *= 2) {
       __syncthreads();
-      tallies[threadIdx.x] = tally;
+      running_totals[threadIdx.x] = totals;
       __syncthreads();
       if (distance >= SPANS_A_TILE) return;
-      if (threadIdx.x >= distance) tally = tallies[threadIdx.x - distance].then(tally);
+      if (threadIdx.x >= distance) totals = running_totals[threadIdx.x - distance].then(totals);
     }
   }
 };
