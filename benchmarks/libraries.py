@@ -85,8 +85,9 @@ def graph_of(output: Any) -> CheckedGraph:
 
 
 def at_once(work: Callable[[], None]) -> Future[None]:
+    work()
     done = Future[None]()
-    done.set_result(work())
+    done.set_result(None)
     return done
 
 
@@ -153,7 +154,8 @@ def jpeg(photos: Sequence[bytes], folder: Path) -> Iterator[Case]:
 
     def own() -> Ragged:
         out = Extents.of(BYTES, np.column_stack([windows[:, 2:], np.full(len(windows), 3)])).on_host()
-        decode_on_cpu(Pictures("rgb", *read_headers(batch, False), windows[:, :2]), batch, out)
+        jpegs, headers = read_headers(batch, False)
+        decode_on_cpu(Pictures("rgb", jpegs, headers, windows[:, :2]), batch, out)
         return out
 
     batch = ragged(photos)

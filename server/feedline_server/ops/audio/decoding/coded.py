@@ -66,6 +66,5 @@ def _as_other(file: np.ndarray, row: int, first: int) -> CodedSound:
 
 def _opened(file: np.ndarray, row: int, part: library.Part, name: str) -> CodedSound:
     with library.opened(file, row, part, name) as sound:
-        return CodedSound(
-            part, sound.frames, sound.channels, sound.samplerate, sound.subtype.startswith(_FLOAT_CODINGS)
-        )
+        has_floats = sound.subtype.startswith(_FLOAT_CODINGS)
+        return CodedSound(part, sound.frames, sound.channels, sound.samplerate, has_floats)
