@@ -22,7 +22,7 @@ from feedline._fetch.mismatches import MismatchChecker
 from feedline._fetch.options import LoaderOptions
 from feedline._fetch.ownership import Ownership
 from feedline._fetch.pool import WorkerPool
-from feedline._fetch.reporter import Reporter
+from feedline._fetch.stats import Reporter
 from feedline._fetch.stream import WorkerStream
 from feedline._fetch.worker_watcher import LEFT_OUT, WorkerWatcher
 from feedline._service.readiness import POLL_SECONDS

@@ -22,8 +22,7 @@ from feedline._fetch.connect import Connector
 from feedline._fetch.options import LoaderOptions
 from feedline._fetch.ownership import Ownership
 from feedline._fetch.pool import WorkerPool
-from feedline._fetch.reporter import Reporter
-from feedline._fetch.stats import LoaderStats
+from feedline._fetch.stats import LoaderStats, Reporter
 from feedline._service.readiness import POLL_SECONDS
 from feedline._service.worker_list import Directory
 from feedline._transport.connection import Arrival

@@ -14,7 +14,7 @@ from feedline._core.error_codes import decode_error
 from feedline._core.order import Rows
 from feedline._fetch.latency import Latency
 from feedline._fetch.ownership import Ownership
-from feedline._fetch.reporter import Reporter
+from feedline._fetch.stats import Reporter
 from feedline._transport.connection import Arrival, Connection
 from feedline._transport.link import ending_of
 from feedline.errors import FeedlineError, UnavailableError
