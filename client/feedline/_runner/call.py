@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline._arrays.span import aligned_bytes
 from feedline._core.error_codes import GRPC_ERROR_KEY, BrokenGpuError
-from feedline._runner.connections import Connection
+from feedline._runner.connections import RunConnection
 from feedline._transport.chunks import INPUT_CHUNK_BYTES, IncomingChunks, encode_chunks, parse_run_message
 from feedline._transport.link import ending_of
 from feedline.errors import FeedlineError, TransportError, UnavailableError
@@ -29,7 +29,7 @@ class Attempt:
         lost: It then vanished, or its GPU broke, before it had an answer. The samples may be why.
     """
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: RunConnection) -> None:
         self.accepted = self.lost = False
         self._connection = connection
         self._address = connection.endpoint.address

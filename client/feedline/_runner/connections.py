@@ -20,7 +20,7 @@ from feedline.errors import FeedlineError, StateError
 _FAILED_SECONDS = 30.0
 
 
-class Connection:
+class RunConnection:
     """Closing one would cancel its calls, so one that is retired is closed by the last of them."""
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -38,7 +38,7 @@ class Connections:
         self._directory = Directory(control.url, control.credentials)
         # Of many processes that each make one call at a time, each starts at its own worker.
         self._place = secrets.randbits(16)
-        self._open: dict[str, Connection] = {}
+        self._open: dict[str, RunConnection] = {}
         self._failed_until: dict[str, float] = {}  # until when
         self._closed = False
         self._lock = threading.Lock()
@@ -56,7 +56,7 @@ class Connections:
             self.refresh(min(seconds, timing.WORKER_LIST_TIMEOUT))
 
     @contextlib.contextmanager
-    def calling(self, tried: Collection[str]) -> Iterator[tuple[Connection, Worker] | None]:
+    def calling(self, tried: Collection[str]) -> Iterator[tuple[RunConnection, Worker] | None]:
         """The least busy worker whose address is not among these, if there is one."""
         is_stale = time.monotonic() - self._refreshed_at > timing.WORKER_LIST_INTERVAL
         if is_stale and self._refreshing.acquire(blocking=False):
@@ -66,7 +66,7 @@ class Connections:
                 raise StateError("the runner is closed.")
             if worker := self._choose(tried):
                 if not (connection := self._open.get(worker["address"])):
-                    connection = self._open[worker["address"]] = Connection(self._directory.endpoint(worker))
+                    connection = self._open[worker["address"]] = RunConnection(self._directory.endpoint(worker))
                 connection.calls += 1
         if not worker:
             yield None
@@ -80,7 +80,7 @@ class Connections:
                 if not connection.calls and self._open.get(worker["address"]) is not connection:
                     connection.channel.close()
 
-    def mark_failed(self, connection: Connection) -> None:
+    def mark_failed(self, connection: RunConnection) -> None:
         """Prefer other workers for a while. The next call there connects anew, without gRPC's growing pauses."""
         with self._lock:
             self._failed_until[address := connection.endpoint.address] = time.monotonic() + _FAILED_SECONDS
