@@ -39,7 +39,7 @@ class Connections:
         # Of many processes that each make one call at a time, each starts at its own worker.
         self._place = secrets.randbits(16)
         self._open: dict[str, RunConnection] = {}
-        self._failed_until: dict[str, float] = {}  # until when
+        self._failed_until: dict[str, float] = {}
         self._closed = False
         self._lock = threading.Lock()
         self._refreshing = threading.Lock()
@@ -47,10 +47,18 @@ class Connections:
 
     def refresh(self, seconds: float) -> None:
         """Fetch the list of workers, unless another thread has just done so."""
-        if self._refreshing.acquire(timeout=seconds):
-            self._finish_refresh(seconds)
+        if not self._refreshing.acquire(timeout=seconds):
+            return
+        try:
+            if time.monotonic() - self._refreshed_at >= POLL_SECONDS:
+                try:
+                    self._directory.refresh(seconds)
+                finally:
+                    self._refreshed_at = time.monotonic()
+        finally:
+            self._refreshing.release()
 
-    def try_refresh(self, seconds: float) -> None:
+    def try_refresh(self, seconds: float = math.inf) -> None:
         """Should the control plane be away, the workers that were last known will do."""
         with contextlib.suppress(FeedlineError):
             self.refresh(min(seconds, timing.WORKER_LIST_TIMEOUT))
@@ -59,8 +67,8 @@ class Connections:
     def calling(self, tried: Collection[str]) -> Iterator[tuple[RunConnection, Worker] | None]:
         """The least busy worker whose address is not among these, if there is one."""
         is_stale = time.monotonic() - self._refreshed_at > timing.WORKER_LIST_INTERVAL
-        if is_stale and self._refreshing.acquire(blocking=False):
-            threading.Thread(target=self._refresh_in_background, name="feedline-list-workers", daemon=True).start()
+        if is_stale and not self._refreshing.locked():
+            threading.Thread(target=self.try_refresh, name="feedline-list-workers", daemon=True).start()
         with self._lock:
             if self._closed:
                 raise StateError("the runner is closed.")
@@ -110,17 +118,3 @@ class Connections:
     def _retire(self, address: str) -> None:
         if not (connection := self._open.pop(address)).calls:
             connection.channel.close()
-
-    def _refresh_in_background(self) -> None:
-        with contextlib.suppress(FeedlineError):
-            self._finish_refresh(timing.WORKER_LIST_TIMEOUT)
-
-    def _finish_refresh(self, seconds: float) -> None:
-        try:
-            if time.monotonic() - self._refreshed_at >= POLL_SECONDS:
-                try:
-                    self._directory.refresh(seconds)
-                finally:
-                    self._refreshed_at = time.monotonic()
-        finally:
-            self._refreshing.release()
