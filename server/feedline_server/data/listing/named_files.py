@@ -63,10 +63,12 @@ class _Finder:
         """For each, the spelling that is there, and its status."""
         names = list(map(_as_on_disk, written))
         found = self._look_up(names)
-        for turn in (1, 2):
+        for spelling in (1, 2):
             if any(isinstance(one, StoreError) for one in found):
                 break
-            others = {i: list(spellings(written[i]))[turn] for i, one in enumerate(found) if isinstance(one, OSError)}
+            others = {
+                i: list(spellings(written[i]))[spelling] for i, one in enumerate(found) if isinstance(one, OSError)
+            }
             others = {i: name for i, name in others.items() if name != names[i]}
             for (i, name), status in zip(others.items(), self._look_up(list(others.values())), strict=True):
                 names[i], found[i] = name, status

@@ -14,7 +14,7 @@ from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch, Task
 from feedline_server.graph.declaration import Arg, HostOperator, Ignored
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.readers.fetch.cache import Shelf
+from feedline_server.ops.readers.fetch.cache import CachePartition
 from feedline_server.ops.readers.fetch.sources import Source, source_for
 
 BYTES = Spec(np.dtype(np.uint8), (None,))
@@ -67,7 +67,7 @@ class Reader(HostOperator):
     typed_by_data: ClassVar[bool] = False
 
     listing: Listing
-    shelf: Shelf | None = None  # its part of the worker's cache
+    cache_partition: CachePartition | None = None
     leader: "Reader | None" = None  # another reader, whose weighted order this one follows
     _weighted: WeightedOrder | None = None
 
@@ -141,8 +141,8 @@ class Reader(HostOperator):
         def read(copies: np.ndarray) -> None:
             batch.read(functools.partial(self._source.read, indices, copies, contents))
 
-        if self.shelf:
-            self.shelf.read_through(indices, contents, read)
+        if self.cache_partition:
+            self.cache_partition.read_through(indices, contents, read)
         else:
             read(np.zeros(len(indices), np.int64))
         return contents

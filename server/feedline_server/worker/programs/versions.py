@@ -17,7 +17,7 @@ from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import attach_dataset
 from feedline_server.engine.compile.program import Program
 from feedline_server.engine.user_code import restore_code
-from feedline_server.ops.readers.fetch.cache import FileCache, Shelf
+from feedline_server.ops.readers.fetch.cache import CachePartition, FileCache
 from feedline_server.ops.user.packages import Packages
 from feedline_server.worker.memory.budget import Account, Budget
 from feedline_server.worker.programs.with_inputs import ProgramsWithInputs
@@ -78,8 +78,8 @@ class Versions:
             with entry.loading:
                 entry.program = entry.program or self._load(*key, entry.account)
             for reader in entry.program.graph.readers:
-                if reader.shelf:
-                    stack.enter_context(reader.shelf.in_use())
+                if reader.cache_partition:
+                    stack.enter_context(reader.cache_partition.in_use())
             yield entry.program
 
     def unload_idle(self, moment: float) -> None:
@@ -120,7 +120,7 @@ class Versions:
         attach_dataset(graph, listings, self._roots)
         restore_code(graph, self.packages, snapshot)
         for reader in graph.readers:
-            reader.shelf = Shelf(self._cache, reader.listing.sizes) if self._cache else None
+            reader.cache_partition = CachePartition(self._cache, reader.listing.sizes) if self._cache else None
         return (
             ProgramsWithInputs(graph, self._roots, self.packages)
             if graph.external_sources

@@ -85,7 +85,7 @@ class ProgramsWithInputs:
         graph = CheckedGraph(self.graph.document.to_json())
         attach_dataset(graph, [reader.listing for reader in self.graph.readers], self._roots)
         for own, first in zip(graph.readers, self.graph.readers, strict=True):
-            own.shelf = first.shelf
+            own.cache_partition = first.cache_partition
         load_code(graph, self._packages)
         recall_types(graph, dump_types(self.graph))
         try:

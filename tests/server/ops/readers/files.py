@@ -10,7 +10,7 @@ from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
-from feedline_server.ops.readers.fetch.cache import Shelf
+from feedline_server.ops.readers.fetch.cache import CachePartition
 
 
 def reader(batch_size=1, **options):
@@ -38,7 +38,7 @@ class Files:
     def __init__(self, roots, names, cache=None, **options):
         graph = CheckedGraph(reader(files=names, **options).to_dict())
         (listing,) = list_dataset(graph, Roots(roots))
-        self.shelf = graph.readers[0].shelf = cache and Shelf(cache, listing.sizes)
+        self.cache_partition = graph.readers[0].cache_partition = cache and CachePartition(cache, listing.sizes)
         self.engine, self.program, self.count = Engine(None, 2), Program(graph, on_gpu=False), len(names)
 
     def prepare(self, start=0, count=None, epoch=0, padding=0):

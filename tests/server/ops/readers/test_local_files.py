@@ -200,7 +200,7 @@ def test_a_cache_smaller_than_a_shuffled_data_set_keeps_hitting(tmp_path, loop):
     remove_files(tmp_path)
     kept = files.readable()
     assert set(first) <= set(kept) <= set(contents)
-    assert 42 * PAGE < sum(map(len, kept)) + 8 * 90 <= files.shelf.charged <= 45 * PAGE
+    assert 42 * PAGE < sum(map(len, kept)) + 8 * 90 <= files.cache_partition.charged <= 45 * PAGE
 
 
 def test_a_repeated_row_is_kept_once_and_a_failed_batch_not_at_all(tmp_path):
@@ -211,7 +211,7 @@ def test_a_repeated_row_is_kept_once_and_a_failed_batch_not_at_all(tmp_path):
         files.read()
     assert files.read(0, 1, padding=20) == contents[:1] * 21
     remove_files(tmp_path)
-    assert files.readable() == contents[:1] and files.shelf.charged <= 3 * PAGE
+    assert files.readable() == contents[:1] and files.cache_partition.charged <= 3 * PAGE
 
 
 def test_only_an_idle_version_gives_up_space_and_no_more_than_is_needed(tmp_path):
@@ -221,14 +221,14 @@ def test_only_an_idle_version_gives_up_space_and_no_more_than_is_needed(tmp_path
     old.read()
     new_contents = numbered(tmp_path, 40, salt=1)[1]
     new = Files([tmp_path], names, cache)
-    with old.shelf.in_use():
-        assert new.read() == new_contents and new.shelf.charged == 0
+    with old.cache_partition.in_use():
+        assert new.read() == new_contents and new.cache_partition.charged == 0
     assert new.read(0, 10) == new_contents[:10]
     remove_files(tmp_path)
     assert new.readable() == new_contents[:10]
     left = old.readable()
     assert set(left) < set(old_contents) and len(left) >= 10
-    assert 38 * PAGE <= old.shelf.charged + new.shelf.charged <= 40 * PAGE
+    assert 38 * PAGE <= old.cache_partition.charged + new.cache_partition.charged <= 40 * PAGE
 
 
 def test_the_space_of_a_dropped_version_comes_back(tmp_path):
@@ -236,6 +236,6 @@ def test_the_space_of_a_dropped_version_comes_back(tmp_path):
     for _ in range(3):
         files = Files([tmp_path], names, cache)
         files.read()
-    assert list(cache.shelves) == [files.shelf]
+    assert list(cache.partitions) == [files.cache_partition]
     remove_files(tmp_path)
     assert files.read() == contents

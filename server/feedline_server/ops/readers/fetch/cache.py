@@ -16,7 +16,7 @@ import numpy as np
 from feedline_server.graph.ragged import Ragged
 from feedline_server.native.primitives import copy_bytes, native
 
-# Taking space from a shelf scans its whole index, so it is taken in steps of at least this share of the cache.
+# Taking space from a partition scans its whole index, so it is taken in steps of at least this share of the cache.
 _LEAST_TAKEN = 1 / 64
 # In an index: a thread is copying this file in.
 _ARRIVING = -1
@@ -26,12 +26,12 @@ class FileCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity - capacity % mmap.PAGESIZE
         self.lock = threading.Lock()
-        self.shelves = weakref.WeakSet["Shelf"]()
+        self.partitions = weakref.WeakSet["CachePartition"]()
         self.hits = self.misses = 0
 
-    def make_room(self, shelf: "Shelf", wanted: int) -> int:
-        """How many bytes `shelf` may have in all, after an attempt to make that `wanted`. Needs the lock."""
-        others = [other for other in self.shelves if other is not shelf]
+    def make_room(self, partition: "CachePartition", wanted: int) -> int:
+        """How many bytes `partition` may have in all, after an attempt to make that `wanted`. Needs the lock."""
+        others = [other for other in self.partitions if other is not partition]
         room = self.capacity - sum(other.charged for other in others)
         for other in others:
             if room < wanted and other.charged and not other.users:
@@ -39,10 +39,10 @@ class FileCache:
         return room
 
 
-class Shelf:
+class CachePartition:
     """One reader's files: an index with the offset of each, or 0, and then the files back to back.
 
-    Its memory is one mapping, whose pages cost nothing until they are written, and goes when the shelf does.
+    Its memory is one mapping, whose pages cost nothing until they are written, and goes when the partition does.
     """
 
     def __init__(self, cache: FileCache, sizes: np.ndarray) -> None:
@@ -57,7 +57,7 @@ class Shelf:
         self._end = 0  # of what has been written
         self.users = 0
         with cache.lock:
-            cache.shelves.add(self)
+            cache.partitions.add(self)
 
     @property
     def charged(self) -> int:

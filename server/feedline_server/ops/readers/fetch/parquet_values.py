@@ -102,8 +102,8 @@ class ParquetValues:
             target[:] = run[start : start + len(target)]
 
         small = wanted[~in_page]
-        turns = np.cumsum(self._sizes[indices[small]], dtype=np.int64) // _FETCH_BYTES
-        for some in np.split(small, np.flatnonzero(np.diff(turns)) + 1) if len(small) else ():
+        groups = np.cumsum(self._sizes[indices[small]], dtype=np.int64) // _FETCH_BYTES
+        for some in np.split(small, np.flatnonzero(np.diff(groups)) + 1) if len(small) else ():
             for row, run in zip(some, unpack(some), strict=True):
                 keep(row, run)
         for row in wanted[in_page]:

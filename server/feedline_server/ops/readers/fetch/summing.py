@@ -31,7 +31,7 @@ SMALL_BYTES = 64 << 20
 _OPENING_BYTES = 16 << 10
 
 _SAMPLES_AT_ONCE = 1 << 14
-_LOT_BYTES, _LOT_PIECES = 4 << 20, 512
+_GROUP_BYTES, _GROUP_PIECES = 4 << 20, 512
 # Pieces that are this close are one read.
 _HARMLESS_GAP = 4 << 10
 _SAMPLES_READ_AGAIN = 16
@@ -180,7 +180,7 @@ class _Summer:
 
     def _are_still_right(self, sums: np.ndarray, run: Listing) -> bool:
         """By a few of them. A web server's tag may stay when its file is replaced, and so may a mapped file's times."""
-        tried = np.flatnonzero((sums > 0) & (run.sizes <= _LOT_BYTES))
+        tried = np.flatnonzero((sums > 0) & (run.sizes <= _GROUP_BYTES))
         tried = tried[some_of(len(tried), _SAMPLES_READ_AGAIN)]
         return np.array_equal(self._sum(run, tried), sums[tried])
 
@@ -194,12 +194,12 @@ class _Summer:
         if packing := run.packing:
             files, starts = packing.file[files], starts + packing.offsets[files]
         pieces = np.stack([files, starts, lengths, numbers])
-        turns = np.cumsum(np.maximum(lengths, _LOT_BYTES // _LOT_PIECES)) // _LOT_BYTES
-        lots = np.split(pieces, np.flatnonzero(np.diff(turns)) + 1, axis=1) if len(rows) else []
+        group_of = np.cumsum(np.maximum(lengths, _GROUP_BYTES // _GROUP_PIECES)) // _GROUP_BYTES
+        groups = np.split(pieces, np.flatnonzero(np.diff(group_of)) + 1, axis=1) if len(rows) else []
         terms = [np.zeros(0, np.int64)]
-        for lot, some in zip(lots, in_order(self._terms, lots, threading.Event()), strict=True):
+        for group, some in zip(groups, in_order(self._terms, groups, threading.Event()), strict=True):
             terms.append(some)
-            self._done += int(lot[2].sum())
+            self._done += int(group[2].sum())
             self._progress(min(self._done, self._total), self._total)
         totals, all_terms = np.zeros(len(samples), np.int64), np.concatenate(terms)
         np.add.at(totals, rows, all_terms)
