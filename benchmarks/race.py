@@ -197,7 +197,8 @@ def _pipelines(package: str, graph: Graph, settings: Settings) -> list[Iterator[
 
 def _loader(url: str, transport: str) -> list[Iterator[Any]]:
     framework = "cupy" if transport == "cuda" else "numpy"
-    loader = feedline.connect(url).loader("race", transport=transport, framework=framework, last_batch="drop")
+    client = feedline.connect(url, timeout=300)  # the first batch may wait for compiling, on one core
+    loader = client.loader("race", transport=transport, framework=framework, last_batch="drop")
     return [endless(loader)]
 
 
