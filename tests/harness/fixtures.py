@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 
+from feedline._core import timing
 from tests.emulation import emulated_gpu
 from tests.harness.service import Service, contents
 from tests.support import recipe
@@ -50,6 +51,14 @@ def own_service(data_root):
     """A control plane without a worker, which the test may break."""
     with Service(data_root) as running:
         yield running
+
+
+@pytest.fixture
+def short_waits(monkeypatch):
+    """Loaders find new workers and give up on silent ones sooner. Some test must keep each default."""
+    waits = {"LATE_BATCH": 1, "PING_INTERVAL": 0.5, "PING_TIMEOUT": 3, "RETRY_WORKER": 2, "WORKER_LIST_INTERVAL": 0.5}
+    for name, seconds in waits.items():
+        monkeypatch.setattr(timing, name, seconds)
 
 
 @pytest.fixture(scope="session")

@@ -23,6 +23,8 @@ from tests.support import ROOT
 
 FEEDLINE = [sys.executable, "-m", "feedline_server"]
 EMULATED = [sys.executable, "-m", "tests.emulation", *FEEDLINE]
+# A first batch may wait for compiling, while other tests take the cores. A test of a stall sets its own.
+_TIMEOUT_SECONDS = 300
 # How threads, finalizers, futures, asyncio and the JSON log report an exception that nothing caught.
 _UNCAUGHT = re.compile(
     r"Exception in thread|Exception ignored|exception calling callback|exception was never retrieved"
@@ -125,7 +127,7 @@ class Service(contextlib.ExitStack):
         arguments = ["--port", port or free_port(), "--state-dir", self.folder, *self._control_arguments]
         self.control = self.enter_context(Daemon("control", *arguments, env=self._env, fresh=self._fresh))
         self.url, self.port = self.control.wait_for(r"serving at (\S+:(\d+));").groups()
-        self.client = feedline.connect(self.url, **self._credentials)
+        self.client = feedline.connect(self.url, timeout=_TIMEOUT_SECONDS, **self._credentials)
 
     def add_worker(self, device="cpu", *arguments, env=None, program=FEEDLINE, fresh=False):
         options = ["--control", self.url, "--data-root", self.data_root, "--socket-dir", self.folder, *arguments]

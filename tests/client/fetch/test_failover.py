@@ -39,6 +39,13 @@ def undisturbed(service):
         return [batch for _ in range(EPOCHS) for batch in contents(loader)]
 
 
+@pytest.fixture(autouse=True)
+def _short_waits_with_a_helper(request):
+    """The same cases run without a helper, and there with the default waits."""
+    if hasattr(request.node, "callspec") and request.node.callspec.params.get("route") == "helper":
+        request.getfixturevalue("short_waits")
+
+
 def start(service, workers):
     """Workers that have loaded their kernels."""
     started = [service.add_worker_behind_proxy() for _ in range(workers)]

@@ -88,7 +88,7 @@ def test_a_late_worker_joins_and_takes_over_without_the_control_plane(own_servic
 
 
 @pytest.mark.slow
-def test_loaders_that_have_their_fill_spread_over_a_grown_fleet(own_service):
+def test_loaders_that_have_their_fill_spread_over_a_grown_fleet(own_service, short_waits):
     first = own_service.add_worker()
     own_service.client.register("train", recipe(size=96))
     loaders = [own_service.client.loader("train", rank=rank, world_size=2, workers=1) for rank in range(2)]
