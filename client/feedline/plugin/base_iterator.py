@@ -4,11 +4,13 @@ import logging
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any, ClassVar, Self
 
 from feedline._arrays.frameworks import framework_for
 from feedline._client import Client
 from feedline._core.schema import brief, check_value, refuse_unknown
+from feedline._fetch.options import LoaderOptions
 from feedline.errors import ArgumentError, DataError, StateError
 from feedline.pipeline import Pipeline
 from feedline.plugin._epochs import CountedEpochs, Epochs, LastBatchPolicy, PaddedEpochs, SpanningEpochs
@@ -23,21 +25,8 @@ log = logging.getLogger("feedline")
 
 Pipelines = Pipeline | str | Sequence[Pipeline | str]
 
-_SERVICE_OPTIONS = (
-    "batch_size",
-    "helper",
-    "max_bad_share",
-    "on_error",
-    "rank",
-    "refresh",
-    "seed",
-    "timeout",
-    "transport",
-    "version",
-    "workers",
-    "world_size",
-    "zero_copy",
-)
+_SET_BY_THE_ITERATOR = {"device", "framework", "last_batch", "ragged"}
+_SERVICE_OPTIONS = {"refresh", "version", *(field.name for field in fields(LoaderOptions))} - _SET_BY_THE_ITERATOR
 
 
 class BaseIterator:

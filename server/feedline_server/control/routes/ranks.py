@@ -22,7 +22,7 @@ _MAX_BYTES = 2048
 
 class Reading(Claimant):
     pipeline: str
-    version: str
+    version: str = Field(pattern="^[ -~]*$")  # PostgreSQL refuses even to compare a zero
     digest: str | None
     stage: Stage
     settings: dict[str, int | str] = Field(max_length=8)  # they must be equal on all ranks
