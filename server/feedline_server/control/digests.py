@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline_server.graph.document import Document, hash_json
+from feedline_server.ops import operators
 
 
 def listing_key(document: Document) -> str:
@@ -16,7 +17,7 @@ def listing_key(document: Document) -> str:
 
 def data_key(document: Document) -> str:
     """Equal for graphs whose readers name the same files, so that one can reuse the checksums of another."""
-    readers = [node.args for node in document.running_order if node.op.startswith("readers.")]
+    readers = [node.args for node in document.running_order if operators()[node.op].role == "reader"]
     return hash_json(
         [{key: args[key] for key in args if key == "checksums" or _is_text(args[key])} for args in readers]
     )
