@@ -47,6 +47,7 @@ class Job(abc.ABC, Generic[D]):
     skips_bad_samples: bool = False
     stage: Stage = Stage.QUEUED
     cancelled: bool = False
+    delivered: bool = False  # its consumer keeps the destination
     error: BaseException | None = None
     batch: Prepared | Computed | None = None
     # `prepare` sets this for a batch that others want too. It returns the batch as it was if it cannot compute it.

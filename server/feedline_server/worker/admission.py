@@ -6,9 +6,10 @@ A batch is in flight from the start of its host stage to its delivery. Each coun
   size. After each batch it becomes what the loader's fair share of the budgets pays for, up to the queue's depth.
 - Its kernels start when a slot is free and fewer than `gpu_size` batches have one. On a GPU that others use, that
   number is the launch limit's.
-- A batch that outgrows what can be paid for pauses until enough older ones have been delivered. The oldest sends later
-  ones back to the queue instead, and fails only if it does not fit alone. So the oldest never waits for a trainer's
-  later batches, and nothing can deadlock.
+- A batch that outgrows what can be paid for pauses until enough older ones have been delivered. If it is the oldest, it
+  sends later ones back to the queue instead, and fails only if it does not fit alone.
+
+Nothing deadlocks, since the oldest batch waits only for work that is running, or for the trainer to release a slot.
 """
 
 import bisect
@@ -44,7 +45,7 @@ class LoaderAdmission(Admission[Slot]):
         self._slots.allowed = self._model.slots(1)
         self._launches = state.launch_limit
         self._paused_bytes: dict[Job[Slot], int] = {}
-        self._has_paused = False  # since the workspace was last trimmed, which then may have unpaid blocks
+        self._has_paused = False  # if so, the workspace may have more idle blocks than are paid for
         self._delivered_sizes: BatchSizes | None = None  # the largest, as of the last batch that succeeded
         self._burst_timer: threading.Timer | None = None
 
@@ -69,13 +70,6 @@ class LoaderAdmission(Admission[Slot]):
                 raise UnavailableError("the fetch has been withdrawn.")
             self._dispatch()
 
-    def deliver(self, slot: Slot) -> None:
-        """The loader gets the slot of the job that was taken. Call `finish` next."""
-        with self._changed:
-            self._slots.deliver(slot)
-            self._delivered_sizes = self._memory.sizes
-            self._choose_limit()
-
     def release(self, slot_number: int) -> None:
         with self._changed:
             self._slots.release(slot_number)
@@ -84,6 +78,9 @@ class LoaderAdmission(Admission[Slot]):
     def finish(self, job: Job[Slot]) -> None:
         with self._changed:
             self._free(job)
+            if job.delivered:
+                self._delivered_sizes = self._memory.sizes
+                self._choose_limit()
             others = len(self._between(Stage.HOST)) - 1
             if max(self._limit, others) < self._paid:
                 self._pay(self._memory.sizes, max(self._limit, others))
@@ -112,7 +109,7 @@ class LoaderAdmission(Admission[Slot]):
         slot = job.destination
         super()._free(job)
         if slot:
-            self._slots.put_back(slot)
+            self._slots.hand_on(slot, job.delivered)
             if self._launches:
                 self._launches.remove(self)
 

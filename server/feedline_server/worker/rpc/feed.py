@@ -177,7 +177,7 @@ class _Delivery:
     def _deliver(self, job: Job[Slot]) -> wire.Batch:
         batch, slot = job.batch, job.destination
         assert batch and slot
-        self._admission.deliver(slot)
+        job.delivered = True
         previous, self._delivered_at = self._delivered_at, time.perf_counter()
         storage = min(job.host_seconds, batch.storage_seconds)
         mask = batch.task.mask.copy()

@@ -74,13 +74,12 @@ class SlotPool:
             slot.size = with_room(nbytes)
         return slot
 
-    def put_back(self, slot: Slot) -> None:
-        """Unless it has been delivered."""
-        if slot.number not in self._delivered:
+    def hand_on(self, slot: Slot, delivered: bool) -> None:
+        """To the loader, or else to the next batch."""
+        if delivered:
+            self._delivered.add(slot.number)
+        else:
             self._free.append(slot)
-
-    def deliver(self, slot: Slot) -> None:
-        self._delivered.add(slot.number)
 
     def release(self, number: int) -> None:
         if number not in self._delivered:
