@@ -103,10 +103,15 @@ class WorkerState:
 
     def _expire(self, idle_seconds: float) -> None:
         most_used = 0
+        lifetimes = [
+            (self._batch_cache.drop_oldest, _CACHED_SECONDS),
+            (self.call_buffers.drop_oldest, min(idle_seconds, _IDLE_BUFFER_SECONDS)),
+            (self.versions.unload_oldest, idle_seconds),
+        ]
         while not self._closed.wait(_EXPIRY_SECONDS):
-            self._batch_cache.drop_older(time.monotonic() - _CACHED_SECONDS)
-            self.call_buffers.drop_older(time.monotonic() - min(idle_seconds, _IDLE_BUFFER_SECONDS))
-            self.versions.unload_idle(time.monotonic() - idle_seconds)
+            for drop_oldest, seconds in lifetimes:
+                while drop_oldest(time.monotonic() - seconds):
+                    pass
             if (used := self.memory.used) < most_used / 2:
                 _trim_heap()
                 most_used = 0

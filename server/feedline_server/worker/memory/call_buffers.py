@@ -88,10 +88,6 @@ class CallBufferPool:
                 return
         buffers.close()
 
-    def drop_older(self, moment: float) -> None:
-        while self.drop_oldest(moment):
-            pass
-
     def drop_oldest(self, idle_before: float = math.inf) -> bool:
         """Whether there were idle buffers to drop."""
         with self._lock:

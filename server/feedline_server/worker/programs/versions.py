@@ -82,11 +82,6 @@ class Versions:
                     stack.enter_context(reader.cache_partition.in_use())
             yield entry.program
 
-    def unload_idle(self, moment: float) -> None:
-        """Unload the versions that nobody has used since then."""
-        while self.unload_oldest(moment):
-            pass
-
     def unload_oldest(self, idle_before: float = math.inf) -> bool:
         """Whether there was an idle version to unload."""
         with self._lock:

@@ -6,6 +6,7 @@ memory budget, but not against the cache, which a paused loader therefore cannot
 
 import collections
 import contextlib
+import math
 import mmap
 import threading
 import time
@@ -60,17 +61,14 @@ class BatchCache:
             self._entries[key] = entry
         return entry
 
-    def drop_oldest(self) -> bool:
+    def drop_oldest(self, stored_before: float = math.inf) -> bool:
         """Whether there was one."""
         with self._lock:
-            if any_left := bool(self._entries):
-                self._remove(next(iter(self._entries)))
-            return any_left
-
-    def drop_older(self, moment: float) -> None:
-        with self._lock:
-            while self._entries and self._entries[oldest := next(iter(self._entries))].stored_at < moment:
-                self._remove(oldest)
+            key = next(iter(self._entries), None)
+            if key is None or self._entries[key].stored_at >= stored_before:
+                return False
+            self._remove(key)
+            return True
 
     def drop_group(self, group: object) -> None:
         with self._lock:

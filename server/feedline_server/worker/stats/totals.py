@@ -24,7 +24,7 @@ class PipelineTotals:
 
 
 class Totals:
-    """`gpu_seconds` is the time in which kernels filled the GPU, if each loader's lanes together would."""
+    """`gpu_seconds` is the time in which kernels filled the GPU, if a loader's `gpu_size` batches together would."""
 
     def __init__(self) -> None:
         self.gpu_seconds = 0.0
