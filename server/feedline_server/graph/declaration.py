@@ -83,8 +83,9 @@ class Operator:
     def check(self) -> None:
         """Raise ArgumentError if the arguments contradict each other."""
 
-    def infer(self, *inputs: Spec) -> Spec | tuple[Spec, ...]:
-        """Describe the outputs, or raise ArgumentError if these inputs can never work."""
+    # Here and below, `**_` lets a subclass name its inputs: mypy then takes any parameters in place of these.
+    def infer(self, *inputs: Any, **_: Any) -> Spec | tuple[Spec, ...]:
+        """Describe the outputs from the inputs' Specs, or raise ArgumentError if those can never work."""
         raise NotImplementedError
 
     def split(self) -> Sequence["Operator"]:
@@ -115,7 +116,7 @@ class Operator:
 class HostOperator(Operator):
     """Computes a whole batch in the host stage, on every kind of worker: readers and random numbers."""
 
-    def compute(self, batch: Batch, *inputs: Any) -> Stored | tuple[Stored, ...]:
+    def compute(self, batch: Batch, *inputs: Any, **_: Any) -> Stored | tuple[Stored, ...]:
         raise NotImplementedError
 
 
@@ -124,7 +125,7 @@ class ViewOperator(Operator):
 
     follows_shapes = True
 
-    def shapes(self, batch: Batch, *inputs: Extents) -> np.ndarray:
+    def shapes(self, batch: Batch, *inputs: Any, **_: Any) -> np.ndarray:
         """Each sample must keep its size in bytes."""
         raise NotImplementedError
 
@@ -143,7 +144,7 @@ class KernelOperator(Operator):
     # A sample of its result may come from any row. So `cpu` gets whole inputs, and only `params` and `out` are a run's.
     reads_other_rows: ClassVar[bool] = False
 
-    def plan(self, batch: Batch, *inputs: Any) -> Plan:
+    def plan(self, batch: Batch, *inputs: Any, **_: Any) -> Plan:
         """Work out the batch's shapes and parameters with whole-batch NumPy."""
         raise NotImplementedError
 

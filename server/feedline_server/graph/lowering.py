@@ -12,7 +12,7 @@ from feedline_server.graph.ragged import Spec
 class CompositeOperator(Operator):
     """Has one output, which simpler operators compute."""
 
-    def lower(self, parts: "Lowering", *inputs: str) -> None:
+    def lower(self, parts: "Lowering", *inputs: Any, **_: Any) -> None:
         raise NotImplementedError
 
 

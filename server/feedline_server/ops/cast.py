@@ -35,11 +35,11 @@ class CastLike(CompositeOperator):
     like = Input("Gives the type.")
     converted = Output("The shapes and layout of `data`, in the new type.")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        return replace(inputs[0], dtype=inputs[1].dtype)
+    def infer(self, source: Spec, like: Spec) -> Spec:
+        return replace(source, dtype=like.dtype)
 
-    def lower(self, parts: Lowering, *inputs: str) -> None:
-        parts.add(Cast, inputs[0], dtype=parts.specs[inputs[1]].dtype)
+    def lower(self, parts: Lowering, source: str, like: str) -> None:
+        parts.add(Cast, source, dtype=parts.specs[like].dtype)
 
 
 def as_type(parts: Lowering, value: str, dtype: np.dtype | str) -> str:

@@ -20,8 +20,7 @@ class CheckOutput(View):
     ndim: int | None = Arg("int", "The number of axes that its samples must have.", minimum=0)
     layout: str | None = Arg("str", "The layout that it must have.")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         for key in ("dtype", "ndim", "layout"):
             declared, found = getattr(self, key), getattr(source, key)
             if declared is not None and declared != found:

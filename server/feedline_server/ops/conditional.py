@@ -45,8 +45,8 @@ class Split(Branching):
     true = Output("The samples whose predicate is true.")
     false = Output("The rest.")
 
-    def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
-        return inputs[0], inputs[0]
+    def infer(self, source: Spec) -> tuple[Spec, Spec]:
+        return source, source
 
     def describe_outputs(self, specs: Mapping[str, Spec]) -> tuple[Spec, ...]:
         """A constant stays one in a branch."""
@@ -62,8 +62,7 @@ class Merge(Branching):
     false = Input("From the other. It must have the same type and number of axes, and the same layout or none.")
     merged = Output("All the samples.")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        true, false = inputs
+    def infer(self, true: Spec, false: Spec) -> Spec:
         if true.dtype != false.dtype:
             raise ArgumentError(f"one branch gives {true.dtype} and the other {false.dtype}. Use fn.cast in one.")
         if true.ndim != false.ndim:
@@ -83,12 +82,12 @@ class Not(CompositeOperator):
     data = Input("One number for each sample.")
     result = Output("A bool.")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        _require_scalar(inputs[0], "the operand of 'not'")
-        return replace(inputs[0], dtype=np.dtype(bool))
+    def infer(self, source: Spec) -> Spec:
+        _require_scalar(source, "the operand of 'not'")
+        return replace(source, dtype=np.dtype(bool))
 
-    def lower(self, parts: Lowering, *inputs: str) -> None:
-        parts.add(Apply, inputs[0], parts.add(Const, numbers=np.zeros((), np.int32)), function="eq")
+    def lower(self, parts: Lowering, source: str) -> None:
+        parts.add(Apply, source, parts.add(Const, numbers=np.zeros((), np.int32)), function="eq")
 
 
 @operator("conditional.operand", syntax="a and b, a or b")
@@ -103,12 +102,12 @@ class Operand(ViewOperator):
     expression_name: str = Arg("str", "For messages.", "and", choices=["and", "or"])
     expression_side: str = Arg("str", "For messages.", "left", choices=["left", "right"])
 
-    def infer(self, *inputs: Spec) -> Spec:
+    def infer(self, source: Spec) -> Spec:
         what = f"the {self.expression_side} operand of '{self.expression_name}'"
-        _require_scalar(inputs[0], what)
-        if inputs[0].dtype != bool:
-            raise ArgumentError(f"{what} must be bool, not {inputs[0].dtype}. Compare it, as in x != 0.")
-        return inputs[0]
+        _require_scalar(source, what)
+        if source.dtype != bool:
+            raise ArgumentError(f"{what} must be bool, not {source.dtype}. Compare it, as in x != 0.")
+        return source
 
-    def shapes(self, batch: Batch, *inputs: Extents) -> np.ndarray:
-        return inputs[0].shapes
+    def shapes(self, batch: Batch, source: Extents) -> np.ndarray:
+        return source.shapes

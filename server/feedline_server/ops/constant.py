@@ -30,13 +30,13 @@ class Const(HostOperator):
     _last: Ragged | None = None
     _storing = threading.Lock()
 
-    def infer(self, *inputs: Spec) -> Spec:
+    def infer(self) -> Spec:
         shape = self._shape
         small = math.prod(max(extent, 1) for extent in shape) <= _MOST_SHOWN_TO_THE_GRAPH and len(shape) < 32
         value = self._filled().reshape(shape) if small else None
         return Spec(self.numbers.dtype, shape, fitting_layout(self.layout, len(shape)), value)
 
-    def compute(self, batch: Batch, *inputs: Extents) -> Ragged:
+    def compute(self, batch: Batch) -> Ragged:
         batch.claim(math.prod(self._shape) * self.numbers.itemsize)
         with self._storing:
             if self._last is None or len(self._last) != len(batch):

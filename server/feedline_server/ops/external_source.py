@@ -71,7 +71,7 @@ class ExternalSource(HostOperator):
             return extents.on_host(np.ascontiguousarray(samples).reshape(-1))
         return extents.on_device(int(samples.data.ptr), samples)
 
-    def compute(self, batch: Batch, *inputs: Extents) -> Stored:
+    def compute(self, batch: Batch) -> Stored:
         return batch.task.fed[self.node.outputs[0]]
 
 

@@ -36,15 +36,15 @@ class LookupTable(CompositeOperator):
         if len(self.keys) != len(self.values):
             raise ArgumentError(f"there are {len(self.keys)} keys and {len(self.values)} values. Give one for each.")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        require_type(inputs[0].dtype, INTEGERS)
-        return replace(inputs[0], dtype=self.dtype)
+    def infer(self, source: Spec) -> Spec:
+        require_type(source.dtype, INTEGERS)
+        return replace(source, dtype=self.dtype)
 
-    def lower(self, parts: Lowering, *inputs: str) -> None:
+    def lower(self, parts: Lowering, source: str) -> None:
         table = np.full(max(self.keys, default=-1) + 2, self.default_value)
         for key, value in zip(self.keys, self.values, strict=True):
             table[key] = value
-        parts.add(_Lookup, inputs[0], parts.add(Const, numbers=convert(table, self.dtype)))
+        parts.add(_Lookup, source, parts.add(Const, numbers=convert(table, self.dtype)))
 
 
 class _Lookup(KernelOperator):
@@ -52,11 +52,11 @@ class _Lookup(KernelOperator):
 
     follows_shapes = True
 
-    def infer(self, *inputs: Spec) -> Spec:
-        return replace(inputs[0], dtype=inputs[1].dtype)
+    def infer(self, keys: Spec, table: Spec) -> Spec:
+        return replace(keys, dtype=table.dtype)
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        return Plan(inputs[0].shapes)
+    def plan(self, batch: Batch, keys: Extents, table: Extents) -> Plan:
+        return Plan(keys.shapes)
 
     def cpu(self, params: Any, inputs: Sequence[Ragged], out: Ragged) -> None:
         keys, table = inputs

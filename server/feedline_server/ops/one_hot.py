@@ -6,7 +6,7 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, SampleError
 from feedline_server.graph.declaration import Arg, Input, Output, operator
 from feedline_server.graph.lowering import CompositeOperator, Lowering
-from feedline_server.graph.ragged import Extents, Ragged, Spec
+from feedline_server.graph.ragged import Ragged, Spec
 from feedline_server.ops.common.axes import INTEGERS, layout_with, one_letter, require_type
 from feedline_server.ops.common.convert import truncate
 from feedline_server.ops.constant import Const
@@ -40,15 +40,15 @@ class OneHot(CompositeOperator):
     def check(self) -> None:
         one_letter(self.axis_name)
 
-    def infer(self, *inputs: Spec) -> Spec:
-        require_type(inputs[0].dtype, (*INTEGERS, "float32", "float64"))
-        source, axis = self._placed(inputs[0])
+    def infer(self, labels: Spec) -> Spec:
+        require_type(labels.dtype, (*INTEGERS, "float32", "float64"))
+        source, axis = self._placed(labels)
         layout = layout_with(source, {axis: self.axis_name}, "axis_name") if self.axis_name else ""
         return Spec(self.dtype, (*source.shape[:axis], self.num_classes, *source.shape[axis:]), layout)
 
-    def lower(self, parts: Lowering, *inputs: str) -> None:
-        source, axis = self._placed(parts.specs[inputs[0]])
-        labels = parts.add(_RequireClasses, inputs[0], count=self.num_classes) if self.strict else inputs[0]
+    def lower(self, parts: Lowering, labels: str) -> None:
+        source, axis = self._placed(parts.specs[labels])
+        labels = parts.add(_RequireClasses, labels, count=self.num_classes) if self.strict else labels
         labels = parts.add(Reshape, labels, src_dims=[*range(axis), -1, *range(axis, source.ndim)], layout="")
         if source.dtype.kind == "f":
             labels = parts.add(Apply, labels, function="trunc")
@@ -72,9 +72,7 @@ class _RequireClasses(Copy):
     def host_reads(self) -> list[str]:
         return list(self.node.inputs)
 
-    def shapes(self, batch: Batch, *inputs: Extents) -> np.ndarray:
-        (labels,) = inputs
-        assert isinstance(labels, Ragged)
+    def shapes(self, batch: Batch, labels: Ragged) -> np.ndarray:
         bad = (labels.data < 0) | (labels.data >= self.count) | (labels.data != np.trunc(labels.data))
         if bad.any():
             first = int(bad.argmax())

@@ -54,12 +54,12 @@ class PermuteBatch(RowCopy):
 
     reads_other_rows = True
 
-    def infer(self, *inputs: Spec) -> Spec:
+    def infer(self, source: Spec) -> Spec:
         if self.indices.length not in (None, 1) or (self.indices.spec and self.indices.spec.dtype.kind not in "iu"):
             raise ArgumentError("the node given for 'indices' must hold one integer for each sample.")
-        return replace(inputs[0], value=None)
+        return replace(source, value=None)
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
+    def plan(self, batch: Batch, source: Extents) -> Plan:
         given = self.indices.values(batch).astype(np.int64)
         rows = given.ravel() if self.indices.ref else given[0]
         if len(rows) != len(batch):
@@ -68,7 +68,7 @@ class PermuteBatch(RowCopy):
                 "fn.batch_permutation suits batches of any size."
             )
         refuse_rows(rows >= len(batch), lambda row: f"a batch of {len(batch)} samples has no row {rows[row]}.")
-        return Plan(inputs[0].shapes[rows], rows)
+        return Plan(source.shapes[rows], rows)
 
     def sources(self, params: np.ndarray, inputs: Sequence[Ragged | DeviceRagged]) -> np.ndarray:
         return inputs[0].addresses[params]

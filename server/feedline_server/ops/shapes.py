@@ -24,8 +24,8 @@ class Shapes(HostOperator):
         choices=["int32", "uint32", "int64", "uint64", "float32", "float64"],
     )
 
-    def infer(self, *inputs: Spec) -> Spec:
-        return Spec(self.dtype, (inputs[0].ndim,))
+    def infer(self, source: Spec) -> Spec:
+        return Spec(self.dtype, (source.ndim,))
 
-    def compute(self, batch: Batch, *inputs: Extents) -> Ragged:
-        return Ragged.from_dense(convert(inputs[0].shapes.copy(), self.dtype))
+    def compute(self, batch: Batch, source: Extents) -> Ragged:
+        return Ragged.from_dense(convert(source.shapes.copy(), self.dtype))

@@ -1,6 +1,7 @@
 """reshape, reinterpret, squeeze, expand_dims, per_frame and copy: new descriptions of the same memory."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ class View(ViewOperator):
     data = Input("Any tensors.")
     result = Output("The same memory: nothing is copied.")
 
-    def shapes(self, batch: Batch, *inputs: Extents) -> np.ndarray:
+    def shapes(self, batch: Batch, *inputs: Any, **_: Any) -> np.ndarray:
         return inputs[0].shapes
 
 
@@ -24,8 +25,8 @@ class View(ViewOperator):
 class Copy(View):
     """Give the input unchanged. No operator writes to its input, so nothing needs to be copied."""
 
-    def infer(self, *inputs: Spec) -> Spec:
-        return inputs[0]
+    def infer(self, source: Spec) -> Spec:
+        return source
 
 
 @operator("per_frame")
@@ -34,8 +35,7 @@ class PerFrame(View):
 
     replace: bool = Arg("bool", "Rename the first axis if it has another name, which is otherwise an error.", False)
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         if not source.ndim:
             raise ArgumentError("the input is a scalar, so it has no axis of frames.")
         if source.layout[:1] not in ("", "F") and not self.replace:
@@ -160,17 +160,16 @@ class Squeeze(View):
         if not self.axes.given and self.axis_names is None:
             raise ArgumentError("give the axes to remove, as 'axes' or 'axis_names'.")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         removed = chosen_axes(self.axes, self.axis_names, None, source.ndim, source.layout)
         if removed is None:
             return Spec(source.dtype, (None,) * (source.ndim - self.axes.known_length()))
         layout = "".join(name for axis, name in enumerate(source.layout) if axis not in removed)
         return Spec.from_extents(source.dtype, _without(source.extents(), removed), layout)
 
-    def shapes(self, batch: Batch, *inputs: Extents) -> np.ndarray:
-        old = inputs[0].shapes
-        removed = chosen_axes(self.axes, self.axis_names, batch, old.shape[1], inputs[0].layout)
+    def shapes(self, batch: Batch, source: Extents) -> np.ndarray:
+        old = source.shapes
+        removed = chosen_axes(self.axes, self.axis_names, batch, old.shape[1], source.layout)
         assert removed is not None
         return _without(old, removed)
 
@@ -195,8 +194,7 @@ class ExpandDims(View):
     axes: list[int] = Arg("int", "Where the new axes are in the result.", required=True, many=True, minimum=0)
     new_axis_names: str = Arg("str", "A name for each of them. Without names the result has no layout.", "")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         numbered_axes(self.axes, source.ndim + len(self.axes))
         layout = "" if self.axes else source.layout
         if self.new_axis_names:
@@ -205,8 +203,8 @@ class ExpandDims(View):
             layout = layout_with(source, dict(zip(self.axes, self.new_axis_names, strict=True)), "new_axis_names")
         return Spec.from_extents(source.dtype, self._expanded(source.extents()), layout)
 
-    def shapes(self, batch: Batch, *inputs: Extents) -> np.ndarray:
-        return self._expanded(inputs[0].shapes)
+    def shapes(self, batch: Batch, source: Extents) -> np.ndarray:
+        return self._expanded(source.shapes)
 
     def _expanded(self, old: np.ndarray) -> np.ndarray:
         return np.insert(old, np.sort(np.array(self.axes, np.int64)) - np.arange(len(self.axes)), 1, axis=1)

@@ -35,18 +35,17 @@ class ToDecibels(CompositeOperator):
         if self.multiplier == 0:
             raise ArgumentError("'multiplier' must not be 0. Give 10 for powers, or 20 for magnitudes.")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        require_type(inputs[0].dtype, ["float32"])
-        return inputs[0]
+    def infer(self, source: Spec) -> Spec:
+        require_type(source.dtype, ["float32"])
+        return source
 
-    def lower(self, parts: Lowering, *inputs: str) -> None:
+    def lower(self, parts: Lowering, source: str) -> None:
         def number(value: float) -> str:
             return parts.add(Const, numbers=np.array(value, np.float32))
 
         def apply(function: str, *operands: str) -> str:
             return parts.add(Apply, *operands, function=function)
 
-        (source,) = inputs
         if self.reference:
             reference = number(self.reference)
         else:

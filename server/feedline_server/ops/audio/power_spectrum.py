@@ -28,18 +28,16 @@ class PowerSpectrum(HostOperator):
     axis: int = Arg("int", "The axis of time.", -1)
     power: int = Arg("int", "1 gives magnitudes, and 2 their squares.", 2, minimum=1, maximum=2)
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         require_type(source.dtype, ["float32"])
         return Spec.from_extents(source.dtype, self._shapes(source.extents()), source.layout)
 
-    def compute(self, batch: Batch, *inputs: Ragged) -> Ragged:
+    def compute(self, batch: Batch, source: Ragged) -> Ragged:
         def transform(rows: slice) -> None:
             for row in range(rows.start, rows.stop):
                 with np.errstate(over="ignore", invalid="ignore"):
                     out[row][...] = np.abs(np.fft.rfft(source[row], self.nfft, self.axis)) ** self.power
 
-        (source,) = inputs
         out = batch.room_for(Extents.of(Spec(source.dtype, (), source.layout), self._shapes(source.shapes)))
         batch.claim(_WORKING_BYTES * int(out.counts.max()))
         batch.in_parallel(transform, out.counts, VALUES_A_RUN)

@@ -30,11 +30,11 @@ class PreemphasisFilter(CompositeOperator):
     border: str = Arg("str", "What `x[-1]` is: 0, `x[0]` or `x[1]`.", "clamp", choices=list(_BEFORE))
     dtype: np.dtype = Arg("dtype", "The type to convert to, as `cast` does.", "float32")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        return replace(inputs[0], dtype=self.dtype)
+    def infer(self, source: Spec) -> Spec:
+        return replace(source, dtype=self.dtype)
 
-    def lower(self, parts: Lowering, *inputs: str) -> None:
-        signal = as_type(parts, inputs[0], "float64" if parts.specs[inputs[0]].dtype == np.float64 else "float32")
+    def lower(self, parts: Lowering, source: str) -> None:
+        signal = as_type(parts, source, "float64" if parts.specs[source].dtype == np.float64 else "float32")
         options = {"coefficient": self.preemph_coeff, "before": _BEFORE[self.border]}
         as_type(parts, parts.add(_Difference, signal, *self.node.reads[1:], **options), self.dtype)
 

@@ -73,8 +73,7 @@ class Projection(KernelOperator):
         """With a row for each result."""
         raise NotImplementedError
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         require_type(source.dtype, ["float32"])
         if not source.ndim:
             raise ArgumentError("the input is a scalar, but needs an axis of frequencies. Pass a spectrogram.")
@@ -82,10 +81,10 @@ class Projection(KernelOperator):
         shapes[:, axis] = self.results_from(shapes[:, axis])
         return Spec.from_extents(source.dtype, shapes, source.layout)
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        shapes = inputs[0].shapes.copy()
-        axis = self.axis_of(shapes.shape[1], inputs[0].layout)
-        before = inputs[0].shapes[:, axis]
+    def plan(self, batch: Batch, source: Extents) -> Plan:
+        shapes = source.shapes.copy()
+        axis = self.axis_of(shapes.shape[1], source.layout)
+        before = source.shapes[:, axis]
         shapes[:, axis] = after = self.results_from(before)
         distinct, examples, kinds = np.unique(before, return_index=True, return_inverse=True)
         if (matrices := self._last) is None or matrices.extents != distinct.tolist():

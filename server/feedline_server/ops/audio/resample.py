@@ -55,22 +55,21 @@ class AudioResample(CompositeOperator):
         if given not in ({"in_rate", "out_rate"}, {"scale"}, {"out_length"}):
             raise ArgumentError("it needs both 'in_rate' and 'out_rate', or 'scale', or 'out_length'.")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         require_type(source.dtype, _TYPES)
         if source.ndim not in (1, 2):
             raise ArgumentError(f"the input has {source.ndim} axes, but must be [time] or [time, channels].")
         dtype = source.dtype if self.dtype is None else self.dtype
         return Spec.from_extents(dtype, self.geometry(None, source.extents())[0], source.layout)
 
-    def lower(self, parts: Lowering, *inputs: str) -> None:
+    def lower(self, parts: Lowering, source: str) -> None:
         def apply(function: str, value: str, number: float) -> str:
             return parts.add(Apply, value, parts.add(Const, numbers=np.array(number, np.float32)), function=function)
 
-        before, after = (parts.specs[name].dtype for name in (inputs[0], self.node.outputs[0]))
+        before, after = (parts.specs[name].dtype for name in (source, self.node.outputs[0]))
         (low, high), (new_low, new_high) = _range_of(before), _range_of(after)
         gain = (new_high - new_low) / (high - low)
-        signal = as_type(parts, inputs[0], "float32")
+        signal = as_type(parts, source, "float32")
         # The shift comes first, where it is exact.
         if shift := new_low * (high - low) / (new_high - new_low) - low:
             signal = apply("add", signal, shift)

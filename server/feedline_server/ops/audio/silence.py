@@ -37,13 +37,12 @@ class NonsilentRegion(HostOperator):
     # DALI's running sum drifts. Nothing is ever subtracted from the sums here.
     reset_interval = Ignored("int", 8192)
 
-    def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
-        require_type(inputs[0].dtype, ["float32", *INTEGERS])
-        mono_lengths(inputs[0].extents())
+    def infer(self, source: Spec) -> tuple[Spec, Spec]:
+        require_type(source.dtype, ["float32", *INTEGERS])
+        mono_lengths(source.extents())
         return (Spec(np.dtype(np.int32), ()),) * 2
 
-    def compute(self, batch: Batch, *inputs: Ragged) -> tuple[Ragged, Ragged]:
-        (source,) = inputs
+    def compute(self, batch: Batch, source: Ragged) -> tuple[Ragged, Ragged]:
         lengths = mono_lengths(source.shapes)
         refuse_rows(lengths > _LONGEST, lambda row: f"the signal has {lengths[row]} values, which int32 cannot count.")
         batch.claim(8 * min(self.window_length, int(lengths.max())) + 4 * source.size * (source.dtype != np.float32))

@@ -67,14 +67,13 @@ class Spectrogram(KernelOperator):
                 "Make them equal."
             )
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         require_type(source.dtype, ["float32"])
         return Spec.from_extents(source.dtype, self._shapes(source.extents()), self.layout)
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
+    def plan(self, batch: Batch, source: Extents) -> Plan:
         batch.claim(self._transform.cpu_bytes)
-        return Plan(self._shapes(inputs[0].shapes))
+        return Plan(self._shapes(source.shapes))
 
     def cpu(self, params: None, inputs: Sequence[Ragged], out: Ragged) -> None:
         tables = self._transform.turns, self._transform.radices

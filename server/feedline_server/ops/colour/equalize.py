@@ -41,13 +41,11 @@ class Equalize(KernelOperator):
 
     follows_shapes = True
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         require_type(source.dtype, ["uint8"])
         return replace(source, layout=_layout(source.layout, source.ndim))
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        (source,) = inputs
+    def plan(self, batch: Batch, source: Extents) -> Plan:
         shapes, cutter = source.shapes, PieceCutter(batch, source)
         first = _layout(source.layout, shapes.shape[1]).index("H")
         planes, pixels, channels = (part.prod(axis=1) for part in np.split(shapes, [first, first + 2], axis=1))

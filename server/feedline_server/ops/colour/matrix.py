@@ -38,8 +38,7 @@ class ColourMatrix(KernelOperator):
         """For each piece, or for all: a row for each channel of the result, with the offset in the last column."""
         raise NotImplementedError
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         require_type(source.dtype, self.input_types)
         if self.dtype is not None:
             require_type(self.dtype, self.input_types, "'dtype'")
@@ -51,8 +50,7 @@ class ColourMatrix(KernelOperator):
         dtype = source.dtype if self.dtype is None else self.dtype
         return Spec.from_extents(dtype, self._result_shapes(source.extents()), layout)
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        (source,) = inputs
+    def plan(self, batch: Batch, source: Extents) -> Plan:
         shapes, (before, after) = self._result_shapes(source.shapes), self.channels or (1, 1)
         cutter = PieceCutter(batch, source, self._arguments)
         # With room for the largest, so that one compiled loop serves all.

@@ -30,12 +30,12 @@ class PeekImageShape(HostOperator):
         choices=["int32", "uint32", "int64", "uint64", "float32", "float64"],
     )
 
-    def infer(self, *inputs: Spec) -> Spec:
-        require_files(inputs[0])
+    def infer(self, source: Spec) -> Spec:
+        require_files(source)
         return Spec(self.dtype, (3,))
 
-    def compute(self, batch: Batch, *inputs: Ragged) -> Ragged:
-        _, headers = read_headers(inputs[0], self.adjust_orientation, any_size=True, raw=self.image_type == "raw")
+    def compute(self, batch: Batch, source: Ragged) -> Ragged:
+        _, headers = read_headers(source, self.adjust_orientation, any_size=True, raw=self.image_type == "raw")
         shapes = headers[:, :3].copy()
         if channels := channels_of(self.image_type):
             shapes[:, 2] = channels

@@ -48,8 +48,7 @@ class BoxEncoder(HostOperator):
         if not as_single([*self.stds, self.scale]).all():
             raise ArgumentError(f"'stds' and 'scale' must not be 0, but are {self.stds} and {self.scale}.")
 
-    def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
-        boxes, labels = inputs
+    def infer(self, boxes: Spec, labels: Spec) -> tuple[Spec, Spec]:
         require_table(boxes, [4])
         require_type(labels.dtype, ["int32"], "the input of labels")
         count = len(self.anchors) // 4

@@ -30,13 +30,12 @@ class BoxMove(HostOperator):
 
     ltrb: bool = Arg("bool", "Whether a box is left, top, right and bottom, and not x, y, width and height.", False)
 
-    def infer(self, *inputs: Spec) -> Spec:
-        require_type(inputs[0].dtype, ["float32"])
-        _require_fours(inputs[0].extents())
-        return inputs[0]
+    def infer(self, source: Spec) -> Spec:
+        require_type(source.dtype, ["float32"])
+        _require_fours(source.extents())
+        return source
 
-    def compute(self, batch: Batch, *inputs: Ragged) -> Ragged:
-        (source,) = inputs
+    def compute(self, batch: Batch, source: Ragged) -> Ragged:
         _require_fours(source.shapes)
         pairs = _stored(batch, source).reshape(-1, 2, 2)
         with np.errstate(invalid="ignore"):
@@ -105,12 +104,11 @@ class CoordFlip(HostOperator):
             raise ArgumentError(f'\'layout\' must be "x", "xy" or "xyz", in any order, not {self.layout!r}.')
         self._widths = [len(self.layout)] if self.layout else [1, 2, 3]
 
-    def infer(self, *inputs: Spec) -> Spec:
-        require_table(inputs[0], self._widths, "points")
-        return inputs[0]
+    def infer(self, source: Spec) -> Spec:
+        require_table(source, self._widths, "points")
+        return source
 
-    def compute(self, batch: Batch, *inputs: Ragged) -> Ragged:
-        (source,) = inputs
+    def compute(self, batch: Batch, source: Ragged) -> Ragged:
         width = width_of(source, self._widths, "points")
         names = self.layout or "xyz"[:width]
         flips, centres = (

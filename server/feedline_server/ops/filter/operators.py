@@ -84,8 +84,7 @@ class Filter(CompositeOperator):
         refuse_unknown("border", [self.border.lower()], BORDERS)
         refuse_unknown("mode", [self.mode.lower()], ["same", "valid"])
 
-    def infer(self, *inputs: Spec) -> Spec:
-        source, weights, *fill = inputs
+    def infer(self, source: Spec, weights: Spec, *fill: Spec) -> Spec:
         require_type(source.dtype, TYPES)
         require_type(weights.dtype, ["float32"], "the filter")
         dtype = source.dtype if self.dtype is None else self.dtype
@@ -137,8 +136,7 @@ class _Correlate(KernelOperator):
     def describe_outputs(self, specs: Mapping[str, Spec]) -> tuple[Spec, ...]:
         return (specs[self.owner.node.outputs[0]],)
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        source, weights, *fill = inputs
+    def plan(self, batch: Batch, source: Extents, weights: Extents, *fill: Extents) -> Plan:
         owner, axes = self.owner, _Axes.of(source.layout, source.shapes.shape[1])
         extents = weights.shapes[:, -axes.spatial :]
         shapes = owner.result_shapes(source.shapes, extents, axes)

@@ -36,8 +36,7 @@ class Erase(Gather):
     def check(self) -> None:
         self.refuse_together("normalized", "normalized_anchor normalized_shape")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         axes = self._axes(source.ndim, source.layout)
         lengths = [part.length if part.ref else len(part.constant) for part in (self.anchor, self.shape)]
         if None not in lengths:
@@ -46,8 +45,7 @@ class Erase(Gather):
             self._fills(None, source.extents(), source.layout)
         return source
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        (source,) = inputs
+    def plan(self, batch: Batch, source: Extents) -> Plan:
         shapes = source.shapes
         fills, axis = self._fills(batch, shapes, source.layout)
         holes = self._holes(batch, shapes, self._axes(shapes.shape[1], source.layout))

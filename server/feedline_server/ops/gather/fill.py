@@ -21,12 +21,12 @@ from feedline_server.ops.shapes import Shapes
 class Spread(Gather):
     """Writes out each sample of a repeated batch."""
 
-    def infer(self, *inputs: Spec) -> Spec:
-        return inputs[0]
+    def infer(self, source: Spec) -> Spec:
+        return source
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        counts = inputs[0].counts[:, None]
-        return Plan(inputs[0].shapes, Window.strided(counts, np.ones_like(counts)))
+    def plan(self, batch: Batch, source: Extents) -> Plan:
+        counts = source.counts[:, None]
+        return Plan(source.shapes, Window.strided(counts, np.ones_like(counts)))
 
 
 class Shaped:
@@ -44,14 +44,14 @@ class Full(Shaped, Gather):
 
     data = Input("The fill value, which gives the type too.")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        result = self.spec_of(inputs[0].dtype)
-        _aligned(inputs[0].extents(), result.extents())
+    def infer(self, source: Spec) -> Spec:
+        result = self.spec_of(source.dtype)
+        _aligned(source.extents(), result.extents())
         return result
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
+    def plan(self, batch: Batch, source: Extents) -> Plan:
         shapes = shapes_from(self.shape, batch)
-        own = _aligned(inputs[0].shapes, shapes)
+        own = _aligned(source.shapes, shapes)
         return Plan(shapes, Window.strided(shapes, dense_strides(own) * (own != 1)))
 
 
@@ -73,10 +73,10 @@ class Filled(Shaped, CompositeOperator):
 
     number: ClassVar[int]
 
-    def infer(self, *inputs: Spec) -> Spec:
+    def infer(self) -> Spec:
         return self.spec_of(self.dtype)
 
-    def lower(self, parts: Lowering, *inputs: str) -> None:
+    def lower(self, parts: Lowering) -> None:
         parts.add(Full, parts.add(Const, numbers=np.array(self.number, self.dtype)), shape=self.node.args.get("shape"))
 
 
@@ -109,12 +109,12 @@ class FullLike(FilledLike):
     data_like = FilledLike.data_like
     fill_value = Input("It is converted to the type of `data_like`, as by `cast`.")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        _aligned(inputs[1].extents(), inputs[0].extents())
-        return inputs[0]
+    def infer(self, like: Spec, value: Spec) -> Spec:
+        _aligned(value.extents(), like.extents())
+        return like
 
-    def lower(self, parts: Lowering, *inputs: str) -> None:
-        self.fill(parts, as_type(parts, inputs[1], parts.specs[inputs[0]].dtype))
+    def lower(self, parts: Lowering, like: str, value: str) -> None:
+        self.fill(parts, as_type(parts, value, parts.specs[like].dtype))
 
 
 class NumberLike(FilledLike):
@@ -122,10 +122,10 @@ class NumberLike(FilledLike):
 
     number: ClassVar[int]
 
-    def infer(self, *inputs: Spec) -> Spec:
-        return inputs[0] if self.dtype is None else replace(inputs[0], dtype=self.dtype)
+    def infer(self, source: Spec) -> Spec:
+        return source if self.dtype is None else replace(source, dtype=self.dtype)
 
-    def lower(self, parts: Lowering, *inputs: str) -> None:
+    def lower(self, parts: Lowering, source: str) -> None:
         self.fill(parts, parts.add(Const, numbers=np.array(self.number, parts.specs[self.node.outputs[0]].dtype)))
 
 

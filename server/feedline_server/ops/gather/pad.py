@@ -34,12 +34,10 @@ class Pad(Gather):
     def check(self) -> None:
         self.refuse_together("axes", "axis_names")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         return Spec.from_extents(source.dtype, self._padded(None, source.extents(), source.layout), source.layout)
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        (source,) = inputs
+    def plan(self, batch: Batch, source: Extents) -> Plan:
         shapes = self._padded(batch, source.shapes.astype(np.float64), source.layout)
         fills = truncate(self.fill_value.values(batch), source.dtype)[:, None]
         return Plan(shapes, replace(Window.cut(source.shapes, np.zeros_like(shapes), shapes), fills=fills))

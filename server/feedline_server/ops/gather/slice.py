@@ -151,8 +151,7 @@ class _Cut(Gather):
     def host_reads(self) -> list[str]:
         return self.node.inputs[1:]
 
-    def infer(self, *inputs: Spec) -> Spec:
-        source = inputs[0]
+    def infer(self, source: Spec, *others: Spec) -> Spec:
         return Spec.from_extents(source.dtype, self.owner.box(None, source.extents(), source.layout)[1], source.layout)
 
     def plan(self, batch: Batch, *inputs: Extents) -> Plan:

@@ -17,8 +17,7 @@ class Transpose(Gather):
     transpose_layout: bool = Arg("bool", "Whether the names in the layout move with their axes.", True)
     output_layout: str = Arg("str", "The layout of the result, in place of the input's.", "")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         order = self._order(source.ndim)
         if sorted(order) != list(range(source.ndim)):
             raise ArgumentError(f"'perm' is {order}, but must hold each of the {source.ndim} axes once, from 0.")
@@ -27,8 +26,8 @@ class Transpose(Gather):
         shape = tuple(source.shape[axis] for axis in order)
         return Spec(source.dtype, shape, fitting_layout(layout, source.ndim, "output_layout"))
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        shapes = inputs[0].shapes
+    def plan(self, batch: Batch, source: Extents) -> Plan:
+        shapes = source.shapes
         order = self._order(shapes.shape[1])
         return Plan(shapes[:, order], Window.strided(shapes[:, order], dense_strides(shapes)[:, order]))
 

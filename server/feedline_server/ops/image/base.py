@@ -64,14 +64,14 @@ class ImageOperator(MappedOperator):
         """Do to `extents` (one row of five, NaN where unknown) what `edit` will; return the new type and layout."""
         return dtype, layout
 
-    def infer(self, *inputs: Spec) -> Spec:
-        layout = self.layout_of(inputs[0].layout, inputs[0].ndim)
-        extents = to_five_axes(inputs[0].extents(), layout)
-        dtype, layout = self.describe(inputs[0].dtype, extents, layout)
+    def infer(self, source: Spec) -> Spec:
+        layout = self.layout_of(source.layout, source.ndim)
+        extents = to_five_axes(source.extents(), layout)
+        dtype, layout = self.describe(source.dtype, extents, layout)
         return Spec.from_extents(dtype, from_five_axes(extents, layout), layout)
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        mapping = self.identity(inputs[0])
+    def plan(self, batch: Batch, source: Extents) -> Plan:
+        mapping = self.identity(source)
         self.edit(batch, mapping)
         return Plan(*mapping.finish())
 

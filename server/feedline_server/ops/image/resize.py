@@ -105,8 +105,8 @@ class Resize(_ToSize):
 
     save_attrs: bool = Arg("bool", "Also return the original size.", False)
 
-    def infer(self, *inputs: Spec) -> Spec | tuple[Spec, Spec]:  # type: ignore[override]
-        resized = super().infer(*inputs)
+    def infer(self, source: Spec) -> Spec | tuple[Spec, Spec]:  # type: ignore[override]
+        resized = super().infer(source)
         return (resized, Spec(np.dtype(np.int32), (_spatial_rank(resized.layout),))) if self.save_attrs else resized
 
     def split(self) -> Sequence[Operator]:
@@ -148,9 +148,9 @@ class _OriginalSize(HostOperator):
         self.node = replace(resize.node, args={}, outputs=resize.node.outputs[1:])
         self._layout_of = resize.layout_of
 
-    def compute(self, batch: Batch, *inputs: Extents) -> Ragged:
-        layout = self._layout_of(inputs[0].layout, inputs[0].shapes.shape[1])
-        extents = to_five_axes(inputs[0].shapes, layout)
+    def compute(self, batch: Batch, source: Extents) -> Ragged:
+        layout = self._layout_of(source.layout, source.shapes.shape[1])
+        extents = to_five_axes(source.shapes, layout)
         return Ragged.from_dense(extents[:, CHANNEL - _spatial_rank(layout) : CHANNEL].astype(np.int32))
 
 

@@ -58,15 +58,13 @@ class TensorResize(Resampling):
         if self.roi_start.given != self.roi_end.given:
             raise ArgumentError("'roi_start' and 'roi_end' go together. Give both or neither.")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         if not source.ndim:
             raise ArgumentError("the input is a scalar, so it has no axis to resize.")
         shapes = self._geometry(None, source.extents(), source.layout)[2]
         return Spec.from_extents(self.result_type(source.dtype), shapes, source.layout)
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        (source,) = inputs
+    def plan(self, batch: Batch, source: Extents) -> Plan:
         refuse_rows(source.shapes == 0, lambda row: "the sample has no elements to resize.")
         whole = source.shapes.astype(np.float64)
         low, high, shapes = self._geometry(batch, whole, source.layout)

@@ -35,12 +35,11 @@ class Noise(RandomOperator, KernelOperator):
     def kernel_types(self, dtype: np.dtype) -> dict[str, np.dtype]:
         return {"Element": dtype, "Real": _real(dtype)}
 
-    def infer(self, *inputs: Spec) -> Spec:
-        require_type(inputs[0].dtype, (*INTEGERS, "float16", "float32", "float64"))
-        return inputs[0]
+    def infer(self, source: Spec) -> Spec:
+        require_type(source.dtype, (*INTEGERS, "float16", "float32", "float64"))
+        return source
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        (source,) = inputs
+    def plan(self, batch: Batch, source: Extents) -> Plan:
         unplaced = dict.fromkeys(["source", "target"], np.zeros(len(source), np.int64))
         keys = self.sample_keys(batch).view(np.int64)
         return Plan(source.shapes, table_of(**unplaced, count=source.counts, key=keys, **self.columns(batch, source)))

@@ -35,14 +35,12 @@ class Paste(Gather):
     min_canvas_size: PerSample = Arg("float", "The canvas's least height and width.", 0.0, per_sample=True, minimum=0)
     n_channels = Ignored("int", 3)
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         layout = image_layout(source.layout, source.ndim)
         self._fill_axis(source.extents(), layout)
         return Spec.from_extents(source.dtype, self._canvases(None, source.extents(), layout), layout)
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        (source,) = inputs
+    def plan(self, batch: Batch, source: Extents) -> Plan:
         layout = image_layout(source.layout, source.shapes.shape[1])
         canvases, axis = self._canvases(batch, source.shapes, layout), height_axis(layout, len(layout))
         places = as_single(np.stack([self.paste_y.values(batch), self.paste_x.values(batch)], axis=1))

@@ -36,19 +36,19 @@ class GridMask(KernelOperator):
 
     follows_shapes = True
 
-    def infer(self, *inputs: Spec) -> Spec:
-        _axis(inputs[0].layout, inputs[0].ndim)
-        return inputs[0]
+    def infer(self, source: Spec) -> Spec:
+        _axis(source.layout, source.ndim)
+        return source
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        shapes, angle, tile = inputs[0].shapes, self.angle.values(batch), np.trunc(self.tile.values(batch))
+    def plan(self, batch: Batch, source: Extents) -> Plan:
+        shapes, angle, tile = source.shapes, self.angle.values(batch), np.trunc(self.tile.values(batch))
         cos, sin = np.cos(angle), np.sin(angle)
         # For each axis of the grid: the phase of the first pixel, and its steps along a row and down a column.
         tiles = np.array([[-self.shift_x.values(batch), cos, -sin], [-self.shift_y.values(batch), sin, cos]]) / tile
         tiles[:, 0] += _NUDGE
         phases = (np.fmod(tiles, 1) * 2.0**62).astype(np.int64) << 2
         limits = np.rint(self.ratio.values(batch).clip(0, 1) * 2.0**32).astype(np.int64)
-        planes = as_planes(shapes, _axis(inputs[0].layout, shapes.shape[1]))
+        planes = as_planes(shapes, _axis(source.layout, shapes.shape[1]))
         return Plan(shapes, np.ascontiguousarray(np.column_stack([planes, phases.reshape(6, -1).T, limits])))
 
     def cpu(self, params: np.ndarray, inputs: Sequence[Ragged], out: Ragged) -> None:

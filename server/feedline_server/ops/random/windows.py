@@ -22,8 +22,7 @@ class RandomCropGenerator(RandomWindow, HostOperator):
     anchor = Output("The window's top and left, as int32.")
     shape = Output("Its height and width, as int32.")
 
-    def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
-        (source,) = inputs
+    def infer(self, source: Spec) -> tuple[Spec, Spec]:
         require_type(source.dtype, INTEGERS)
         if source.ndim != 1 or source.shape[0] not in (None, 2, 3):
             raise ArgumentError(
@@ -32,8 +31,7 @@ class RandomCropGenerator(RandomWindow, HostOperator):
             )
         return (Spec(np.dtype(np.int32), (2,)),) * 2
 
-    def compute(self, batch: Batch, *inputs: Ragged) -> tuple[Ragged, ...]:
-        (source,) = inputs
+    def compute(self, batch: Batch, source: Ragged) -> tuple[Ragged, ...]:
         counts = source.counts
         refuse_rows((counts < 2) | (counts > 3), lambda row: f"the input has {counts[row]} extents. Give two or three.")
         sides = source.data[source.starts[:, None] + np.arange(2)].astype(np.float64)

@@ -116,10 +116,10 @@ class NumpyReader(Reader):
         super().learn(listing)
         self._stored = Spec(np.dtype(dtype), (None,) * ndim)
 
-    def infer(self, *inputs: Spec) -> Spec:
+    def infer(self) -> Spec:
         return Spec.from_extents(self._stored.dtype, self._region(None, self._stored.extents())[1])
 
-    def compute(self, batch: Batch, *inputs: Extents) -> Ragged:
+    def compute(self, batch: Batch) -> Ragged:
         files = self.fetch(batch)
         headers, which = self._headers(files)
         _, shapes, is_fortran, is_swapped, data_starts, data_ends = (

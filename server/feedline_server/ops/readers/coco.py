@@ -90,7 +90,7 @@ class CocoReader(Reader):
         self._options = Options(**{field.name: getattr(self, field.name) for field in fields(Options)})
         self._outputs = [output.name for output in self.schema.outputs_for(self.node.args)]
 
-    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+    def infer(self) -> tuple[Spec, ...]:
         for decoder in (check.decoder for check in self._frame_checks):
             if self.upright_annotations and not decoder.adjust_orientation:
                 raise ArgumentError(
@@ -113,7 +113,7 @@ class CocoReader(Reader):
                 raise StateError(f"the data set snapshot is damaged (in '{name}'). Register the pipeline again.")
         super().learn(listing)
 
-    def compute(self, batch: Batch, *inputs: Extents) -> tuple[Ragged, ...]:
+    def compute(self, batch: Batch) -> tuple[Ragged, ...]:
         values = {"contents": self.fetch(batch)} | {name: self._take(batch, name) for name in self._options.tables}
         if self._frame_checks and "stated_sizes" in self.listing.columns:
             stated = self.listing.columns["stated_sizes"][self.indices(batch.task)]

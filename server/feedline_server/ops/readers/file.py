@@ -15,7 +15,7 @@ from feedline_server.data.listing.named_files import list_named
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Output, operator
-from feedline_server.graph.ragged import Extents, Ragged, Spec
+from feedline_server.graph.ragged import Ragged, Spec
 from feedline_server.ops.audio.decoding.decoder import DecodeAudio
 from feedline_server.ops.audio.decoding.extensions import EXTENSIONS as SOUND_EXTENSIONS
 from feedline_server.ops.decoders.extensions import EXTENSIONS as IMAGE_EXTENSIONS
@@ -77,7 +77,7 @@ class FileReader(Reader):
         if self.classes and self.files and self.labels is None:
             raise ArgumentError("nothing shows which of 'classes' each of 'files' has. Give 'labels' too.")
 
-    def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
+    def infer(self) -> tuple[Spec, Spec]:
         return BYTES, Spec(np.dtype(np.int32), (1,))
 
     def list_samples(self, roots: Roots, progress: Progress) -> Listing:
@@ -98,7 +98,7 @@ class FileReader(Reader):
             return self._list_folder(roots, classes, progress)
         return replace(listing, classes=self.classes or [], warnings=listing.warnings + warnings)
 
-    def compute(self, batch: Batch, *inputs: Extents) -> tuple[Ragged, Ragged]:
+    def compute(self, batch: Batch) -> tuple[Ragged, Ragged]:
         return self.fetch(batch), Ragged.from_dense(self.listing.labels[self.indices(batch.task), None])
 
     def listed_labels(self, output: int) -> np.ndarray | None:

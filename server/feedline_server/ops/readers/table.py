@@ -17,7 +17,7 @@ from feedline_server.data.listing.shards import find_shards
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Output, operator
-from feedline_server.graph.ragged import Extents, Ragged, Spec
+from feedline_server.graph.ragged import Ragged, Spec
 from feedline_server.ops.readers.base import BYTES, Reader
 from feedline_server.ops.readers.fetch.parquet_values import ParquetValues, stored_runs
 from feedline_server.ops.readers.fetch.sources import Source
@@ -116,7 +116,7 @@ class TableReader(Reader):
     def is_weighted(self) -> bool:
         return self.weight_column is not None or super().is_weighted
 
-    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+    def infer(self) -> tuple[Spec, ...]:
         labels = (stored.label_spec(self.listing, number) for number in range(len(self.label_columns or ())))
         return (BYTES, *labels) if self.data_column else tuple(labels)
 
@@ -164,7 +164,7 @@ class TableReader(Reader):
             else self.sample_name(index)
         )
 
-    def compute(self, batch: Batch, *inputs: Extents) -> tuple[Ragged, ...]:
+    def compute(self, batch: Batch) -> tuple[Ragged, ...]:
         indices, results = self.indices(batch.task), [self.fetch(batch)] if self.data_column else []
         for number in range(len(self.label_columns or ())):
             extents = stored.label_extents(self.listing, number, indices)

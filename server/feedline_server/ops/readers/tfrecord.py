@@ -15,7 +15,7 @@ from feedline_server.data.listing.shards import find_indices, find_shards
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Ignored, Output, operator
-from feedline_server.graph.ragged import Extents, Ragged, Spec
+from feedline_server.graph.ragged import Ragged, Spec
 from feedline_server.ops.readers.base import Reader
 
 
@@ -63,7 +63,7 @@ class TFRecordReader(Reader):
     def _features(self) -> dict[str, Feature]:
         return {item["name"]: Feature(**item) for item in self.features}
 
-    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+    def infer(self) -> tuple[Spec, ...]:
         return tuple(feature.spec for feature in self._features.values())
 
     def list_samples(self, roots: Roots, progress: Progress) -> Listing:
@@ -83,5 +83,5 @@ class TFRecordReader(Reader):
         files = self.listing.packing.file
         return f"record {index - np.searchsorted(files, files[index])}"
 
-    def compute(self, batch: Batch, *inputs: Extents) -> tuple[Ragged, ...]:
+    def compute(self, batch: Batch) -> tuple[Ragged, ...]:
         return tuple(parse_examples(self.fetch(batch), list(self._features.values()), batch.room_for))

@@ -87,7 +87,7 @@ class WebdatasetReader(Reader):
             components.append(Component(ext, tuple(filter(None, alternatives)), dtype, is_number))
         return Request(components, self.case_sensitive_extensions, self.missing_component_behavior.lower())
 
-    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+    def infer(self) -> tuple[Spec, ...]:
         return tuple(Spec(one.dtype, (1 if one.is_number else None,)) for one in self._request.components)
 
     def list_samples(self, roots: Roots, progress: Progress) -> Listing:
@@ -151,7 +151,7 @@ class WebdatasetReader(Reader):
         headers = functools.partial(self._headers.first_wrong, runs.packing.offsets)
         return source_for(roots, self.folder(roots), runs, headers)
 
-    def compute(self, batch: Batch, *inputs: Extents) -> tuple[Ragged, ...]:
+    def compute(self, batch: Batch) -> tuple[Ragged, ...]:
         indices, runs = self.indices(batch.task), self.fetch(batch)
         outputs = []
         for place, component in enumerate(self._request.components):

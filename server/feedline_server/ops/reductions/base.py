@@ -104,11 +104,11 @@ class BatchSum(KernelOperator):
 
     across_batch = True
 
-    def infer(self, *inputs: Spec) -> Spec:
-        return replace(inputs[0], dtype=np.dtype(np.float32))
+    def infer(self, source: Spec) -> Spec:
+        return replace(source, dtype=np.dtype(np.float32))
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        shapes = inputs[0].shapes
+    def plan(self, batch: Batch, source: Extents) -> Plan:
+        shapes = source.shapes
         refuse_rows(
             shapes != shapes[0],
             lambda row: (

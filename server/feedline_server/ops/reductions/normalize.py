@@ -50,8 +50,7 @@ class Normalize(CompositeOperator):
         if self.axes == [] or self.axis_names == "":
             raise ArgumentError("it needs at least one axis to measure over.")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         axes = self._axes(source)
         for given in (self.mean, self.stddev):
             if given.spec and given.length != 1:
@@ -60,7 +59,7 @@ class Normalize(CompositeOperator):
                 _aligned(given.name, given.spec.extents(), source.extents(), axes)
         return replace(source, dtype=self.dtype)
 
-    def lower(self, parts: Lowering, *inputs: str) -> None:
+    def lower(self, parts: Lowering, source: str) -> None:
         def number(value: float) -> str:
             return parts.add(Const, numbers=np.array(value, np.float32))
 
@@ -79,7 +78,6 @@ class Normalize(CompositeOperator):
             result = parts.add(Reduce, *operands, axes=axes, dtype=dtype, over_batch=self.batch, **options)
             return parts.add(BatchSum, result) if self.batch else result
 
-        (source,) = inputs
         axes = self._axes(parts.specs[source])
         if parts.specs[source].dtype.name in ("bool", "float16"):
             source = as_type(parts, source, "float32")
@@ -114,8 +112,7 @@ class _Statistic(ViewOperator):
     argument: str
     axes: list[int] | None
 
-    def infer(self, *inputs: Spec) -> Spec:
-        statistic, source = inputs
+    def infer(self, statistic: Spec, source: Spec) -> Spec:
         shapes = _aligned(self.argument, statistic.extents(), source.extents(), self.axes)
         return Spec.from_extents(statistic.dtype, shapes)
 

@@ -40,8 +40,7 @@ class Reduction(CompositeOperator):
         """Those that are allowed, with the default first."""
         return [source.name]
 
-    def infer(self, *inputs: Spec) -> Spec:
-        source = inputs[0]
+    def infer(self, source: Spec, *others: Spec) -> Spec:
         require_type(source.dtype, (*INTEGERS, "float32"))
         allowed = self.result_types(source.dtype)
         if self.dtype is not None and self.dtype.name not in allowed:

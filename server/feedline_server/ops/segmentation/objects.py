@@ -61,8 +61,7 @@ class RandomObjectBbox(RandomOperator, HostOperator):
     def check(self) -> None:
         self.refuse_together("ignore_class", "classes class_weights output_class")
 
-    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        (mask,) = inputs
+    def infer(self, mask: Spec) -> tuple[Spec, ...]:
         require_type(mask.dtype, ["bool", *(name for name in INTEGERS if name != "uint64")], "the mask")
         if not mask.ndim:
             raise ArgumentError("the mask is a scalar, but needs at least one axis.")
@@ -75,8 +74,7 @@ class RandomObjectBbox(RandomOperator, HostOperator):
         box = [Spec(_INT32, (2 * mask.ndim,))] if self.format == "box" else [Spec(_INT32, (mask.ndim,))] * 2
         return *box, *[Spec(_INT32, ())] * self.output_class
 
-    def compute(self, batch: Batch, *inputs: Ragged) -> tuple[Ragged, ...]:
-        (mask,) = inputs
+    def compute(self, batch: Batch, mask: Ragged) -> tuple[Ragged, ...]:
         sample_keys = self.sample_keys(batch)
         luck, fractions = rng.uniform(sample_keys, 2).reshape(-1, 2).T
         labels, listed = self._classes(batch)

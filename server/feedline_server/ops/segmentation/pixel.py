@@ -30,12 +30,11 @@ class RandomMaskPixel(RandomOperator, HostOperator):
     def check(self) -> None:
         self.refuse_together("threshold", "value")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        require_type(inputs[0].dtype, ["bool", *INTEGERS, "float32", "float64"], "the mask")
-        return Spec(np.dtype(np.int64), (inputs[0].ndim,))
+    def infer(self, source: Spec) -> Spec:
+        require_type(source.dtype, ["bool", *INTEGERS, "float32", "float64"], "the mask")
+        return Spec(np.dtype(np.int64), (source.ndim,))
 
-    def compute(self, batch: Batch, *inputs: Ragged) -> Ragged:
-        (mask,) = inputs
+    def compute(self, batch: Batch, mask: Ragged) -> Ragged:
         refuse_rows(mask.counts == 0, lambda row: f"a mask of shape {shown(mask.shapes[row])} has no pixel to draw.")
         fractions = rng.uniform(self.sample_keys(batch), 1)
         places = (fractions * mask.counts).astype(np.int64)

@@ -50,8 +50,7 @@ class _SeparableFilter(KernelOperator):
         """By piece and term."""
         return np.ones(sizes.shape[:2])
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         require_type(source.dtype, (*INTEGERS, "float16", "float32", "float64"))
         if self.dtype is not None and self.dtype not in (source.dtype, np.float32):
             raise ArgumentError(f"'dtype' must be the input's type, {source.dtype}, or float32, not {self.dtype}.")
@@ -62,8 +61,7 @@ class _SeparableFilter(KernelOperator):
             self.sizes(lambda argument: argument.columns(None, axes, "spatial axes"))
         return replace(source, dtype=source.dtype if self.dtype is None else self.dtype)
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        (source,) = inputs
+    def plan(self, batch: Batch, source: Extents) -> Plan:
         space = _space(source.layout, source.shapes.shape[1])
         axes, cutter = space.stop - space.start, PieceCutter(batch, source, self._arguments)
         given = {item.name: cutter.columns(item, axes) for item in self._arguments if item.given}

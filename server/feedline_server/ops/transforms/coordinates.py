@@ -42,8 +42,7 @@ class CoordTransform(HostOperator):
     def check(self) -> None:
         self.refuse_together("MT", "M T")
 
-    def infer(self, *inputs: Spec) -> Spec:
-        (source,) = inputs
+    def infer(self, source: Spec) -> Spec:
         require_type(source.dtype, _TYPES)
         if source.ndim <= source.layout.startswith("F"):
             raise ArgumentError("the input has no axis for the components of its points. Add one with fn.expand_dims.")
@@ -57,8 +56,7 @@ class CoordTransform(HostOperator):
             components = shape[0] if len(shape) == 2 and shape[1] not in (1, None) else None
         return replace(source, dtype=self.dtype, shape=(*source.shape[:-1], components))
 
-    def compute(self, batch: Batch, *inputs: Ragged) -> Ragged:
-        (source,) = inputs
+    def compute(self, batch: Batch, source: Ragged) -> Ragged:
         lengths, shapes = source.shapes[:, -1], source.shapes.copy()
         refuse_rows(
             lengths != lengths[0],

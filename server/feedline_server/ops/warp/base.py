@@ -69,8 +69,7 @@ class WarpOperator(KernelOperator):
     def result_type(self, dtype: np.dtype) -> np.dtype:
         return dtype
 
-    def infer(self, *inputs: Spec) -> Spec:
-        source = inputs[0]
+    def infer(self, source: Spec, *others: Spec) -> Spec:
         require_type(source.dtype, TYPES)
         require_sequences(self.varying(), source.layout)
         shapes, space = source.extents(), _spatial_axes(source.layout, source.ndim)
@@ -78,8 +77,7 @@ class WarpOperator(KernelOperator):
         refuse_huge(shapes[:, space])
         return Spec.from_extents(self.result_type(source.dtype), shapes, _layout_of(source.layout, source.ndim))
 
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        source = inputs[0]
+    def plan(self, batch: Batch, source: Extents, *others: Extents) -> Plan:
         space = _spatial_axes(source.layout, source.shapes.shape[1])
         frames = Frames(batch, self.varying(), source.shapes[:, 0])
         lengths, shapes = source.shapes[:, space], source.shapes.copy()

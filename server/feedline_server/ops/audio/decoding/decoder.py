@@ -51,12 +51,11 @@ class DecodeAudio(HostOperator):
     quality: float = QUALITY
     antialias: bool = ANTIALIAS
 
-    def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
-        require_files(inputs[0])
+    def infer(self, source: Spec) -> tuple[Spec, Spec]:
+        require_files(source)
         return Spec(self.dtype, (None,) if self.downmix else (None, None)), Spec(np.dtype(np.float32), ())
 
-    def compute(self, batch: Batch, *inputs: Ragged) -> tuple[Ragged, Ragged]:
-        (files,) = inputs
+    def compute(self, batch: Batch, files: Ragged) -> tuple[Ragged, Ragged]:
         headers, asked = read_headers(files), self.sample_rate.values(batch)
         rates = np.where(asked > 0, asked, headers[:, RATE])
         steps = headers[:, RATE] / rates
