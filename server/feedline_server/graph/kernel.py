@@ -11,6 +11,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 _Result = TypeVar("_Result")
+_OPERATORS = Path(__file__).parents[1] / "ops"
 _MAX_GRID_Y = 65535
 _C_TYPES = {
     "bool": "bool",
@@ -43,8 +44,9 @@ class Kernel:
     generated: str = ""
 
     @classmethod
-    def of(cls, file: Path, name: str, **constants: int | np.dtype) -> "Kernel":
-        return cls(file, name, tuple(constants.items()))
+    def of(cls, file: str | Path, name: str, generated: str = "", /, **constants: int | np.dtype) -> "Kernel":
+        """A relative `file` starts from the operators' folder."""
+        return cls(_OPERATORS / file, name, tuple(constants.items()), generated)
 
     def source(self) -> str:
         """The whole program as one text, so that a cache keyed by it notices a changed header."""

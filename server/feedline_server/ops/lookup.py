@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -68,7 +67,7 @@ class _Lookup(KernelOperator):
         keys, table = inputs
         samples = table_of(source=keys.addresses, target=out.addresses, count=out.counts)
         types = {"Sample": samples.dtype, "Key": keys.dtype, "Value": np.dtype(f"u{out.dtype.itemsize}")}
-        kernel = Kernel.of(Path(__file__).with_name("lookup.cu"), "look_up", **types)
+        kernel = Kernel.of("lookup.cu", "look_up", **types)
         arguments = [stream.upload(samples), table.pointer, table.size - 1]
         stream.launch(*by_groups(kernel, group_width([keys.dtype, out.dtype]), out.counts), THREADS, arguments)
 

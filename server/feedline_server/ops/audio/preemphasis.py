@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -59,8 +58,7 @@ class _Difference(KernelOperator):
 
     def gpu(self, stream: Stream, params: np.ndarray, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
         samples = table_of(source=inputs[0].addresses, target=out.addresses, count=out.counts, coefficient=params)
-        file = Path(__file__).with_name("preemphasis.cu")
-        kernel = Kernel.of(file, "subtract_previous", Sample=samples.dtype, T=out.dtype)
+        kernel = Kernel.of("audio/preemphasis.cu", "subtract_previous", Sample=samples.dtype, T=out.dtype)
         arguments = [stream.upload(samples), self.before]
         stream.launch(*by_groups(kernel, group_width([out.dtype]), out.counts), THREADS, arguments)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 from numba import float32
@@ -108,7 +107,7 @@ class Projection(KernelOperator):
             **dict(zip(("before", "after", "inner"), params.extents.T[1:], strict=True)),
         )
         count = np.dtype(np.int32 if max(out.counts.max(), inputs[0].counts.max()) < 1 << 30 else np.int64)
-        kernel = Kernel.of(Path(__file__).with_name("projection.cu"), "project", Sample=samples.dtype, Count=count)
+        kernel = Kernel.of("audio/projection.cu", "project", Sample=samples.dtype, Count=count)
         tables = [stream.upload(table) for table in (samples, params.matrices.rows, params.matrices.weights)]
         stream.launch(kernel, grid_for(-(-out.counts // _RESULTS_A_JOB)), THREADS, tables)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -132,7 +131,7 @@ class _Resample(KernelOperator):
             count=out.counts,
         )
         kernel = Kernel.of(
-            Path(__file__).with_name("sinc.cu"),
+            "audio/sinc.cu",
             "resample",
             Sample=samples.dtype,
             PHASES=sinc.PHASES,

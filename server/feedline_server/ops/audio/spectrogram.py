@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -88,7 +87,7 @@ class Spectrogram(KernelOperator):
         grid = grid_for(jobs if is_shared else np.minimum(jobs, -(-_SCRATCH_BLOCKS // len(jobs))))
         scratch = 0 if is_shared else grid[0] * grid[1] * 16 * pitch
         kernel = Kernel.of(
-            Path(__file__).with_name("fourier.cu"),
+            "audio/fourier.cu",
             "transform_frames",
             SIZE=self._transform.size,
             FRAMES=frames,

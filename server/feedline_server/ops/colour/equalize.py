@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -71,7 +70,7 @@ class Equalize(KernelOperator):
         sizes = {"LEVELS": _LEVELS, "PIXELS": _PIXELS_A_JOB, "CHANNELS": _CHANNELS_A_JOB}
         arguments = [stream.upload(table), histograms]
         for name in ("count_levels", "spread_levels"):
-            kernel = Kernel.of(Path(__file__).with_name("equalize.cu"), name, Piece=table.dtype, **sizes)
+            kernel = Kernel.of("colour/equalize.cu", name, Piece=table.dtype, **sizes)
             stream.launch(kernel, grid_for(jobs), _LEVELS, arguments)
 
 

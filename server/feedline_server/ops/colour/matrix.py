@@ -1,7 +1,6 @@
 """Multiplies each pixel by a matrix and adds an offset, in float32. matrix.cu adds the terms in the same order."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -74,7 +73,7 @@ class ColourMatrix(KernelOperator):
         (before, after), width = self.channels or (1, 1), group_width([source.dtype, out.dtype])
         types = {"Piece": table.dtype, "In": source.dtype, "Out": out.dtype}
         sizes = {"BEFORE": before, "AFTER": after, "WIDTH": width, "THREADS": THREADS}
-        kernel = Kernel.of(Path(__file__).with_name("matrix.cu"), "colour_matrix", **types, **sizes)
+        kernel = Kernel.of("colour/matrix.cu", "colour_matrix", **types, **sizes)
         jobs = -(-table["pixels"] // (THREADS * width * _GROUPS_A_THREAD))
         stream.launch(kernel, grid_for(jobs), THREADS, [stream.upload(table)])
 

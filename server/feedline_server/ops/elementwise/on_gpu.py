@@ -1,7 +1,6 @@
 """Evaluates an expression on a GPU, in one launch for the batch."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -9,8 +8,6 @@ from feedline_server.graph.kernel import Kernel, Launch, Stream, once_a_plan, ta
 from feedline_server.graph.ragged import DeviceRagged
 from feedline_server.ops.common.groups import THREADS, by_groups, group_width
 from feedline_server.ops.elementwise.expression import Access, Broadcast, Expression, type_name
-
-_FILE = Path(__file__).with_name("expression.cu")
 
 
 def evaluate_on_gpu(stream: Stream, plan: Broadcast, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
@@ -24,7 +21,7 @@ def _lay_out(plan: Broadcast, out: DeviceRagged) -> Launch:
     expression, unset = plan.expression, np.zeros(plan.strides.shape[:2], np.int64)
     samples = table_of(target=unset[:, 0], count=out.counts, sources=unset, extents=plan.extents, strides=plan.strides)
     streamed = [dtype for dtype, way in zip(expression.inputs, expression.access, strict=True) if way is Access.ALIKE]
-    kernel = Kernel(_FILE, "evaluate", (("Sample", samples.dtype), ("Out", out.dtype)), _body(expression))
+    kernel = Kernel.of("elementwise/expression.cu", "evaluate", _body(expression), Sample=samples.dtype, Out=out.dtype)
     return Launch(*by_groups(kernel, group_width([*streamed, out.dtype]), out.counts), samples)
 
 

@@ -1,7 +1,5 @@
 """Filters on a GPU, in one launch for the batch."""
 
-from pathlib import Path
-
 import numpy as np
 
 from feedline_server.graph.kernel import Kernel, Stream, grid_for, once_a_plan
@@ -37,7 +35,7 @@ def _kernel_and_grid(plan: Parts, source: np.dtype, target: np.dtype) -> tuple[K
     else:
         name, tile = "any_size", {"DEPTH": 1, "ROWS": 2, "COLUMNS": 4}
     kernel = Kernel.of(
-        Path(__file__).with_name(f"{name}.cu"),
+        f"filter/{name}.cu",
         f"filter_{name}",
         Part=parts.dtype,
         In=source,

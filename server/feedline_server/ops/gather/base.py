@@ -1,7 +1,6 @@
 """The base of the operators that plan a Window."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -35,7 +34,7 @@ class Gather(KernelOperator):
         )
         fills, holes = (0 if part is None else part.shape[1] for part in (params.fills, params.holes))
         kernel = Kernel.of(
-            Path(__file__).with_name("gather.cu"),
+            "gather/gather.cu",
             "gather",
             Sample=samples.dtype,
             T=np.dtype(f"u{size}"),

@@ -1,7 +1,6 @@
 """Carries out a Mapping on a GPU, in one launch for the batch."""
 
 import functools
-from pathlib import Path
 
 import numpy as np
 
@@ -25,7 +24,7 @@ def map_kernel(
     `compact` is the usual case, which takes far fewer instructions: samples of moderate size, channels last.
     """
     return Kernel.of(
-        Path(__file__).with_name("map.cu"),
+        "image/map.cu",
         "map_images",
         Sample=SAMPLE,
         **dict(zip(("In", "Sampled", "Finished", "Out"), types, strict=True)),

@@ -1,14 +1,11 @@
 """Carries out a join. `sizes` holds each sample's number of rows, and then the bytes of each of its pieces."""
 
-from pathlib import Path
-
 import numpy as np
 
 from feedline_server.graph.kernel import Kernel, Stream, grid_for, table_of
 from feedline_server.native.primitives import native
 from feedline_server.native.strided_copy import copy_items
 
-_FILE = Path(__file__).with_name("join.cu")
 _THREADS = 256
 # Every input adds its pieces to this many bytes of the result while those are in the CPU's first cache.
 _CPU_BAND = 1 << 14
@@ -47,7 +44,7 @@ def join_on_gpu(stream: Stream, targets: np.ndarray, sources: np.ndarray, sizes:
     samples = table_of(target=targets, width=ends[:, -1] // unit, total=totals // unit, span=spans)
     parts = table_of(source=sources.ravel(), size=pieces.ravel() // unit, end=ends.ravel() // unit)
     kernel = Kernel.of(
-        _FILE,
+        "join/join.cu",
         name,
         Sample=samples.dtype,
         Piece=parts.dtype,

@@ -1,7 +1,6 @@
 """What the noise operators share."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -45,7 +44,7 @@ class Noise(RandomOperator, KernelOperator):
         return Plan(source.shapes, table_of(**unplaced, count=source.counts, key=keys, **self.columns(batch, source)))
 
     def gpu(self, stream: Stream, params: np.ndarray, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
-        file = Path(__file__).with_name(f"{self.kernel_name}.cu")
+        file = f"noise/{self.kernel_name}.cu"
         kernel = Kernel.of(file, f"{self.kernel_name}_noise", Sample=params.dtype, **self.kernel_types(out.dtype))
         stream.launch(*by_groups(kernel, _WIDTH, out.counts), THREADS, [stream.upload(placed(params, inputs[0], out))])
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -45,13 +44,7 @@ def collage_on_gpu(stream: Stream, collage: Collage, inputs: Sequence[DeviceRagg
     samples = table_of(target=out.addresses, count=out.counts, extents=collage.canvases)
     pieces = collage.addressed(inputs).reshape(-1).view([(name, np.int64) for name in FIELDS])
     size = out.dtype.itemsize
-    kernel = Kernel.of(
-        Path(__file__).with_name("collage.cu"),
-        "collage",
-        Sample=samples.dtype,
-        Piece=pieces.dtype,
-        T=np.dtype(f"u{size}"),
-    )
+    kernel = Kernel.of("paste/collage.cu", "collage", Sample=samples.dtype, Piece=pieces.dtype, T=np.dtype(f"u{size}"))
     reach = max(int(item.counts.max()) for item in inputs)
     args = [stream.upload(samples), stream.upload(pieces), collage.pieces.shape[1]]
     stream.launch(*by_groups(kernel, min(4, 16 // size), out.counts, reach), THREADS, args)

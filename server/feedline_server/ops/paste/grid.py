@@ -5,7 +5,6 @@ tile. So the CPU and the GPU mask the very same pixels.
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -64,7 +63,7 @@ class GridMask(KernelOperator):
             limit=params[:, 10],
         )
         element = np.dtype(f"u{out.dtype.itemsize}")
-        kernel = Kernel.of(Path(__file__).with_name("grid.cu"), "grid_mask", Sample=samples.dtype, T=element)
+        kernel = Kernel.of("paste/grid.cu", "grid_mask", Sample=samples.dtype, T=element)
         stream.launch(*by_groups(kernel, group_width([element]), out.counts), THREADS, [stream.upload(samples)])
 
 

@@ -1,7 +1,5 @@
 """Carries out a Folding on a GPU, in one launch for the batch. reduce.cu explains tiles, steps and splits."""
 
-from pathlib import Path
-
 import numpy as np
 
 from feedline_server.graph.kernel import Kernel, Launch, Stream, grid_for, once_a_plan, table_of
@@ -66,7 +64,7 @@ def _lay_out(folding: Folding, source: np.dtype, target: np.dtype) -> tuple[Laun
     narrow = folding.kind != kinds.SQUARES and source.itemsize == 1
     ordered = folding.kind in (kinds.MIN, kinds.MAX)
     kernel = Kernel.of(
-        Path(__file__).with_name("reduce.cu"),
+        "reductions/reduce.cu",
         "reduce",
         Sample=samples.dtype,
         In=source,

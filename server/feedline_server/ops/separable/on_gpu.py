@@ -1,7 +1,5 @@
 """Separable filters on a GPU: a launch over the batch for each axis of each term, through float32 scratch memory."""
 
-from pathlib import Path
-
 import numpy as np
 
 from feedline_server.graph.kernel import Kernel, Stream, table_of
@@ -43,7 +41,7 @@ def filter_on_gpu(stream: Stream, plan: Separable, source: DeviceRagged, out: De
                 weights=weights + 4 * pieces["starts"][:, term, axis],
             )
             types = {"Pass": table.dtype, "In": dtype, "Out": result_type}
-            kernel = Kernel.of(Path(__file__).with_name("axis.cu"), "filter_axis", **types, **borders.KERNEL_NAMES)
+            kernel = Kernel.of("separable/axis.cu", "filter_axis", **types, **borders.KERNEL_NAMES)
             stream.launch(*by_groups(kernel, _WIDTH, counts), THREADS, [stream.upload(table)])
             values, dtype = target, result_type
 

@@ -3,7 +3,6 @@
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from feedline._core.schema import brief
 from feedline_server.graph.kernel import _C_TYPES, Kernel, Stream, table_of
 from feedline_server.graph.ragged import DeviceRagged
 
-_PRELUDE = Path(__file__).with_name("prelude.cuh")
 _SHAPE_LENGTH = 16  # of feedline::Sample
 _MOST_BLOCKS, _MOST_THREADS = (2**31 - 1, 65535), 1024
 
@@ -67,7 +65,7 @@ class GpuRows(Rows):
             raise ValueError(f"'grid' is {blocks.tolist()}, and CUDA allows up to {list(_MOST_BLOCKS)}.")
         if not (isinstance(threads, numbers.Integral) and 1 <= int(threads) <= _MOST_THREADS):
             raise ValueError(f"'threads' must be an integer from 1 to {_MOST_THREADS}, not {brief(threads)}.")
-        kernel = Kernel(_PRELUDE, name, (), f"{source}\n")
+        kernel = Kernel.of("user/prelude.cuh", name, f"{source}\n")
         self._stream.launch(kernel, tuple(blocks.tolist()), int(threads), list(map(self._argument, args)))
 
     def _argument(self, value: Any) -> int | np.generic:

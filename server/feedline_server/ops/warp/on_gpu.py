@@ -1,7 +1,5 @@
 """Warps on a GPU, in one launch for the batch."""
 
-from pathlib import Path
-
 import numpy as np
 
 from feedline_server.graph.kernel import Kernel, Stream, grid_for
@@ -19,7 +17,7 @@ def warp_on_gpu(stream: Stream, warp: Warp, source: DeviceRagged, target: Device
         return
     channels = int(parts["channels"][0])
     kernel = Kernel.of(
-        Path(__file__).with_name("warp.cu"),
+        "warp/warp.cu",
         "warp",
         Part=PART,
         In=source.dtype,

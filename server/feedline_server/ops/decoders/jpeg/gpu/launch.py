@@ -1,7 +1,6 @@
 """Queues the decoder's kernels for a batch. Each .cu file says what its kernel does."""
 
 import functools
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +37,7 @@ class Kernels(NamedTuple):
 @functools.cache
 def kernels_for(output_type: str, dtype: np.dtype) -> Kernels:
     def kernel(name: str, **constants: int | np.dtype) -> Kernel:
-        return Kernel.of(Path(__file__).with_name(f"{name}.cu"), name, **(_SHARED | constants))
+        return Kernel.of(f"decoders/jpeg/gpu/{name}.cu", name, **(_SHARED | constants))
 
     colours = _COLOURS.get(output_type.upper(), _COLOURS["RGB"])
     write_pixels = kernel("write_pixels", Out=dtype, COLOURS=colours, **_COLOURS)
