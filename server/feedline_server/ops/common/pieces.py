@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -23,14 +24,14 @@ class Pieces:
     samples: np.ndarray  # the sample of each piece, in order
     table: np.ndarray  # `source` and `target` count elements from the start of the sample
 
-    def __getitem__(self, rows: slice) -> "Pieces":
+    def __getitem__(self, rows: slice) -> Self:
         own = slice(*np.searchsorted(self.samples, [rows.start, rows.stop]))
-        return Pieces(self.samples[own] - rows.start, self.table[own])
+        return replace(self, samples=self.samples[own] - rows.start, table=self.table[own])
 
-    def placed(self, source: Stored, target: Stored) -> np.ndarray:
-        """The table with addresses."""
+    def placed(self, source: Stored, target: Stored, **others: Stored) -> np.ndarray:
+        """The table with addresses. `others` are the batches that further columns count in."""
         table = copied(self.table)
-        for name, batch in (("source", source), ("target", target)):
+        for name, batch in {"source": source, "target": target, **others}.items():
             table[name] = batch.addresses[self.samples] + table[name] * batch.dtype.itemsize
         return table
 

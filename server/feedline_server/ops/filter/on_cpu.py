@@ -1,5 +1,6 @@
 """Filters on the CPU. Each source row is converted to float32 and given its border once, in a ring of rows."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,19 +9,23 @@ from numba import float32, int8, int16, types, uint8, uint16
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from feedline_server.graph.ragged import Ragged
 from feedline_server.native.compiling import jit
-from feedline_server.native.primitives import copy_bytes, from_half, native, pointer, to_half
+from feedline_server.native.floats import SINGLE, converter, move
+from feedline_server.native.primitives import copy_bytes, native, pointer, to_half
 from feedline_server.ops.common.borders import fold
-from feedline_server.ops.filter.parts import TYPES
+from feedline_server.ops.filter.parts import TYPES, Parts
 
 # Sums that stay in registers through all of the taps: eight vectors of AVX2.
 RUN = 64
 _UINT8, _INT8, _UINT16, _INT16, _FLOAT16 = map(TYPES.index, ("uint8", "int8", "uint16", "int16", "float16"))
 
 
-def filter_on_cpu(parts: np.ndarray, border: int, source: np.dtype, target: np.dtype) -> None:
+def filter_on_cpu(plan: Parts, inputs: Sequence[Ragged], out: Ragged) -> None:
     # The types are run-time values, so that one compiled function serves them all.
-    _filter(parts, border, TYPES.index(source.name), source.itemsize, TYPES.index(target.name), target.itemsize)
+    source, target = inputs[0].dtype, out.dtype
+    reading_and_writing = converter(source, SINGLE), source.itemsize, TYPES.index(target.name), target.itemsize
+    _filter(plan.addressed(inputs, out), plan.border, *reading_and_writing)
 
 
 @intrinsic
@@ -46,31 +51,6 @@ def correlate_run(typing: Any, target: Any, taps: Any, weights: Any, count: Any,
         builder.store(builder.load(total), builder.inttoptr(target, vector.as_pointer()), align=4)
 
     return types.void(*[types.int64] * 5), generate
-
-
-@jit(inline="always")
-def _widen(target: Any, source: Any, count: int) -> None:
-    for i in range(count):
-        target[i] = source[i]
-
-
-@native
-def _read(address: int, source: int, kind: int, count: int) -> None:
-    target = pointer(address, float32)
-    if kind == _UINT8:
-        _widen(target, pointer(source, uint8), count)
-    elif kind == _INT8:
-        _widen(target, pointer(source, int8), count)
-    elif kind == _UINT16:
-        _widen(target, pointer(source, uint16), count)
-    elif kind == _INT16:
-        _widen(target, pointer(source, int16), count)
-    elif kind == _FLOAT16:
-        halves = pointer(source, uint16)
-        for i in range(count):
-            target[i] = from_half(halves[i])
-    else:
-        copy_bytes(address, source, 4 * count)
 
 
 @jit(inline="always")
@@ -102,14 +82,14 @@ def _write(target: int, address: int, kind: int, count: int) -> None:
 
 
 @native
-def _load_row(row: np.ndarray, part: Any, source: int, kind: int, border: int, fill: float) -> None:
+def _load_row(row: np.ndarray, part: Any, source: int, read: int, ends: np.ndarray, border: int, fill: float) -> None:
     """Fill `row` with a source row and its border. A `source` of 0 is a row of the constant border."""
     channels, width, left = part.channels, part.lengths[2], part.anchor[2]
     pixels = part.extents[2] + part.taps[2] - 1
     if not source:
         row[: pixels * channels] = fill
         return
-    _read(np.int64(row.ctypes.data) + 4 * left * channels, source, kind, width * channels)
+    move(read, ends, np.int64(row.ctypes.data) + 4 * left * channels, source, width * channels)
     for outside in range(pixels - width):
         pixel = outside if outside < left else outside + width
         inside = fold(border, pixel - left, width)
@@ -118,8 +98,8 @@ def _load_row(row: np.ndarray, part: Any, source: int, kind: int, border: int, f
 
 
 @native
-def _filter(parts: np.ndarray, border: int, kind: int, size: int, result_kind: int, result_size: int) -> None:
-    fill = np.empty(1, np.float32)
+def _filter(parts: np.ndarray, border: int, read: int, size: int, result_kind: int, result_size: int) -> None:
+    fill, ends = np.empty(1, np.float32), np.empty(2, np.int64)
     for part in parts:
         depth, height, width = part.taps[0], part.taps[1], part.taps[2]
         row_bytes, count = part.lengths[2] * part.channels * size, part.extents[2] * part.channels
@@ -129,7 +109,7 @@ def _filter(parts: np.ndarray, border: int, kind: int, size: int, result_kind: i
         direct = count - count % RUN if result_size == 4 else 0  # whole runs of float32 need no conversion
         fill[0] = 0
         if part.fill:
-            _read(np.int64(fill.ctypes.data), part.fill, kind, np.int64(1))
+            move(read, ends, np.int64(fill.ctypes.data), part.fill, np.int64(1))
         for image in range(part.planes * part.extents[0]):
             plane, z = divmod(image, part.extents[0])
             for y in range(1 - height, part.extents[1]):
@@ -140,7 +120,7 @@ def _filter(parts: np.ndarray, border: int, kind: int, size: int, result_kind: i
                         part.source + ((plane * part.lengths[0] + source_z) * part.lengths[1] + source_y) * row_bytes
                     )
                     row = ring[dz, (y + height - 1) % height]
-                    _load_row(row, part, source if min(source_y, source_z) >= 0 else 0, kind, border, fill[0])
+                    _load_row(row, part, source if min(source_y, source_z) >= 0 else 0, read, ends, border, fill[0])
                 if y < 0:
                     continue
                 for dz in range(depth):

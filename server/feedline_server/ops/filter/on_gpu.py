@@ -1,8 +1,11 @@
 """Filters on a GPU, in one launch for the batch."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from feedline_server.graph.kernel import Kernel, Stream, grid_for, once_a_plan
+from feedline_server.graph.ragged import DeviceRagged
 from feedline_server.ops.common import borders
 from feedline_server.ops.filter.parts import Parts
 
@@ -15,9 +18,10 @@ _MOST_SUMS, _MOST_PRODUCTS = 64, 2048
 _DEPTH = 8
 
 
-def filter_on_gpu(stream: Stream, plan: Parts, placed: np.ndarray, source: np.dtype, target: np.dtype) -> None:
-    if len(placed):
-        stream.launch(*_kernel_and_grid(plan, source, target), _THREADS, [stream.upload(placed), plan.border])
+def filter_on_gpu(stream: Stream, plan: Parts, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
+    if len(parts := plan.addressed(inputs, out)):
+        kernel, grid = _kernel_and_grid(plan, inputs[0].dtype, out.dtype)
+        stream.launch(kernel, grid, _THREADS, [stream.upload(parts), plan.border])
 
 
 @once_a_plan

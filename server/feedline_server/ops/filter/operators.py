@@ -1,6 +1,6 @@
 """filter and experimental.filter"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +9,8 @@ from feedline._core.schema import refuse_unknown
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, SampleError, refuse_rows
 from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
-from feedline_server.graph.kernel import Stream
 from feedline_server.graph.lowering import CompositeOperator, Lowering
-from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
+from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.cast import as_type
 from feedline_server.ops.common.axes import require_type, shown, with_rank
 from feedline_server.ops.common.borders import BORDERS, CONSTANT
@@ -91,10 +90,8 @@ class Filter(CompositeOperator):
         if dtype not in (source.dtype, np.float32):
             raise ArgumentError(f"'dtype' must be the input's type, {source.dtype}, or float32, not {dtype}.")
         axes = _Axes.of(source.layout, source.ndim)
-        for role, spec, ndim in [
-            ("the filter", weights, axes.spatial),
-            *(("the fill value", item, 0) for item in fill),
-        ]:
+        fills = [("the fill value", item, 0) for item in fill]
+        for role, spec, ndim in [("the filter", weights, axes.spatial), *fills]:
             if spec.ndim - _is_per_frame(role, spec, source) != ndim:
                 raise ArgumentError(
                     f"{role} has {spec.ndim} axes, and needs {ndim}, or one more that fn.per_frame has marked."
@@ -132,6 +129,8 @@ class _Correlate(KernelOperator):
     owner: Filter
 
     follows_shapes = True
+    cpu = staticmethod(filter_on_cpu)
+    gpu = staticmethod(filter_on_gpu)
 
     def describe_outputs(self, specs: Mapping[str, Spec]) -> tuple[Spec, ...]:
         return (specs[self.owner.node.outputs[0]],)
@@ -186,14 +185,6 @@ class _Correlate(KernelOperator):
         each = 1 if given.size == len(samples) else spatial
         refuse_rows(given.counts != frames * each, lambda row: f"'anchor' needs {spatial} values for each frame.")
         return np.broadcast_to(given.data.reshape(len(samples), each), (len(samples), spatial)).astype(np.float64)
-
-    def cpu(self, params: Parts, inputs: Sequence[Ragged], out: Ragged) -> None:
-        table = params.placed(inputs[0], inputs[1], inputs[2] if len(inputs) > 2 else None, out)
-        filter_on_cpu(table, params.border, inputs[0].dtype, out.dtype)
-
-    def gpu(self, stream: Stream, params: Parts, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
-        table = params.placed(inputs[0], inputs[1], inputs[2] if len(inputs) > 2 else None, out)
-        filter_on_gpu(stream, params, table, inputs[0].dtype, out.dtype)
 
 
 def _is_per_frame(role: str, spec: Spec, source: Spec) -> bool:

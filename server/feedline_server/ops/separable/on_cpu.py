@@ -14,12 +14,12 @@ from feedline_server.ops.separable.plan import Separable
 def filter_on_cpu(plan: Separable, source: Ragged, out: Ragged) -> None:
     loops = converter(source.dtype, SINGLE), converter(SINGLE, out.dtype)
     sizes = source.dtype.itemsize, out.dtype.itemsize
-    _filter(plan.pieces.placed(source, out), plan.weights.ctypes.data, plan.terms, *loops, *sizes)
+    _filter(plan.placed(source, out), plan.weights.ctypes.data, plan.terms, *loops, *sizes)
 
 
 def working_bytes(plan: Separable) -> int:
     """About the most that `_filter` allocates for one piece."""
-    table = plan.pieces.table
+    table = plan.table
     windows, lengths = 2 * table["radii"].max(axis=1) + 1, table["lengths"]
     rows = np.minimum(windows, lengths)[:, :2].sum(axis=1) + 3
     return int((rows * ((lengths[:, 2] + windows[:, 2]) * table["channels"] + RUN)).max(initial=0)) * 4 * plan.terms

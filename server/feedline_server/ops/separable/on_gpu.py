@@ -17,7 +17,7 @@ def scratch_bytes(plan: Separable) -> int:
 
 
 def filter_on_gpu(stream: Stream, plan: Separable, source: DeviceRagged, out: DeviceRagged) -> None:
-    if not len(pieces := plan.pieces.placed(source, out)):
+    if not len(pieces := plan.placed(source, out)):
         return
     room, counts, weights = _room(plan), _counts(plan), stream.upload(plan.weights)
     copies = [stream.allocate(int(room.sum())) + np.cumsum(room) - room for _ in range(_copies(plan))]
@@ -51,8 +51,7 @@ def _copies(plan: Separable) -> int:
 
 
 def _counts(plan: Separable) -> np.ndarray:
-    table = plan.pieces.table
-    return table["planes"] * table["lengths"].prod(axis=1) * table["channels"]
+    return plan.table["planes"] * plan.table["lengths"].prod(axis=1) * plan.table["channels"]
 
 
 def _room(plan: Separable) -> np.ndarray:

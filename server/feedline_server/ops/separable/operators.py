@@ -86,7 +86,7 @@ class _SeparableFilter(KernelOperator):
             starts=starts,
             scales=np.pad(self.scales(columns, sizes), [(0, 0), (0, 3 - terms)]),
         )
-        plan = Separable(pieces, weights, terms, axes)
+        plan = Separable(pieces.samples, pieces.table, weights, terms, axes)
         batch.claim(working_bytes(plan))
         return Plan(source.shapes, plan)
 

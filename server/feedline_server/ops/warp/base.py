@@ -98,10 +98,8 @@ class WarpOperator(KernelOperator):
         kept = has_result[frames.samples]
         table = _parts(frames, source.shapes, shapes, space, matrices)
         self.bend(batch, table)
-        warp = Warp(
-            self.interp_type == "linear", lengths.shape[1] == 3, border, fill, frames.samples[kept], table[kept]
-        )
-        return Plan(shapes, warp)
+        is_linear, has_depth = self.interp_type == "linear", lengths.shape[1] == 3
+        return Plan(shapes, Warp(frames.samples[kept], table[kept], is_linear, has_depth, border, fill))
 
     def cpu(self, params: Warp, inputs: Sequence[Ragged], out: Ragged) -> None:
         warp_on_cpu(params, inputs[0], out)

@@ -18,16 +18,16 @@ _NOWHERE = -(1 << 61)
 
 
 def warp_on_cpu(warp: Warp, source: Ragged, target: Ragged) -> None:
-    parts = warp.placed(source, target)
+    parts = warp.with_offsets(source, target)
     is_usual = warp.is_linear and not warp.has_depth and warp.border in (CONSTANT, CLAMP)
     if is_usual and source.dtype == target.dtype == np.uint8 and (suited := suits_vectors(parts)).any():
         warp_bytes(parts[suited], source.data, target.data, warp.border == CONSTANT, warp.fill)
         parts = parts[~suited]
     if not len(parts):
         return
-    limits = (
-        None if target.dtype.kind == "f" else (float(np.iinfo(target.dtype).min), float(np.iinfo(target.dtype).max))
-    )
+    limits = None
+    if target.dtype.kind != "f":
+        limits = float(np.iinfo(target.dtype).min), float(np.iinfo(target.dtype).max)
     if warp.is_linear:
         _blend(parts, source.data, target.data, warp.has_depth, warp.border, warp.fill, limits)
     else:

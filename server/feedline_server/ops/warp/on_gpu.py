@@ -13,7 +13,7 @@ _MOST_UNROLLED = 4
 
 
 def warp_on_gpu(stream: Stream, warp: Warp, source: DeviceRagged, target: DeviceRagged) -> None:
-    if not len(parts := warp.placed(source, target)):
+    if not len(parts := warp.with_offsets(source, target)):
         return
     channels = int(parts["channels"][0])
     kernel = Kernel.of(

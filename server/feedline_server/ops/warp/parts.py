@@ -1,11 +1,12 @@
 """A warp, planned for a batch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from feedline_server.graph.kernel import copied
 from feedline_server.graph.ragged import Extents
+from feedline_server.ops.common.pieces import Pieces
 
 # Points are kept within this. It is far outside any image, and leaves room in 32 bits for a reflection.
 FARTHEST = 1 << 29
@@ -36,19 +37,15 @@ PART = np.dtype(
 
 
 @dataclass(frozen=True)
-class Warp:
+class Warp(Pieces):
+    """Its table is of PART."""
+
     is_linear: bool
     has_depth: bool
     border: int
     fill: np.ndarray  # float32: for each channel, or one for all
-    samples: np.ndarray  # the sample of each part, in order
-    table: np.ndarray  # of PART, none without a result; `source` and `target` count from the start of the sample
 
-    def __getitem__(self, rows: slice) -> "Warp":
-        own = slice(*np.searchsorted(self.samples, [rows.start, rows.stop]))
-        return replace(self, samples=self.samples[own] - rows.start, table=self.table[own])
-
-    def placed(self, source: Extents, target: Extents) -> np.ndarray:
+    def with_offsets(self, source: Extents, target: Extents) -> np.ndarray:
         """The table, with offsets from the starts of these two batches."""
         table = copied(self.table)
         table["source"] += source.starts[self.samples]
