@@ -152,7 +152,7 @@ class KernelOperator(Operator):
         """`rows_of` gives the rows that a value has in the run."""
         return None if params is None else params[rows_of(self.node.outputs[0])]
 
-    def cpu(self, params: Any, inputs: Sequence[Ragged], out: Ragged) -> None:
+    def cpu(self, params: Any, inputs: Sequence[Ragged], out: Ragged, /) -> None:
         """Compute a run of samples, on a pool thread, in code that releases the GIL."""
         raise NotImplementedError
 
@@ -160,7 +160,7 @@ class KernelOperator(Operator):
         """The part of the host stage that only `gpu` needs. Returns its params, and its scratch memory in bytes."""
         return params, 0
 
-    def gpu(self, stream: Stream, params: Any, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
+    def gpu(self, stream: Stream, params: Any, inputs: Sequence[DeviceRagged], out: DeviceRagged, /) -> None:
         """Queue the whole batch. Sizes belong in the arguments, never in the kernel's constants."""
         raise NotImplementedError
 

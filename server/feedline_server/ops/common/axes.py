@@ -4,7 +4,7 @@ Shapes here are floats with a row for each sample. Before any batch there is one
 does not show an extent, so one piece of code describes a result at registration and plans it for a batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -41,6 +41,13 @@ def layout_with(source: Spec, added: dict[int, str], argument: str) -> str:
         raise ArgumentError(f"'{argument}' needs an input with a layout. Give it one with fn.reshape(layout=...).")
     names = iter(source.layout)
     return "".join(added.get(axis) or next(names) for axis in range(source.ndim + len(added)))
+
+
+def assumed_layout(layout: str, ndim: int, by_axes: Mapping[int, str]) -> str:
+    """The layout of images, which follows from their number of axes if they have none."""
+    if not layout and ndim not in by_axes:
+        raise ArgumentError(f"needs images, but its input has {ndim} axes and no layout. Decode files first.")
+    return layout or by_axes[ndim]
 
 
 def one_letter(name: str | None, argument: str = "axis_name") -> None:

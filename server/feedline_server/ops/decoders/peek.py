@@ -1,13 +1,12 @@
 """peek_image_shape"""
 
-import numpy as np
-
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Ragged, Spec
 from feedline_server.ops.common.convert import convert
 from feedline_server.ops.decoders.headers import read_headers
 from feedline_server.ops.decoders.pictures import channels_of, require_files
+from feedline_server.ops.shapes import Shapes
 
 
 @operator("peek_image_shape")
@@ -23,12 +22,7 @@ class PeekImageShape(HostOperator):
         "image_type", "The decoder's `output_type`. `ANY_DATA` and `RAW` count the file's channels.", "rgb"
     )
     adjust_orientation: bool = Arg("bool", "Measure the image upright, as its EXIF data says.", True)
-    dtype: np.dtype = Arg(
-        "dtype",
-        "The type of the extents.",
-        "int64",
-        choices=["int32", "uint32", "int64", "uint64", "float32", "float64"],
-    )
+    dtype = Shapes.dtype
 
     def infer(self, source: Spec) -> Spec:
         require_files(source)

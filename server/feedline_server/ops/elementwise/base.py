@@ -8,8 +8,7 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, refuse_rows
 from feedline_server.graph.declaration import KernelOperator, Plan
 from feedline_server.graph.document import Node, blaming
-from feedline_server.graph.kernel import Stream
-from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
+from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.common.axes import dense_strides, shown, with_rank
 from feedline_server.ops.elementwise.expression import Access, Broadcast, Expression, Term
 from feedline_server.ops.elementwise.on_cpu import evaluate_on_cpu
@@ -20,12 +19,8 @@ class Evaluated(KernelOperator):
     """Runs as one pass of an expression's kernel."""
 
     follows_shapes = True
-
-    def cpu(self, params: Broadcast, inputs: Sequence[Ragged], out: Ragged) -> None:
-        evaluate_on_cpu(params, inputs, out)
-
-    def gpu(self, stream: Stream, params: Broadcast, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
-        evaluate_on_gpu(stream, params, inputs, out)
+    cpu = staticmethod(evaluate_on_cpu)
+    gpu = staticmethod(evaluate_on_gpu)
 
 
 class Elementwise(Evaluated):

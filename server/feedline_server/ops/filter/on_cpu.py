@@ -23,9 +23,9 @@ _UINT8, _INT8, _UINT16, _INT16, _FLOAT16 = map(TYPES.index, ("uint8", "int8", "u
 
 def filter_on_cpu(plan: Parts, inputs: Sequence[Ragged], out: Ragged) -> None:
     # The types are run-time values, so that one compiled function serves them all.
-    source, target = inputs[0].dtype, out.dtype
-    reading_and_writing = converter(source, SINGLE), source.itemsize, TYPES.index(target.name), target.itemsize
-    _filter(plan.addressed(inputs, out), plan.border, *reading_and_writing)
+    source = inputs[0].dtype
+    reading, writing = (converter(source, SINGLE), source.itemsize), (TYPES.index(out.dtype.name), out.dtype.itemsize)
+    _filter(plan.addressed(inputs, out), plan.border, *reading, *writing)
 
 
 @intrinsic

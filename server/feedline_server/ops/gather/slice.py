@@ -20,7 +20,7 @@ from feedline_server.ops.gather.window import Window, channel_axis
 _FARTHEST = 2.0**52
 
 
-def _coordinates(kind: str, doc: str) -> PerSample:
+def coordinates(kind: str, doc: str) -> PerSample:
     return Arg(kind, doc, many=True, per_sample=True)
 
 
@@ -37,13 +37,13 @@ class Slice(CompositeOperator):
     shape_input = Input("The shape, which must come with `anchor`.", optional=True, host_needs=Needs.DATA)
     result = Output("The boxes.")
 
-    start = _coordinates("int", "The start. The default is 0.")
-    rel_start = _coordinates("float", "The start, as a fraction.")
-    end = _coordinates("int", "The excluded end. The default is the extent.")
-    rel_end = _coordinates("float", "The excluded end, as a fraction.")
-    shape = _coordinates("int", "The extents of the box.")
-    rel_shape = _coordinates("float", "The extents of the box, as fractions.")
-    axes = _coordinates("int", "The axes that the coordinates are for. An empty list means all.")
+    start = coordinates("int", "The start. The default is 0.")
+    rel_start = coordinates("float", "The start, as a fraction.")
+    end = coordinates("int", "The excluded end. The default is the extent.")
+    rel_end = coordinates("float", "The excluded end, as a fraction.")
+    shape = coordinates("int", "The extents of the box.")
+    rel_shape = coordinates("float", "The extents of the box, as fractions.")
+    axes = coordinates("int", "The axes that the coordinates are for. An empty list means all.")
     axis_names: str | None = Arg("str", 'Those axes by name. The default is "WH", or [1, 0] without a layout.')
     normalized_anchor: bool = Arg("bool", "Whether an `anchor` input of floats holds fractions.", True)
     normalized_shape: bool = Arg("bool", "Whether a `shape_input` of floats holds fractions.", True)

@@ -14,9 +14,10 @@ from feedline_server.graph.document import Node, blaming
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.ops.cast import Cast
+from feedline_server.ops.common.axes import assumed_layout
 from feedline_server.ops.image.map_cpu import map_on_cpu
 from feedline_server.ops.image.map_gpu import map_on_gpu
-from feedline_server.ops.image.mapping import AXES, MapParams, Mapping, from_five_axes, to_five_axes
+from feedline_server.ops.image.mapping import AXES, CHANNEL, MapParams, Mapping, from_five_axes, to_five_axes
 
 MAX_EXTENT = 1 << 24
 
@@ -79,9 +80,7 @@ class ImageOperator(MappedOperator):
         return Mapping(source, self.layout_of(source.layout, source.shapes.shape[1]))
 
     def layout_of(self, layout: str, ndim: int) -> str:
-        if not layout and ndim not in self.assumed_layouts:
-            raise ArgumentError(f"needs images, but its input has {ndim} axes and no layout. Decode files first.")
-        layout = layout or self.assumed_layouts[ndim]
+        layout = assumed_layout(layout, ndim, self.assumed_layouts)
         if not set("HW") <= set(layout) <= set(AXES) or len(set(layout)) != len(layout):
             raise ArgumentError(f"needs a layout with H and W and any of F, D and C, each once, not {layout!r}.")
         return layout
@@ -113,4 +112,12 @@ def refuse_huge(sizes: np.ndarray) -> None:
     refuse_rows(
         sizes > MAX_EXTENT,
         lambda row: f"the result would be {np.nanmax(sizes[row]):,.0f} pixels across; the limit is {MAX_EXTENT:,}.",
+    )
+
+
+def require_one_for_each_channel(name: str, count: int, extents: np.ndarray) -> None:
+    channels = extents[:, CHANNEL]
+    refuse_rows(
+        (count == 0) | ((count != 1) & (np.abs(channels - count) > 0)),
+        lambda row: f"'{name}' has {count} values for {channels[row]:.0f} channels. Give one, or one for each.",
     )

@@ -8,7 +8,7 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, operator
 from feedline_server.ops.common.convert import convert
-from feedline_server.ops.image.base import ImageOperator, Stage
+from feedline_server.ops.image.base import ImageOperator, Stage, require_one_for_each_channel
 from feedline_server.ops.image.mapping import CHANNEL, SPATIAL, Mapping
 from feedline_server.ops.image.window import CropWindow, require_fit
 
@@ -51,7 +51,7 @@ class Crop(CropWindow, ImageOperator):
 
     def _size(self, batch: Batch | None, extents: np.ndarray, layout: str) -> np.ndarray:
         if self.out_of_bounds_policy == "pad":
-            _require_one_for_each_channel("fill_values", len(self.fill_values), extents)
+            require_one_for_each_channel("fill_values", len(self.fill_values), extents)
         whole = extents[:, SPATIAL]
         size = self.window_size(batch, whole, layout)
         if self.out_of_bounds_policy == "trim_to_shape":
@@ -109,19 +109,11 @@ class CropMirrorNormalize(Crop):
     def _statistics(self, batch: Batch | None, extents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # A constant stays one row, so that the whole batch shares one lookup table.
         mean, std = (arg.values(batch if arg.ref else None) for arg in (self.mean, self.std))
-        _require_one_for_each_channel("mean", mean.shape[1], extents)
-        _require_one_for_each_channel("std", std.shape[1], extents)
+        require_one_for_each_channel("mean", mean.shape[1], extents)
+        require_one_for_each_channel("std", std.shape[1], extents)
         refuse_rows(std == 0, lambda row: "'std' holds a 0, and nothing can be divided by it.")
         return mean, std
 
     def _pad_channels(self, extents: np.ndarray) -> None:
         if self.pad_output:
             extents[:, CHANNEL] = 2 ** np.ceil(np.log2(np.maximum(extents[:, CHANNEL], 1)))
-
-
-def _require_one_for_each_channel(name: str, count: int, extents: np.ndarray) -> None:
-    channels = extents[:, CHANNEL]
-    refuse_rows(
-        (count == 0) | ((count != 1) & (np.abs(channels - count) > 0)),
-        lambda row: f"'{name}' has {count} values for {channels[row]:.0f} channels. Give one, or one for each.",
-    )

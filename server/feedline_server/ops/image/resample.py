@@ -50,6 +50,4 @@ class Resampling(MappedOperator):
 
 
 class Resampler(Resampling, ImageOperator):
-    @property
-    def stage(self) -> Stage:
-        return Stage.RESAMPLE
+    stage = Stage.RESAMPLE

@@ -70,12 +70,8 @@ def _sprinkle(samples: np.ndarray, element: np.ndarray) -> None:
     """`element` only gives the type."""
     for sample in samples:
         copy_bytes(sample.target, sample.source, sample.count * element.itemsize)
-        target, key, channels, plane = (
-            pointer(sample.target, element),
-            uint64(sample.key),
-            sample.channels,
-            sample.plane,
-        )
+        target, key = pointer(sample.target, element), uint64(sample.key)
+        channels, plane = sample.channels, sample.plane
         salt_below, replace_below = sample.salt_below, sample.replace_below
         for pixel in range(sample.count // channels):
             draw = np.int64(hashed(key, pixel) >> uint64(11))

@@ -8,9 +8,8 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, as_single, refuse_rows
 from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
 from feedline_server.graph.document import Node
-from feedline_server.graph.kernel import Stream
 from feedline_server.graph.lowering import CompositeOperator, Lowering
-from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec, refuse_oversize
+from feedline_server.graph.ragged import Extents, Spec, refuse_oversize
 from feedline_server.ops.cast import as_type
 from feedline_server.ops.common.axes import shown
 from feedline_server.ops.paste.collage import Collage, collage_on_cpu, collage_on_gpu
@@ -85,10 +84,8 @@ class MultiPaste(CompositeOperator):
             rows, present = self._rows(batch)
             sources = own[rows]
         else:
-            sources, present = (
-                np.stack([item.shapes for item in inputs], axis=1),
-                np.ones((len(own), len(inputs)), bool),
-            )
+            sources = np.stack([item.shapes for item in inputs], axis=1)
+            present = np.ones((len(own), len(inputs)), bool)
         shapes = sources[:, 0].astype(np.float64)
         shapes[:, axis : axis + 2] = self._sides(batch, own[:, axis : axis + 2])
         refuse_oversize(shapes, inputs[0].dtype)
@@ -180,6 +177,8 @@ class _PasteRegions(KernelOperator):
     spec: Spec
 
     follows_shapes = True
+    cpu = staticmethod(collage_on_cpu)
+    gpu = staticmethod(collage_on_gpu)
 
     def __init__(self, node: Node) -> None:
         super().__init__(node)
@@ -190,12 +189,6 @@ class _PasteRegions(KernelOperator):
 
     def plan(self, batch: Batch, *inputs: Extents) -> Plan:
         return self.owner.arrange(batch, inputs)
-
-    def cpu(self, params: Collage, inputs: Sequence[Ragged], out: Ragged) -> None:
-        collage_on_cpu(params, inputs, out)
-
-    def gpu(self, stream: Stream, params: Collage, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
-        collage_on_gpu(stream, params, inputs, out)
 
 
 class _PasteRows(_PasteRegions):

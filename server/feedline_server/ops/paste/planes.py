@@ -4,16 +4,15 @@ import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline_server.native.primitives import inner, pointer
+from feedline_server.ops.common.axes import assumed_layout
 
 _ASSUMED = {2: "HW", 3: "HWC", 4: "FHWC"}
 
 
 def image_layout(layout: str, ndim: int) -> str:
-    if not layout and ndim not in _ASSUMED:
-        raise ArgumentError(f"needs images, but its input has {ndim} axes and no layout. Decode files first.")
     if layout and "HW" not in layout:
         raise ArgumentError(f"needs a layout with H and then W, not {layout!r}. Reorder the axes with fn.transpose.")
-    return layout or _ASSUMED[ndim]
+    return assumed_layout(layout, ndim, _ASSUMED)
 
 
 def height_axis(layout: str, ndim: int) -> int:

@@ -24,16 +24,12 @@ from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.common.axes import dense_strides
 from feedline_server.ops.common.convert import convert
 from feedline_server.ops.gather.on_cpu import gather_on_cpu
-from feedline_server.ops.gather.slice import Slice
+from feedline_server.ops.gather.slice import Slice, coordinates
 from feedline_server.ops.gather.window import Window
 from feedline_server.ops.readers.base import Reader
 
 # For each argument that places the region, the one of `slice` that means the same.
 _REGION = {f"{kind}roi_{part}": f"{kind}{part}" for kind in ("", "rel_") for part in ("start", "end", "shape")}
-
-
-def _coordinates(kind: str, doc: str) -> PerSample:
-    return Arg(kind, doc, many=True, per_sample=True)
 
 
 @operator("readers.numpy")
@@ -52,12 +48,12 @@ class NumpyReader(Reader):
         "str", "A text file with a path on each line. Without `file_root`, paths start from its folder."
     )
     files: list[str] | None = Arg("str", "The paths to read.", many=True)
-    roi_start = _coordinates("int", "Where the region starts. The default is 0.")
-    rel_roi_start = _coordinates("float", "Where the region starts, as a fraction of the extent.")
-    roi_end = _coordinates("int", "The region's excluded end. The default is the extent.")
-    rel_roi_end = _coordinates("float", "The region's excluded end, as a fraction.")
-    roi_shape = _coordinates("int", "The region's extents.")
-    rel_roi_shape = _coordinates("float", "The region's extents, as fractions.")
+    roi_start = coordinates("int", "Where the region starts. The default is 0.")
+    rel_roi_start = coordinates("float", "Where the region starts, as a fraction of the extent.")
+    roi_end = coordinates("int", "The region's excluded end. The default is the extent.")
+    rel_roi_end = coordinates("float", "The region's excluded end, as a fraction.")
+    roi_shape = coordinates("int", "The region's extents.")
+    rel_roi_shape = coordinates("float", "The region's extents, as fractions.")
     roi_axes: list[int] = Arg("int", "The axes that the coordinates are for. An empty list means all.", [], many=True)
     out_of_bounds_policy: str = Arg(
         "str",

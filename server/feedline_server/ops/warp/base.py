@@ -11,12 +11,12 @@ from feedline_server.graph.context import Batch, PerSample, as_single, refuse_ro
 from feedline_server.graph.declaration import Arg, KernelOperator, Output, Plan
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec, refuse_oversize
-from feedline_server.ops.common.axes import require_type, with_rank
+from feedline_server.ops.common.axes import assumed_layout, require_type, with_rank
 from feedline_server.ops.common.borders import CONSTANT
 from feedline_server.ops.common.convert import round_half_away
 from feedline_server.ops.common.frames import Frames, require_sequences
-from feedline_server.ops.image.base import MAX_EXTENT, ImageOperator, refuse_huge
-from feedline_server.ops.image.mapping import CHANNEL, to_five_axes
+from feedline_server.ops.image.base import MAX_EXTENT, ImageOperator, refuse_huge, require_one_for_each_channel
+from feedline_server.ops.image.mapping import to_five_axes
 from feedline_server.ops.warp.on_cpu import warp_on_cpu
 from feedline_server.ops.warp.on_gpu import warp_on_gpu
 from feedline_server.ops.warp.parts import PART, Warp
@@ -72,13 +72,14 @@ class WarpOperator(KernelOperator):
     def infer(self, source: Spec, *others: Spec) -> Spec:
         require_type(source.dtype, TYPES)
         require_sequences(self.varying(), source.layout)
-        shapes, space = source.extents(), _spatial_axes(source.layout, source.ndim)
+        layout, space = _layout_and_space(source.layout, source.ndim)
+        shapes = source.extents()
         shapes[:, space] = self.geometry(Frames(None, self.varying()), shapes[:, space])[0]
         refuse_huge(shapes[:, space])
-        return Spec.from_extents(self.result_type(source.dtype), shapes, _layout_of(source.layout, source.ndim))
+        return Spec.from_extents(self.result_type(source.dtype), shapes, layout)
 
     def plan(self, batch: Batch, source: Extents, *others: Extents) -> Plan:
-        space = _spatial_axes(source.layout, source.shapes.shape[1])
+        layout, space = _layout_and_space(source.layout, source.shapes.shape[1])
         frames = Frames(batch, self.varying(), source.shapes[:, 0])
         lengths, shapes = source.shapes[:, space], source.shapes.copy()
         # Beyond this, float32 cannot tell neighbouring pixels apart.
@@ -94,7 +95,8 @@ class WarpOperator(KernelOperator):
                 has_result & (source.counts == 0),
                 lambda row: "the image has no pixels. Use a border with a fill value.",
             )
-        _require_one_for_each_channel(len(fill), source)
+        if len(fill) > 1:
+            require_one_for_each_channel("fill_value", len(fill), to_five_axes(source.shapes, layout))
         kept = has_result[frames.samples]
         table = _parts(frames, source.shapes, shapes, space, matrices)
         self.bend(batch, table)
@@ -128,25 +130,11 @@ class ByMatrix(WarpOperator):
         return super().infer(*inputs)
 
 
-def _layout_of(layout: str, ndim: int) -> str:
-    if not layout and ndim not in ImageOperator.assumed_layouts:
-        raise ArgumentError(f"needs images, but its input has {ndim} axes and no layout. Decode files first.")
-    return layout or ImageOperator.assumed_layouts[ndim]
-
-
-def _spatial_axes(layout: str, ndim: int) -> slice:
-    if not (found := re.fullmatch("F?(?:C(D?HW)|(D?HW)C?)", _layout_of(layout, ndim))):
+def _layout_and_space(layout: str, ndim: int) -> tuple[str, slice]:
+    layout = assumed_layout(layout, ndim, ImageOperator.assumed_layouts)
+    if not (found := re.fullmatch("F?(?:C(D?HW)|(D?HW)C?)", layout)):
         raise ArgumentError(f"needs a layout such as HWC, CHW, FHWC or DHWC, not {layout!r}. Use fn.transpose.")
-    return slice(*found.span(1 if found[1] else 2))
-
-
-def _require_one_for_each_channel(count: int, source: Extents) -> None:
-    if count > 1:
-        channels = to_five_axes(source.shapes, _layout_of(source.layout, source.shapes.shape[1]))[:, CHANNEL]
-        refuse_rows(
-            channels != count,
-            lambda row: f"'fill_value' has {count} values for {channels[row]} channels. Give one, or one for each.",
-        )
+    return layout, slice(*found.span(1 if found[1] else 2))
 
 
 def _parts(frames: Frames, source: np.ndarray, target: np.ndarray, space: slice, matrices: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ import numpy as np
 
 from feedline_server.ops.decoders.formats.boxes import find_boxes
 from feedline_server.ops.decoders.formats.pillow import PillowSource
-from feedline_server.ops.decoders.formats.source import MAX_VALUES, damaged, unsupported, white_of, with_channels
+from feedline_server.ops.decoders.formats.source import MAX_VALUES, damaged, unsupported, white_of
 
 # Where the codec's settings are, for frames and for still pictures, and flags in their third byte.
 _SETTINGS = b"moov/trak/mdia/minf/stbl/stsd/av01/av1C", b"meta/iprp/ipco/av1C"
@@ -32,7 +32,7 @@ class Avif(PillowSource):
         if frames * self.height * self.width * self.channels > MAX_VALUES:
             raise unsupported(f"an AVIF animation of {self._bits} bits with more than {MAX_VALUES:,} values")
         decoded = imagecodecs.avif_decode(self.encoded, numthreads=1)
-        numbers = with_channels(decoded[0] if frames > 1 else decoded)
+        numbers = np.atleast_3d(decoded[0] if frames > 1 else decoded)
         if numbers.dtype == np.uint8:
             raise damaged(f"its header says {self._bits} bits, and its picture has 8")
         return numbers

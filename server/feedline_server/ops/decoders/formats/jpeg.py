@@ -20,7 +20,6 @@ from feedline_server.ops.decoders.formats.source import (
     damaged,
     unsupported,
     white_of,
-    with_channels,
 )
 
 START, _END = b"\xff\xd8\xff", b"\xff\xd9"
@@ -125,4 +124,4 @@ class _DeepJpeg(Source):
     def read(self) -> np.ndarray:
         # imagecodecs hides libjpeg's warnings, so even a file with an end marker must prove whole.
         pixels = _read_whole_data(self.encoded, lambda data: _unless_it_reads_on(data, imagecodecs.jpeg8_decode))
-        return with_channels(pixels)
+        return np.atleast_3d(pixels)

@@ -7,15 +7,7 @@ import numpy as np
 
 from feedline_server.ops.decoders.formats.boxes import find_boxes
 from feedline_server.ops.decoders.formats.pillow import PillowSource
-from feedline_server.ops.decoders.formats.source import (
-    OWN_CHANNELS,
-    Source,
-    damaged,
-    from_inks,
-    no_colours,
-    white_of,
-    with_channels,
-)
+from feedline_server.ops.decoders.formats.source import OWN_CHANNELS, Source, damaged, from_inks, no_colours, white_of
 
 CODESTREAM_START = b"\xff\x4f\xff\x51"
 # The far and near corners of the picture, and the number of components. Three bytes follow for each of those (A.5.1).
@@ -53,5 +45,5 @@ class _Jpeg2000(Source):
     def read(self) -> np.ndarray:
         if self.output_type not in OWN_CHANNELS and self.channels > 4:
             raise no_colours(f"{self._bands} bands")
-        numbers = with_channels(imagecodecs.jpeg2k_decode(bytes(self._coded), numthreads=1))
+        numbers = np.atleast_3d(imagecodecs.jpeg2k_decode(bytes(self._coded), numthreads=1))
         return from_inks(numbers, self.white) if self._has_inks else numbers

@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import ExifTags, Image
 
-from feedline_server.ops.decoders.formats.source import OWN_CHANNELS, Source, with_channels
+from feedline_server.ops.decoders.formats.source import OWN_CHANNELS, Source
 
 # Named, because Pillow would also hand some formats to other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "JPEG2000", "GIF", "AVIF")
@@ -29,11 +29,11 @@ class PillowSource(Source):
         image = self.image
         image.load()
         if self.output_type == "raw":
-            return with_channels(np.asarray(image) & np.uint8(1) if image.mode == "1" else np.asarray(image))
+            return np.atleast_3d(np.asarray(image) & np.uint8(1) if image.mode == "1" else np.asarray(image))
         if image.mode == "P" and image.has_transparency_data:
             image = image.convert("RGBA")
         mode = ("L", "LA", "RGB", "RGBA")[self.channels - 1] if self.output_type in OWN_CHANNELS else "RGB"
-        return with_channels(np.asarray(image.convert(mode)))
+        return np.atleast_3d(np.asarray(image.convert(mode)))
 
     def orientation(self, adjust: bool) -> int:
         if self.image.format == "TIFF":  # which Pillow turns upright itself

@@ -4,7 +4,7 @@ import imagecodecs
 import numpy as np
 
 from feedline_server.ops.decoders.formats.pillow import PillowSource
-from feedline_server.ops.decoders.formats.source import white_of, with_channels
+from feedline_server.ops.decoders.formats.source import white_of
 
 _DEPTH, _COLOUR_TYPE = 24, 25
 CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # by colour type
@@ -21,7 +21,7 @@ class Png(PillowSource):
     def read(self) -> np.ndarray:
         if self._bits == 16:
             # Without the alpha that libpng makes of a transparent colour, as with 8 bits.
-            return with_channels(imagecodecs.png_decode(self.encoded))[..., : self.channels]
+            return np.atleast_3d(imagecodecs.png_decode(self.encoded))[..., : self.channels]
         if self.output_type == "raw" and self.image.mode == "L":  # Pillow stretches 2 and 4 bits to 8
             return super().read() >> 8 - self._bits
         return super().read()

@@ -40,10 +40,6 @@ def white_of(bits: int, signed: bool) -> int:
     return (1 << bits - signed) - 1
 
 
-def with_channels(numbers: np.ndarray) -> np.ndarray:
-    return numbers.reshape(*numbers.shape[:2], -1)
-
-
 def from_inks(numbers: np.ndarray, white: int) -> np.ndarray:
     """CMYK as RGB, by Pillow's formula. Further channels stay."""
     colours = (white - numbers[..., :3]) * ((white - numbers[..., 3:4]) / np.float32(white))

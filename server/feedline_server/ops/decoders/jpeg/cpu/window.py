@@ -55,10 +55,8 @@ def _fill_planes(file: np.ndarray, jpeg: Any, planes: np.ndarray, size: int, str
     if has_end_marker and verdict != COMPLETE:
         return verdict
     verdict = COMPLETE
-    steps, leaps = (
-        np.empty((4, 1 << huffman.LOOKUP_BITS), np.uint16),
-        np.empty((2, 1 << huffman.LOOKUP_BITS), np.uint16),
-    )
+    steps = np.empty((4, 1 << huffman.LOOKUP_BITS), np.uint16)
+    leaps = np.empty((2, 1 << huffman.LOOKUP_BITS), np.uint16)
     leaping = len(stream) >= _LEAST_BYTES_TO_LEAP and (bottom - top) * (right - left) < rows * columns
     for place in range(4):
         huffman.fill_steps(steps, place, file, jpeg.huffman[place])
