@@ -15,6 +15,12 @@ export const fact = (term, ...value) => html("div", { "data-key": term }, html("
 export const empty = (title, ...advice) =>
   html("div", { class: "empty", "data-key": "empty" }, html("strong", {}, title), html("p", {}, advice));
 
+/** A drawing whose `items`, each with an `element`, are announced as one group. */
+export function svgGroup(label, width, height, items) {
+  const elements = items.map(({ element }) => element);
+  return svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "group", "aria-label": label }, elements);
+}
+
 export function meter(label, share) {
   const width = percent(Math.min(Math.max(share, 0), 1));
   return svg(

@@ -2,6 +2,7 @@
 
 import { svg } from "../dom.js";
 import { shortened } from "../format.js";
+import { svgGroup } from "../widgets.js";
 import { layOut } from "./layout.js";
 
 const HEIGHT = 36;
@@ -21,13 +22,7 @@ export function draw(view) {
   const { width, height, places, routes } = layOut(view, widthOf, HEIGHT);
   const boxes = [...places].map(([box, place]) => ({ box, element: drawBox(box, place), x: place.x, y: place.y }));
   const edges = routes.map(({ edge, points }) => ({ edge, element: drawEdge(edge, points) }));
-  const attributes = { viewBox: `0 0 ${width} ${height}`, role: "group", "aria-label": "Nodes" };
-  const picture = svg(
-    "svg",
-    attributes,
-    [...edges, ...boxes].map(({ element }) => element),
-  );
-  return { picture, width, height, boxes, edges };
+  return { picture: svgGroup("Nodes", width, height, [...edges, ...boxes]), width, height, boxes, edges };
 }
 
 function drawBox(box, { x, y, width }) {

@@ -22,7 +22,7 @@ export function describeBox(box, view) {
   if (box.output) return [heading(quiet("output")), list(fact("from", origin(box.output.value)))];
   if (box.nodes.length > 1) {
     const unfold = html("button", { type: "button", class: "link at-end", "data-unfold": "" }, "Unfold");
-    return [heading(unfold), list(fact("holds", tally(box.nodes)))];
+    return [heading(unfold), list(fact("holds", operatorCounts(box.nodes)))];
   }
   const [node] = box.nodes;
   const { inputs = [], args = {}, source, device } = node;
@@ -43,7 +43,7 @@ function written(value) {
   return value.length > MOST_ITEMS ? `[${items}, …] (${counted(value.length, "item")})` : `[${items}]`;
 }
 
-function tally(nodes) {
+function operatorCounts(nodes) {
   const counts = new Map();
   for (const { op } of nodes) counts.set(op, (counts.get(op) ?? 0) + 1);
   return code([...counts].map(([op, count]) => (count > 1 ? `${op}\u00a0×${count}` : op)).join(", "));

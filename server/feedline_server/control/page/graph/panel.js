@@ -32,10 +32,8 @@ export function clearGraph(...message) {
 export function showGraph(description, roles) {
   views = viewsOf(description, roles);
   const size = ({ boxes }) => whole(boxes.filter((box) => !box.output).length);
-  update(
-    detail,
-    views.map((view) => html("option", {}, `${view.name} (${size(view)})`)),
-  );
+  const options = views.map((view) => html("option", {}, `${view.name} (${size(view)})`));
+  update(detail, options);
   detail.hidden = views.length === 1;
   const fitting = views.findIndex(({ boxes }) => boxes.length <= COMFORTABLE_BOXES);
   showView(fitting < 0 ? views.length - 1 : fitting);

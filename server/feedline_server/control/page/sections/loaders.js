@@ -26,10 +26,8 @@ export function showLoaders(loaders, pipelines) {
   const newest = new Set(pipelines.map(({ version }) => version));
   const rows = loaders.toSorted(inOrder).map((loader) => row(loader, newest.has(loader.version)));
   const total = loaders.reduce((sum, loader) => sum + loader.samples_per_second, 0);
-  update(
-    byId("loaders-total"),
-    rows.length > 1 && `${counted(rows.length, "loader")}, ${rate(total)} samples/s in all`,
-  );
+  const summary = `${counted(rows.length, "loader")}, ${rate(total)} samples/s in all`;
+  update(byId("loaders-total"), rows.length > 1 && summary);
   const advice = ["A trainer appears here while it reads. To try one, run ", code("feedline bench NAME"), "."];
   update(byId("loaders"), rows.length ? html("ul", {}, rows) : empty("No trainer is reading", advice));
 }
@@ -40,16 +38,14 @@ const isNew = ({ limit, wait_share }) => !limit && wait_share < 1;
 const inOrder = (a, b) => a.pipeline.localeCompare(b.pipeline) || a.rank - b.rank || a.id.localeCompare(b.id);
 
 function row(loader, isNewest) {
+  const source = `${loader.transport} from ${counted(loader.workers.length, "worker")}`;
+  const reading = `epoch ${loader.epoch} · batch ${loader.batch_size} · ${source}`;
   const where = html(
     "div",
     { class: "who" },
     html("a", { href: linkTo(loader.pipeline, !isNewest && loader.version) }, loader.pipeline),
     html("span", {}, loader.host, quiet(` · rank ${loader.rank} of ${loader.world_size}`)),
-    html(
-      "span",
-      { class: "quiet", title: loader.workers.join("\n") },
-      `epoch ${loader.epoch} · batch ${loader.batch_size} · ${loader.transport} from ${counted(loader.workers.length, "worker")}`,
-    ),
+    html("span", { class: "quiet", title: loader.workers.join("\n") }, reading),
   );
   const figures = isNew(loader)
     ? quiet("Waiting for its first figures.")
@@ -93,15 +89,7 @@ const toneOf = (limit) => (limit === "trainer" ? "good" : limit ? "warn" : "bad"
 
 function verdict({ limit, advice, wait_share }) {
   const words = limit ? `Limited by ${LIMITS[limit] ?? limit}` : "Stalled";
-  return html(
-    "div",
-    { class: "verdict" },
-    html(
-      "div",
-      {},
-      badge(toneOf(limit), words),
-      html("span", { class: "waits" }, `waits ${percent(wait_share)} of the time`),
-    ),
-    html("p", { class: "quiet" }, advice ?? STALL_ADVICE),
-  );
+  const waits = html("span", { class: "waits" }, `waits ${percent(wait_share)} of the time`);
+  const finding = html("div", {}, badge(toneOf(limit), words), waits);
+  return html("div", { class: "verdict" }, finding, html("p", { class: "quiet" }, advice ?? STALL_ADVICE));
 }

@@ -66,12 +66,9 @@ function showVersions(versions, pinned) {
   const option = (value, text) => html("option", { value, "data-key": value }, text);
   const label = ({ version, created, status }) =>
     `${version} · ${moment(created)}${status === "ready" ? "" : ` · ${status}`}`;
+  const options = versions.map((each) => option(each.version, label(each)));
   const menu = byId("version");
-  update(
-    menu,
-    option("", `${versions[0].version} (newest)`),
-    versions.map((each) => option(each.version, label(each))),
-  );
+  update(menu, option("", `${versions[0].version} (newest)`), options);
   if (menu.value !== pinned) menu.value = pinned;
 }
 

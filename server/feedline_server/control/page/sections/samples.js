@@ -4,18 +4,13 @@ import { CallError, get, pipelinePath } from "../api.js";
 import { moveWithArrows } from "../arrows.js";
 import { byId, html, svg, update } from "../dom.js";
 import { whole } from "../format.js";
-import { empty, note, quiet } from "../widgets.js";
+import { code, empty, note, quiet, svgGroup } from "../widgets.js";
 
 const COUNT = 16;
 
-const { epoch, seed, start, earlier, later } = byId("which-samples").elements;
-const [section, form, message, picture, foot] = [
-  "samples",
-  "which-samples",
-  "samples-note",
-  "picture",
-  "picture-foot",
-].map(byId);
+const [section, form, message] = ["samples", "which-samples", "samples-note"].map(byId);
+const [picture, foot] = ["picture", "picture-foot"].map(byId);
+const { epoch, seed, start, earlier, later } = form.elements;
 let shown = null;
 let fetching = null;
 
@@ -30,11 +25,8 @@ export function showSamples(version) {
   if (!version) return;
   seed.placeholder = version.seed;
   if (version.status === "ready") load();
-  else
-    update(
-      message,
-      empty("No samples", `This version ${version.status === "failed" ? "has failed" : "is not ready yet"}.`),
-    );
+  else if (version.status === "failed") update(message, empty("No samples", "This version has failed."));
+  else update(message, empty("No samples", "This version is not ready yet."));
 }
 
 function clear() {
@@ -70,12 +62,7 @@ async function load() {
 function draw({ png, width, height, tiles }) {
   const src = `data:image/png;base64,${png}`;
   const items = tiles.map((tile) => ({ element: frame(tile), x: tile.x, y: tile.y }));
-  const attributes = { viewBox: `0 0 ${width} ${height}`, role: "group", "aria-label": "Tiles" };
-  const frames = svg(
-    "svg",
-    attributes,
-    items.map(({ element }) => element),
-  );
+  const frames = svgGroup("Tiles", width, height, items);
   moveWithArrows(frames, items);
   picture.replaceChildren(html("img", { src, width, height, alt: `Augmented samples of ${shown.name}` }), frames);
   Object.assign(byId("save"), { href: src, download: `${shown.name}.png` });
@@ -89,13 +76,8 @@ function frame({ index, name, label, x, y, width, height }) {
   const number = `sample ${whole(index)}`;
   const spoken = [label, name, number].filter((part) => part !== null).join(", ");
   const element = svg("rect", { x, y, width, height, role: "img", "aria-label": spoken });
-  const describe = () =>
-    update(
-      byId("tile"),
-      label !== null && html("strong", {}, label),
-      name !== null && html("code", {}, name),
-      quiet(number),
-    );
+  const words = () => [label !== null && html("strong", {}, label), name !== null && code(name), quiet(number)];
+  const describe = () => update(byId("tile"), words());
   element.addEventListener("pointerenter", describe);
   element.addEventListener("focus", describe);
   return element;

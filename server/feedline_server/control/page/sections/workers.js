@@ -20,10 +20,8 @@ const COLUMNS = {
 };
 
 function device(worker) {
-  return [
-    worker.device.toUpperCase(),
-    quiet(" · ", worker.device === "gpu" ? worker.device_reason : counted(worker.threads, "thread")),
-  ];
+  const detail = worker.device === "gpu" ? worker.device_reason : counted(worker.threads, "thread");
+  return [worker.device.toUpperCase(), quiet(" · ", detail)];
 }
 
 function memory(label, used, budget, where) {
@@ -35,24 +33,9 @@ export function showWorkers(workers) {
   const sorted = workers.toSorted((a, b) => a.address.localeCompare(b.address, "en", { numeric: true }));
   const cells = (worker) =>
     Object.entries(COLUMNS).map(([title, cell]) => html("td", { "data-title": title }, cell(worker)));
-  const table = html(
-    "table",
-    {},
-    html(
-      "thead",
-      {},
-      html(
-        "tr",
-        {},
-        Object.keys(COLUMNS).map((title) => html("th", {}, title)),
-      ),
-    ),
-    html(
-      "tbody",
-      {},
-      sorted.map((worker) => html("tr", { "data-key": worker.id }, cells(worker))),
-    ),
-  );
+  const headings = Object.keys(COLUMNS).map((title) => html("th", {}, title));
+  const rows = sorted.map((worker) => html("tr", { "data-key": worker.id }, cells(worker)));
+  const table = html("table", {}, html("thead", {}, html("tr", {}, headings)), html("tbody", {}, rows));
   const command = code("feedline worker --control URL --data-root DIR");
   update(byId("workers-total"), workers.length > 1 && `${whole(workers.length)} up`);
   update(byId("workers"), workers.length ? table : empty("No worker is up", "Start one with ", command, "."));
