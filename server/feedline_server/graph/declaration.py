@@ -1,7 +1,7 @@
 """How an operator is declared. Its Python function, checks, REST listing and reference all come from this.
 
 Operators hold no state that a result depends on, and one instance serves many threads. The engine owns
-buffers, threads and streams. docs/internals/development.md walks through adding one.
+buffers, threads and streams. docs/internals/kernels.md walks through adding one.
 """
 
 import enum
