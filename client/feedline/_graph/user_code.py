@@ -3,7 +3,6 @@
 What has no such path, a lambda for one, gets a name with a "<" in it, and can run only in the process that holds it.
 """
 
-import hashlib
 import json
 import re
 import sys
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline._code.files import file_digest, module_in
 from feedline._core.schema import brief
 from feedline._graph.catalogue import spelled
 from feedline._graph.nodes import DataNode, add_node, at_the_callers_line
@@ -53,16 +53,6 @@ def require_importable(path: str) -> None:
             "the top level of a module that the workers have, not in the script itself, and pass what a lambda, a "
             "closure or a partial would hold as 'kwargs'. Or run the pipeline in-process."
         )
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def module_in(file: str) -> str:
-    """The module's name, for a Python file's path from the folder that it is imported from."""
-    return file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
 def require_same_code(name: str, files: Mapping[str, str]) -> None:

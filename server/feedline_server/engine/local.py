@@ -30,7 +30,7 @@ from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import DeviceRagged, Ragged, Spec, Stored
 from feedline_server.ops.external_source import ExternalSource, spec_of
 from feedline_server.ops.user.function import PythonFunction
-from feedline_server.ops.user.packages import OwnCode
+from feedline_server.user_code.packages import OwnCode
 
 log = logging.getLogger("feedline")
 

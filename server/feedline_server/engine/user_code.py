@@ -22,7 +22,7 @@ from feedline_server.graph.context import Task
 from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import Spec
 from feedline_server.ops.user.base import UserCode
-from feedline_server.ops.user.packages import Packages
+from feedline_server.user_code.packages import Packages
 
 # In the snapshot's zip archive: {the first output of a node: [[dtype, shape, layout] for each of its outputs]}.
 _TYPES = "user_code.json"

@@ -17,7 +17,7 @@ from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.self_test import choose_gpu
 from feedline_server.net.access import Access
 from feedline_server.net.addresses import WILDCARDS, bind, host_and_port
-from feedline_server.ops.user.packages import Packages
+from feedline_server.user_code.packages import Packages
 from feedline_server.worker.heartbeat import Heartbeat
 from feedline_server.worker.http_server import HttpServer
 from feedline_server.worker.isolation.crash_check import CrashCheck

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import feedline
-from feedline_server.ops.user.files import code_files
-from feedline_server.ops.user.packages import Packages
+from feedline._code.files import code_files
+from feedline_server.user_code.packages import Packages
 from tests.harness.numbered import numbered, values, write_arrays
 from tests.harness.service import Service, eventually
 

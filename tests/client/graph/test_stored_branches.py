@@ -11,7 +11,7 @@ from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
 from feedline_server.engine.user_code import restore_code
-from feedline_server.ops.user.packages import Packages
+from feedline_server.user_code.packages import Packages
 from tests.support import DATA
 
 FOLDER = DATA / "stored/branches-1"

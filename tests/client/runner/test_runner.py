@@ -26,7 +26,7 @@ from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.program import task_for
 from feedline_server.engine.core import Engine
 from feedline_server.graph.ragged import Ragged
-from feedline_server.ops.user.packages import Packages
+from feedline_server.user_code.packages import Packages
 from feedline_server.worker.programs.with_inputs import MOST_PROGRAMS, ProgramsWithInputs
 from feedline_server.worker.rpc.service import MAX_RUNS
 from tests import extensions

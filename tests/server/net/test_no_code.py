@@ -18,7 +18,7 @@ from feedline_server.data.listing.listing import ListingBuilder
 from feedline_server.data.listing.snapshot import dump_snapshot, load_snapshot
 from feedline_server.engine.device import GpuStream
 from feedline_server.ops.elementwise import on_cpu
-from feedline_server.ops.user.packages import Packages
+from feedline_server.user_code.packages import Packages
 from tests import extensions
 from tests.emulation import emulated_gpu
 from tests.support import noise, outputs_of

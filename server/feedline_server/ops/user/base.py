@@ -10,7 +10,7 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.declaration import Arg
 from feedline_server.graph.ragged import Spec
 from feedline_server.ops.random.base import RandomOperator
-from feedline_server.ops.user.packages import Package
+from feedline_server.user_code.packages import Package
 
 
 class UserCode(RandomOperator):

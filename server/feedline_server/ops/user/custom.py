@@ -16,9 +16,9 @@ from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.ops.common.axes import fitting_layout
 from feedline_server.ops.user.base import UserCode
-from feedline_server.ops.user.faults import described, for_whole_batch
 from feedline_server.ops.user.launching import GpuRows, Rows, Tensors, read_only
-from feedline_server.ops.user.packages import is_operator
+from feedline_server.user_code.faults import described, for_whole_batch
+from feedline_server.user_code.packages import is_operator
 
 
 @declaration.operator("custom_operator")

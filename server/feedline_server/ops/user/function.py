@@ -18,8 +18,8 @@ from feedline_server.graph.context import Batch, SampleError
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
 from feedline_server.graph.ragged import MAX_AXES, Extents, Ragged, Spec
 from feedline_server.ops.user.base import UserCode
-from feedline_server.ops.user.faults import described, for_whole_batch
-from feedline_server.ops.user.packages import is_operator
+from feedline_server.user_code.faults import described, for_whole_batch
+from feedline_server.user_code.packages import is_operator
 
 # Several for each thread, since calls differ in length. One for each sample would cost more than a cheap function.
 _MOST_RUNS = 4 * (os.cpu_count() or 1)

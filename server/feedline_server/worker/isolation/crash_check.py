@@ -24,7 +24,7 @@ from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.program import Program
 from feedline_server.graph.context import SampleError, Task
 from feedline_server.graph.document import blaming
-from feedline_server.ops.user.packages import Packages
+from feedline_server.user_code.packages import Packages
 from feedline_server.worker.isolation.fork_server import ForkServer
 from feedline_server.worker.isolation.trial_process import (
     GPU_BROKE,

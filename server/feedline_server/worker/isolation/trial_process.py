@@ -29,8 +29,8 @@ from feedline_server.engine.core import Engine
 from feedline_server.engine.device import Gpu
 from feedline_server.engine.user_code import dump_types, learn_types, load_code, restore_code, with_code
 from feedline_server.graph.context import Task
-from feedline_server.ops.user.data_files import watch_code
-from feedline_server.ops.user.packages import Packages
+from feedline_server.user_code.data_files import watch_code
+from feedline_server.user_code.packages import Packages
 from feedline_server.worker.programs.with_inputs import receive_inputs, receive_specs, send_inputs, send_specs
 
 GPU_BROKE = 70  # an exit status

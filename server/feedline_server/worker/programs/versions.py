@@ -18,7 +18,7 @@ from feedline_server.engine.compile.dataset import attach_dataset
 from feedline_server.engine.compile.program import Program
 from feedline_server.engine.user_code import restore_code
 from feedline_server.ops.readers.fetch.cache import CachePartition, FileCache
-from feedline_server.ops.user.packages import Packages
+from feedline_server.user_code.packages import Packages
 from feedline_server.worker.memory.budget import Account, Budget
 from feedline_server.worker.programs.with_inputs import ProgramsWithInputs
 

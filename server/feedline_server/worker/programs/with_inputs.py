@@ -18,7 +18,7 @@ from feedline_server.engine.user_code import dump_types, load_code, recall_types
 from feedline_server.graph.context import SampleError, Task
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.external_source import spec_of
-from feedline_server.ops.user.packages import Packages
+from feedline_server.user_code.packages import Packages
 
 # Callers choose the kinds, and graphs count against no budget. Kernels that were compiled outlast their program.
 MOST_PROGRAMS = 16

@@ -9,7 +9,7 @@ import pytest
 
 import feedline
 from feedline._core.error_codes import OtherCodeError
-from feedline_server.ops.user.packages import Packages
+from feedline_server.user_code.packages import Packages
 from tests.harness.numbered import numbered, values, write_arrays
 from tests.harness.service import Service
 from tests.support import ROOT
@@ -109,7 +109,7 @@ def test_other_files_may_change(folder, call):
 def test_a_version_covers_the_files_outside_that_its_code_names(folder):
     script = f"""if True:
         import json, sys, time
-        from feedline_server.ops.user.data_files import watch_code
+        from feedline_server.user_code.data_files import watch_code
         sys.path += [{str(folder)!r}, {str(folder / "site-packages")!r}]
         files_of = watch_code(["reading"])
         time.sleep(0.02)

@@ -18,7 +18,7 @@ from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
 from feedline_server.engine.user_code import load_code
-from feedline_server.ops.user.packages import Packages
+from feedline_server.user_code.packages import Packages
 from tests import extensions
 from tests.support import assert_same, compute, noise, outputs_of, source
 

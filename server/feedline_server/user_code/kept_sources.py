@@ -7,8 +7,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
 from types import CodeType, ModuleType
 
-from feedline._graph.user_code import module_in
-from feedline_server.ops.user.files import locate
+from feedline._code.files import locate, module_in
 
 
 class KeptSources:

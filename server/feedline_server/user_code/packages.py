@@ -9,15 +9,15 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from feedline._code.files import code_files, digest_of
 from feedline._core.error_codes import OtherCodeError
 from feedline._core.schema import brief
 from feedline._graph.user_code import named_here, packages_in, require_importable
 from feedline.custom import Operator
 from feedline.errors import ArgumentError
-from feedline_server.ops.user.data_files import DataFiles
-from feedline_server.ops.user.faults import described
-from feedline_server.ops.user.files import code_files, digest_of
-from feedline_server.ops.user.sources import KeptSources
+from feedline_server.user_code.data_files import DataFiles
+from feedline_server.user_code.faults import described
+from feedline_server.user_code.kept_sources import KeptSources
 
 
 def is_operator(code: object) -> bool:

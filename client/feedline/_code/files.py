@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import hashlib
 import importlib.machinery
 import importlib.util
 import os
@@ -9,10 +10,18 @@ import sys
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from feedline._graph.user_code import file_digest
-
 _INSTALLED = {"site-packages", "dist-packages"}
 _NOT_THE_USERS = {"feedline", "feedline_server", "__main__", *sys.stdlib_module_names}
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def module_in(file: str) -> str:
+    """The module's name, for a Python file's path from the folder that it is imported from."""
+    return file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
 def digest_of(name: str) -> str | None:

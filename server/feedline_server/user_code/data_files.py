@@ -10,9 +10,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from feedline._code.files import code_files, file_digest, is_users, locate
 from feedline._core.error_codes import OtherCodeError
-from feedline._graph.user_code import file_digest
-from feedline_server.ops.user.files import code_files, is_users, locate
 
 _MEANT_TO_CHANGE = ("/dev/", "/proc/", "/run/", "/sys/", "/var/run/")
 # Each file is hashed whole, though the code may read only a part of it, or another file for each sample.
