@@ -22,6 +22,7 @@ HAND_WRITTEN = {
     "custom_operator": "feedline._graph.custom_operator",
     "external_source": "feedline._graph.external_source",
     "python_function": "feedline._graph.python_function",
+    "readers.dataset": "feedline._graph.dataset",
 }
 ENUM_CLASSES = {"dtype": "types.DALIDataType", "interp": "types.DALIInterpType", "image_type": "types.DALIImageType"}
 
@@ -94,7 +95,7 @@ def module(group: str, schemas: list[OperatorSchema], groups: list[str]) -> str:
         *["from feedline import types"] * ("types." in body),
         *sorted(
             [
-                *(f"from {HAND_WRITTEN[name]} import {name}" for name in borrowed),
+                *(f"from {HAND_WRITTEN[name]} import {name.rpartition('.')[2]}" for name in borrowed),
                 "from feedline._graph.nodes import DataNode, Operand, call_operator, missing_operator",
             ]
         ),

@@ -14,6 +14,7 @@ from feedline._core.schema import brief, check_value
 from feedline._core.settings import check_pipeline_name
 from feedline._fetch.bad_samples import BadSample
 from feedline._fetch.options import LoaderOptions
+from feedline._graph.shipping import with_code
 from feedline._graph.user_code import require_same_code
 from feedline._loader.check import check_samples
 from feedline._loader.loader import Loader
@@ -75,14 +76,16 @@ class Client:
                 By default a terminal shows the number.
         """
         check_pipeline_name(name)
-        _refuse_callbacks(pipeline)
+        document, graph = pipeline, None
         if isinstance(pipeline, Pipeline):
             pipeline._share()
+            document, graph = pipeline.to_dict(), pipeline._graph
+            document = with_code(graph, document, self._control, may_wait=refresh) if graph else document
         who = claimant(*known_ranks())
         accepted = self._control.json(
             "PUT",
             f"/v1/pipelines/{name}",
-            content=_as_json(pipeline),
+            content=_as_json(document),
             headers={"content-type": "application/json"} | ({JOB_HEADER: json.dumps(who)} if who else {}),
             params={"refresh": refresh, "wait": min(1.0, self._control.timeout / 2)},
         )
@@ -93,7 +96,7 @@ class Client:
             line.clear()
         for warning in ready["warnings"]:
             warnings.warn(f"pipeline '{name}': {warning}", stacklevel=2)
-        if any(call.code is not None for call in _calls_of(pipeline)):
+        if graph and any(call.code is not None for call in graph.calls):
             require_same_code(name, ready["code"])
         self._own[name] = _registered_here.setdefault(self.url, {})[name] = Wanted.of(ready)
         return ready | {"graph": accepted["graph"]}
@@ -349,20 +352,6 @@ def _check_timeout(timeout: Any) -> float:
     return check_value("timeout", timeout, "float", minimum=0.001, maximum=1_000_000)
 
 
-def _calls_of(pipeline: Any) -> Iterable[Any]:
-    return pipeline._graph.calls if isinstance(pipeline, Pipeline) and pipeline._graph else ()
-
-
-def _refuse_callbacks(pipeline: Any) -> None:
-    """The JSON form leaves them out, so a worker would take such a source for an input."""
-    for call in _calls_of(pipeline):
-        if call.op == "external_source" and call.feed:
-            raise ArgumentError(
-                f"fn.external_source ({call.source}): a worker cannot call into your program. Replace 'source' with a "
-                "'name', and send the samples with client.runner; or run this pipeline in-process with pipe.run()."
-            )
-
-
 def _as_json(pipeline: Any) -> bytes:
     def plain(value: Any) -> Any:
         if isinstance(value, np.ndarray | np.generic):
@@ -371,8 +360,6 @@ def _as_json(pipeline: Any) -> bytes:
             return os.fspath(value)
         raise ArgumentError(f"the pipeline holds {brief(value)}, which has no JSON form.")
 
-    if isinstance(pipeline, Pipeline):
-        pipeline = pipeline.to_dict()
     if isinstance(pipeline, Mapping):
         pipeline = json.dumps(dict(pipeline), default=plain)
     if not isinstance(pipeline, bytes | str):

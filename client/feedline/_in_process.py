@@ -5,7 +5,7 @@ import importlib.util
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from feedline._arrays.tensor_list import TensorList
@@ -30,9 +30,9 @@ def refuse_command() -> str:
 class _Sources:
     """All of a pipeline's callbacks. They are called on one thread, a batch at a time."""
 
-    def __init__(self, feeds: Mapping[str, tuple[Source, int]], batch_size: int, epoch: int) -> None:
+    def __init__(self, feeds: Mapping[str, tuple[Source, int]], reader_of: Callable[[Source], SourceReader]) -> None:
         self._feeds = feeds
-        self._readers = {source: SourceReader(source, batch_size, epoch) for source, _ in feeds.values()}
+        self._readers = {source: reader_of(source) for source in dict(feeds.values())}
         self._ended = False
 
     def read(self) -> _Fed:
@@ -68,6 +68,7 @@ class InProcessRun:
         gpu_output: bool,
         code: Mapping[str, Any],
         synchronous: bool,
+        processes: int | None,
     ) -> None:
         # An uninstalled server leaves folders of compiled loops behind, which are found as a package without a file.
         server = importlib.util.find_spec("feedline_server")
@@ -78,9 +79,9 @@ class InProcessRun:
             )
         from feedline_server.engine.local import LocalRun
 
-        self._engine = LocalRun(document, num_threads, device_id, gpu_output, code)
+        self._engine = LocalRun(document, num_threads, device_id, gpu_output, code, processes)
         on_demand = synchronous or document.get("prefetch_queue_depth") == QueueDepth(1, 1)._asdict()
-        self._feeds, self._batch_size = feeds, document["batch_size"]
+        self._feeds = feeds
         self._fed_nodes = {value: op for value, op in self._engine.external_sources.items() if value not in feeds}
         self._on_demand = on_demand and (bool(feeds) or self._engine.has_user_code)
         self._pid = os.getpid()
@@ -101,7 +102,7 @@ class InProcessRun:
     def _begin(self, epoch: int) -> None:
         weakref.finalize(self, self._engine.stop)
         self.reader_meta = self._engine.reader_meta
-        self._sources = _Sources(self._feeds, self._batch_size, epoch)
+        self._sources = _Sources(self._feeds, lambda source: self._engine.source_reader(source, epoch))
         self._queues = {value: FeedQueue(op.repeat_last) for value, op in self._fed_nodes.items()}
         self._changed = threading.Condition()
         self._started = 0

@@ -26,7 +26,7 @@ __all__ = ["DataNode", "Pipeline", "do_not_convert", "pipeline_def"]
 
 log = logging.getLogger("feedline")
 
-_SETTINGS = ("batch_size", "num_threads", "device_id", "seed", "prefetch_queue_depth", "output_names")
+_SETTINGS = ("batch_size", "num_threads", "device_id", "seed", "prefetch_queue_depth", "py_num_workers", "output_names")
 # With one of these off, DALI does all the work for a batch inside the `run` that returns it.
 _ASYNC_SETTINGS = ("exec_async", "exec_pipelined")
 # These tune DALI's executor and cannot change a result.
@@ -39,7 +39,6 @@ _IGNORED_SETTINGS = (
     "experimental_exec_dynamic",
     "max_streams",
     "py_callback_pickler",
-    "py_num_workers",
     "py_start_method",
     "set_affinity",
     "stream_policy",
@@ -74,6 +73,8 @@ class Pipeline:
             pipeline that is registered or divided among ranks takes 0.
         prefetch_queue_depth: Batches to prepare ahead: one number, or `{"cpu_size": n, "gpu_size": m}`.
             The default is 4 on a GPU worker, and otherwise 2.
+        py_num_workers: For an in-process run, the processes that call data sets and what is `parallel`. The default is
+            `num_threads`.
         output_names: Names by which a Batch gives its outputs.
         output_dtype: The type that every output must have, or a list with a type or None for each.
         output_ndim: The same for the number of axes of their samples.
@@ -92,6 +93,7 @@ class Pipeline:
         seed: int | None = None,
         *,
         prefetch_queue_depth: int | Mapping[str, int] | None = None,
+        py_num_workers: int | None = None,
         output_names: Sequence[str] | None = None,
         output_dtype: Any = None,
         output_ndim: int | Sequence[int | None] | None = None,
@@ -108,6 +110,7 @@ class Pipeline:
         self._declared = {"dtype": output_dtype, "ndim": output_ndim, "layout": output_layout}
         self.batch_size = self.max_batch_size = check_batch_size(batch_size)
         self.num_threads = None if num_threads is None else check_value("num_threads", num_threads, "int", minimum=1)
+        self.py_num_workers = py_num_workers and check_value("py_num_workers", py_num_workers, "int", minimum=0)
         cpu_only = device_id in (None, CPU_ONLY_DEVICE_ID)
         self.device_id = None if cpu_only else check_value("device_id", device_id, "int", minimum=0)
         self.seed = seed
@@ -259,6 +262,7 @@ class Pipeline:
     def _with(self, **settings: Any) -> "Pipeline":
         """A copy that is not built, in which the settings that are not None replace this pipeline's."""
         own = {"num_threads": self.num_threads, "device_id": self.device_id, **self._async}
+        own |= {"py_num_workers": self.py_num_workers}
         own |= {"seed": -1} if self._given_seed is None else {}
         given = {key: value for key, value in settings.items() if value is not None}
         other = Pipeline.deserialize(self.serialize(), **(own | given))
@@ -280,7 +284,9 @@ class Pipeline:
             code = {graph.value_name(c): c.code for c in graph.calls if c.code is not None} if graph else {}
             document = self.to_dict() | {"seed": self.seed}
             synchronous = not all(self._async.values())
-            self._run = InProcessRun(document, feeds, self.num_threads, self.device_id, gpu_output, code, synchronous)
+            self._run = InProcessRun(
+                document, feeds, self.num_threads, self.device_id, gpu_output, code, synchronous, self.py_num_workers
+            )
             if self._given_seed is None:
                 log.info("the pipeline was given no seed, and runs with seed=%d", self.seed)
         return self._run

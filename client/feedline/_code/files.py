@@ -30,8 +30,8 @@ def digest_of(name: str) -> str | None:
     return file_digest(path) if path else None
 
 
-def code_files(modules: Iterable[str], packages: Collection[str], opened: Iterable[str] = ()) -> dict[str, str]:
-    """The digests of these modules, of those they import, of the kernels beside them and of their `opened` files."""
+def module_files(modules: Iterable[str], packages: Collection[str]) -> dict[str, Path]:
+    """Those of these modules that are the user's, and of those they import."""
     waiting, seen, paths = list(modules), set[str](), dict[str, Path]()
     while waiting:
         if (module := waiting.pop()) in seen or module.partition(".")[0] in _NOT_THE_USERS:
@@ -42,6 +42,12 @@ def code_files(modules: Iterable[str], packages: Collection[str], opened: Iterab
         if path and is_users(module, path, packages):
             paths[name] = path
             waiting += _imports_in(path, module if path.stem == "__init__" else module.rpartition(".")[0])
+    return paths
+
+
+def code_files(modules: Iterable[str], packages: Collection[str], opened: Iterable[str] = ()) -> dict[str, str]:
+    """The digests of `module_files`, of the kernels beside them and of their `opened` files."""
+    paths = module_files(modules, packages)
     folders = {pair for name, at in paths.items() for pair in zip(Path(name).parents[:-1], at.parents, strict=False)}
     for package, folder in folders:
         # A kernel's source may be read only where there is a GPU.

@@ -6,7 +6,7 @@ import socket
 import time
 from typing import Any
 
-from feedline._fetch.bottleneck import ADVICE, find_limit
+from feedline._fetch.bottleneck import PYTHON_STAGE, advice_for, find_limit
 from feedline._transport.connection import Arrival
 from feedline.v1 import worker_pb2 as wire
 
@@ -39,6 +39,7 @@ class LoaderStats:
             ("host", times.host_seconds, times.host_lanes),
             ("gpu" if times.on_gpu else "cpu", times.kernel_seconds, times.kernel_lanes),
             ("network", arrival.transfer_seconds, 1),
+            *((PYTHON_STAGE + each.name, each.seconds, each.lanes) for each in times.python),
         ):
             self._in_stage[stage] += seconds
             self._occupied[stage] += seconds / max(lanes, 1)
@@ -59,7 +60,7 @@ class LoaderStats:
             "wait_share": self._waited / seconds if seconds else 0.0,
             "stages": stages,
             "limit": limit,
-            "advice": limit and ADVICE[limit],
+            "advice": limit and advice_for(limit),
         }
 
     def _stages(self, seconds: float) -> dict[str, dict[str, float]]:

@@ -1,6 +1,5 @@
 """`fn.external_source`: data that the caller supplies, to a pipeline in its own process or through a runner."""
 
-import functools
 import inspect
 import sys
 from collections import deque
@@ -29,6 +28,10 @@ class SampleInfo:
     iteration: int
     epoch_idx: int
 
+    @classmethod
+    def at(cls, position: int, epoch: int, batch_size: int) -> "SampleInfo":
+        return cls(position, position % batch_size, position // batch_size, epoch)
+
 
 @dataclass(frozen=True)
 class BatchInfo:
@@ -49,13 +52,13 @@ class SampleType(NamedTuple):
 class Source:
     """A user's callable or iterable. Every pipeline that uses it reads it through its own SourceReader."""
 
-    def __init__(self, data: Any, num_outputs: int | None, cycle: Any, batch: bool, batch_info: bool, no_copy: bool):
+    def __init__(self, data: Any, num_outputs: int | None, cycle: Any, batch: bool, batch_info: bool, options: Any):
         self.label = f"fn.external_source ({caller_location()})"
         self.data = data
         self.num_outputs = num_outputs
         self.batch = batch
         self.batch_info = batch_info
-        self.no_copy = no_copy
+        self.no_copy = bool(options.get("no_copy"))
         cycles = {None: "no", False: "no", True: "quiet", "no": "no", "quiet": "quiet", "raise": "raise"}
         if not isinstance(cycle, str | bool | None) or cycle not in cycles:
             raise ArgumentError(f"{self.label}: 'cycle' must be 'no', 'quiet' or 'raise', not {brief(cycle)}.")
@@ -68,15 +71,18 @@ class Source:
             raise ArgumentError(
                 f"{self.label}: 'cycle' needs a source that can start again: a collection or a generator function."
             )
+        self.takes_argument = not self.iterated and _takes_argument(data)
+        # What is told no place keeps one itself, so it cannot be called from several processes.
+        self.is_parallel = bool(options.get("parallel")) and self.takes_argument
 
 
 class SourceReader:
     """Calls a Source in order. StopIteration ends an epoch, and `restart` begins the next."""
 
-    def __init__(self, source: Source, batch_size: int, epoch: int) -> None:
+    def __init__(self, source: Source, batch_size: int, epoch: int, iteration: int = 0) -> None:
         self._source = source
         self._batch_size = batch_size
-        self._iteration = 0
+        self._iteration = iteration
         self._epoch = epoch
         self._items: Iterator[Any] | None = None
 
@@ -90,9 +96,9 @@ class SourceReader:
         if source.batch:
             parts = self._split(self._next(BatchInfo(step, self._epoch) if source.batch_info else step))
         else:
-            infos = (SampleInfo(step * size + row, row, step, self._epoch) for row in range(size))
+            infos = (SampleInfo.at(step * size + row, self._epoch, size) for row in range(size))
             # Copied at once, since a source may reuse its buffer for the next sample.
-            rows = [[_as_array(part, source.label) for part in self._split(self._next(info))] for info in infos]
+            rows = [[as_array(part, source.label) for part in self._split(self._next(info))] for info in infos]
             parts = list(zip(*rows, strict=True))
         self._iteration += 1
         return [as_samples(part, source.label, source.no_copy) for part in parts]
@@ -108,7 +114,7 @@ class SourceReader:
     def _next(self, info: Any) -> Any:
         source = self._source
         if not source.iterated:
-            return source.data(info) if self._takes_argument else source.data()
+            return source.data(info) if source.takes_argument else source.data()
         for _ in range(2 if source.cycle == "quiet" else 1):
             if self._items is None:
                 self._items = iter(source.data() if source.restartable else source.data)
@@ -119,17 +125,17 @@ class SourceReader:
                     self._items = None
         raise StopIteration
 
-    @functools.cached_property
-    def _takes_argument(self) -> bool:
-        try:
-            parameters = inspect.signature(self._source.data).parameters.values()
-        except ValueError:  # built-in functions may have no signature
-            return False
-        defaults = [p.default for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        if any(default is inspect.Parameter.empty for default in defaults):
-            return True
-        # DALI also fills a lone parameter that has a default. One such as `lambda data=data:` only binds a value.
-        return len(defaults) == 1 and isinstance(defaults[0], int | SampleInfo | BatchInfo | None)
+
+def _takes_argument(function: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # built-in functions may have no signature
+        return False
+    defaults = [p.default for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    if any(default is inspect.Parameter.empty for default in defaults):
+        return True
+    # DALI also fills a lone parameter that has a default. One such as `lambda data=data:` only binds a value.
+    return len(defaults) == 1 and isinstance(defaults[0], int | SampleInfo | BatchInfo | None)
 
 
 class FeedQueue:
@@ -159,8 +165,8 @@ def as_samples(batch: Any, label: str, no_copy: bool) -> Samples:
             sys.modules["cupy"].cuda.get_current_stream().synchronize()
         return batch
     if isinstance(batch, list | tuple | TensorList):
-        return [_as_array(sample, label, row) for row, sample in enumerate(batch)]
-    array = _as_array(batch, label)
+        return [as_array(sample, label, row) for row, sample in enumerate(batch)]
+    array = as_array(batch, label)
     if array.ndim == 0:
         raise DataError(f"{label}: got the single value {array} for a batch. Give a list, or pass batch=False.")
     return array
@@ -203,7 +209,7 @@ def _is_usable_in_place(batch: Any) -> bool:
     return plain and batch.flags.c_contiguous and batch.dtype.kind in "biuf" and batch.shape != ()
 
 
-def _as_array(value: Any, label: str, row: int | None = None) -> np.ndarray:
+def as_array(value: Any, label: str, row: int | None = None) -> np.ndarray:
     if isinstance(value, bytes | bytearray):
         return np.frombuffer(bytes(value), np.uint8)
     if hasattr(value, "detach"):  # PyTorch
@@ -237,7 +243,7 @@ def external_source(
     """Bring the caller's data into the pipeline.
 
     In this process it comes from `source` or through `Pipeline.feed_input`. A registered pipeline gets it through
-    `Client.runner`, and cannot have a `source`, since a worker cannot call into your program.
+    `Client.runner`, or from a `source` that takes a `SampleInfo`, which is sent to the workers.
 
     Args:
         source: A callable, an iterable or a generator function. A callable may take one argument: the
@@ -254,12 +260,11 @@ def external_source(
         ndim: The number of axes that the samples must have.
         cuda_stream: Ignored: data on a GPU is copied on the current stream.
         name: The name for `feed_input` and for a runner.
-        options: `repeat_last`, `blocking`, `no_copy`, `device`, and DALI's tuning arguments.
+        options: `parallel`, `repeat_last`, `blocking`, `no_copy`, `device`, and DALI's tuning arguments.
     """
     if source is None and (num_outputs is not None or cycle is not None):
         raise ArgumentError(f"fn.external_source ({caller_location()}): 'num_outputs' and 'cycle' need a 'source'.")
-    no_copy = bool(options.get("no_copy"))
-    shared = None if source is None else Source(source, num_outputs, cycle, batch, bool(batch_info), no_copy)
+    shared = None if source is None else Source(source, num_outputs, cycle, batch, bool(batch_info), options)
     declared = {"layout": layout, "dtype": dtype, "ndim": ndim}
     if num_outputs is None:
         return add_node("external_source", [], {**declared, **options, "name": name}, shared and (shared, 0))

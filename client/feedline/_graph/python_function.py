@@ -16,7 +16,7 @@ def python_function(
     function: Callable[..., Any] | str | None = None,
     num_outputs: int = 1,
     batch_processing: bool = False,
-    thread_safe: bool = False,
+    parallel: bool = False,
     output_layouts: str | Sequence[str] | None = None,
     output_dtypes: Any = None,
     output_ndims: int | Sequence[int] | None = None,
@@ -28,25 +28,31 @@ def python_function(
     Args:
         inputs: The function gets its own copy of a sample of each, as a NumPy array. If it has a parameter `rng`, that
             is a `numpy.random.Generator` seeded for the sample.
-        function: A callable, or its import path "package.module:name". A worker needs one that it can import.
+        function: A callable, or its import path "package.module:name". A callable travels with the pipeline,
+            unless the workers allow its package.
         num_outputs: The function returns a tuple of this many arrays, and a list of nodes is returned.
         batch_processing: Call it once a batch, with lists of samples, for lists of samples.
-        thread_safe: The function keeps no state, so it may be called on several threads at once.
+        parallel: In-process too, call it in a pool of processes, as a worker does. It must keep no state.
         output_layouts: One layout for all outputs, or a list for the first ones.
         output_dtypes: One type for all outputs, or one for each.
         output_ndims: Likewise, their numbers of axes. What is not declared is learnt from its first result.
         kwargs: Keyword arguments for the function: JSON values, or nodes.
-        options: `seed`, `name`, `device`, and DALI's tuning arguments.
+        options: `seed`, `timeout`, `name`, `device`, and DALI's tuning arguments.
     """
     with at_the_callers_line("fn.python_function"):
         if num_outputs == 0:
             raise ArgumentError("'num_outputs' is 0, but only nodes that an output depends on are run. Return a value.")
         count = check_value("num_outputs", num_outputs, "int", minimum=1, maximum=MOST_OUTPUTS)
-        given = check_value("output_layouts", output_layouts or "", "str", many=True)
-        layouts = fitted_layouts(given * count if isinstance(output_layouts, str) else given, count)
-    declared = {"output_layouts": layouts, "output_dtypes": output_dtypes, "output_ndims": output_ndims}
-    args = options | declared | {"num_outputs": count, "batch_processing": batch_processing, "thread_safe": thread_safe}
+        args = options | declared_outputs(count, output_layouts, output_dtypes, output_ndims)
+    args |= {"num_outputs": count, "batch_processing": batch_processing, "parallel": parallel}
     return add_code_node("python_function", "function", function, inputs, kwargs, args)
+
+
+def declared_outputs(count: int, layouts: str | Sequence[str] | None, dtypes: Any, ndims: Any) -> dict[str, Any]:
+    """A node's arguments, with a layout for each output."""
+    given = check_value("output_layouts", layouts or "", "str", many=True)
+    fitted = fitted_layouts(given * count if isinstance(layouts, str) else given, count)
+    return {"output_layouts": fitted, "output_dtypes": dtypes, "output_ndims": ndims}
 
 
 def fitted_layouts(layouts: list[str], count: int) -> list[str]:

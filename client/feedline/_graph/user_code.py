@@ -1,6 +1,6 @@
-"""How a graph names the user's code: by an import path, "package.module:name", and never by the code itself.
+"""How a graph names the user's code: by an import path, "package.module:name".
 
-What has no such path, a lambda for one, gets a name with a "<" in it, and can run only in the process that holds it.
+What has no such path, a lambda for one, gets a name with a "<" in it. It runs on a worker only if `shipping` sends it.
 """
 
 import json
@@ -44,14 +44,18 @@ def check_path(argument: str, path: str) -> None:
         )
 
 
-def require_importable(path: str) -> None:
-    """Raise unless another process could find the same code under this path."""
+def is_importable(path: str) -> bool:
+    """Whether another process could find the same code under this path."""
     # Importing a package's __main__ would run its command line.
-    if "<" in path or "__main__" in path.partition(":")[0].split("."):
+    return "<" not in path and "__main__" not in path.partition(":")[0].split(".")
+
+
+def require_importable(path: str) -> None:
+    if not is_importable(path):
         raise ArgumentError(
-            f"{brief(path)} exists only in the program that built the pipeline, and code is never sent. Define it at "
-            "the top level of a module that the workers have, not in the script itself, and pass what a lambda, a "
-            "closure or a partial would hold as 'kwargs'. Or run the pipeline in-process."
+            f"{brief(path)} exists only in the program that built the pipeline. A function or a data set travels with "
+            "client.register(name, pipeline), given the Pipeline itself and not its JSON, to workers that have "
+            "--allow-code. An operator must be defined in a package that they have."
         )
 
 
@@ -73,7 +77,7 @@ def add_code_node(op: str, argument: str, code: Any, inputs: Sequence[Any], kwar
     with at_the_callers_line(spelled(op)):
         if not (callable(code) or isinstance(code, str)):
             raise ArgumentError(f"'{argument}' must be a callable or its import path, not {brief(code)}.")
-        check_path(argument, path := code if isinstance(code, str) else _path_of(code))
+        check_path(argument, path := code if isinstance(code, str) else path_of(code))
         kwargs = {} if kwargs is None else kwargs
         if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
             raise ArgumentError(f"'kwargs' must be a dictionary with names as keys, not {brief(kwargs)}.")
@@ -87,7 +91,7 @@ def add_code_node(op: str, argument: str, code: Any, inputs: Sequence[Any], kwar
     return results
 
 
-def _path_of(code: Any) -> str:
+def path_of(code: Any) -> str:
     module, name = getattr(code, "__module__", None), getattr(code, "__name__", type(code).__name__)
     if module in sys.modules and is_dotted_name(module) and vars(sys.modules[module]).get(name) is code:
         return f"{module}:{name}"

@@ -26,6 +26,13 @@ def memfd(name: str) -> int:
     return descriptor
 
 
+def growing_memfd() -> int:
+    """An empty file that cannot shrink, so that a mapping of it never gets a bus error."""
+    descriptor = memfd("feedline-python")
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_SEAL)
+    return descriptor
+
+
 def sealed_memfd(size: int, owner: str) -> int:
     """A descriptor that the caller must close. `owner` is the subject of an error's message."""
     descriptor = None

@@ -8,11 +8,13 @@ from os import PathLike
 from typing import Any
 
 from feedline import types
+from feedline._graph.dataset import dataset
 from feedline._graph.nodes import DataNode, Operand, call_operator, missing_operator
 from feedline.tfrecord import Feature
 
 __all__ = [
     "coco",
+    "dataset",
     "file",
     "numpy",
     "table",

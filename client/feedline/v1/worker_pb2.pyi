@@ -221,7 +221,7 @@ class BadSample(_message.Message):
     def __init__(self, row: _Optional[int] = ..., index: _Optional[int] = ..., name: _Optional[bytes] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class StageTimes(_message.Message):
-    __slots__ = ("storage_seconds", "host_seconds", "launch_seconds", "kernel_seconds", "period_seconds", "host_lanes", "kernel_lanes", "on_gpu")
+    __slots__ = ("storage_seconds", "host_seconds", "launch_seconds", "kernel_seconds", "period_seconds", "host_lanes", "kernel_lanes", "on_gpu", "python")
     STORAGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     HOST_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -230,6 +230,7 @@ class StageTimes(_message.Message):
     HOST_LANES_FIELD_NUMBER: _ClassVar[int]
     KERNEL_LANES_FIELD_NUMBER: _ClassVar[int]
     ON_GPU_FIELD_NUMBER: _ClassVar[int]
+    PYTHON_FIELD_NUMBER: _ClassVar[int]
     storage_seconds: float
     host_seconds: float
     launch_seconds: float
@@ -238,7 +239,18 @@ class StageTimes(_message.Message):
     host_lanes: int
     kernel_lanes: int
     on_gpu: bool
-    def __init__(self, storage_seconds: _Optional[float] = ..., host_seconds: _Optional[float] = ..., launch_seconds: _Optional[float] = ..., kernel_seconds: _Optional[float] = ..., period_seconds: _Optional[float] = ..., host_lanes: _Optional[int] = ..., kernel_lanes: _Optional[int] = ..., on_gpu: bool = ...) -> None: ...
+    python: _containers.RepeatedCompositeFieldContainer[PythonTime]
+    def __init__(self, storage_seconds: _Optional[float] = ..., host_seconds: _Optional[float] = ..., launch_seconds: _Optional[float] = ..., kernel_seconds: _Optional[float] = ..., period_seconds: _Optional[float] = ..., host_lanes: _Optional[int] = ..., kernel_lanes: _Optional[int] = ..., on_gpu: bool = ..., python: _Optional[_Iterable[_Union[PythonTime, _Mapping]]] = ...) -> None: ...
+
+class PythonTime(_message.Message):
+    __slots__ = ("name", "seconds", "lanes")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    seconds: float
+    lanes: int
+    def __init__(self, name: _Optional[str] = ..., seconds: _Optional[float] = ..., lanes: _Optional[int] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("dtype", "offset", "ndim", "shapes")

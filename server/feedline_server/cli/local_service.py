@@ -15,7 +15,7 @@ from feedline_server.cli.logs import LogFormat
 from feedline_server.cli.supervisor import Supervisor
 from feedline_server.control.server import ControlServer
 from feedline_server.data.storage.roots import Roots
-from feedline_server.net.access import Access
+from feedline_server.net.access import Access, hide_process
 from feedline_server.worker.settings import WorkerSettings
 
 
@@ -41,6 +41,9 @@ def local_service(
 ) -> Iterator[LocalService]:
     """Entered once every worker has joined. With `workers` None, there is one for each GPU."""
     roots = Roots(data_roots)
+    settings.check(access or Access())
+    if settings.allow_code:
+        hide_process()
     gpus = 1 if settings.device == "cpu" else _gpu_count()
     workers = workers or gpus
     with contextlib.ExitStack() as stack:
@@ -65,8 +68,11 @@ def local_service(
 
 def _flags_for(settings: WorkerSettings) -> Iterator[str]:
     for name, value in dataclasses.asdict(settings).items():
-        for each in value if isinstance(value, tuple) else [value] * (value is not None):
-            yield f"--{name.replace('_', '-')}={each}"
+        flag = f"--{name.replace('_', '-')}"
+        if isinstance(value, bool):
+            yield from [flag] * value
+        elif value is not None:
+            yield from (f"{flag}={each}" for each in (value if isinstance(value, tuple) else [value]))
 
 
 def _gpu_count() -> int:

@@ -67,6 +67,12 @@ def worker_settings(
             metavar="NAME",
         ),
     ] = None,
+    allow_code: Annotated[
+        bool, flag("allow-code", "Run the Python that is sent with a pipeline, such as a data set. Needs a token.")
+    ] = False,
+    processes: Annotated[
+        int | None, flag("processes", "The most processes for one version's Python. [default: --threads]", min=1)
+    ] = None,
     metrics_port: Annotated[
         int | None,
         flag(

@@ -17,6 +17,7 @@ from feedline_server.control.loaders import Loader
 from feedline_server.control.metrics import control_metrics
 from feedline_server.control.registrar import Registrar
 from feedline_server.control.registry import Registry
+from feedline_server.control.routes.code import code_routes
 from feedline_server.control.routes.page import page_routes
 from feedline_server.control.routes.pipelines import pipeline_routes
 from feedline_server.control.routes.previews import preview_routes
@@ -36,6 +37,7 @@ def create_app(database: Database, access: Access) -> FastAPI:
 
     app = FastAPI(title="Feedline", version=feedline.__version__, redoc_url=None)
     app.include_router(pipeline_routes(registry, registrar, fleet, changes))
+    app.include_router(code_routes(registry.code, fleet, access))
     app.include_router(rank_routes(database, registry))
     app.include_router(preview_routes(registry, fleet, access))
     app.include_router(worker_routes(registry, registrar, fleet, changes))

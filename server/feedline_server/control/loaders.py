@@ -1,13 +1,13 @@
 """Live loaders, pieced together from what each of their workers has heard."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from feedline._fetch.bottleneck import ADVICE
+from feedline._fetch.bottleneck import PYTHON_STAGE, advice_for
 
-Stage = Literal["trainer", "storage", "host", "gpu", "cpu", "network"]
+Stage = Annotated[str, Field(pattern=f"^(trainer|storage|host|gpu|cpu|network|{PYTHON_STAGE}.*)$")]
 
 
 class _Figures(BaseModel):
@@ -55,7 +55,7 @@ def merge_loaders(workers: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         best = min((trainer for _, trainer in seen), key=_doubt)
         addresses = sorted({address for address, _ in seen})
         figures = {key: best[key] for key in _Figures.model_fields}
-        loaders.append(figures | {"advice": ADVICE.get(best["limit"]), "workers": addresses})
+        loaders.append(figures | {"advice": advice_for(best["limit"] or ""), "workers": addresses})
     return sorted(loaders, key=lambda loader: (loader["pipeline"], loader["rank"], loader["id"]))
 
 

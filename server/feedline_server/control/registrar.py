@@ -14,7 +14,7 @@ from feedline.errors import NotFoundError, StateError
 from feedline_server.control.claims import Claim, Claimant
 from feedline_server.control.db.backlog import SILENCE_SECONDS
 from feedline_server.control.db.database import Database, DiskFullError
-from feedline_server.control.digests import data_key, listing_key, version_digest
+from feedline_server.control.digests import data_key, listing_key, probe_digest, version_digest
 from feedline_server.control.registry import Registry
 from feedline_server.data.listing.comparison import contents_digest, is_unchanged
 from feedline_server.data.listing.listing import Listing
@@ -163,6 +163,7 @@ class Registrar:
         pending = {"number": self._next_number(db), "status": "pending", "outcome": {}, "listed": 0}
         db.execute(self._versions.insert().values(**row, **pending, summary=summary))
         db.execute(self._contents.insert().values(version=row["id"], graph=graph.document.to_json()))
+        self._registry.code.use(db, row["id"], {piece for op in graph.python_calls for piece in op.code or ()})
 
     def _complete_one(self, version: str, snapshot: bytes, listings: list[Listing], contents: str) -> None:
         if not (graph := self._registry.graph(version)):
@@ -171,6 +172,8 @@ class Registrar:
         recall_types(graph, types_in(snapshot))
         code, versions, columns = code_in(snapshot), self._versions, self._versions.c
         outcome = graph.describe_data() | {"outputs": graph.describe_outputs(), "code": code}
+        if probed := probe_digest(graph, contents, code):
+            outcome["probe_digest"] = probed
         digest, checksum = version_digest(graph.document, contents, code), hashlib.sha256(snapshot).hexdigest()
         earlier = self._unchanged_version(version, snapshot, listings, digest)
         with self._database.writing() as db:

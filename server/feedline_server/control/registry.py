@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from feedline._core.schema import brief, suggestion
 from feedline.errors import NotFoundError
+from feedline_server.control.code_store import CodeStore
 from feedline_server.control.db.database import Database
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 
@@ -22,6 +23,7 @@ _LONG_PARTS = ("classes", "column_classes", "code")
 class Registry:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self.code = CodeStore(database)
         self._versions, self._contents = database.versions, database.contents
 
     def describe(self, name: str, version: str | None, with_graph: bool, digest: str | None = None) -> dict[str, Any]:
@@ -51,6 +53,7 @@ class Registry:
             row = self.find(db, name, version)
             one = (versions.c.id == row.id) | (versions.c.same_as == row.id)
             db.execute(versions.delete().where(versions.c.pipeline == name if version is None else one))
+            self.code.sweep(db)
         what = "version %(version)s" if version else "every version"
         log.info(f"{what} of '%(pipeline)s' is deleted", {"pipeline": name, "version": version})
 

@@ -14,7 +14,6 @@ class Admission(Generic[D]):
     """Holds the jobs in order. Whichever thread changes something also queues the jobs that may go on.
 
     `new_destination` is given a batch's size. It must not wait, and returns None if there is no room now.
-    Host stages overlap, unless they are `serial`.
 
     Attributes:
         queues: The jobs that have been admitted to a stage, for its threads. None tells those to end.
@@ -22,9 +21,11 @@ class Admission(Generic[D]):
 
     spare_host_threads = 0
 
-    def __init__(self, depth: QueueDepth, new_destination: Callable[[int], D | None], serial: bool = False) -> None:
+    def __init__(
+        self, depth: QueueDepth, new_destination: Callable[[int], D | None], most_host_stages: int = MOST_HOST_THREADS
+    ) -> None:
         self.depth = depth
-        self.host_threads = 1 if serial else min(depth.cpu_size, MOST_HOST_THREADS)
+        self.host_threads = min(depth.cpu_size, most_host_stages)
         self.queues = {stage: SimpleQueue[Job[D] | None]() for stage in (Stage.HOST, Stage.LAUNCH, Stage.TAKEN)}
         self._new_destination = new_destination
         self._limit = depth.total  # of batches in flight

@@ -114,7 +114,8 @@ class Engine:
                     kernel_bytes += nbytes
                 steps.append(step)
         uploads = host_bytes if self.gpu else 0
-        return Prepared(program, task, batch.values, sum(waits), steps, branches, workspace, kernel_bytes + uploads)
+        planned = program, task, batch.values, sum(waits)
+        return Prepared(*planned, steps, branches, workspace, kernel_bytes + uploads, python_times=batch.python_times)
 
     def _queue_of(self, workspace: Workspace) -> FairQueue:
         return workspace.queue or self._cpu.pool.queue()
@@ -157,7 +158,8 @@ class Engine:
         with batch.program.naming_samples(batch.task):
             self.start(batch, block.address if self.gpu else host_array(block, block.address, batch.nbytes)).wait()
         outputs = {name: Extents(v.dtype, v.layout, v.shapes, v.offsets, v.repeated) for name, v, _ in batch.places}
-        return Computed(batch.program, batch.task, outputs, batch.storage_seconds, block, time.perf_counter() - began)
+        planned = batch.program, batch.task, outputs, batch.storage_seconds
+        return Computed(*planned, block, time.perf_counter() - began, python_times=batch.python_times)
 
     def copy(self, batch: Computed, destination: np.ndarray | int) -> None:
         """Returns when the copy is complete."""

@@ -10,9 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from feedline._code.bundle import Bundle
 from feedline._core.order import Rows
 from feedline._core.settings import DEFAULT_DEPTH
-from feedline._graph.external_source import Samples
+from feedline._graph.external_source import Samples, Source, SourceReader
 from feedline.errors import DataError
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.admission import Admission
@@ -20,17 +21,21 @@ from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.compile.program import BadSampleError, Prepared, Program, task_for
 from feedline_server.engine.core import Engine
+from feedline_server.engine.cpu import usable_cores
 from feedline_server.engine.cursor import Cursor
 from feedline_server.engine.job import Job
+from feedline_server.engine.parallel_source import ParallelSourceReader
 from feedline_server.engine.prefetch import Prefetcher
+from feedline_server.engine.read_threads import MOST_HOST_THREADS
 from feedline_server.engine.recycling import GpuRecycler, Recycler
 from feedline_server.engine.self_test import choose_gpu
-from feedline_server.engine.user_code import declare_types, learn_types, load_code, typed_for
+from feedline_server.engine.user_code import declare_types, learn_types, load_code, pool_setup, typed_for
 from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import DeviceRagged, Ragged, Spec, Stored
-from feedline_server.ops.external_source import ExternalSource, spec_of
+from feedline_server.ops.external_source import spec_of
 from feedline_server.ops.user.function import PythonFunction
 from feedline_server.user_code.packages import OwnCode
+from feedline_server.user_code.pool.pool import Pool
 
 log = logging.getLogger("feedline")
 
@@ -68,9 +73,12 @@ class LocalRun:
         device_id: int | None,
         gpu_output: bool,
         code: Mapping[str, Any],
+        processes: int | None = None,
     ) -> None:
         self._graph = graph = CheckedGraph(document)
-        load_code(graph, OwnCode(code))
+        self._processes = processes or threads or usable_cores()
+        self._parallel_sources: dict[Source, int] = {}
+        load_code(graph, own := OwnCode(code), self._pool_for(own))
         for listing in list_dataset(graph, Roots()):
             for warning in listing.warnings:
                 log.warning("%s", warning)
@@ -107,13 +115,33 @@ class LocalRun:
             "outputs": graph.describe_outputs() if known else None,
         }
 
+    def source_reader(self, source: Source, epoch: int) -> SourceReader:
+        document = self._graph.document
+        if not source.is_parallel:
+            return SourceReader(source, document.batch_size, epoch)
+        stream = self._graph.random_streams + self._parallel_sources.setdefault(source, len(self._parallel_sources))
+        return ParallelSourceReader(source, document.batch_size, epoch, self._processes, document.seed, stream)
+
+    def _pool_for(self, own: OwnCode) -> Pool | None:
+        """For data sets, and for the functions that ask for it."""
+        calls = [op for op in self._graph.python_calls if not isinstance(op, PythonFunction) or op.parallel]
+        for op in calls:
+            with blaming(op.node.label):
+                op.bundle = Bundle(own.find(op.path, op.node.outputs[0]), "its code")
+        if not calls:
+            return None
+        pool = Pool(pool_setup(calls, (), {}, None), self._processes)
+        pool.start()
+        return pool
+
     def _begin(self, epoch: int, order: Iterator[Rows] | None) -> None:
         depth, gpu = self._depth, self._engine.gpu
         self._next_rows = Cursor(self._graph, epoch).take if order is None else lambda _: [*itertools.islice(order, 1)]
         allocate = (GpuRecycler(gpu, depth.gpu_size) if gpu else Recycler(depth.gpu_size)).allocate
         # A source or a function may keep state, so it sees the batches in order.
-        serial = any(isinstance(op, ExternalSource | PythonFunction) for op in self._graph.operators)
-        self._prefetcher = Prefetcher(self._engine, Admission(depth, functools.partial(_Buffer, allocate), serial))
+        serial = bool(self.external_sources) or any(not op.pool for op in self._graph.python_calls)
+        admission = Admission(depth, functools.partial(_Buffer, allocate), 1 if serial else MOST_HOST_THREADS)
+        self._prefetcher = Prefetcher(self._engine, admission)
         self.stop = self._prefetcher.admission.stop
 
     def start(self, read_sources: Callable[[], SourceData]) -> None:

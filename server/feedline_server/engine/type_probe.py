@@ -17,7 +17,7 @@ from feedline_server.graph.context import Task
 from feedline_server.graph.ragged import DeviceRagged, Spec
 from feedline_server.ops.conditional import Branching
 from feedline_server.ops.user.base import UserCode
-from feedline_server.ops.user.function import NoGoodRowError, TypesFound
+from feedline_server.ops.user.python_call import NoGoodRowError, TypesFound
 
 log = logging.getLogger("feedline")
 

@@ -9,7 +9,8 @@ would change what a function with state gives.
 import io
 import json
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,9 @@ from feedline_server.graph.context import Task
 from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import Spec
 from feedline_server.ops.user.base import UserCode
+from feedline_server.ops.user.python_call import PythonCall
 from feedline_server.user_code.packages import Packages
+from feedline_server.user_code.pool.pool import Pool
 
 # In the snapshot's zip archive: {the first output of a node: [[dtype, shape, layout] for each of its outputs]}.
 _TYPES = "user_code.json"
@@ -32,11 +35,30 @@ _FILES = "code_files.json"
 _Results = tuple[Spec, ...]
 
 
-def load_code(graph: CheckedGraph, packages: Packages) -> None:
+def load_code(graph: CheckedGraph, packages: Packages, pool: Pool | None = None) -> None:
+    """Import what `pool` does not run."""
     for op in graph.user_code:
         op.package = packages.package_of(op.module)
+        if pool and isinstance(op, PythonCall) and op.node.outputs[0] in pool:
+            op.pool = pool
+            continue
         with blaming(op.node.label):
             op.take(packages.find(op.path, op.node.outputs[0]))
+
+
+def pool_setup(
+    calls: Sequence[PythonCall], allowed: Sequence[str], files: Mapping[str, str], folder: str | None
+) -> dict[str, Any]:
+    """For a Pool. Calls without a bundle are imported from the `allowed` packages, which must have these `files`.
+
+    Relative paths start at the folder that the code was sent from, or at `folder` if there is no such folder here.
+    """
+    nodes = {}
+    for op in calls:
+        kind, settings = op.call()
+        node = {"kind": kind.__name__, "label": op.node.label, "settings": settings}
+        nodes[op.node.outputs[0]] = node | {"bundle": op.bundle and op.bundle.fileno()}
+    return {"nodes": nodes, "allowed": allowed, "files": files, "folder": folder}
 
 
 def declare_types(graph: CheckedGraph) -> None:
@@ -63,15 +85,15 @@ def recall_types(graph: CheckedGraph, stored: bytes) -> None:
     graph.specs = graph.infer({})
 
 
-def restore_code(graph: CheckedGraph, packages: Packages, snapshot: bytes) -> None:
-    """What a worker does for a registered version, once its data set is attached."""
+def restore_code(graph: CheckedGraph, packages: Packages, snapshot: bytes, pool: Pool | None) -> None:
+    """What a worker does for a registered version, once its data set is attached. `pool` runs all its Python calls."""
 
     def missing(op: UserCode) -> _Results:
         raise StateError(f"{op.node.label}: the snapshot lacks its types. Register the pipeline again.")
 
-    if graph.user_code:
-        with packages.importing([op.path for op in graph.user_code], code_in(snapshot)):
-            load_code(graph, packages)
+    paths = [op.path for op in graph.user_code if not isinstance(op, PythonCall)]
+    with packages.importing(paths, code_in(snapshot) if paths else {}):
+        load_code(graph, packages, pool)
     recall_types(graph, types_in(snapshot))
     _type_each(graph, {}, missing)
 

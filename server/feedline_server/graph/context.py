@@ -55,6 +55,16 @@ class Skipped(NamedTuple):
     is_mismatch: bool = False
 
 
+class PythonTime(NamedTuple):
+    """What one node's calls in a pool took, for one batch."""
+
+    name: str
+    waited: float  # the seconds of the host stage
+    seconds: float  # those of all processes together
+    runs: int  # how many calls the batch was cut into
+    processes: int  # the most that the pool has
+
+
 @dataclass(frozen=True)
 class Task:
     """The rows of one batch. With the pipeline's version, this fixes every byte of the result."""
@@ -65,6 +75,7 @@ class Task:
     mask: np.ndarray  # False for padding
     fed: Mapping[str, Stored] = field(default_factory=dict)  # the data of external sources, by value
     in_listing_order: bool = False  # positions are indices, however the readers shuffle or weight
+    is_trial: bool = False  # only its errors count
     skipped: Sequence["Skipped"] = ()  # the rows whose positions are those of stand-ins
     # What each Python function returned for these rows, if they are prepared several times to learn its types.
     returned: dict[str, Any] | None = None
@@ -90,6 +101,7 @@ class Batch:
     # Starts a function on the threads that run the CPU's kernels. Only for work that outlasts the host stage.
     in_background: Submit
     values: dict[str, Extents] = field(default_factory=dict)
+    python_times: list[PythonTime] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.task.positions)

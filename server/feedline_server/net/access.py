@@ -1,5 +1,6 @@
 """Who may call a daemon, and over what."""
 
+import ctypes
 import enum
 import hashlib
 import hmac
@@ -7,6 +8,8 @@ from dataclasses import dataclass, field
 
 from feedline._service.credentials import Credentials
 from feedline.errors import AccessError, ArgumentError
+
+_PR_SET_DUMPABLE = 4
 
 
 class Role(enum.Enum):
@@ -60,6 +63,11 @@ class Access:
             f"{daemon} does not accept this token. FEEDLINE_TOKEN or token= must be its --token or --read-token, "
             "and the control plane and every worker need the same two."
         )
+
+
+def hide_process() -> None:
+    """Keep this process's memory and environment, and so its tokens, from other processes of its user."""
+    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
 
 
 def _digest(token: str) -> bytes:

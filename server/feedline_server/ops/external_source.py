@@ -20,7 +20,8 @@ class ExternalSource(HostOperator):
     `cycle`, `batch` and `batch_info` as in DALI) or from `Pipeline.feed_input`. It is outside the promise
     that a seed repeats a run.
 
-    A registered pipeline has no `source`. Each call of a `Client.runner` sends the data under the node's `name`, so
+    A registered pipeline can have only a `source` that takes a `SampleInfo`. Without one, each call of a
+    `Client.runner` sends the data under the node's `name`, so
     `repeat_last`, `blocking` and `no_copy` do not apply.
     """
 
@@ -38,7 +39,8 @@ class ExternalSource(HostOperator):
         False,
     )
 
-    parallel = Ignored("bool")
+    parallel: bool = Arg("bool", "In-process, call a `source` that is told its place in a pool of processes.", False)
+
     prefetch_queue_depth = Ignored("int")
     use_copy_kernel = Ignored("bool")
 

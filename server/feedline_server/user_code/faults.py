@@ -1,10 +1,14 @@
 """Puts what a user's code raised into words."""
 
 import os
+import signal
+import socket
 import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
+from feedline._core.error_codes import OtherCodeError
+from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.graph.context import SampleError
 
@@ -20,6 +24,16 @@ def described(error: BaseException, module: str) -> str:
     except Exception:
         message = ""
     return f"raised {type(error).__name__}{_place(error, module)}{': ' * bool(message)}{message}"
+
+
+def describe_exit(status: int) -> str:
+    """`status` is negative for a signal."""
+    return f"kills a process ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
+
+
+def missing_module(error: ModuleNotFoundError) -> OtherCodeError:
+    """No sample's fault, so nothing is skipped for it."""
+    return OtherCodeError(f"its code needs {brief(error.name)}, which {socket.gethostname()} lacks. Install it there.")
 
 
 def for_whole_batch(call: Callable[[slice], _Result], rows: int, path: str) -> _Result:

@@ -1,11 +1,13 @@
 """Keeps the source of a version's modules, so that an import within a function gets it whatever is on disk by then."""
 
+import contextlib
 import hashlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
 from types import CodeType, ModuleType
+from typing import Any
 
 from feedline._code.files import locate, module_in
 
@@ -30,13 +32,22 @@ class KeptSources:
         if name not in self._sources:
             return None
         origin, source = self._sources[name]
-        return spec_from_file_location(name, origin, loader=_Loader(name, origin, source))
+        return spec_from_file_location(name, origin, loader=SourceLoader(name, origin, source))
 
 
-class _Loader(SourceFileLoader):
-    def __init__(self, name: str, path: str, source: bytes) -> None:
+class SourceLoader(SourceFileLoader):
+    """Runs a module from this text, within the context that `around` gives. The file need not exist."""
+
+    def __init__(self, name: str, path: str, source: bytes, around: Callable[[], Any] = contextlib.nullcontext) -> None:
         super().__init__(name, path)
-        self._source = source
+        self._source, self._around = source, around
+
+    def exec_module(self, module: ModuleType) -> None:
+        with self._around():
+            super().exec_module(module)
+
+    def get_data(self, path: str) -> bytes:
+        return self._source if path == self.path else super().get_data(path)
 
     def get_code(self, fullname: str) -> CodeType:
         """Never from __pycache__, which misses an edit that keeps the file's size and time."""

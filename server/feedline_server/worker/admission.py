@@ -20,6 +20,7 @@ from feedline._core.settings import QueueDepth
 from feedline.errors import UnavailableError
 from feedline_server.engine.admission import Admission
 from feedline_server.engine.job import Job, Stage
+from feedline_server.engine.read_threads import MOST_HOST_THREADS
 from feedline_server.worker.memory.cost import BatchSizes, Cost, CostModel
 from feedline_server.worker.memory.reservation import Reservation
 from feedline_server.worker.state import WorkerState
@@ -35,12 +36,13 @@ _MOST_SECONDS_FOR_A_BURST = 1
 class LoaderAdmission(Admission[Slot]):
     spare_host_threads = 1
 
-    def __init__(self, state: WorkerState, depth: QueueDepth, transport: Transport) -> None:
+    def __init__(self, state: WorkerState, depth: QueueDepth, transport: Transport, processes: int = 0) -> None:
+        """`processes` is how many there are that each make a whole batch."""
         self.workspace = state.engine.workspace()
         self._model = CostModel(state.engine.gpu is not None, transport, depth.gpu_size, SPARE_SLOTS)
         self._memory = Reservation(state.budgets, self._model, "without any prefetch, this loader")
         self._slots = SlotPool(self._model.slots(depth.total), transport, state.burst)
-        super().__init__(depth, self._slots.acquire)
+        super().__init__(depth, self._slots.acquire, max(MOST_HOST_THREADS, processes))
         self._limit = self._paid = 1  # more than the limit are paid for while they are still in flight
         self._slots.allowed = self._model.slots(1)
         self._launches = state.launch_limit

@@ -15,7 +15,7 @@ from feedline._service.rest import ControlPlane
 from feedline.errors import ArgumentError
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.self_test import choose_gpu
-from feedline_server.net.access import Access
+from feedline_server.net.access import Access, hide_process
 from feedline_server.net.addresses import WILDCARDS, bind, host_and_port
 from feedline_server.user_code.packages import Packages
 from feedline_server.worker.heartbeat import Heartbeat
@@ -54,6 +54,9 @@ class Worker:
         roots, control = Roots(data_roots), ControlPlane(control_url, _CONTROL_SECONDS, access.credentials())
         if advertise is not None and not advertise.rpartition(":")[2].isdecimal():
             raise ArgumentError(f"--advertise must be HOST:PORT, not {advertise!r}.")
+        settings.check(access)
+        if settings.allow_code:
+            hide_process()
         check_listening(host, port, access)
         if settings.metrics_port is not None:
             if settings.metrics_port == port != 0:
@@ -62,7 +65,6 @@ class Worker:
         crash_check = CrashCheck(roots, packages := Packages(settings.allow_package), settings.threads, device_id)
         gpu, reason = choose_gpu(settings.device, device_id)
         self._state = WorkerState(control, roots, gpu, settings, crash_check.check)
-        self._state.versions.packages = packages
         self._service = WorkerService(self._state)
         self._server = GrpcServer(self._service, host, port, access)
         name = socket.gethostname() if host in WILDCARDS else host
@@ -75,10 +77,13 @@ class Worker:
             "gpu_uuid": gpu.driver.uuid if gpu else None,
             "threads": self._state.engine.threads,
             "allowed_packages": list(packages.allowed),
+            "allows_code": settings.allow_code,
         }
         log.info("worker at %s computes on %s", self._identity["address"], reason)
         self._has_left = False
-        self._heartbeat = Heartbeat(control, roots, secrets.token_hex(6), self._status, crash_check)
+        self._heartbeat = Heartbeat(
+            control, roots, secrets.token_hex(6), self._status, crash_check, settings.allow_code
+        )
         self._http = None
         if settings.metrics_port is not None:
             metrics = worker_metrics(self._state, self._service)

@@ -22,6 +22,7 @@ from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.user_code import with_code
 from feedline_server.worker.isolation.crash_check import CrashCheck
+from feedline_server.worker.programs.uploaded_code import fetch_bundles
 from feedline_server.worker.programs.versions import fetch_graph
 
 log = logging.getLogger("feedline.worker")
@@ -49,7 +50,9 @@ class Heartbeat:
         worker_id: str,
         status: Callable[[], dict[str, Any]],
         crash_check: CrashCheck,
+        allows_code: bool,
     ) -> None:
+        self._allows_code = allows_code
         self.has_joined = False
         self._crash_check = crash_check
         self._control = control
@@ -123,11 +126,17 @@ class Heartbeat:
             progress.summed = done, total
 
         self._crash_check.require_allowed(graph)  # before a listing, which may take minutes
+        fetch_bundles(self._control, graph, self._allows_code)
         earlier: list[Listing] = []
         with contextlib.suppress(NotFoundError, StateError):  # there is none, or it is damaged
             earlier = load_snapshot(self._control.request("GET", f"{path}/earlier-snapshot").content)
-        snapshot = dump_snapshot(list_dataset(graph, self._roots, on_listed, earlier, on_summed))
-        return with_code(snapshot, *self._crash_check.learn_code(graph, snapshot)) if graph.user_code else snapshot
+        listings = list_dataset(graph, self._roots, on_listed, earlier, on_summed)
+        if not graph.user_code:
+            return dump_snapshot(listings)
+        findings = self._crash_check.learn_code(graph, dump_snapshot(listings, compress=False))
+        for listing, probe in zip(listings, findings.probes, strict=True):
+            listing.facts.update({"probe": probe} if probe else {})
+        return with_code(dump_snapshot(listings), findings.types.encode(), findings.files)
 
     def _report(self, pipeline: str, path: str, **body: Any) -> None:
         """A listing may have taken many minutes, so it is kept through an outage or a full disk."""

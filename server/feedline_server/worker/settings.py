@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from feedline.errors import ArgumentError
+from feedline_server.net.access import Access
+
 
 @dataclass(frozen=True)
 class WorkerSettings:
@@ -18,7 +21,16 @@ class WorkerSettings:
     burst: int = 1
     drain_seconds: float = 20
     allow_package: tuple[str, ...] = ()
+    allow_code: bool = False
+    processes: int | None = None
     metrics_port: int | None = None
+
+    def check(self, access: Access) -> None:
+        if self.allow_code and not access.token:
+            raise ArgumentError(
+                "--allow-code lets whoever may register a pipeline run any code here, so it needs a token, even on "
+                "127.0.0.1. Set FEEDLINE_TOKEN or --token."
+            )
 
     def shared_by(self, workers: int, on_one_gpu: int) -> "WorkerSettings":
         """The settings for each of several workers on one host, whose defaults must add up to what the host has."""

@@ -19,10 +19,11 @@ from feedline_server.engine.device import Gpu
 from feedline_server.engine.fair_share import FairQueue, LaunchLimit
 from feedline_server.graph.context import Task
 from feedline_server.ops.readers.fetch.cache import FileCache
+from feedline_server.user_code.packages import Packages
 from feedline_server.worker.memory.budget import Budget, default_budget, mebibytes
 from feedline_server.worker.memory.call_buffers import CallBufferPool
 from feedline_server.worker.memory.cost import CostModel
-from feedline_server.worker.programs.versions import Versions
+from feedline_server.worker.programs.versions import CodeSettings, Versions
 from feedline_server.worker.settings import WorkerSettings
 from feedline_server.worker.sharing.batch_cache import BatchCache
 from feedline_server.worker.sharing.shared_batches import Sharing
@@ -65,7 +66,10 @@ class WorkerState:
         self.sharing = Sharing(self._batch_cache)
         self.totals = Totals()
         self.file_cache = FileCache(self._file_bytes) if self._file_bytes else None
-        self.versions = Versions(control, roots, gpu is not None, self.file_cache, self.memory)
+        code = CodeSettings(
+            Packages(settings.allow_package), settings.allow_code, settings.processes or self.engine.threads
+        )
+        self.versions = Versions(control, roots, gpu is not None, self.file_cache, self.memory, code)
         self.memory.reclaimers.append(self.versions.unload_oldest)
         self._queues = weakref.WeakValueDictionary[str, FairQueue]()
         self._finding_queue = threading.Lock()

@@ -10,6 +10,7 @@ versions   One row for each version. `summary` is what the graph shows and `outc
            Meanwhile it counts the samples `listed`, and the bytes `summed` so far and in all.
            A version from schema 1 has the time at which it was `upgraded`.
 contents   The large parts of a version: its graph and its snapshot.
+code       The pieces of uploaded code. Each lasts while `code_uses` gives it a version, or a time `until`.
 claims     What the ranks of recent jobs have asked for. See claims.py.
 workers    Each worker's last heartbeat.
 """
@@ -34,7 +35,7 @@ from feedline_server.control.db.sqlite import Sqlite
 
 log = logging.getLogger("feedline.control")
 
-_TABLES = ("versions", "contents", "workers", "claims")
+_TABLES = ("versions", "contents", "workers", "claims", "code", "code_uses")
 # Longer than a worker's pause between two tries to store a listing.
 _SHORTAGE_SECONDS = 10
 _WARNING_SECONDS = 60
@@ -54,7 +55,7 @@ class Database:
         self._shortage_ends = self._next_warning = -math.inf
         name = self._backend.name
         try:
-            self.versions, self.contents, self.workers, self.claims = self._migrate()
+            self.versions, self.contents, self.workers, self.claims, self.code, self.code_uses = self._migrate()
         except CommandError as error:
             raise StateError(
                 f"{name} is from a later release of Feedline, or is another program's ({error}). "

@@ -111,7 +111,11 @@ def _conflict(reading: Reading, mine: Any, theirs: Any, terms: dict[str, Any]) -
         return "Give all ranks one seed. Each sample has draws of its own, so ranks need no seeds of their own."
     if reading.settings != terms["settings"]:
         return "Open the loader alike on every rank."
-    if mine.fingerprint != theirs.fingerprint:
+    probes = [row.outcome.get("probe_digest") for row in (mine, theirs)]
+    if mine.fingerprint != theirs.fingerprint and all(probes):
+        if probes[0] != probes[1]:
+            return "Their data sets give other samples. Build it alike on every rank, and seed any random split."
+    elif mine.fingerprint != theirs.fingerprint:
         return "Their graphs differ. Register the same pipeline on every rank, or pass one version=."
     return "Pass the same version= on every rank." if reading.is_fixed and mine.id != theirs.id else None
 

@@ -78,6 +78,7 @@ class VersionSummary(BaseModel):
     reason: str | None = Field(description="Why it is pending or has failed.")
     error: str | None = Field(None, description="If it has failed, the type that loaders raise.")
     listed: int | None = Field(None, description="While a worker is listing, the samples found so far.")
+    probe_digest: str | None = Field(None, description="Equal for Python data sets that gave the same few samples.")
     samples: int | None
     warnings: list[str]
     batch_size: int

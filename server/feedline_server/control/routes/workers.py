@@ -34,6 +34,7 @@ class WorkerStatus(BaseModel):
     loaders: int
     usage: dict[str, int] = {}
     allowed_packages: list[str] = []
+    allows_code: bool = False
 
 
 class Worker(WorkerStatus):

@@ -58,10 +58,11 @@ class Listing:
     tags: np.ndarray = field(default_factory=_no_numbers)
     inodes: np.ndarray = field(default_factory=_no_numbers)
     checks: Checks | None = None  # not in a snapshot of format 1, nor if no file is read for a sample
+    length: int | None = None  # for samples that code makes, of which the listing knows nothing else
     registered: int = NO_TIME  # when its version was, in nanoseconds. Not stored
 
     def __len__(self) -> int:
-        return len(self.sizes)
+        return self.length or len(self.sizes)
 
     @property
     def nbytes(self) -> int:

@@ -9,7 +9,7 @@ Format 1 is a NumPy .npz file without pickles. It holds `format`, `readers` (how
   so on.
 
 Format 2 adds `i.times`, `i.tags` and `i.inodes` to a listing of files, where there are any; and a listing's Checks, as
-`i.sums`, `i.identities` and `checks` in the notes.
+`i.sums`, `i.identities` and `checks` in the notes. A Python data set has only notes, with its `length`.
 
 A pipeline with user code adds `user_code.json`, which engine/user_code.py describes.
 """
@@ -53,7 +53,8 @@ def load_snapshot(data: bytes) -> list[Listing]:
 def _dump_listing(listing: Listing, prefix: str) -> dict[str, np.ndarray]:
     arrays = {f"{prefix}.{field}": getattr(listing, field) for field in _ARRAYS}
     arrays |= {f"{prefix}.columns.{name}": column for name, column in listing.columns.items()}
-    optional = {"column_classes": listing.column_classes, "facts": listing.facts, "columns": list(listing.columns)}
+    optional: dict[str, Any] = {"column_classes": listing.column_classes, "facts": listing.facts}
+    optional |= {"columns": list(listing.columns), "length": listing.length}
     notes: dict[str, Any] = {"classes": listing.classes, "warnings": listing.warnings}
     notes |= {name: value for name, value in optional.items() if value}
     arrays |= {f"{prefix}.{field}": column for field in _STATUS_ARRAYS if len(column := getattr(listing, field))}
@@ -93,6 +94,8 @@ def _check(listing: Listing) -> None:
     ends = listing.name_ends
     if len(ends) and (ends[0] < 0 or ends[-1] != len(listing.names) or (ends[1:] < ends[:-1]).any()):
         raise ValueError("'name_ends' does not match 'names'")
+    if listing.length is not None and (count or type(listing.length) is not int or listing.length < 1):
+        raise ValueError("'length' is no count, or stands beside samples")
     if (listing.sizes < 0).any():
         raise ValueError("a size is negative")
     if packing := listing.packing:

@@ -22,6 +22,7 @@ from feedline_server.ops.external_source import ExternalSource
 from feedline_server.ops.random.base import RandomOperator
 from feedline_server.ops.readers.base import Reader
 from feedline_server.ops.user.base import UserCode
+from feedline_server.ops.user.python_call import PythonCall
 
 
 class CheckedGraph:
@@ -32,6 +33,7 @@ class CheckedGraph:
         ordinals: dict[object, int] = {}
         for drawing in (op for op in bound.values() if isinstance(op, RandomOperator)):
             drawing.ordinal = ordinals.setdefault(drawing.draw_group or drawing, len(ordinals))
+        self.random_streams = len(ordinals)
         for op in bound.values():
             with _refusing(op):
                 op.check()
@@ -63,9 +65,18 @@ class CheckedGraph:
     def user_code(self) -> list[UserCode]:
         return [op for op in self.operators if isinstance(op, UserCode)]
 
+    @property
+    def python_calls(self) -> list[PythonCall]:
+        return [op for op in self.operators if isinstance(op, PythonCall)]
+
+    @property
+    def imported_code(self) -> list[UserCode]:
+        """The user code that was not uploaded."""
+        return [op for op in self.user_code if "code" not in op.node.args]
+
     def require_importable_code(self) -> None:
         """As far as the paths show. Only a worker may look for what they name."""
-        for op in self.user_code:
+        for op in self.imported_code:
             with blaming(op.node.label):
                 require_importable(op.path)
 

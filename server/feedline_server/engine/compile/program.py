@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from feedline_server.engine.compile.branches import Branches
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.fusion import fuse_expressions, fuse_image_chains
 from feedline_server.engine.memory.arenas import ALIGNMENT, Block, Workspace
-from feedline_server.graph.context import Batch, MismatchError, SampleError, StorageError, Task
+from feedline_server.graph.context import Batch, MismatchError, PythonTime, SampleError, StorageError, Task
 from feedline_server.graph.declaration import KernelOperator, Operator, Plan, ViewOperator
 from feedline_server.graph.lowering import Lowering, lowered
 from feedline_server.graph.ragged import Extents, Spec
@@ -126,6 +126,7 @@ class Planned:
     task: Task
     values: dict[str, Extents]  # a Ragged where the host stage computed it
     storage_seconds: float
+    python_times: Sequence[PythonTime] = field(default=(), kw_only=True)
 
     @functools.cached_property
     def places(self) -> list[Place]:

@@ -1,4 +1,4 @@
-"""What a function and a whole operator from a user share."""
+"""What all operators that run a user's code share."""
 
 import json
 from collections.abc import Sequence
@@ -19,11 +19,6 @@ class UserCode(RandomOperator):
     The graph leaves its outputs untyped until it has `results`, which engine/user_code.py finds.
     """
 
-    kwargs: str = Arg("str", "Keyword arguments. Python takes a dictionary, and JSON the text of an object.", "{}")
-    input_names: list[str] = Arg(
-        "str", "In JSON: the keywords that the last inputs stand for. Python takes nodes in `kwargs`.", [], many=True
-    )
-
     path_argument: ClassVar[str]
     results: tuple[Spec, ...] | None = None
     package: Package  # given with the code
@@ -36,13 +31,35 @@ class UserCode(RandomOperator):
     def module(self) -> str:
         return self.path.partition(":")[0]
 
+    def check(self) -> None:
+        check_path(self.path_argument, self.path)
+
+    def take(self, code: Any) -> None:
+        """Keep what `path` stands for, or raise ArgumentError if it does not suit the node."""
+        raise NotImplementedError
+
+    def declared_results(self, inputs: Sequence[Spec]) -> tuple[Spec, ...] | None:
+        """After `take`: the results, if they can be told without data."""
+        return self.results
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        assert self.results is not None
+        return self.results
+
+
+class TakesKeywords(UserCode):
+    kwargs: str = Arg("str", "Keyword arguments. Python takes a dictionary, and JSON the text of an object.", "{}")
+    input_names: list[str] = Arg(
+        "str", "In JSON: the keywords that the last inputs stand for. Python takes nodes in `kwargs`.", [], many=True
+    )
+
     @property
     def positional(self) -> int:
         """How many inputs are not keyword arguments."""
         return len(self.node.inputs) - len(self.input_names)
 
     def check(self) -> None:
-        check_path(self.path_argument, self.path)
+        super().check()
         try:
             constants = self.constants()
         except (ValueError, RecursionError):
@@ -58,15 +75,3 @@ class UserCode(RandomOperator):
     def constants(self) -> Any:
         """Made anew each time, since the code may change them."""
         return json.loads(self.kwargs)
-
-    def take(self, code: Any) -> None:
-        """Keep what `path` stands for, or raise ArgumentError if it does not suit the node."""
-        raise NotImplementedError
-
-    def declared_results(self, inputs: Sequence[Spec]) -> tuple[Spec, ...] | None:
-        """After `take`: the results, if they can be told without data."""
-        return self.results
-
-    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        assert self.results is not None
-        return self.results

@@ -15,14 +15,14 @@ from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.ops.common.axes import fitting_layout
-from feedline_server.ops.user.base import UserCode
+from feedline_server.ops.user.base import TakesKeywords
 from feedline_server.ops.user.launching import GpuRows, Rows, Tensors, read_only
 from feedline_server.user_code.faults import described, for_whole_batch
 from feedline_server.user_code.packages import is_operator
 
 
 @declaration.operator("custom_operator")
-class CustomOperator(UserCode, KernelOperator):
+class CustomOperator(TakesKeywords, KernelOperator):
     """Beyond DALI: apply a subclass of `feedline.custom.Operator`. See [an example](../guides/custom-code.md)."""
 
     inputs = Input("From 1 to 256.", most=256)

@@ -24,11 +24,13 @@ from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.program import Program
 from feedline_server.graph.context import SampleError, Task
 from feedline_server.graph.document import blaming
+from feedline_server.user_code.faults import describe_exit
 from feedline_server.user_code.packages import Packages
 from feedline_server.worker.isolation.fork_server import ForkServer
 from feedline_server.worker.isolation.trial_process import (
     GPU_BROKE,
     MOST_LEARNING_SECONDS,
+    Findings,
     ask_about_code,
     run_trials,
     send_program,
@@ -56,7 +58,8 @@ class CrashCheck:
 
     def check(self, program: Program, task: Task, suspicion: wire.Suspicion) -> None:
         """Raise DataError if the batch would kill the worker."""
-        if suspicion == wire.SUSPICION_UNSPECIFIED:
+        is_all_in_a_pool = len(program.graph.python_calls) == len(program.graph.operators)
+        if suspicion == wire.SUSPICION_UNSPECIFIED or is_all_in_a_pool:
             return
         try:
             with self._lock:
@@ -65,11 +68,11 @@ class CrashCheck:
             log.warning("a suspect batch could not be tried in a separate process, and is made here: %s", error)
 
     def require_allowed(self, graph: CheckedGraph) -> None:
-        for op in graph.user_code:
+        for op in graph.imported_code:
             with blaming(op.node.label):
                 self._packages.require_allowed(op.path)
 
-    def learn_code(self, graph: CheckedGraph, snapshot: bytes) -> tuple[bytes, dict[str, str]]:
+    def learn_code(self, graph: CheckedGraph, snapshot: bytes) -> Findings:
         """Have a trial process load a new version's user code, and find its types and its files."""
         with self._lock:
             if self._process:
@@ -80,7 +83,7 @@ class CrashCheck:
                     return ask_about_code(self._process, graph, snapshot)
             finally:
                 status = self._end_process()
-        outcome = f"takes more than {MOST_LEARNING_SECONDS} s" if status == -signal.SIGALRM else _describe_exit(status)
+        outcome = f"takes more than {MOST_LEARNING_SECONDS} s" if status == -signal.SIGALRM else describe_exit(status)
         paths = ", ".join(dict.fromkeys(op.path for op in graph.user_code))
         raise DataError(f"loading {paths} and trying the first samples {outcome}. The worker's log may have more.")
 
@@ -117,7 +120,7 @@ class CrashCheck:
             raise _InconclusiveError("it took too long" if status else "the process failed")
         if status == GPU_BROKE:
             return "breaks a CUDA context"
-        return _describe_exit(status)
+        return describe_exit(status)
 
     def _start_process(self, program: Program, with_gpu: bool) -> Connection:
         self._process, self._loaded = self._fork_server.start(), (weakref.ref(program), with_gpu)
@@ -132,7 +135,3 @@ class CrashCheck:
         self._process.close()
         self._process = None
         return self._fork_server.wait()
-
-
-def _describe_exit(status: int) -> str:
-    return f"kills a process ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"

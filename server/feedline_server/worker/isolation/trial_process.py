@@ -13,8 +13,9 @@ import os
 import resource
 import signal
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,10 +28,14 @@ from feedline_server.engine.compile.dataset import attach_dataset
 from feedline_server.engine.compile.program import Program
 from feedline_server.engine.core import Engine
 from feedline_server.engine.device import Gpu
-from feedline_server.engine.user_code import dump_types, learn_types, load_code, restore_code, with_code
+from feedline_server.engine.user_code import dump_types, learn_types, load_code, pool_setup, restore_code, with_code
 from feedline_server.graph.context import Task
+from feedline_server.graph.document import blaming
+from feedline_server.ops.readers.base import Reader
+from feedline_server.ops.readers.dataset import DatasetReader
 from feedline_server.user_code.data_files import watch_code
 from feedline_server.user_code.packages import Packages
+from feedline_server.user_code.pool.pool import Pool
 from feedline_server.worker.programs.with_inputs import receive_inputs, receive_specs, send_inputs, send_specs
 
 GPU_BROKE = 70  # an exit status
@@ -41,23 +46,37 @@ _MOST_SECONDS = 60
 MOST_LEARNING_SECONDS = 300
 
 
+class Findings(NamedTuple):
+    types: str  # as `dump_types` gives them
+    files: dict[str, str]  # the digests of the imported code's
+    probes: list[str | None]  # for each reader
+
+
 def send_program(process: Connection, program: Program, with_gpu: bool) -> None:
     """A CUDA context is slow to make. Without one, a GPU's program gets its host stage, which is all that can crash."""
     request = {"graph": program.graph.document.to_json(), "on_gpu": program.on_gpu, "with_gpu": with_gpu}
     process.send_bytes(json.dumps(request).encode())
     snapshot = dump_snapshot([reader.listing for reader in program.graph.readers], compress=False)
     process.send_bytes(with_code(snapshot, dump_types(program.graph), {}))
+    _send_bundles(process, program.graph)
     send_specs(process, program)
     process.recv_bytes()
 
 
-def ask_about_code(process: Connection, graph: CheckedGraph, snapshot: bytes) -> tuple[bytes, dict[str, str]]:
-    """Its types, as `dump_types` gives them, and its files' digests. The process ends after this."""
+def ask_about_code(process: Connection, graph: CheckedGraph, snapshot: bytes) -> Findings:
+    """The process ends after this."""
     process.send_bytes(json.dumps({"graph": graph.document.to_json(), "learn": True}).encode())
     process.send_bytes(snapshot)
+    _send_bundles(process, graph)
     if isinstance(answer := json.loads(process.recv_bytes()), list):
         raise decode_error(*answer)
-    return answer["types"].encode(), answer["files"]
+    return Findings(**answer)
+
+
+def _send_bundles(process: Connection, graph: CheckedGraph) -> None:
+    for op in graph.python_calls:
+        if op.bundle:
+            send_handle(process, op.bundle.fileno(), 0)
 
 
 def send_task(process: Connection, task: Task) -> None:
@@ -76,10 +95,15 @@ def run_trials(roots: Roots, packages: Packages, threads: int | None, device_id:
         request = json.loads(worker.recv_bytes())
         graph = CheckedGraph(request["graph"])
         attach_dataset(graph, load_snapshot(snapshot := worker.recv_bytes()), roots)
+        for op in graph.python_calls:
+            op.bundle = os.fdopen(recv_handle(worker), "rb") if op.code else None
+        # Imported functions are first tried in this process, which so sees the files that they consist of.
+        calls = [op for op in graph.python_calls if op.code or not request.get("learn")]
+        pool = Pool(pool_setup(calls, packages.allowed, {}, roots.resolve("")), 1) if calls else None
         if request.get("learn"):
-            worker.send_bytes(json.dumps(_findings_or_error(graph, packages, Engine(None, threads))).encode())
+            worker.send_bytes(json.dumps(_findings_or_error(graph, packages, pool, Engine(None, threads))).encode())
             return
-        restore_code(graph, packages, snapshot)
+        restore_code(graph, packages, snapshot, pool)
         engine = Engine(Gpu(device_id) if request["with_gpu"] else None, threads)
         program = Program(graph, request["on_gpu"], receive_specs(worker))
         worker.send_bytes(b"")
@@ -91,16 +115,24 @@ def run_trials(roots: Roots, packages: Packages, threads: int | None, device_id:
             worker.send_bytes(b"")
 
 
-def _findings_or_error(graph: CheckedGraph, packages: Packages, engine: Engine) -> object:
+def _findings_or_error(graph: CheckedGraph, packages: Packages, pool: Pool | None, engine: Engine) -> object:
     signal.alarm(MOST_LEARNING_SECONDS)
     files_of = watch_code(packages.allowed)
     try:
-        load_code(graph, packages)
+        if pool:
+            pool.start()
+        load_code(graph, packages, pool)
+        probes = list(map(_probe, graph.readers))
         learn_types(graph, engine)
     except FeedlineError as error:
         return encode_error(error)
-    files = files_of([op.module for op in graph.user_code])
-    return {"types": dump_types(graph).decode(), "files": files}
+    modules = [op.module for op in graph.imported_code]
+    return Findings(dump_types(graph).decode(), files_of(modules) if modules else {}, probes)._asdict()
+
+
+def _probe(reader: Reader) -> str | None:
+    with blaming(reader.node.label):
+        return reader.probe() if isinstance(reader, DatasetReader) else None
 
 
 def _make(engine: Engine, program: Program, task: Task) -> None:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline._service.rest import ControlPlane
 from feedline.errors import NotFoundError
@@ -16,10 +16,13 @@ from feedline_server.data.storage.status import time_of
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import attach_dataset
 from feedline_server.engine.compile.program import Program
-from feedline_server.engine.user_code import restore_code
+from feedline_server.engine.user_code import code_in, pool_setup, restore_code
 from feedline_server.ops.readers.fetch.cache import CachePartition, FileCache
 from feedline_server.user_code.packages import Packages
+from feedline_server.user_code.pool.pool import Pool
 from feedline_server.worker.memory.budget import Account, Budget
+from feedline_server.worker.memory.pool_memory import BudgetedPoolMemory
+from feedline_server.worker.programs.uploaded_code import fetch_bundles
 from feedline_server.worker.programs.with_inputs import ProgramsWithInputs
 
 # Their graphs and constants count against no budget.
@@ -35,22 +38,40 @@ def fetch_graph(control: ControlPlane, name: str, version: str, digest: str = ""
     return CheckedGraph(found["graph"]), found
 
 
+class CodeSettings(NamedTuple):
+    packages: Packages
+    allows_uploads: bool
+    processes: int
+
+
 class _Entry:
     def __init__(self) -> None:
         # Ranks start together: one of them loads the version, and the rest wait.
         self.loading = threading.Lock()
         self.program: Program | ProgramsWithInputs | None = None
+        self.pool: Pool | None = None
         self.account = Account()
         self.users = 0
 
+    @property
+    def ends_with_its_loaders(self) -> bool:
+        """Nothing checks what uploaded code has read and kept, so the next job must get new processes."""
+        return isinstance(self.program, Program) and any(op.code for op in self.program.graph.python_calls)
+
 
 class Versions:
-    """Listings count against `budget`. User code comes only from `packages`, which are none until they are set."""
+    """Listings and pools count against `budget`."""
 
     def __init__(
-        self, control: ControlPlane, roots: Roots, on_gpu: bool, cache: FileCache | None, budget: Budget
+        self,
+        control: ControlPlane,
+        roots: Roots,
+        on_gpu: bool,
+        cache: FileCache | None,
+        budget: Budget,
+        code: CodeSettings,
     ) -> None:
-        self.packages = Packages()
+        self._code = code
         self._control = control
         self._roots = roots
         self._on_gpu = on_gpu
@@ -76,7 +97,9 @@ class Versions:
                 entry.users += 1
             stack.callback(self._leave, key)
             with entry.loading:
-                entry.program = entry.program or self._load(*key, entry.account)
+                entry.program = entry.program or self._load(*key, entry)
+                if entry.pool:
+                    entry.pool.start()
             for reader in entry.program.graph.readers:
                 if reader.cache_partition:
                     stack.enter_context(reader.cache_partition.in_use())
@@ -90,7 +113,9 @@ class Versions:
                 return False
             del self._idle_since[key]
             entry = self._entries.pop(key)
-        entry.program = None
+        if entry.pool:
+            entry.pool.stop()
+        entry.program = entry.pool = None
         self._budget.close(entry.account)
         return True
 
@@ -98,6 +123,8 @@ class Versions:
         with self._lock:
             entry = self._entries[key]
             entry.users -= 1
+            if not entry.users and entry.pool and entry.ends_with_its_loaders:
+                entry.pool.stop()
             if not entry.users and entry.program:
                 self._idle_since[key] = time.monotonic()
             elif not entry.users:
@@ -105,19 +132,24 @@ class Versions:
         if len(self._idle_since) > _MOST_IDLE_VERSIONS:
             self.unload_oldest()
 
-    def _load(self, name: str, version: str, digest: str, account: Account) -> Program | ProgramsWithInputs:
+    def _load(self, name: str, version: str, digest: str, entry: _Entry) -> Program | ProgramsWithInputs:
         graph, found = fetch_graph(self._control, name, version, digest)
         snapshot = self._control.request("GET", f"/internal/v1/versions/{found['version']}/snapshot").content
         registered = time_of(found["created"]) + 10**9  # which is cut to whole seconds
         listings = [replace(listing, registered=registered) for listing in load_snapshot(snapshot)]
         nbytes = sum(listing.nbytes for listing in listings)
-        self._budget.require(account, nbytes, f"the listing of '{name}'", newcomer=True)
+        self._budget.require(entry.account, nbytes, f"the listing of '{name}'", newcomer=True)
         attach_dataset(graph, listings, self._roots)
-        restore_code(graph, self.packages, snapshot)
+        fetch_bundles(self._control, graph, self._code.allows_uploads)
+        packages, calls = self._code.packages, graph.python_calls
+        if calls:
+            setup = pool_setup(calls, packages.allowed, code_in(snapshot), self._roots.resolve(""))
+            entry.pool = Pool(setup, self._code.processes, BudgetedPoolMemory(self._budget, name))
+        restore_code(graph, packages, snapshot, entry.pool)
         for reader in graph.readers:
             reader.cache_partition = CachePartition(self._cache, reader.listing.sizes) if self._cache else None
         return (
-            ProgramsWithInputs(graph, self._roots, self.packages)
+            ProgramsWithInputs(graph, self._roots, packages, entry.pool)
             if graph.external_sources
             else Program(graph, self._on_gpu)
         )

@@ -19,6 +19,7 @@ from feedline_server.graph.context import SampleError, Task
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.external_source import spec_of
 from feedline_server.user_code.packages import Packages
+from feedline_server.user_code.pool.pool import Pool
 
 # Callers choose the kinds, and graphs count against no budget. Kernels that were compiled outlast their program.
 MOST_PROGRAMS = 16
@@ -54,8 +55,9 @@ class ProgramWithInputs(Program):
 class ProgramsWithInputs:
     """`graph` has its data set and its user code, if it has any."""
 
-    def __init__(self, graph: CheckedGraph, roots: Roots, packages: Packages) -> None:
+    def __init__(self, graph: CheckedGraph, roots: Roots, packages: Packages, pool: Pool | None) -> None:
         self.graph = graph
+        self._pool = pool
         self._roots = roots
         self._packages = packages
         self._programs: dict[_Key, Program] = {}  # the longest unused comes first
@@ -86,7 +88,9 @@ class ProgramsWithInputs:
         attach_dataset(graph, [reader.listing for reader in self.graph.readers], self._roots)
         for own, first in zip(graph.readers, self.graph.readers, strict=True):
             own.cache_partition = first.cache_partition
-        load_code(graph, self._packages)
+        for call, fetched in zip(graph.python_calls, self.graph.python_calls, strict=True):
+            call.bundle = fetched.bundle
+        load_code(graph, self._packages, self._pool)
         recall_types(graph, dump_types(self.graph))
         try:
             return ProgramWithInputs(typed_for(graph, engine, fed, task), engine.gpu is not None, fed)

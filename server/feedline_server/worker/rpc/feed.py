@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError, Message
 
 from feedline._core.error_codes import encode_error
 from feedline._core.order import Rows
-from feedline._core.settings import DEFAULT_DEPTH, MAX_BATCH_SIZE, QueueDepth, check_pipeline_name
+from feedline._core.settings import DEFAULT_DEPTH, MAX_BATCH_SIZE, MAX_QUEUE_DEPTH, QueueDepth, check_pipeline_name
 from feedline.errors import ArgumentError, FeedlineError, LimitError
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.compile.dataset import sample_count
@@ -21,7 +21,7 @@ from feedline_server.engine.compile.program import BadSampleError, Program
 from feedline_server.engine.job import Job
 from feedline_server.engine.prefetch import Prefetcher
 from feedline_server.engine.skipping import NoStandInError
-from feedline_server.graph.context import Skipped
+from feedline_server.graph.context import PythonTime, Skipped
 from feedline_server.worker.admission import SPARE_SLOTS, LoaderAdmission
 from feedline_server.worker.memory.cost import row_bytes
 from feedline_server.worker.rpc.fetch_job import FetchJob, Stream
@@ -55,7 +55,9 @@ def serve_feed(requests: Iterator[wire.FeedRequest], state: WorkerState) -> Gene
                 "Use client.runner."
             )
         member = stack.enter_context(state.sharing.joining((program, on_error)))
-        depth = queue_depth(program.graph.document.depth, engine.gpu is not None, state.burst)
+        calls = program.graph.python_calls
+        processes = max((op.pool.size for op in calls if op.pool and op.takes_whole_batches), default=0)
+        depth = queue_depth(program.graph.document.depth, engine.gpu is not None, state.burst, processes)
         with contextlib.ExitStack() as probes:
             yield wire.FeedResponse(
                 opened=wire.Opened(
@@ -68,7 +70,7 @@ def serve_feed(requests: Iterator[wire.FeedRequest], state: WorkerState) -> Gene
             )
             if (second := _expect("start", requests)) is None:
                 return
-        admission = LoaderAdmission(state, depth, transports.get(second.start.transport))
+        admission = LoaderAdmission(state, depth, transports.get(second.start.transport), processes)
         prefetcher = stack.enter_context(contextlib.closing(Prefetcher(engine, admission)))
         stream = Stream(state, program, row_bytes(program), on_error, member, admission, prefetcher)
         yield from _Delivery(first.open.pipeline, stream).answers(requests)
@@ -86,9 +88,10 @@ def parser_of(kind: type[_Message]) -> Callable[[bytes], _Message]:
     return parse
 
 
-def queue_depth(asked: QueueDepth | None, on_gpu: bool, burst: int = 1) -> QueueDepth:
+def queue_depth(asked: QueueDepth | None, on_gpu: bool, burst: int = 1, processes: int = 0) -> QueueDepth:
     """A burst needs its batches prepared, and a slot for the batch that the trainer takes while they run."""
-    asked = asked or (_GPU_DEPTH if on_gpu else DEFAULT_DEPTH)
+    default = _GPU_DEPTH if on_gpu else DEFAULT_DEPTH
+    asked = asked or default._replace(cpu_size=max(default.cpu_size, min(processes, MAX_QUEUE_DEPTH)))
     return QueueDepth(max(asked.cpu_size, burst), max(asked.gpu_size, burst + 1)) if burst > 1 else asked
 
 
@@ -180,6 +183,7 @@ class _Delivery:
         job.delivered = True
         previous, self._delivered_at = self._delivered_at, time.perf_counter()
         storage = min(job.host_seconds, batch.storage_seconds)
+        in_python = sum(each.waited for each in batch.python_times)
         mask = batch.task.mask.copy()
         for skipped in batch.task.skipped:
             mask[skipped.row] = False
@@ -198,15 +202,20 @@ class _Delivery:
             mismatches=[skipped.entry for skipped in batch.task.skipped if skipped.is_mismatch],
             times=wire.StageTimes(
                 storage_seconds=storage,
-                host_seconds=job.host_seconds - storage,
+                host_seconds=max(0.0, job.host_seconds - storage - in_python),
                 launch_seconds=job.launch_seconds,
                 kernel_seconds=job.kernel_seconds,
                 period_seconds=self._delivered_at - previous,
                 host_lanes=self._admission.host_threads,
                 kernel_lanes=self._admission.depth.gpu_size,
                 on_gpu=self._program.on_gpu,
+                python=list(map(self._python_time, batch.python_times)),
             ),
         )
+
+    def _python_time(self, taken: PythonTime) -> wire.PythonTime:
+        lanes = min(taken.processes, taken.runs * self._admission.host_threads)
+        return wire.PythonTime(name=taken.name, seconds=taken.seconds, lanes=lanes)
 
     def _bad_sample(self, skipped: Skipped) -> wire.BadSample:
         name = os.fsencode(self._program.graph.readers[0].sample_name(skipped.entry))

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
 from feedline._core.order import Rows
@@ -73,7 +74,7 @@ class FetchJob(Job[Slot]):
 
     def _try(self, task: Task) -> None:
         """Compute these rows and throw them away."""
-        engine, batch = self._stream.state.engine, self._run_host_stage(task)
+        engine, batch = self._stream.state.engine, self._run_host_stage(replace(task, is_trial=True))
         self._reserve(BatchSizes(kernels=batch.kernel_bytes + batch.nbytes, shared=True))
         kernels = self._stream.prefetcher.shared_threads.submit(engine.compute, batch, engine.block(batch.nbytes or 1))
         if error := kernels.exception():

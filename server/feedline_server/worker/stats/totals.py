@@ -47,6 +47,8 @@ class Totals:
                 totals.stage_seconds["storage"] += times.storage_seconds
                 totals.stage_seconds["host"] += times.host_seconds + times.launch_seconds
                 totals.stage_seconds["gpu" if times.on_gpu else "cpu"] += times.kernel_seconds
+                if times.python:
+                    totals.stage_seconds["python"] += sum(each.seconds for each in times.python)
                 self.gpu_seconds += times.on_gpu * times.kernel_seconds / times.kernel_lanes
 
     def add_failure(self, pipeline: str) -> None:

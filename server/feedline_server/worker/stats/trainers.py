@@ -5,14 +5,15 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from feedline._fetch.bottleneck import ADVICE
+from feedline._fetch.bottleneck import advice_for
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.worker.stats.streams import StreamStats
 
 # A report comes with a fetch, so a trainer that takes no batch sends none. Its last one holds for a few of its windows.
 _FRESH_SECONDS = 10.0
 _FRESH_WINDOWS = 3
-_RELIEVED_BY_WORKERS = ("storage", "host", "gpu", "cpu")
+_NOT_RELIEVED_BY_WORKERS = (None, "trainer", "network")
+_MOST_STAGES, _LONGEST_STAGE = 16, 80
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ def trainers_of(streams: Iterable[StreamStats]) -> list[Trainer]:
 
 def starvation(trainers: Sequence[Trainer]) -> float:
     """The largest wait share that more workers would lower. One that shares this worker could get another to itself."""
-    helped = (t for t in trainers if t.limit in _RELIEVED_BY_WORKERS and (len(trainers) > 1 or not t.has_all_workers))
+    limited = (trainer for trainer in trainers if trainer.limit not in _NOT_RELIEVED_BY_WORKERS)
+    helped = (trainer for trainer in limited if len(trainers) > 1 or not trainer.has_all_workers)
     return max((trainer.wait_share for trainer in helped), default=0.0)
 
 
@@ -66,8 +68,8 @@ def _trainer_of(stream: StreamStats) -> Trainer | None:
         samples_per_second=_within(report.samples_per_second, 1e15),
         wait_share=_within(report.wait_share),
         queue_fill=_within(report.queue_fill),
-        busy={stage: _within(report.busy[stage]) for stage in ADVICE if stage in report.busy},
-        limit=report.limit if report.limit in ADVICE else None,
+        busy={stage: _within(report.busy[stage]) for stage in sorted(filter(_is_stage, report.busy))[:_MOST_STAGES]},
+        limit=report.limit if _is_stage(report.limit) else None,
         has_all_workers=report.has_all_workers,
         age=time.monotonic() - reported_at,
     )
@@ -77,6 +79,10 @@ def _trainer_of(stream: StreamStats) -> Trainer | None:
     if stream.working:
         return replace(silent, wait_share=1.0, queue_fill=0.0, limit=None)
     return replace(silent, wait_share=0.0, queue_fill=1.0, limit="trainer")
+
+
+def _is_stage(name: str) -> bool:
+    return len(name) <= _LONGEST_STAGE and name.isprintable() and advice_for(name) is not None
 
 
 def _within(value: float, most: float = 1.0) -> float:

@@ -1,0 +1,94 @@
+"""readers.dataset"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import ArgumentError, DataError
+from feedline_server.data.listing.listing import Listing, ListingBuilder, Progress
+from feedline_server.data.order import rng
+from feedline_server.data.storage.roots import Roots
+from feedline_server.graph.context import Batch, SampleError
+from feedline_server.graph.declaration import Arg, Output, operator
+from feedline_server.graph.document import hash_json
+from feedline_server.graph.ragged import Ragged
+from feedline_server.ops.readers.base import Reader
+from feedline_server.ops.readers.fetch.copies import some_of
+from feedline_server.ops.user.python_call import MOST_FATAL_TRIALS, PythonCall
+from feedline_server.user_code.calls import Call, Request
+from feedline_server.user_code.collation import CollatingCall
+from feedline_server.user_code.pool.pool import FatalSampleError
+
+# It goes into a version's digest, so it never changes.
+_PROBED_SAMPLES = 8
+
+
+@operator("readers.dataset")
+class DatasetReader(Reader, PythonCall):
+    """Beyond DALI: read a map-style Python data set, such as PyTorch's. See [the rules](../guides/custom-code.md)."""
+
+    value = Output(
+        "What each of `keys` names, or else the sample. Bytes and text are uint8.", for_each="output_layouts"
+    )
+
+    dataset: str = Arg("str", "In Python the object, and in JSON a name for it.", required=True)
+    samples: int = Arg("int", "In JSON: its length.", required=True, minimum=1, maximum=2**48)
+    collate: bool = Arg("bool", "In JSON: the first row holds a DataLoader's whole batch.", False)
+
+    path_argument = "dataset"
+
+    @property
+    def takes_whole_batches(self) -> bool:
+        return self.collate
+
+    def check(self) -> None:
+        Reader.check(self)
+        PythonCall.check(self)
+        if not self.node.outputs or (self.collate and self.results is None):
+            raise ArgumentError("'output_layouts' needs an item for each output, and 'collate' their types too.")
+
+    def call(self) -> tuple[type[Call], dict[str, Any]]:
+        kind, settings = super().call()
+        return CollatingCall if self.collate else kind, settings | {"samples": self.samples}
+
+    def list_samples(self, roots: Roots, progress: Progress) -> Listing:
+        return replace(ListingBuilder().finish(), length=self.samples)
+
+    def source(self, roots: Roots) -> Any:
+        """The code does its own reading."""
+
+    def sample_name(self, index: int) -> str:
+        return f"{self.title}[{index}]"
+
+    def compute(self, batch: Batch, *inputs: Ragged) -> tuple[Ragged, ...]:
+        if not self.collate:
+            return PythonCall.compute(self, batch)
+        ((encoded,),) = self.rows(batch, self.request(batch))
+        batch.claim(encoded.nbytes)
+        shapes = np.zeros((len(batch), 1), np.int64)
+        shapes[0] = encoded.nbytes
+        return (Ragged.from_flat(encoded, shapes),)
+
+    def probe(self) -> str:
+        """A hash of a few samples. It shows most changes of the data, and whether two unlike objects hold the same."""
+        assert self.pool
+        digests: list[str | None] = []
+        faults: list[tuple[int, SampleError]] = []
+        indices = some_of(self.samples, _PROBED_SAMPLES)
+        for index, key in zip(indices.tolist(), rng.derive(np.zeros(len(indices), np.uint64), indices), strict=True):
+            try:
+                reply = self.pool.submit(self.node.outputs[0], Request([int(key)], [0], [index]), self.timeout, True)
+                digests += reply.result().rows
+            except SampleError as error:
+                digests.append(None)
+                faults.append((index, error))
+            if not any(digests) and sum(isinstance(e, FatalSampleError) for _, e in faults) == MOST_FATAL_TRIALS:
+                break
+        if not any(digests):
+            index, error = faults[0]
+            raise DataError(f"sample {index} ({self.sample_name(index)}): {error} (So did all that were tried.)")
+        return hash_json(digests)
+
+    def _indices(self, batch: Batch) -> np.ndarray:
+        return self.indices(batch.task)
