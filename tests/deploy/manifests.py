@@ -75,6 +75,7 @@ VARIANTS = {
         "worker": _POD_FIELDS
         | {
             "args": ["--file-cache=2GiB"],
+            "allowCode": True,
             "maxUnavailable": "25%",
             "drainSeconds": 2_000_000,
             "resources": {"limits": {"memory": 8_000_000_000}},

@@ -70,6 +70,9 @@ worker:
   image: ""
   # Not used under `autoscaling`. 0 leaves all work to sidecars.
   replicas: 2
+  # Runs the Python that is sent with a pipeline, such as a PyTorch data set. Whoever has the full token can then run any
+  # program in the workers' pods, with their volumes, network, service account and TLS key. The image needs its libraries.
+  allowCode: false
   # Further flags of `feedline worker`, such as --file-cache=20GiB.
   args: []
   # How long a worker that is told to stop goes on for its loaders.

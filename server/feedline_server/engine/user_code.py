@@ -51,14 +51,14 @@ def pool_setup(
 ) -> dict[str, Any]:
     """For a Pool. Calls without a bundle are imported from the `allowed` packages, which must have these `files`.
 
-    Relative paths start at the folder that the code was sent from, or at `folder` if there is no such folder here.
+    Uploaded code works in the folder that it was sent from, or in `folder` if there is no such folder here.
     """
-    nodes = {}
+    nodes, has_uploads = {}, any(op.code for op in calls)
     for op in calls:
         kind, settings = op.call()
         node = {"kind": kind.__name__, "label": op.node.label, "settings": settings}
         nodes[op.node.outputs[0]] = node | {"bundle": op.bundle and op.bundle.fileno()}
-    return {"nodes": nodes, "allowed": allowed, "files": files, "folder": folder}
+    return {"nodes": nodes, "allowed": allowed, "files": files, "folder": folder if has_uploads else None}
 
 
 def declare_types(graph: CheckedGraph) -> None:

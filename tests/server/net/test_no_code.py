@@ -1,4 +1,4 @@
-"""What crosses the wire is data: nothing in it is unpickled, run, or written into a kernel. Code is only named."""
+"""By default, what crosses the wire is data: nothing in it is unpickled, run, or written into a kernel."""
 
 import functools
 import io
@@ -78,11 +78,11 @@ def test_a_worker_runs_no_package_by_default(client, tmp_path, op):
 
 
 @pytest.mark.parametrize("function", [lambda: 1, functools.partial(extensions.scaled, 1), "__main__:main"])
-def test_what_a_worker_cannot_import_is_not_sent(client, function):
+def test_by_default_a_service_takes_no_code(client, function):
     pipeline = feedline.Pipeline(1)
     pipeline.set_outputs(fn.python_function(function=function))
     assert len(pipeline.serialize()) < 600
-    with pytest.raises(feedline.ArgumentError, match="exists only in the program that built the pipeline"):
+    with pytest.raises(feedline.ArgumentError, match="--allow-code"):
         client.register("unnamed", pipeline)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 
 import numpy as np
@@ -131,4 +130,4 @@ def test_serve_passes_the_list_on_and_a_crash_is_traced_to_its_sample(site, tmp_
         client.register("crashes", on_files(site, extensions.crash_on, kwargs={"sizes": [19]}))
         with client.loader("crashes") as loader, pytest.raises(feedline.DataError, match=r"sample 18 .* kills a pro"):
             contents(loader)
-        assert len(re.findall("a worker was killed by signal", daemon.log)) == 1
+        assert "a worker was killed" not in daemon.log

@@ -60,6 +60,9 @@ spec:
             - --metrics-port=8402
             - --device={{ $worker.device }}
             - --drain-seconds={{ int $worker.drainSeconds }}
+            {{- if $worker.allowCode }}
+            - --allow-code
+            {{- end }}
             {{- range .Values.data }}
             - {{ print "--data-root=" (.url | default .path) | quote }}
             {{- end }}

@@ -69,8 +69,9 @@ class _SeededContext(Context):
 
 class _Code:
     def __init__(self, setup: Mapping[str, Any]) -> None:
-        with contextlib.suppress(OSError, TypeError):
-            os.chdir(setup["folder"])
+        if setup["folder"]:
+            with contextlib.suppress(OSError):
+                os.chdir(setup["folder"])
         seed_new_generators_from_random()
         seed_all(0, [])  # for what the code draws as it is loaded
         bundles, nodes = Bundles(), setup["nodes"]

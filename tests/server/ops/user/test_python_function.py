@@ -2,7 +2,6 @@ import functools
 import inspect
 import itertools
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -157,13 +156,6 @@ def test_batches_that_a_worker_prepares_at_once_do_not_mix_their_values(files):
     assert [size for batch in batches for size in batch.values[program.outputs[0]].data] == list(range(1, 41))
 
 
-def test_calls_of_a_thread_safe_function_run_at_once():
-    barrier = threading.Barrier(3, timeout=60)
-    node = fn.python_function(function=lambda: barrier.wait(), thread_safe=True)
-    (places,) = pipeline_of(node, batch_size=3, num_threads=3, prefetch_queue_depth=1).run()
-    assert len(places) == 3
-
-
 def draws(batch_size, batches=1, seed=5, **options):
     batched = options.get("batch_processing")
     function = (lambda rng: [one.bit_generator.random_raw() % 1000 for one in rng]) if batched else None
@@ -254,11 +246,11 @@ def test_a_branch_that_no_sample_takes(files, fed, caplog):
     assert list(declared.run()[0]) == [1, -2, 3, -4]
 
 
-@pytest.mark.parametrize("thread_safe", [False, True])
-def test_the_error_names_the_sample_the_function_the_exception_and_its_line(files, thread_safe):
+@pytest.mark.parametrize("parallel", [False, True])
+def test_the_error_names_the_sample_the_function_the_exception_and_its_line(files, parallel):
     lines, first = inspect.getsourcelines(extensions.length_unless)
     line = first + next(place for place, text in enumerate(lines) if "raise" in text)
-    options = {"kwargs": {"bad": [6, 7, 8]}, "thread_safe": thread_safe}
+    options = {"kwargs": {"bad": [6, 7, 8]}, "parallel": parallel}
     pipeline = pipeline_of(fn.python_function(files, function=extensions.length_unless, **options))
     assert list(pipeline.run()[0]) == [1, 2, 3, 4]
     words = rf"tests.extensions:length_unless raised ValueError at extensions.py:{line}: 6 will not do"

@@ -5,8 +5,9 @@ import { counted, percent, rate } from "../format.js";
 import { linkTo } from "../selection.js";
 import { badge, code, empty, meter, quiet } from "../widgets.js";
 
+const PYTHON = "python:"; // and the name of a function
 // In the order that a batch passes them.
-const STAGES = ["storage", "host", "cpu", "gpu", "network", "trainer"];
+const STAGES = ["storage", PYTHON, "host", "cpu", "gpu", "network", "trainer"];
 const LIMITS = {
   host: "the host stage",
   cpu: "CPU kernels",
@@ -77,18 +78,19 @@ function stages({ busy, limit }) {
     html(
       "div",
       { class: stage === limit && "limit", "data-key": stage },
-      html("span", {}, stage),
+      html("span", { title: stage }, stage.replace(PYTHON, "")),
       meter(`${stage} busy`, busy[stage]),
       html("span", {}, percent(busy[stage])),
     );
   const attributes = { class: `stages ${toneOf(limit)}`, title: "How busy each stage is" };
-  return html("div", attributes, STAGES.filter((stage) => stage in busy).map(bar));
+  const inOrder = STAGES.flatMap((start) => Object.keys(busy).filter((stage) => stage.startsWith(start)));
+  return html("div", attributes, inOrder.map(bar));
 }
 
 const toneOf = (limit) => (limit === "trainer" ? "good" : limit ? "warn" : "bad");
 
 function verdict({ limit, advice, wait_share }) {
-  const words = limit ? `Limited by ${LIMITS[limit] ?? limit}` : "Stalled";
+  const words = limit ? `Limited by ${LIMITS[limit] ?? limit.replace(PYTHON, "Python in ")}` : "Stalled";
   const waits = html("span", { class: "waits" }, `waits ${percent(wait_share)} of the time`);
   const finding = html("div", {}, badge(toneOf(limit), words), waits);
   return html("div", { class: "verdict" }, finding, html("p", { class: "quiet" }, advice ?? STALL_ADVICE));
