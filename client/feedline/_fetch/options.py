@@ -30,6 +30,7 @@ class LoaderOptions:
     workers: int | None = None
     helper: bool | None = None
     timeout: float = 60.0
+    epoch_samples: int | None = None  # for a sampler that ends each epoch early, after this many positions
 
     def __post_init__(self) -> None:
         self.batch_size = None if self.batch_size is None else check_batch_size(self.batch_size)

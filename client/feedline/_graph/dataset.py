@@ -46,7 +46,8 @@ def dataset(
 def collated_batches(dataset: Any, bundle: Bundle, **options: Any) -> DataNode:
     """A node whose first row is a whole batch, as `encode` writes it.
 
-    `bundle` holds a dictionary of `dataset`, `collate_fn`, `worker_init_fn` and `is_batched`.
+    `bundle` holds a dictionary of `dataset`, `collate_fn`, `worker_init_fn` and `is_batched`. If a sampler has made
+    `dataset` a Subset, `whole` is what `get_worker_info` shows in its place.
     """
     args = declared_outputs(1, None, "uint8", 1) | _described(dataset)
     node = add_node("readers.dataset", [], options | args | {"collate": True})

@@ -21,7 +21,7 @@ from feedline.errors import NotFoundError, StateError
 
 _ONLY_PADDING = (
     "the last step of '%s' has no sample for some ranks, so each of those gets one row of padding. Leave out the rows "
-    "that are False in batch.mask wherever a sample must count only once, as in validation."
+    "that are False in batch.mask (a DataLoader's own `mask`) wherever a sample must count only once, as in validation."
 )
 
 
@@ -40,14 +40,14 @@ class Loader:
     _share: Share
     batch_sampler = None  # Lightning reads this of whatever has a `sampler`
 
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: Rank, share: Share | None = None) -> None:
         self.name = rank.name
         self._rank = rank
         self._fetcher = rank.fetcher()
         self._position = Position()
         self._progress = Progress(f"'{self.name}'")
         self._lock = threading.RLock()
-        self._switch_to(rank.join(can_follow_group=True))
+        self._switch_to(share or rank.join(can_follow_group=True))
 
     @property
     def rank(self) -> int:
@@ -75,6 +75,15 @@ class Loader:
         with self._locked():
             self._follow_group()
             return _Epoch(self, self._position.begin_loop())
+
+    def loop_from(self, place: Place, is_chosen: bool) -> Iterator[Batch]:
+        """For a plugin that counts epochs itself. `is_chosen` says that set_epoch or a checkpoint gave the place."""
+        with self._locked():
+            return _Epoch(self, self._position.begin_loop_at(place, is_chosen))
+
+    def twin(self) -> "Loader":
+        """For a plugin with two loops at once: another loader on the same share, which the other ranks need not open."""
+        return Loader(self._rank, self._share)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next `for`. A loaded checkpoint of that epoch keeps its place."""

@@ -31,6 +31,10 @@ class Position:
         self._saved, self._next_is_set, self._is_unstarted = self._next_start, False, True
         return self.loop
 
+    def begin_loop_at(self, place: Place, is_chosen: bool) -> Loop:
+        self._next_start, self._next_is_chosen = place, is_chosen
+        return self.begin_loop()
+
     def set_epoch(self, epoch: int) -> None:
         place = self._resumed if self._resumed and self._resumed.epoch == epoch else Place(epoch, 0)
         self._saved = self._next_start = place

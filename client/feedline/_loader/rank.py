@@ -58,7 +58,8 @@ class Rank:
         self._awaits_group = can_follow_group and sharding.num_shards == 1 and group_may_follow(*given)
         ranks = (0, 1) if self._awaits_group else resolve_ranks(*given, sharding.num_shards)
         batch_size = options.batch_size or description["batch_size"]
-        schedule = Schedule(description["samples"], sharding, batch_size, *ranks, options.last_batch)
+        samples = options.epoch_samples or description["samples"]
+        schedule = Schedule(samples, sharding, batch_size, *ranks, options.last_batch)
         return self._settle(Share(description, description["seed"] if options.seed is None else options.seed, schedule))
 
     def follow_group(self, share: Share) -> Share | None:
@@ -79,7 +80,7 @@ class Rank:
             )
         description = saved.version_for(self.control, share.description, self._wanted.is_fixed, self.options.timeout)
         refuse_inputs(description)
-        share = replace(_on_version(share, description), seed=saved.seed)
+        share = replace(self._on_version(share, description), seed=saved.seed)
         place = {"seed": saved.seed, "epoch": saved.epoch, "offset": saved.offset}
         self._compare(share, "resume", {"settings": place})
         self._has_resumed, self._has_compared = True, False
@@ -122,7 +123,11 @@ class Rank:
             return share
         message = "'%s' is read at version %s and not %s, since another rank of this job has begun with that"
         log.warning(message, self.name, version, own)
-        return _on_version(share, wait_until_ready(self.control, self.name, Wanted(version), self.options.timeout))
+        return self._on_version(share, wait_until_ready(self.control, self.name, Wanted(version), self.options.timeout))
+
+    def _on_version(self, share: Share, description: Mapping[str, Any]) -> Share:
+        samples = self.options.epoch_samples or description["samples"]
+        return Share(description, share.seed, replace(share.schedule, samples=samples))
 
     def _compare_within_process(self, share: Share, is_fixed: bool) -> dict[str, Any]:
         warn_once(_NO_JOB)
@@ -151,7 +156,3 @@ class Rank:
 
 def _settings_of(share: Share) -> dict[str, int | str]:
     return {"seed": share.seed, "batch_size": share.schedule.batch_size, "last_batch": share.schedule.last_batch}
-
-
-def _on_version(share: Share, description: Mapping[str, Any]) -> Share:
-    return Share(description, share.seed, replace(share.schedule, samples=description["samples"]))

@@ -61,10 +61,15 @@ def _signs_of_the_job() -> list[object]:
 
 def _mark_of_torch_group() -> str | None:
     """Whichever rank comes first leaves it in the group's store. Unlike a collective, that makes nobody wait."""
-    if (store := _torch_store()) is not None and store not in _inherited_stores:
+    if (store := group_store()) is not None:
         with contextlib.suppress(RuntimeError):
             return store.compare_set("feedline/job", "", secrets.token_hex(16)).decode()
     return None
+
+
+def group_store() -> Any:
+    """The store of torch.distributed's group, or None if this process has none of its own."""
+    return None if (store := _torch_store()) in _inherited_stores else store
 
 
 def _torch_store() -> Any:

@@ -1,4 +1,7 @@
-"""DALI's PyTorch iterators, over pipelines in this process or on a service. docs/guides/pytorch.md has the details."""
+"""PyTorch's DataLoader on a service, and DALI's PyTorch iterators over pipelines in this process or on a service.
+
+docs/guides/dataloader.md and docs/guides/pytorch.md have the details.
+"""
 
 import warnings
 from collections.abc import Sequence
@@ -11,11 +14,13 @@ from feedline._arrays.tensor_list import TensorList
 from feedline._client import Client
 from feedline._core.schema import brief
 from feedline.errors import ArgumentError
+from feedline.plugin._dataloader.dataloader import DataLoader
 from feedline.plugin.base_iterator import BaseIterator, LastBatchPolicy, Pipelines, as_pipelines
 
 __all__ = [
     "DALIClassificationIterator",
     "DALIGenericIterator",
+    "DataLoader",
     "FeedlineClassificationIterator",
     "FeedlineGenericIterator",
     "LastBatchPolicy",

@@ -1,6 +1,7 @@
 """Runs the control plane on a thread, which leaves signals to the command that started it."""
 
 import dataclasses
+import socket
 import threading
 from pathlib import Path
 
@@ -23,11 +24,18 @@ class ControlServer:
     """Accepts connections from the moment it is made until `stop`."""
 
     def __init__(
-        self, state_dir: Path, host: str, port: int, access: Access | None = None, database_url: str | None = None
+        self,
+        state_dir: Path,
+        host: str,
+        port: int,
+        access: Access | None = None,
+        database_url: str | None = None,
+        listener: socket.socket | None = None,
     ) -> None:
+        """A `listener` is one that is bound to `host` already, and takes the place of `port`."""
         self._access = access = access or Access()
         self._tls = ServerTls(access) if access.tls_cert else None
-        listener = listen(host, port, access)
+        listener = listener or listen(host, port, access)
         self._database = Database(state_dir, database_url)
         reachable = dict(zip(WILDCARDS, ("127.0.0.1", "::1"), strict=True)).get(host, host)
         self.url = f"{'https' if self._tls else 'http'}://{host_and_port(reachable, listener.getsockname()[1])}"

@@ -29,7 +29,8 @@ class CollatingCall(Call):
         super().__post_init__()
 
     def start_process(self, number: int, processes: int) -> None:
-        self._worker_info = SimpleNamespace(id=number, num_workers=processes, seed=0, dataset=self.code)
+        dataset = self._parts_sent.get("whole", self.code)
+        self._worker_info = SimpleNamespace(id=number, num_workers=processes, seed=0, dataset=dataset)
         if start := self._parts_sent["worker_init_fn"]:
             try:
                 with self._as_a_worker():
