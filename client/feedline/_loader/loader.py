@@ -82,7 +82,7 @@ class Loader:
             return _Epoch(self, self._position.begin_loop_at(place, is_chosen))
 
     def twin(self) -> "Loader":
-        """For a plugin with two loops at once: another loader on the same share, which the other ranks need not open."""
+        """For a plugin with two loops at once: another loader on the same share, which other ranks need not open."""
         return Loader(self._rank, self._share)
 
     def set_epoch(self, epoch: int) -> None:

@@ -44,7 +44,8 @@ class Epochs:
         self.begun = self.resumes = 0
         self._next, self._next_is_chosen = Place(0, 0), False
         self._resumed: Place | None = None  # a loaded checkpoint that no loop has gone on from
-        self._latest: Pass | None = None  # since the place was last set
+        self._newest: Pass | None = None  # the last to begin, since the place was set
+        self._latest: Pass | None = None  # the last to give a batch, likewise
         self._sampler, self._seen = sampler, None
         if sampler is not None:
             self._follow_sampler()
@@ -57,7 +58,8 @@ class Epochs:
 
     def resume(self, place: Place) -> None:
         self._follow_sampler()
-        self._next, self._next_is_chosen, self._resumed, self._latest = place, True, place, None
+        self._next, self._next_is_chosen, self._resumed = place, True, place
+        self._newest = self._latest = None
         self.resumes += 1
 
     def checkpoint(self) -> Place:
@@ -67,7 +69,7 @@ class Epochs:
             return self._next
         if loop.steps == 1 and loop.is_over and loop.outer and not loop.outer.is_over:
             loop = loop.outer
-        return loop.place if loop.steps_left else Place(loop.start.epoch + 1, 0)
+        return loop.place if loop.steps_left else self._looked_at() or self._next
 
     def begin(self, schedule: Schedule, begun_before: int) -> Pass:
         """It counts only from its first `advance`. `begun_before` is `begun` as it was at the loop's `iter`."""
@@ -76,8 +78,8 @@ class Epochs:
         outer = latest.outer if latest and latest.is_over else latest
         outer = None if outer and outer.is_over else outer
         # Not if both were made before either began, as by zip(loader, loader).
-        if latest and latest.may_be_a_look and latest.steps == 1 and latest.steps_left and begun_before == self.begun:
-            return Pass(schedule, latest.start, True, False, outer)
+        if begun_before == self.begun and (start := self._looked_at()):
+            return Pass(schedule, start, True, False, outer)
         # One rank alone may look at a batch, and must then still read what the others do.
         return Pass(schedule, self._next, self._next_is_chosen, self._next_is_chosen or schedule.world_size > 1, outer)
 
@@ -85,12 +87,15 @@ class Epochs:
         """For each batch, and once for a loop that has none."""
         if not loop.steps:
             self.begun += 1
-            self._next, self._next_is_chosen, self._latest = Place(loop.start.epoch + 1, 0), False, loop
-        elif self._latest:
-            self._latest = loop
+            self._next, self._next_is_chosen, self._newest = Place(loop.start.epoch + 1, 0), False, loop
+        self._latest = loop
         loop.steps += 1
         if loop.steps > 1 or not loop.steps_left:
             self._resumed = None
+
+    def _looked_at(self) -> Place | None:
+        loop = self._newest
+        return loop.start if loop and loop.may_be_a_look and loop.steps == 1 and loop.steps_left else None
 
     def _choose_epoch(self, epoch: int, may_go_back: bool) -> None:
         resumed = self._resumed
@@ -98,7 +103,7 @@ class Epochs:
             self._next = resumed
         else:
             self._next = Place(epoch, 0)
-        self._next_is_chosen, self._latest = True, None
+        self._next_is_chosen, self._newest, self._latest = True, None, None
 
     def _follow_sampler(self) -> None:
         """Its epoch is swapped for an equal number that can be recognised, so that set_epoch(0) after a look shows."""

@@ -1,4 +1,4 @@
-"""Reads from PyTorch's samplers which samples an epoch has. They are never iterated, so their state need not be saved."""
+"""Reads from PyTorch's samplers which samples an epoch has. They are never iterated, so no state need be saved."""
 
 from dataclasses import dataclass, field
 from typing import Any

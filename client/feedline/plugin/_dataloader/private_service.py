@@ -9,6 +9,7 @@ import secrets
 import subprocess
 import sys
 import threading
+from typing import NamedTuple
 
 import torch
 
@@ -23,6 +24,11 @@ _services: dict[int | None, "PrivateService"] = {}
 _starting = threading.Lock()
 
 
+class Started(NamedTuple):
+    client: Client
+    threads: int  # this rank's share of the cores
+
+
 class PrivateService:
     """It starts in the background, and ends with the process that made it."""
 
@@ -33,9 +39,8 @@ class PrivateService:
                 "installed. Install the whole package, or pass the address of a service."
             )
         self._token, self._owner = secrets.token_hex(32), os.getpid()
-        self._client: Client | None = None
+        self._started: Started | None = None
         self._waiting = threading.Lock()
-        self._threads = 1
         answers, theirs = os.pipe()
         self._answers = open(answers, "rb")  # noqa: SIM115
         request = {"token": self._token, "parent": self._owner, "answer": theirs, "gpu": gpu, "ranks": _local_ranks()}
@@ -55,18 +60,11 @@ class PrivateService:
         with contextlib.suppress(BrokenPipeError), self.process.stdin as stream:
             stream.write(json.dumps(request).encode() + b"\n")
 
-    @property
-    def client(self) -> Client:
+    def started(self) -> Started:
         """Once its worker is up."""
         with self._waiting:
-            if self._client is None:
-                self._client = self._await_start()
-            return self._client
-
-    @property
-    def threads(self) -> int:
-        """This rank's share of the cores."""
-        return self.client and self._threads
+            self._started = self._started or self._await_start()
+            return self._started
 
     def stop(self) -> None:
         if os.getpid() == self._owner:
@@ -75,7 +73,7 @@ class PrivateService:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(_STOP_SECONDS)
 
-    def _await_start(self) -> Client:
+    def _await_start(self) -> Started:
         answer = json.loads(self._answers.readline() or b"{}")
         if "url" not in answer:
             status = self.process.wait()
@@ -85,8 +83,8 @@ class PrivateService:
                 f"the DataLoader's own service ended with status {status} as it started. Its output may say why, and "
                 "`feedline doctor` tests this machine."
             )
-        self._threads = answer["threads"]
-        return Client(answer["url"], token=self._token, ca_cert="", client_cert="", client_key="")
+        client = Client(answer["url"], token=self._token, ca_cert="", client_cert="", client_key="")
+        return Started(client, answer["threads"])
 
 
 def private_service(gpu: int | None = None) -> PrivateService:

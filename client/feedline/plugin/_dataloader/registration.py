@@ -87,10 +87,10 @@ class Registrar:
         return Registration(work, plan, self._version(work, plan, present, None), obstacle)
 
     def _version(self, work: Work, plan: Plan, present: Version | None, gpu: int | None) -> Version:
-        client, is_python = self._client or private_service(gpu).client, plan.steps is None
+        client, is_python = self._client or private_service(gpu).started().client, plan.steps is None
         processes = work.num_workers if is_python else 0
         if is_python and not (processes or self._client):
-            processes = min(private_service().threads, _MOST_PROCESSES_BY_DEFAULT)
+            processes = min(private_service().started().threads, _MOST_PROCESSES_BY_DEFAULT)
         depth = queue_depth(processes, work.prefetch_factor) if processes else None
         key = client, work.name, plan.key, str(depth)
         if present and present.key == key:

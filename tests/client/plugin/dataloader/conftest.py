@@ -1,0 +1,23 @@
+import functools
+
+import pytest
+
+from feedline.plugin.pytorch import DataLoader
+from tests.client.plugin.dataloader.comparing import rows
+from tests.client.plugin.dataloader.samples import Draws
+
+
+@pytest.fixture(scope="package")
+def shuffled():
+    """Makes loaders of `Draws`. They share one version and its processes, which take seconds to start."""
+    make = functools.partial(DataLoader, Draws(), batch_size=4, shuffle=True, num_workers=2, seed=5)
+    with make() as keeper:
+        next(iter(keeper))
+        yield make
+
+
+@pytest.fixture(scope="package")
+def epochs(shuffled):
+    """The rows of the first four."""
+    with shuffled() as loader:
+        return [rows(loader) for _ in range(4)]

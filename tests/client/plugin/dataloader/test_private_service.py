@@ -1,0 +1,75 @@
+"""The service that a trainer starts for itself, seen from outside."""
+
+import contextlib
+import json
+import os
+import signal
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import feedline
+from feedline._service.endpoint import Endpoint
+from feedline._transport.selection import open_plain
+from feedline.plugin._dataloader.private_service import private_service
+from feedline.v1 import worker_pb2 as wire
+from tests.client.plugin.launching import trainer_environment
+from tests.harness.service import eventually
+
+# Each would break a service, or a client, that took it.
+MEANT_FOR_OTHERS = {"FEEDLINE_TOKEN": "other", "FEEDLINE_CA_CERT": "/missing", "FEEDLINE_MEMORY": "1"}
+
+
+def has_ended(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_it_outlasts_ctrl_c_a_fork_and_its_worker_and_ends_with_a_killed_trainer(tmp_path_factory):
+    temporary = tmp_path_factory.mktemp("t", numbered=False)
+    with contextlib.ExitStack() as stack:
+        trainer = subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("script.py")],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stack.enter_context((errors := temporary / "errors").open("w")),
+            env=trainer_environment() | MEANT_FOR_OTHERS | {"TMPDIR": str(temporary)},
+            text=True,
+            start_new_session=True,
+        )
+        stack.enter_context(trainer)
+        stack.callback(os.killpg, trainer.pid, signal.SIGKILL)
+        facts = json.loads(trainer.stdout.readline() or pytest.fail(errors.read_text()))
+        service = psutil.Process(facts["service"])
+        (worker,), (folder,) = service.children(), temporary.glob("feedline-*")
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700 and facts["url"].startswith("http://127.0.0.1:")
+        assert not any(facts["token"] in " ".join(one.cmdline()) for one in [service, *service.children(True)])
+
+        os.killpg(trainer.pid, signal.SIGINT)
+        started = service.children(True)
+        worker.kill()
+        print(file=trainer.stdin, flush=True)
+        disturbed, calm = json.loads(trainer.stdout.readline() or pytest.fail(errors.read_text()))
+        assert disturbed == calm and len(calm) == 20
+
+        started += [service, *service.children(True)]
+        trainer.kill()
+        eventually(lambda: all(map(has_ended, started)))
+        assert not folder.exists() and not has_ended(psutil.Process(facts["fork"]))
+    said = set(errors.read_text().splitlines())
+    assert {line for line in said if not line.startswith("the last worker is lost")} == {"the last sample"}
+
+
+def test_it_answers_no_one_without_its_token():
+    client = private_service().started().client
+    with pytest.raises(feedline.AccessError):
+        feedline.connect(client.url).pipelines()
+    (worker,) = client.workers()
+    assert worker["address"].startswith("127.0.0.1:") and worker["device"] == "cpu"
+    with pytest.raises(feedline.AccessError):
+        open_plain(Endpoint(worker["address"]), wire.Open(pipeline="any", version="any"), 60)
