@@ -1,4 +1,4 @@
-"""How tests launch trainers."""
+"""The environment of the trainers that tests launch."""
 
 import os
 import subprocess
