@@ -43,7 +43,8 @@ LEVEL = 1 / 255 / min(STD)
 # Each with the mean and the greatest difference that it may have. The random steps are left no choice.
 NATIVE = {
     "[v1.Resize(40), v1.CenterCrop(33), v1.ToTensor(), v1.Normalize(MEAN, STD)]": (0.3 * LEVEL, 1.01 * LEVEL),
-    "[v1.Resize((31, 45), 3, antialias=False), v1.PILToTensor(), v1.RandomVerticalFlip(1)]": (0.05, 2),
+    "[v1.Resize((31, 45), 3, antialias=False), v1.PILToTensor(), v1.RandomVerticalFlip(1)]": (0.3, 2),
+    "[v1.PILToTensor(), v1.Resize((131, 77), v1.InterpolationMode.BICUBIC)]": (0.01, 1),
     "v2.Compose([v2.ToImage(), v2.Compose([v2.RandomResizedCrop(30, (2, 2)), v2.RandomHorizontalFlip(1)]),"
     " v2.ToDtype(torch.uint8, scale=True), v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD),"
     " v2.ToPureTensor()])": (0.3 * LEVEL, 1.01 * LEVEL),

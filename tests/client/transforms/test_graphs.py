@@ -13,7 +13,7 @@ from feedline_server.engine import local
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.program import Program
 from tests.client.transforms.references import pictures
-from tests.support import apply, assert_same, compute, noise
+from tests.support import apply, assert_same, compute, noise, source
 
 (PICTURE,) = pictures([(37, 50)])
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -132,6 +132,18 @@ def test_a_draw_group_treats_an_image_and_its_mask_alike():
     images, masks = compute("cpu", graph, [PICTURE] * 8, [PICTURE[..., :1].copy()] * 8)
     assert_same(masks, [image[..., :1] for image in images])
     assert len({mask.tobytes() for mask in masks}) == 8
+
+
+def test_steps_work_in_a_branch():
+    @feedline.pipeline_def(batch_size=12, seed=0, enable_conditionals=True)
+    def graph():
+        coin, images = fn.random.coin_flip(), transforms.to_tensor(source([PICTURE] * 12, "HWC"))
+        if coin:
+            images = transforms.resize(transforms.normalize(images, 2, 1), (5, 6), "bicubic")
+        return coin, images
+
+    found = {(int(coin), image.shape, image.max() < 0) for coin, image in zip(*graph().run(), strict=True)}
+    assert found == {(0, (3, 37, 50), False), (1, (3, 5, 6), True)}
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from feedline import transforms
+from feedline import fn, transforms
 from feedline._graph.nodes import DataNode
 from feedline.errors import ArgumentError
 from feedline.plugin._torchvision.originals import loaded
@@ -49,14 +49,19 @@ class Translation:
             raise ArgumentError(f"it gets {self.dtype}, and takes only {' or '.join(dtypes)}.")
 
 
-def _filter(so_far: Translation, step: Any) -> dict[str, Any]:
+def _resample(so_far: Translation, step: Any, function: Callable[..., DataNode], **arguments: Any) -> None:
     so_far.require(dtypes=("uint8", "float32"))
-    name = filter_name(step.interpolation)
-    if so_far.backend == "pil":
-        return {"interpolation": name}  # Pillow always widens its filters
-    if name == "nearest":
+    name, is_tensor = filter_name(step.interpolation), so_far.backend == "tensor"
+    if is_tensor and name == "nearest":
         raise ArgumentError("'nearest' shifts a tensor by half a pixel. 'nearest-exact' does not.")
-    return {"interpolation": name, "antialias": step.antialias}
+    # v1 resizes a tensor as floats, and so does not clip what overshoots between the two axes.
+    through_floats = is_tensor and not so_far.is_v2 and name == "bicubic" and so_far.dtype == "uint8"
+    if through_floats:
+        so_far.add(transforms.to_dtype, "float32")
+    # Pillow always widens its filters.
+    so_far.add(function, step.size, interpolation=name, antialias=step.antialias or not is_tensor, **arguments)
+    if through_floats:
+        so_far.add(fn.cast, dtype="uint8")
 
 
 def _fill(so_far: Translation, step: Any) -> list[float] | None:
@@ -77,7 +82,7 @@ def _ratio(so_far: Translation, step: Any) -> Any:
 
 
 def _resize(so_far: Translation, step: Any) -> None:
-    so_far.add(transforms.resize, step.size, max_size=step.max_size, **_filter(so_far, step))
+    _resample(so_far, step, transforms.resize, max_size=step.max_size)
     so_far.has_one_size |= isinstance(step.size, list | tuple) and len(step.size) == 2
 
 
@@ -100,7 +105,7 @@ def _random_crop(so_far: Translation, step: Any) -> None:
 
 
 def _random_resized_crop(so_far: Translation, step: Any) -> None:
-    so_far.add(transforms.random_resized_crop, step.size, step.scale, _ratio(so_far, step), **_filter(so_far, step))
+    _resample(so_far, step, transforms.random_resized_crop, scale=step.scale, ratio=_ratio(so_far, step))
     so_far.has_one_size = True
 
 

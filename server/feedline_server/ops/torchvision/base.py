@@ -10,6 +10,8 @@ from feedline_server.graph.declaration import Arg, Input, Operator, Output, oper
 from feedline_server.graph.lowering import CompositeOperator
 from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.common.axes import assumed_layout
+from feedline_server.ops.image.base import require_one_for_each_channel
+from feedline_server.ops.image.mapping import to_five_axes
 
 
 def step(name: str) -> Callable[..., Any]:
@@ -30,6 +32,11 @@ def require_count(op: Operator, name: str, *allowed: int) -> None:
     values = getattr(op, name)
     if values is not None and len(values) not in allowed:
         raise ArgumentError(f"'{name}' has {len(values)} values. Give {' or '.join(map(str, allowed))}.")
+
+
+def require_for_channels(name: str, values: list[float], source: Spec) -> None:
+    layout = image_layout(source.layout, source.ndim)
+    require_one_for_each_channel(name, len(values), to_five_axes(source.extents(), layout))
 
 
 def image_layout(layout: str, ndim: int) -> str:

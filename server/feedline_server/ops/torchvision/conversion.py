@@ -7,10 +7,8 @@ from feedline_server.graph.declaration import Arg, operator
 from feedline_server.graph.lowering import Lowering
 from feedline_server.graph.ragged import Spec
 from feedline_server.ops.common.axes import require_type
-from feedline_server.ops.image.base import require_one_for_each_channel
 from feedline_server.ops.image.crop import CropMirrorNormalize
-from feedline_server.ops.image.mapping import from_five_axes, to_five_axes
-from feedline_server.ops.torchvision.base import Step, checked
+from feedline_server.ops.torchvision.base import Step, checked, require_for_channels
 
 _TYPES = ["uint8", "float16", "float32", "float64"]
 
@@ -35,15 +33,14 @@ class Convert(Step):
         dtype = source.dtype if self.dtype is None else self.dtype
         if dtype == np.uint8 and source.dtype != np.uint8:
             raise ArgumentError(f"it converts to floats, not from {source.dtype} to uint8. Use fn.cast.")
-        extents = to_five_axes(source.extents(), source.layout)
         for name, values in (("mean", self.mean), ("std", self.std)):
             if values is None:
                 continue
             if dtype == np.uint8:
                 raise ArgumentError("only floats can be normalised, and the images are uint8. Call to_tensor first.")
-            require_one_for_each_channel(name, len(values), extents)
+            require_for_channels(name, values, source)
         layout = "CHW" if self.channels_first else source.layout
-        return Spec.from_extents(dtype, from_five_axes(extents, layout), layout)
+        return Spec(dtype, tuple(source.shape[source.layout.index(axis)] for axis in layout), layout)
 
     def lower(self, parts: Lowering, source: str) -> None:
         result = self.infer(parts.specs[source])

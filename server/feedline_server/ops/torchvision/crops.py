@@ -18,7 +18,16 @@ from feedline_server.ops.gather.window import Window
 from feedline_server.ops.image.base import ImageOperator, Stage, refuse_huge, require_one_for_each_channel
 from feedline_server.ops.image.mapping import CHANNEL, HEIGHT, Mapping
 from feedline_server.ops.random.base import RandomOperator
-from feedline_server.ops.torchvision.base import Size, Step, require_count, side_axes, sides_of, step, with_sides
+from feedline_server.ops.torchvision.base import (
+    Size,
+    Step,
+    require_count,
+    require_for_channels,
+    side_axes,
+    sides_of,
+    step,
+    with_sides,
+)
 from feedline_server.ops.torchvision.boxes import placed
 
 # For images of these heights and widths, each window's top left corner and its size.
@@ -104,6 +113,10 @@ class RandomCrop(RandomOperator, _Crop):
     def check(self) -> None:
         super().check()
         require_count(self, "padding", 4)
+
+    def infer(self, source: Spec) -> Spec:
+        require_for_channels("fill", self.fill, source)
+        return super().infer(source)
 
     def lower(self, parts: Lowering, source: str) -> None:
         if not any(self.padding) and not self.pad_if_needed:

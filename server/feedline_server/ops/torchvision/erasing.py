@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedline.errors import ArgumentError
 from feedline_server.data.order import rng
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Plan
@@ -19,7 +18,15 @@ from feedline_server.ops.gather.window import Window
 from feedline_server.ops.image.base import require_one_for_each_channel
 from feedline_server.ops.image.mapping import to_five_axes
 from feedline_server.ops.noise.gaussian import GaussianNoise
-from feedline_server.ops.torchvision.base import Step, checked, image_layout, side_axes, sides_of, step
+from feedline_server.ops.torchvision.base import (
+    Step,
+    checked,
+    image_layout,
+    require_for_channels,
+    side_axes,
+    sides_of,
+    step,
+)
 from feedline_server.ops.torchvision.boxes import BOX_DRAWS, RandomBox
 
 # The counters of a sample's further keys, which the box's draws do not use.
@@ -69,10 +76,9 @@ class RandomErasing(RandomBox, Step):
     def check(self) -> None:
         super().check()
         self.refuse_together("value", "noise")
-        if not self.value:
-            raise ArgumentError("'value' is empty. Give one, or one for each channel.")
 
     def infer(self, source: Spec) -> Spec:
+        require_for_channels("value", self.value, source)
         if self.noise:
             require_type(source.dtype, ["float32", "float64"])
         return checked(source)

@@ -40,7 +40,11 @@ class _Resample(ImageOperator):
         refuse_rows(sides == 0, lambda row: "the image has no pixels to resize.")
         original = sides_of(batch.values[self.node.inputs[1]]) if len(self.node.inputs) > 1 else sides
         high, size = (with_rank(part, 3).astype(np.float64) for part in (sides, self.new_sides(original)))
-        mapping.resample(np.zeros_like(high), high, size, np.full((2, len(size)), self.kind), self.antialias)
+        filters = np.full((2, len(size)), self.kind)
+        if self.kind in _OVERSHOOTING:
+            # An axis that keeps its size counts as growing, and needs only one tap.
+            filters[1, (size <= high).all(axis=1)] = NEAREST
+        mapping.resample(np.zeros_like(high), high, size, filters, self.antialias)
         mapping.drop_taps_outside()
 
 
@@ -62,7 +66,7 @@ class _Resizing(Step):
     def lower(self, parts: Lowering, source: str) -> None:
         kind, inputs = _FILTERS[self.interpolation], [source]
         if kind in _OVERSHOOTING and parts.specs[source].dtype == np.uint8:
-            # Pillow clips to 8 bits between the axes. In one pass, sharp black and white would be levels away.
+            # Pillow and torch clip to 8 bits between the axes. One pass is levels away on sharp black and white.
             inputs.insert(0, parts.add(_Resample, source, new_sides=self._new_width, kind=kind, antialias=True))
         parts.add(_Resample, *inputs, new_sides=self.new_sides, kind=kind, antialias=self.antialias)
 
