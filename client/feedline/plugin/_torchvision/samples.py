@@ -41,7 +41,7 @@ def files_and_labels(dataset: Any) -> tuple[list[str], list[int]]:
     """In the order of the data set's indices."""
     files, labels, here = [], [], os.getcwd()
     for index, sample in enumerate(_samples(dataset)):
-        path, label = sample if isinstance(sample, tuple | list) and len(sample) == 2 else (None, None)
+        path, label = sample if isinstance(sample, tuple | list) and len(sample) == 2 else (None, 0)
         path = os.fspath(path) if isinstance(path, os.PathLike) else path
         # default_collate gives another type for any other kind of number.
         if not isinstance(path, str) or type(label) not in (int, np.int64) or int(label) not in _LABELS:

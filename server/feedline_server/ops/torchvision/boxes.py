@@ -38,9 +38,9 @@ class RandomBox(RandomOperator):
         areas = sides.prod(axis=1, keepdims=True) * (least + tries[..., 0] * (most - least))
         ratios = narrowest * (widest / narrowest) ** tries[..., 1]
         boxes = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=2)))
-        fitting = fits(boxes, sides[:, None]).all(axis=2)
+        fitting = np.all(fits(boxes, sides[:, None]), axis=2)
         sizes = np.minimum(boxes[np.arange(len(batch)), fitting.argmax(axis=1)], sides).astype(np.int64)
-        return placed(places, sides - sizes), sizes, fitting.any(axis=1)
+        return placed(places, sides - sizes), sizes, np.any(fitting, axis=1)
 
 
 def placed(draws: np.ndarray, room: np.ndarray) -> np.ndarray:

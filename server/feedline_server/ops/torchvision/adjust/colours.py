@@ -34,7 +34,7 @@ def _gray(red: Any, green: Any, blue: Any, white: Any, as_pillow: bool) -> Any:
 
 @inner
 def _mean_gray(source: Any, pixels: int, white: Any, as_pillow: bool) -> Any:
-    total = 0
+    total = np.int64(0)
     for i in range(pixels):
         red, green, blue = _pixel(source, i)
         total += np.int64(_gray(red, green, blue, white, as_pillow) * float32(GRAY_UNITS))

@@ -21,7 +21,7 @@ def _fill_table(table: np.ndarray, counts: np.ndarray, piece: Any) -> None:
     for level in range(256):
         value = level
         if piece.operation == Operation.POSTERIZE:
-            value = level & -(256 >> np.int64(piece.amount))
+            value = level & -(256 >> int(piece.amount))
         elif piece.operation == Operation.SOLARIZE and level >= piece.amount:
             value = 255 - level
         elif piece.operation == Operation.AUTOCONTRAST and darkest < brightest:
