@@ -21,9 +21,9 @@ from packaging.version import Version
 from feedline import fn, tfrecord, types
 from feedline_server.data.storage.stores import connections
 from tests.harness.environments import CLIENT, PROJECT, first_batches, run
-from tests.harness.imports import imported_names
 from tests.harness.service import Daemon
 from tests.harness.stores import no_cloud, store  # noqa: F401
+from tests.imports import imported_names
 from tests.server.data.formats.shard_files import example, integers, pipeline_of, write_records
 from tests.server.ops.decoders.image_files import encode, pillow
 from tests.support import ROOT, noise

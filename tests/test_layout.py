@@ -3,7 +3,7 @@
 import collections
 import graphlib
 
-from tests.harness.imports import imported_names
+from tests.imports import imported_names
 from tests.support import ROOT
 
 MOST_MODULES = 18

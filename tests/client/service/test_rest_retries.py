@@ -9,7 +9,7 @@ import feedline
 def test_a_process_that_is_paused_between_two_tries_gets_the_usual_error(monkeypatch):
     pauses = []
     clock = SimpleNamespace(monotonic=lambda: 60.0 * len(pauses), sleep=pauses.append)
-    for module in ("_rest", "_deadline"):
+    for module in ("_service.rest", "_core.deadline"):
         monkeypatch.setattr(f"feedline.{module}.time", clock)
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))

@@ -148,7 +148,7 @@ def test_filters(tmp_path):
 )
 def test_a_data_set_that_cannot_be_read(tmp_path, options, message):
     (write(tmp_path, "train/a.jpg", "text/a.txt", "deep/val/cat/a.jpg") / "empty").mkdir()
-    with pytest.raises(feedline.DataError, match=rf"fn.readers.file 'reader' \(test_file_reader.py:\d+\): .*{message}"):
+    with pytest.raises(feedline.DataError, match=rf"fn.readers.file 'reader' \(files.py:\d+\): .*{message}"):
         listing_of(tmp_path, **options)
 
 
