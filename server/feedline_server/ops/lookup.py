@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
-from feedline_server.graph.kernel import Kernel, Stream, table_of
+from feedline_server.graph.kernel import Kernel, Stream
 from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.native.primitives import native, pointer
 from feedline_server.ops.common.axes import INTEGERS, require_type
 from feedline_server.ops.common.convert import convert
 from feedline_server.ops.common.groups import THREADS, by_groups, group_width
+from feedline_server.ops.common.pieces import Pieces
 from feedline_server.ops.constant import Const
 
 
@@ -55,17 +55,15 @@ class _Lookup(KernelOperator):
         return replace(keys, dtype=table.dtype)
 
     def plan(self, batch: Batch, keys: Extents, table: Extents) -> Plan:
-        return Plan(keys.shapes)
+        return Plan(keys.shapes, Pieces.of_samples(count=keys.counts))
 
-    def cpu(self, params: Any, inputs: Sequence[Ragged], out: Ragged) -> None:
+    def cpu(self, params: Pieces, inputs: Sequence[Ragged], out: Ragged) -> None:
         keys, table = inputs
-        _look_up(
-            keys.data[:0].copy(), keys.addresses, table.data.view(f"u{out.dtype.itemsize}"), out.addresses, out.counts
-        )
+        _look_up(params.placed(keys, out), np.empty(0, keys.dtype), table.data.view(f"u{out.dtype.itemsize}"))
 
-    def gpu(self, stream: Stream, params: Any, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
+    def gpu(self, stream: Stream, params: Pieces, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
         keys, table = inputs
-        samples = table_of(source=keys.addresses, target=out.addresses, count=out.counts)
+        samples = params.placed(keys, out)
         types = {"Sample": samples.dtype, "Key": keys.dtype, "Value": np.dtype(f"u{out.dtype.itemsize}")}
         kernel = Kernel.of("lookup.cu", "look_up", **types)
         arguments = [stream.upload(samples), table.pointer, table.size - 1]
@@ -73,10 +71,10 @@ class _Lookup(KernelOperator):
 
 
 @native
-def _look_up(key: np.ndarray, sources: np.ndarray, table: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> None:
+def _look_up(samples: np.ndarray, key: np.ndarray, table: np.ndarray) -> None:
     """`key` only gives the type of the keys."""
     last = np.uint64(len(table) - 1)
-    for row in range(len(counts)):
-        keys, values = pointer(sources[row], key), pointer(targets[row], table)
-        for i in range(counts[row]):
+    for sample in samples:
+        keys, values = pointer(sample.source, key), pointer(sample.target, table)
+        for i in range(sample.count):
             values[i] = table[min(np.uint64(keys[i]), last)]

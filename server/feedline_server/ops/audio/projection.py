@@ -1,7 +1,7 @@
 """The base of the operators that multiply one axis by a matrix, which follows from that axis's extent."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numba import float32
@@ -9,11 +9,12 @@ from numba import float32
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import KernelOperator, Plan
-from feedline_server.graph.kernel import Kernel, Stream, grid_for, table_of
+from feedline_server.graph.kernel import Kernel, Stream, grid_for
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec, refuse_oversize
 from feedline_server.native.primitives import native, pointer
 from feedline_server.ops.common.axes import require_type
 from feedline_server.ops.common.groups import THREADS
+from feedline_server.ops.common.pieces import Pieces
 
 _RESULTS_A_JOB = 4 * THREADS
 
@@ -45,15 +46,10 @@ class Matrices:
 
 
 @dataclass(frozen=True)
-class Products:
-    """Each sample is seen with three axes, of which the second is multiplied."""
+class Products(Pieces):
+    """Each sample is seen with three axes: `outer`, the one that goes from `before` to `after`, and `inner`."""
 
     matrices: Matrices
-    extents: np.ndarray  # outer, that axis before and after, and inner
-    first_rows: np.ndarray
-
-    def __getitem__(self, rows: slice) -> "Products":
-        return replace(self, extents=self.extents[rows], first_rows=self.first_rows[rows])
 
 
 class Projection(KernelOperator):
@@ -91,21 +87,15 @@ class Projection(KernelOperator):
             refuse_oversize(sizes, np.dtype(np.float64), "its weights")
             batch.claim(32 * int(sizes.prod(axis=1).sum()))  # with NumPy's temporaries
             matrices = self._last = Matrices.of([self.matrix(extent) for extent in distinct.tolist()])
-        extents = np.stack([shapes[:, :axis].prod(axis=1), before, after, shapes[:, axis + 1 :].prod(axis=1)], axis=1)
-        return Plan(shapes, Products(matrices, extents, matrices.first_rows[kinds]))
+        outer, inner = shapes[:, :axis].prod(axis=1), shapes[:, axis + 1 :].prod(axis=1)
+        extents = {"outer": outer, "before": before, "after": after, "inner": inner, "count": outer * after * inner}
+        return Plan(shapes, Products.of_samples(matrices, first_row=matrices.first_rows[kinds], **extents))
 
     def cpu(self, params: Products, inputs: Sequence[Ragged], out: Ragged) -> None:
-        rows, weights = params.matrices.rows, params.matrices.weights
-        _project(inputs[0].addresses, out.addresses, params.extents, params.first_rows, rows, weights)
+        _project(params.placed(inputs[0], out), params.matrices.rows, params.matrices.weights)
 
     def gpu(self, stream: Stream, params: Products, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
-        samples = table_of(
-            source=inputs[0].addresses,
-            target=out.addresses,
-            count=out.counts,
-            first_row=params.first_rows,
-            **dict(zip(("before", "after", "inner"), params.extents.T[1:], strict=True)),
-        )
+        samples = params.placed(inputs[0], out)
         count = np.dtype(np.int32 if max(out.counts.max(), inputs[0].counts.max()) < 1 << 30 else np.int64)
         kernel = Kernel.of("audio/projection.cu", "project", Sample=samples.dtype, Count=count)
         tables = [stream.upload(table) for table in (samples, params.matrices.rows, params.matrices.weights)]
@@ -113,21 +103,14 @@ class Projection(KernelOperator):
 
 
 @native
-def _project(
-    sources: np.ndarray,
-    targets: np.ndarray,
-    extents: np.ndarray,
-    first_rows: np.ndarray,
-    rows: np.ndarray,
-    weights: np.ndarray,
-) -> None:
-    for sample in range(len(sources)):
-        outer, before, after, inner = extents[sample, 0], extents[sample, 1], extents[sample, 2], extents[sample, 3]
+def _project(samples: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> None:
+    for sample in samples:
+        outer, before, after, inner = sample.outer, sample.before, sample.after, sample.inner
         for block in range(outer):
             for result in range(after):
-                row = first_rows[sample] + result
-                source = pointer(sources[sample] + 4 * (block * before + rows[row, 0]) * inner, float32)
-                target = pointer(targets[sample] + 4 * (block * after + result) * inner, float32)
+                row = sample.first_row + result
+                source = pointer(sample.source + 4 * (block * before + rows[row, 0]) * inner, float32)
+                target = pointer(sample.target + 4 * (block * after + result) * inner, float32)
                 own = pointer(weights.ctypes.data + 4 * rows[row, 2], float32)
                 if inner == 1:
                     total = float32(0)

@@ -8,13 +8,14 @@ import numpy as np
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
-from feedline_server.graph.kernel import Kernel, Stream, grid_for, table_of
+from feedline_server.graph.kernel import Kernel, Stream, grid_for
 from feedline_server.graph.lowering import CompositeOperator, Lowering
-from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
+from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec, refuse_oversize
 from feedline_server.ops.audio import sinc
 from feedline_server.ops.cast import as_type
 from feedline_server.ops.common.axes import require_type
 from feedline_server.ops.common.groups import THREADS
+from feedline_server.ops.common.pieces import Pieces
 from feedline_server.ops.constant import Const
 from feedline_server.ops.elementwise.arithmetic import Apply
 
@@ -112,24 +113,24 @@ class _Resample(KernelOperator):
         return replace(self.owner.infer(inputs[0]), dtype=inputs[0].dtype)
 
     def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        return Plan(*self.owner.geometry(batch, inputs[0].shapes))
-
-    def cpu(self, params: np.ndarray, inputs: Sequence[Ragged], out: Ragged) -> None:
-        source, channels, filters = inputs[0], out.shapes[:, 1:].prod(axis=1), self.filters
-        sinc.resample_run(source.data, source.starts, source.counts, channels, params, filters, out.data, out.offsets)
-
-    def gpu(self, stream: Stream, params: np.ndarray, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
-        table, low_pass, antialias, silence = self.filters
-        samples = table_of(
-            source=inputs[0].addresses,
-            length=inputs[0].shapes[:, 0],
-            channels=out.shapes[:, 1:].prod(axis=1),
-            step=np.minimum(params, sinc.LONGEST_STEP),
-            is_filtered=(params > 1) & antialias,
-            silence=np.full(len(params), silence),
-            target=out.addresses,
-            count=out.counts,
+        source = inputs[0].shapes
+        shapes, steps = self.owner.geometry(batch, source)
+        refuse_oversize(shapes, inputs[0].dtype)
+        pieces = Pieces.of_samples(
+            length=source[:, 0],
+            channels=source[:, 1:].prod(axis=1),
+            step=np.minimum(steps, sinc.LONGEST_STEP),
+            is_filtered=(steps > 1) & self.filters.antialias,
+            silence=np.full(len(steps), self.filters.silence),
+            count=shapes.prod(axis=1).astype(np.int64),
         )
+        return Plan(shapes, pieces)
+
+    def cpu(self, params: Pieces, inputs: Sequence[Ragged], out: Ragged) -> None:
+        sinc.resample_run(params.placed(inputs[0], out), self.filters)
+
+    def gpu(self, stream: Stream, params: Pieces, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
+        samples, table, low_pass = params.placed(inputs[0], out), self.filters.table, self.filters.low_pass
         kernel = Kernel.of(
             "audio/sinc.cu",
             "resample",

@@ -9,7 +9,7 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import float32
+from numba import carray, float32
 
 from feedline_server.graph.declaration import Arg
 from feedline_server.native.compiling import jitable
@@ -152,17 +152,9 @@ def resample(source: Any, channels: int, step: float, filters: Filters, target: 
 
 
 @native
-def resample_run(
-    source: np.ndarray,
-    starts: np.ndarray,
-    counts: np.ndarray,
-    channels: np.ndarray,
-    steps: np.ndarray,
-    filters: Filters,
-    target: np.ndarray,
-    offsets: np.ndarray,
-) -> None:
-    for row in range(len(steps)):
-        if offsets[row] < offsets[row + 1]:
-            signal = source[starts[row] : starts[row] + counts[row]]
-            resample(signal, channels[row], steps[row], filters, target[offsets[row] : offsets[row + 1]])
+def resample_run(samples: np.ndarray, filters: Filters) -> None:
+    for sample in samples:
+        if sample.count:
+            signal = carray(pointer(sample.source, float32), sample.length * sample.channels)
+            target = carray(pointer(sample.target, float32), sample.count)
+            resample(signal, sample.channels, sample.step, filters, target)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +14,9 @@ from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.ops.audio.fourier import Transform, transform_frames
 from feedline_server.ops.audio.signals import mono_lengths
 from feedline_server.ops.common import borders
-from feedline_server.ops.common.axes import require_type
+from feedline_server.ops.common.axes import dense_strides, require_type
 from feedline_server.ops.common.groups import THREADS
+from feedline_server.ops.common.pieces import Pieces
 
 _LONGEST = 1 << 22
 # Two buffers of so many points take 36 KiB of a block's 48 KiB of shared memory.
@@ -22,7 +24,9 @@ _SHARED_POINTS = 2304
 _MOST_FRAMES = 32
 # Blocks whose buffers are too large for shared memory each need scratch memory, so there are only about so many.
 _SCRATCH_BLOCKS = 256
-_SAMPLE = np.dtype([(name, "i8") for name in ("source", "length", "target", "frames", "frame_stride", "bin_stride")])
+
+# The table, the kernel, its grid, and its scratch memory in bytes.
+_Launch = tuple[Pieces, Kernel, tuple[int, int], int]
 
 
 @operator("spectrogram")
@@ -72,18 +76,19 @@ class Spectrogram(KernelOperator):
 
     def plan(self, batch: Batch, source: Extents) -> Plan:
         batch.claim(self._transform.cpu_bytes)
-        return Plan(self._shapes(source.shapes))
+        shapes, time = self._shapes(source.shapes).astype(np.int64), self.layout.index("t")
+        strides = dense_strides(shapes)
+        columns = {"frames": shapes[:, time], "frame_stride": strides[:, time], "bin_stride": strides[:, 1 - time]}
+        return Plan(shapes, Pieces.of_samples(length=source.counts, **columns))
 
-    def cpu(self, params: None, inputs: Sequence[Ragged], out: Ragged) -> None:
+    def cpu(self, params: Pieces, inputs: Sequence[Ragged], out: Ragged) -> None:
         tables = self._transform.turns, self._transform.radices
-        transform_frames(self._samples(inputs[0], out), self._window, *self._framing, self.power == 1, *tables)
+        transform_frames(params.placed(inputs[0], out), self._window, *self._framing, self.power == 1, *tables)
 
-    def plan_for_gpu(
-        self, batch: Batch, params: None, inputs: Sequence[Extents], result: Extents
-    ) -> tuple[tuple[Kernel, tuple[int, int], int], int]:
+    def plan_for_gpu(self, batch: Batch, params: Pieces, inputs: Sequence[Any], result: Extents) -> tuple[_Launch, int]:
         pitch = self._transform.points + 1
         frames, is_shared = min(max(_SHARED_POINTS // pitch, 1), _MOST_FRAMES), pitch <= _SHARED_POINTS
-        jobs = -(-result.shapes[:, self.layout.index("t")] // frames)
+        jobs = -(-params.table["frames"] // frames)
         grid = grid_for(jobs if is_shared else np.minimum(jobs, -(-_SCRATCH_BLOCKS // len(jobs))))
         scratch = 0 if is_shared else grid[0] * grid[1] * 16 * pitch
         kernel = Kernel.of(
@@ -93,22 +98,15 @@ class Spectrogram(KernelOperator):
             FRAMES=frames,
             SHARED=is_shared,
             THREADS=THREADS,
-            Sample=_SAMPLE,
+            Sample=params.table.dtype,
             **borders.KERNEL_NAMES,
         )
-        return (kernel, grid, scratch), scratch
+        return (params, kernel, grid, scratch), scratch
 
-    def gpu(
-        self,
-        stream: Stream,
-        params: tuple[Kernel, tuple[int, int], int],
-        inputs: Sequence[DeviceRagged],
-        out: DeviceRagged,
-    ) -> None:
-        kernel, grid, scratch = params
-        samples, window, turns = map(
-            stream.upload, (self._samples(inputs[0], out), self._window, self._transform.turns)
-        )
+    def gpu(self, stream: Stream, params: _Launch, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
+        pieces, kernel, grid, scratch = params
+        samples = stream.upload(pieces.placed(inputs[0], out))
+        window, turns = stream.upload(self._window), stream.upload(self._transform.turns)
         options = [self.window_length, *self._framing, int(self.power == 1)]
         stream.launch(kernel, grid, THREADS, [samples, window, *options, turns, scratch and stream.allocate(scratch)])
 
@@ -140,9 +138,3 @@ class Spectrogram(KernelOperator):
         )
         extents = {"f": np.full_like(lengths, self._transform.bins), "t": np.floor(spare / self.window_step) + 1}
         return np.stack([extents[name] for name in self.layout], axis=1)
-
-    def _samples(self, source: Ragged | DeviceRagged, out: Ragged | DeviceRagged) -> np.ndarray:
-        time = self.layout.index("t")
-        strides = out.shapes[:, 1], np.ones(len(out), np.int64)
-        columns = source.addresses, source.counts, out.addresses, out.shapes[:, time], strides[time], strides[1 - time]
-        return np.stack(columns, axis=1).view(_SAMPLE)[:, 0]

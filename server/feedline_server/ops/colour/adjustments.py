@@ -44,7 +44,7 @@ class _Adjustment(ColourMatrix):
         argument: PerSample | None = getattr(self, name, None)
         if argument is None or name not in self.node.args:
             return np.full(len(cutter.samples), otherwise, np.float32)
-        return cutter.numbers(argument).astype(np.float32)
+        return cutter.columns(argument, 1)[:, 0].astype(np.float32)
 
 
 class _Twist(_Adjustment):

@@ -1,9 +1,9 @@
-"""For operators that keep a sample's positions, and whose arguments may differ between the frames of a sequence."""
+"""The table of a batch that an operator's CPU loop and its GPU kernel both read."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,10 +19,16 @@ _BYTES_A_PIECE = 1024
 
 @dataclass(frozen=True)
 class Pieces:
-    """What a kernel is to do. A piece is a sample, or a frame if an argument differs by frame. None is empty."""
+    """What a kernel is to do. A piece is a sample, or a frame if an argument differs by frame."""
 
     samples: np.ndarray  # the sample of each piece, in order
     table: np.ndarray  # `source` and `target` count elements from the start of the sample
+
+    @classmethod
+    def of_samples(cls, *fields: Any, **columns: np.ndarray) -> Self:
+        """A piece for each sample, even an empty one. `fields` are those of a subclass."""
+        samples = np.arange(len(next(iter(columns.values()))))
+        return cls(samples, table_of(source=np.zeros_like(samples), target=np.zeros_like(samples), **columns), *fields)
 
     def __getitem__(self, rows: slice) -> Self:
         own = slice(*np.searchsorted(self.samples, [rows.start, rows.stop]))
@@ -45,7 +51,7 @@ def check_arguments(arguments: Sequence[PerSample], source: Spec, width: int = 1
 
 
 class PieceCutter:
-    """Cuts a batch into pieces."""
+    """Cuts a batch into pieces, none of which is empty."""
 
     def __init__(self, batch: Batch, source: Extents, arguments: Sequence[PerSample] = ()) -> None:
         self._frames = Frames(batch, arguments, source.shapes[:, 0] if source.shapes.shape[1] else None)
@@ -58,10 +64,6 @@ class PieceCutter:
     def share(self, amounts: np.ndarray) -> np.ndarray:
         """Each piece's part of an amount that its sample has."""
         return amounts[self.samples] // self._frames.counts[self.samples]
-
-    def numbers(self, argument: PerSample) -> np.ndarray:
-        """float64, one for each piece."""
-        return self.columns(argument, 1)[:, 0]
 
     def columns(self, argument: PerSample, width: int) -> np.ndarray:
         """float64, with a row for each piece. A single number stands for all columns."""

@@ -39,7 +39,7 @@ def _gather(
         extents, starts, lengths = geometry[row, 0], geometry[row, 1], geometry[row, 2]
         steps, target_steps = geometry[row, 3], geometry[row, 4]
         if leaves_source[row] and border != CONSTANT:
-            _gather_folded(target, source, extents, starts, lengths, steps, border, size)
+            _gather_folded(target, source, geometry[row], border, size)
             continue
         if leaves_source[row]:
             copy_box(target, target_steps, fill, fill_steps, extents, size)
@@ -60,17 +60,9 @@ def _gather(
 
 
 @native
-def _gather_folded(
-    target: int,
-    source: int,
-    extents: np.ndarray,
-    starts: np.ndarray,
-    lengths: np.ndarray,
-    steps: np.ndarray,
-    border: int,
-    width: int,
-) -> None:
+def _gather_folded(target: int, source: int, geometry: np.ndarray, border: int, width: int) -> None:
     """Line by line, along the last axis that is not taken whole. The source is dense."""
+    extents, starts, lengths, steps = geometry[0], geometry[1], geometry[2], geometry[3]
     last = len(extents) - 1
     while starts[last] == 0 and extents[last] == lengths[last]:
         width *= extents[last]

@@ -7,13 +7,14 @@ import numpy as np
 from numba import float32, int32, uint64
 
 from feedline_server.data.order.rng import hashed
-from feedline_server.graph.context import Batch, PerSample
+from feedline_server.graph.context import PerSample
 from feedline_server.graph.declaration import Arg, operator
-from feedline_server.graph.ragged import Extents, Ragged
+from feedline_server.graph.ragged import Ragged
 from feedline_server.native.compiling import jit
 from feedline_server.native.floats import move
 from feedline_server.native.primitives import native
-from feedline_server.ops.noise.base import RUN, Noise, placed, through_floats
+from feedline_server.ops.common.pieces import Pieces
+from feedline_server.ops.noise.base import RUN, Noise, through_floats
 
 _ROOT_OF_A_HALF = 0x3F3504F3  # as the bits of a float32
 
@@ -25,13 +26,8 @@ class GaussianNoise(Noise):
     mean: PerSample = Arg("float", "The mean of the noise.", 0.0, per_sample=True)
     stddev: PerSample = Arg("float", "Its standard deviation.", 1.0, per_sample=True, minimum=0)
 
-    kernel_name = "gaussian"
-
-    def columns(self, batch: Batch, source: Extents) -> dict[str, np.ndarray]:
-        return {"mean": self.mean.values(batch), "stddev": self.stddev.values(batch)}
-
-    def cpu(self, params: np.ndarray, inputs: Sequence[Ragged], out: Ragged) -> None:
-        _add_noise(placed(params, inputs[0], out), *through_floats(out.dtype))
+    def cpu(self, params: Pieces, inputs: Sequence[Ragged], out: Ragged) -> None:
+        _add_noise(params.placed(inputs[0], out), *through_floats(out.dtype))
 
 
 @jit(inline="always", error_model="numpy")

@@ -11,7 +11,8 @@ from feedline_server.graph.declaration import Arg, operator
 from feedline_server.graph.ragged import Extents, Ragged
 from feedline_server.native.primitives import copy_bytes, native, pointer
 from feedline_server.ops.common.convert import truncate
-from feedline_server.ops.noise.base import Noise, placed
+from feedline_server.ops.common.pieces import Pieces
+from feedline_server.ops.noise.base import Noise
 
 
 @operator("noise.salt_and_pepper")
@@ -27,8 +28,6 @@ class SaltAndPepper(Noise):
     per_channel: bool = Arg(
         "bool", "Draw for each channel by itself. Channels lie along C or, without a layout, the last axis.", False
     )
-
-    kernel_name = "salt_and_pepper"
 
     def columns(self, batch: Batch, source: Extents) -> dict[str, np.ndarray]:
         dtype, shapes = source.dtype, source.shapes
@@ -57,8 +56,8 @@ class SaltAndPepper(Noise):
     def kernel_types(self, dtype: np.dtype) -> dict[str, np.dtype]:
         return {"Element": _unsigned(dtype)}
 
-    def cpu(self, params: np.ndarray, inputs: Sequence[Ragged], out: Ragged) -> None:
-        _sprinkle(placed(params, inputs[0], out), np.empty(0, _unsigned(out.dtype)))
+    def cpu(self, params: Pieces, inputs: Sequence[Ragged], out: Ragged) -> None:
+        _sprinkle(params.placed(inputs[0], out), np.empty(0, _unsigned(out.dtype)))
 
 
 def _unsigned(dtype: np.dtype) -> np.dtype:

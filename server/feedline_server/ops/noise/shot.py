@@ -8,12 +8,13 @@ import numpy as np
 from numba import uint64
 
 from feedline_server.data.order.rng import hashed
-from feedline_server.graph.context import Batch, PerSample
+from feedline_server.graph.context import PerSample
 from feedline_server.graph.declaration import Arg, operator
-from feedline_server.graph.ragged import Extents, Ragged
+from feedline_server.graph.ragged import Ragged
 from feedline_server.native.floats import move
 from feedline_server.native.primitives import copy_bytes, inner, native
-from feedline_server.ops.noise.base import RUN, Noise, placed, through_floats
+from feedline_server.ops.common.pieces import Pieces
+from feedline_server.ops.noise.base import RUN, Noise, through_floats
 
 # The rejection method holds from this rate on.
 _LARGE_RATE = 10
@@ -34,13 +35,8 @@ class ShotNoise(Noise):
         "float", "What one photon adds. Larger is noisier, and 0 changes nothing.", 20.0, per_sample=True
     )
 
-    kernel_name = "shot"
-
-    def columns(self, batch: Batch, source: Extents) -> dict[str, np.ndarray]:
-        return {"factor": self.factor.values(batch)}
-
-    def cpu(self, params: np.ndarray, inputs: Sequence[Ragged], out: Ragged) -> None:
-        _count_photons(placed(params, inputs[0], out), *through_floats(out.dtype))
+    def cpu(self, params: Pieces, inputs: Sequence[Ragged], out: Ragged) -> None:
+        _count_photons(params.placed(inputs[0], out), *through_floats(out.dtype))
 
 
 @inner

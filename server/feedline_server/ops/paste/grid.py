@@ -10,10 +10,11 @@ import numpy as np
 
 from feedline_server.graph.context import Batch, PerSample
 from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
-from feedline_server.graph.kernel import Kernel, Stream, table_of
+from feedline_server.graph.kernel import Kernel, Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.native.primitives import copy_bytes, native
 from feedline_server.ops.common.groups import THREADS, by_groups, group_width
+from feedline_server.ops.common.pieces import Pieces
 from feedline_server.ops.paste.planes import as_planes, clear_bytes, height_axis
 
 # In tiles. It puts a pixel that lies on an edge beyond that edge, however the arguments were rounded.
@@ -45,23 +46,16 @@ class GridMask(KernelOperator):
         # For each axis of the grid: the phase of the first pixel, and its steps along a row and down a column.
         tiles = np.array([[-self.shift_x.values(batch), cos, -sin], [-self.shift_y.values(batch), sin, cos]]) / tile
         tiles[:, 0] += _NUDGE
-        phases = (np.fmod(tiles, 1) * 2.0**62).astype(np.int64) << 2
+        phases = (np.fmod(tiles.transpose(2, 0, 1), 1) * 2.0**62).astype(np.int64) << 2
         limits = np.rint(self.ratio.values(batch).clip(0, 1) * 2.0**32).astype(np.int64)
         planes = as_planes(shapes, _axis(source.layout, shapes.shape[1]))
-        return Plan(shapes, np.ascontiguousarray(np.column_stack([planes, phases.reshape(6, -1).T, limits])))
+        return Plan(shapes, Pieces.of_samples(count=source.counts, extents=planes, phases=phases, limit=limits))
 
-    def cpu(self, params: np.ndarray, inputs: Sequence[Ragged], out: Ragged) -> None:
-        _mask(out.addresses, inputs[0].addresses, params, out.dtype.itemsize)
+    def cpu(self, params: Pieces, inputs: Sequence[Ragged], out: Ragged) -> None:
+        _mask(params.placed(inputs[0], out), out.dtype.itemsize)
 
-    def gpu(self, stream: Stream, params: np.ndarray, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
-        samples = table_of(
-            source=inputs[0].addresses,
-            target=out.addresses,
-            count=out.counts,
-            extents=params[:, :4],
-            phases=params[:, 4:10].reshape(-1, 2, 3),
-            limit=params[:, 10],
-        )
+    def gpu(self, stream: Stream, params: Pieces, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
+        samples = params.placed(inputs[0], out)
         element = np.dtype(f"u{out.dtype.itemsize}")
         kernel = Kernel.of("paste/grid.cu", "grid_mask", Sample=samples.dtype, T=element)
         stream.launch(*by_groups(kernel, group_width([element]), out.counts), THREADS, [stream.upload(samples)])
@@ -72,15 +66,16 @@ def _axis(layout: str, ndim: int) -> int:
 
 
 @native
-def _mask(targets: np.ndarray, sources: np.ndarray, params: np.ndarray, size: int) -> None:
-    for row in range(len(params)):
-        own, target, source = params[row], targets[row], sources[row]
-        height, width, pixel, limit, half = own[1], own[2], own[3] * size, np.uint64(own[10]), np.uint64(32)
+def _mask(samples: np.ndarray, size: int) -> None:
+    for sample in samples:
+        target, source, (planes, height, width, depth) = sample.target, sample.source, sample.extents
+        pixel, limit, half = depth * size, np.uint64(sample.limit), np.uint64(32)
         # Unsigned, since only then may they wrap round.
-        across_step, down_step = np.uint64(own[5]), np.uint64(own[8])
-        for line in range(own[0] * height if width * pixel else 0):
+        phases = sample.phases.view(np.uint64)
+        across_step, down_step = phases[0, 1], phases[1, 1]
+        for line in range(planes * height if width * pixel else 0):
             y = np.uint64(line % height)
-            across, down = np.uint64(own[4]) + y * np.uint64(own[6]), np.uint64(own[7]) + y * np.uint64(own[9])
+            across, down = phases[0, 0] + y * phases[0, 2], phases[1, 0] + y * phases[1, 2]
             copy_bytes(target, source, width * pixel)
             x = 0
             while x < width:

@@ -43,8 +43,8 @@ def find_blobs(batch: Batch, mask: Ragged, wanted: np.ndarray, backgrounds: np.n
     batch.claim(8 * int(lines.sum()) + int(runs.sum()) * (128 + 48 * ndim))
     table, firsts = np.empty((runs.sum(), 1 + 2 * ndim), np.int64), runs.cumsum() - runs
     found = np.empty(rows, np.int64)
-    parts = samples, mask.shapes, runs, firsts, found
-    batch.in_parallel(lambda part: _find(element, table, *(item[part] for item in parts)), nbytes)
+    samples = np.column_stack([samples, runs, firsts])
+    batch.in_parallel(lambda part: _find(element, table, samples[part], mask.shapes[part], found[part]), nbytes)
     table = table[np.arange(found.sum()) + np.repeat(firsts - (found.cumsum() - found), found)]
     return Blobs(np.repeat(np.arange(rows), found), table[:, 0], table[:, 1 : 1 + ndim], table[:, 1 + ndim :])
 
@@ -73,19 +73,11 @@ def _count_runs(element: np.ndarray, samples: np.ndarray, runs: np.ndarray) -> N
 
 
 @native
-def _find(
-    element: np.ndarray,
-    table: np.ndarray,
-    samples: np.ndarray,
-    shapes: np.ndarray,
-    most_runs: np.ndarray,
-    firsts: np.ndarray,
-    found: np.ndarray,
-) -> None:
+def _find(element: np.ndarray, table: np.ndarray, samples: np.ndarray, shapes: np.ndarray, found: np.ndarray) -> None:
     """Write each object's label, starts and ends to `table`, from its sample's first row there."""
     for row in range(len(samples)):
-        address, lines, length, background, along = samples[row]
-        runs, edges = np.empty((most_runs[row], 4), np.int64), np.empty(lines + 1, np.int64)
+        address, lines, length, background, along, most_runs, first = samples[row]
+        runs, edges = np.empty((most_runs, 4), np.int64), np.empty(lines + 1, np.int64)
         edges[0] = count = 0
         for line in range(lines):
             values = pointer(address + line * length * element.itemsize, element)
@@ -106,7 +98,7 @@ def _find(
                     if line // step % shapes[row, axis]:
                         _join(runs, edges[line - step], edges[line - step + 1], edges[line], count)
                     step *= shapes[row, axis]
-        found[row] = _measure(runs, edges, shapes[row], along, table[firsts[row] :])
+        found[row] = _measure(runs, edges, shapes[row], along, table[first:])
 
 
 @inner

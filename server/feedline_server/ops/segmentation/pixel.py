@@ -5,6 +5,7 @@ import numpy as np
 from feedline_server.data.order import rng
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
+from feedline_server.graph.kernel import table_of
 from feedline_server.graph.ragged import Ragged, Spec
 from feedline_server.native.primitives import native, pointer
 from feedline_server.ops.common.axes import INTEGERS, dense_strides, require_type, shown
@@ -39,40 +40,34 @@ class RandomMaskPixel(RandomOperator, HostOperator):
         fractions = rng.uniform(self.sample_keys(batch), 1)
         places = (fractions * mask.counts).astype(np.int64)
         if "value" in self.node.args:
-            bounds = np.nextafter(value := self.value.values(batch), -np.inf), value
+            high = self.value.values(batch)
+            low = np.nextafter(high, -np.inf)
         else:
-            bounds = self.threshold.values(batch), np.full(len(batch), np.inf)
+            low, high = self.threshold.values(batch), np.full(len(batch), np.inf)
         counts = mask.counts * (self.foreground.values(batch) != 0)
         element = np.empty(0, np.uint8 if mask.dtype == bool else mask.dtype)
-        parts = mask.addresses, counts, np.stack(bounds, axis=1), fractions, places
-        batch.in_parallel(lambda rows: _find(element, *(part[rows] for part in parts)), counts)
+        samples = table_of(source=mask.addresses, count=counts, low=low, high=high, fraction=fractions)
+        batch.in_parallel(lambda rows: _find(element, samples[rows], places[rows]), counts)
         return Ragged.from_dense(places[:, None] // dense_strides(mask.shapes) % mask.shapes)
 
 
 @native
-def _find(
-    element: np.ndarray,
-    addresses: np.ndarray,
-    counts: np.ndarray,
-    bounds: np.ndarray,
-    fractions: np.ndarray,
-    places: np.ndarray,
-) -> None:
-    """The foreground is above the first bound and up to the second. A sample without any keeps its place."""
-    for row in range(len(addresses)):
-        low, high, count = bounds[row, 0], bounds[row, 1], counts[row]
+def _find(element: np.ndarray, samples: np.ndarray, places: np.ndarray) -> None:
+    """The foreground is above `low` and up to `high`. A sample without any keeps its place."""
+    for row, sample in enumerate(samples):
+        low, high, count = sample.low, sample.high, sample.count
         totals, total = np.empty(-(-count // _BLOCK), np.int64), 0
         for block in range(len(totals)):
-            values = pointer(addresses[row] + block * _BLOCK * element.itemsize, element)
+            values = pointer(sample.source + block * _BLOCK * element.itemsize, element)
             for place in range(min(_BLOCK, count - block * _BLOCK)):
                 total += (values[place] > low) & (values[place] <= high)
             totals[block] = total
         if total == 0:
             continue
-        wanted, block = int(fractions[row] * total), 0
+        wanted, block = int(sample.fraction * total), 0
         while totals[block] <= wanted:
             block += 1
-        values, seen = pointer(addresses[row], element), totals[block - 1] if block else 0
+        values, seen = pointer(sample.source, element), totals[block - 1] if block else 0
         for place in range(block * _BLOCK, count):
             seen += (values[place] > low) & (values[place] <= high)
             if seen > wanted:
