@@ -12,7 +12,7 @@ from feedline_server.graph.declaration import Arg, Input, Operator, Output, View
 from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.constant import Const
-from feedline_server.ops.elementwise.arithmetic import Apply
+from feedline_server.ops.elementwise.arithmetic import apply
 
 
 def _require_scalar(spec: Spec, what: str) -> None:
@@ -87,7 +87,7 @@ class Not(CompositeOperator):
         return replace(source, dtype=np.dtype(bool))
 
     def lower(self, parts: Lowering, source: str) -> None:
-        parts.add(Apply, source, parts.add(Const, numbers=np.zeros((), np.int32)), function="eq")
+        apply(parts, "eq", source, parts.add(Const, numbers=np.zeros((), np.int32)))
 
 
 @operator("conditional.operand", syntax="a and b, a or b")

@@ -10,7 +10,7 @@ from feedline_server.graph.ragged import Ragged, Spec
 from feedline_server.ops.common.axes import INTEGERS, layout_with, one_letter, require_type
 from feedline_server.ops.common.convert import truncate
 from feedline_server.ops.constant import Const
-from feedline_server.ops.elementwise.arithmetic import Apply
+from feedline_server.ops.elementwise.arithmetic import apply
 from feedline_server.ops.views import Copy, Reshape
 
 
@@ -51,11 +51,11 @@ class OneHot(CompositeOperator):
         labels = parts.add(_RequireClasses, labels, count=self.num_classes) if self.strict else labels
         labels = parts.add(Reshape, labels, src_dims=[*range(axis), -1, *range(axis, source.ndim)], layout="")
         if source.dtype.kind == "f":
-            labels = parts.add(Apply, labels, function="trunc")
+            labels = apply(parts, "trunc", labels)
         shape = [self.num_classes, *[1] * (source.ndim - axis)]
         classes = parts.add(Const, numbers=np.arange(self.num_classes, dtype=np.int32), shape=shape)
         values = [parts.add(Const, numbers=truncate(value, self.dtype)) for value in (self.on_value, self.off_value)]
-        parts.add(Apply, parts.add(Apply, labels, classes, function="eq"), *values, function="select")
+        apply(parts, "select", apply(parts, "eq", labels, classes), *values)
 
     def _placed(self, source: Spec) -> tuple[Spec, int]:
         if self.axis is None and all(extent == 1 for extent in source.shape):

@@ -9,8 +9,7 @@ from feedline_server.graph.declaration import Arg, Input, Output, operator
 from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Spec
 from feedline_server.ops.common.axes import require_type
-from feedline_server.ops.constant import Const
-from feedline_server.ops.elementwise.arithmetic import Apply
+from feedline_server.ops.elementwise.arithmetic import apply
 from feedline_server.ops.reductions.base import Reduce
 from feedline_server.ops.reductions.folding import MAX
 
@@ -40,19 +39,12 @@ class ToDecibels(CompositeOperator):
         return source
 
     def lower(self, parts: Lowering, source: str) -> None:
-        def number(value: float) -> str:
-            return parts.add(Const, numbers=np.array(value, np.float32))
-
-        def apply(function: str, *operands: str) -> str:
-            return parts.add(Apply, *operands, function=function)
-
-        if self.reference:
-            reference = number(self.reference)
-        else:
+        reference: str | float = self.reference
+        if not reference:
             axes = list(range(parts.specs[source].ndim))
             peak = parts.add(Reduce, source, kind=MAX, axes=axes, keep_dims=False, dtype=np.dtype(np.float32))
-            reference = apply("select", apply("eq", peak, number(0)), number(1), peak)
+            reference = apply(parts, "select", apply(parts, "eq", peak, 0), 1, peak)
         least = 10.0 ** min(max(self.cutoff_db / self.multiplier, _LEAST_EXPONENT), _GREATEST_EXPONENT)
-        ratio = apply("max", apply("fdiv", source, reference), number(least))
+        ratio = apply(parts, "max", apply(parts, "fdiv", source, reference), least)
         # The C library's log2 is faster than its log10.
-        apply("mul", apply("log2", ratio), number(self.multiplier * math.log10(2)))
+        apply(parts, "mul", apply(parts, "log2", ratio), self.multiplier * math.log10(2))

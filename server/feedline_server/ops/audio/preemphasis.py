@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from feedline_server.graph.context import Batch, PerSample
-from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
+from feedline_server.graph.declaration import Arg, Input, Output, Plan, operator
 from feedline_server.graph.kernel import Kernel, Stream, table_of
 from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.native.primitives import native, pointer
 from feedline_server.ops.cast import as_type
 from feedline_server.ops.common.groups import THREADS, by_groups, group_width
+from feedline_server.ops.common.owned import OwnedKernel
 
 # The place of the value that stands before the first, or -1 for a zero.
 _BEFORE = {"zero": -1, "clamp": 0, "reflect": 1}
@@ -34,24 +35,15 @@ class PreemphasisFilter(CompositeOperator):
 
     def lower(self, parts: Lowering, source: str) -> None:
         signal = as_type(parts, source, "float64" if parts.specs[source].dtype == np.float64 else "float32")
-        options = {"coefficient": self.preemph_coeff, "before": _BEFORE[self.border]}
-        as_type(parts, parts.add(_Difference, signal, *self.node.reads[1:], **options), self.dtype)
+        as_type(parts, parts.add(_Difference, signal, owner=self, before=_BEFORE[self.border]), self.dtype)
 
 
-class _Difference(KernelOperator):
-    """A second input is the node behind `coefficient`."""
-
-    coefficient: PerSample
+class _Difference(OwnedKernel):
+    owner: PreemphasisFilter
     before: int
 
-    def host_reads(self) -> list[str]:
-        return self.node.inputs[1:]
-
-    def infer(self, *inputs: Spec) -> Spec:
-        return inputs[0]
-
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        return Plan(inputs[0].shapes, self.coefficient.values(batch).astype(inputs[0].dtype))
+    def plan(self, batch: Batch, source: Extents) -> Plan:
+        return Plan(source.shapes, self.owner.preemph_coeff.values(batch).astype(source.dtype))
 
     def cpu(self, params: np.ndarray, inputs: Sequence[Ragged], out: Ragged) -> None:
         _subtract_previous(inputs[0].addresses, out.addresses, out.counts, params, self.before)

@@ -1,13 +1,12 @@
 """audio_resample"""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
-from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
+from feedline_server.graph.declaration import Arg, Input, Output, Plan, operator
 from feedline_server.graph.kernel import Kernel, Stream, grid_for
 from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec, refuse_oversize
@@ -15,9 +14,9 @@ from feedline_server.ops.audio import sinc
 from feedline_server.ops.cast import as_type
 from feedline_server.ops.common.axes import require_type
 from feedline_server.ops.common.groups import THREADS
+from feedline_server.ops.common.owned import OwnedKernel
 from feedline_server.ops.common.pieces import Pieces
-from feedline_server.ops.constant import Const
-from feedline_server.ops.elementwise.arithmetic import Apply
+from feedline_server.ops.elementwise.arithmetic import apply
 
 _TYPES = ["float32", "int8", "uint8", "int16", "uint16", "int32", "uint32"]
 # Enough that loading the filter's table is a small part of a block's work.
@@ -63,20 +62,17 @@ class AudioResample(CompositeOperator):
         return Spec.from_extents(dtype, self.geometry(None, source.extents())[0], source.layout)
 
     def lower(self, parts: Lowering, source: str) -> None:
-        def apply(function: str, value: str, number: float) -> str:
-            return parts.add(Apply, value, parts.add(Const, numbers=np.array(number, np.float32)), function=function)
-
         before, after = (parts.specs[name].dtype for name in (source, self.node.outputs[0]))
         (low, high), (new_low, new_high) = _range_of(before), _range_of(after)
         gain = (new_high - new_low) / (high - low)
         signal = as_type(parts, source, "float32")
         # The shift comes first, where it is exact.
         if shift := new_low * (high - low) / (new_high - new_low) - low:
-            signal = apply("add", signal, shift)
+            signal = apply(parts, "add", signal, shift)
         if gain != 1:
-            signal = apply("mul", signal, gain)
+            signal = apply(parts, "mul", signal, gain)
         filters = sinc.filters_for(self.quality, self.antialias, silence=(new_low + new_high) / 2)
-        as_type(parts, parts.add(_Resample, signal, *self.node.reads[1:], owner=self, filters=filters), after)
+        as_type(parts, parts.add(_Resample, signal, owner=self, filters=filters), after)
 
     def geometry(self, batch: Batch | None, source: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The results' shapes, and the distance between their values in the input."""
@@ -100,25 +96,16 @@ def _range_of(dtype: np.dtype) -> tuple[float, float]:
     return 0 if dtype.kind == "u" else -high, high
 
 
-class _Resample(KernelOperator):
-    """The inputs after the first are those that the owner reads for its rates."""
-
+class _Resample(OwnedKernel):
     owner: AudioResample
     filters: sinc.Filters
 
-    def host_reads(self) -> list[str]:
-        return self.node.inputs[1:]
-
-    def infer(self, *inputs: Spec) -> Spec:
-        return replace(self.owner.infer(inputs[0]), dtype=inputs[0].dtype)
-
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        source = inputs[0].shapes
-        shapes, steps = self.owner.geometry(batch, source)
-        refuse_oversize(shapes, inputs[0].dtype)
+    def plan(self, batch: Batch, source: Extents) -> Plan:
+        shapes, steps = self.owner.geometry(batch, source.shapes)
+        refuse_oversize(shapes, source.dtype)
         pieces = Pieces.of_samples(
-            length=source[:, 0],
-            channels=source[:, 1:].prod(axis=1),
+            length=source.shapes[:, 0],
+            channels=source.shapes[:, 1:].prod(axis=1),
             step=np.minimum(steps, sinc.LONGEST_STEP),
             is_filtered=(steps > 1) & self.filters.antialias,
             silence=np.full(len(steps), self.filters.silence),

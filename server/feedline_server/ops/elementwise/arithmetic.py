@@ -3,6 +3,8 @@
 import numpy as np
 
 from feedline_server.graph.declaration import Input, Output, operator
+from feedline_server.graph.lowering import Lowering
+from feedline_server.ops.constant import Const
 from feedline_server.ops.elementwise.base import Elementwise
 from feedline_server.ops.elementwise.expression import Term
 from feedline_server.ops.elementwise.functions import FUNCTIONS
@@ -14,6 +16,12 @@ class Apply(Elementwise):
 
     def term(self, operands: tuple[int, ...], dtypes: list[np.dtype]) -> Term:
         return Term(self.function, operands, *FUNCTIONS[self.function].types(dtypes))
+
+
+def apply(parts: Lowering, function: str, *operands: str | float) -> str:
+    """Append a function of values and numbers. A number becomes a constant of float32."""
+    values = [one if isinstance(one, str) else parts.add(Const, numbers=np.array(one, np.float32)) for one in operands]
+    return parts.add(Apply, *values, function=function)
 
 
 for _name, _function in FUNCTIONS.items():

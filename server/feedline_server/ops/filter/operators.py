@@ -8,12 +8,13 @@ import numpy as np
 from feedline._core.schema import refuse_unknown
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, SampleError, refuse_rows
-from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
+from feedline_server.graph.declaration import Arg, Input, Output, Plan, operator
 from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.cast import as_type
 from feedline_server.ops.common.axes import require_type, shown, with_rank
 from feedline_server.ops.common.borders import BORDERS, CONSTANT
+from feedline_server.ops.common.owned import OwnedKernel
 from feedline_server.ops.filter.on_cpu import filter_on_cpu
 from feedline_server.ops.filter.on_gpu import filter_on_gpu
 from feedline_server.ops.filter.parts import TYPES, Parts
@@ -104,7 +105,7 @@ class Filter(CompositeOperator):
     def lower(self, parts: Lowering, *inputs: str) -> None:
         fill = [as_type(parts, value, parts.specs[inputs[0]].dtype) for value in inputs[2:]]
         used = fill if BORDERS[self.border.lower()] == CONSTANT else []
-        parts.add(_Correlate, *inputs[:2], *used, owner=self, anchor=self.node.args.get("anchor"))
+        parts.add(_Correlate, *inputs[:2], *used, owner=self)
 
     def result_shapes(self, shapes: np.ndarray, extents: np.ndarray, axes: _Axes) -> np.ndarray:
         refuse_rows(extents == 0, lambda row: f"the filter is empty: its shape is {shown(extents[row])}.")
@@ -125,7 +126,7 @@ class ExperimentalFilter(Filter):
     """Another name for `filter`."""
 
 
-class _Correlate(KernelOperator):
+class _Correlate(OwnedKernel):
     owner: Filter
 
     follows_shapes = True

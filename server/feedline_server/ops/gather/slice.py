@@ -13,6 +13,7 @@ from feedline_server.ops.cast import as_type
 from feedline_server.ops.common.axes import chosen_axes, shown
 from feedline_server.ops.common.borders import BORDERS, CONSTANT
 from feedline_server.ops.common.convert import round_half_away, truncate
+from feedline_server.ops.common.owned import OwnedKernel
 from feedline_server.ops.gather.base import Gather
 from feedline_server.ops.gather.window import Window, channel_axis
 
@@ -78,7 +79,7 @@ class Slice(CompositeOperator):
         # A fill value is in the result's type.
         padded = BORDERS.get(self.out_of_bounds_policy) == CONSTANT
         source = as_type(parts, inputs[0], dtype) if padded else inputs[0]
-        as_type(parts, parts.add(_Cut, source, *self.node.reads[1:], owner=self), dtype)
+        as_type(parts, parts.add(_Cut, source, owner=self), dtype)
 
     def _bind_inputs(self, anchor: Spec, shape: Spec) -> None:
         given = ("start", "anchor", anchor, self.normalized_anchor), ("shape", "shape", shape, self.normalized_shape)
@@ -143,19 +144,11 @@ class Slice(CompositeOperator):
         return round_half_away(start), extent
 
 
-class _Cut(Gather):
-    """The inputs after the first are those that the owner reads to place its box."""
-
+class _Cut(OwnedKernel, Gather):
     owner: Slice
 
-    def host_reads(self) -> list[str]:
-        return self.node.inputs[1:]
-
-    def infer(self, source: Spec, *others: Spec) -> Spec:
-        return Spec.from_extents(source.dtype, self.owner.box(None, source.extents(), source.layout)[1], source.layout)
-
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        source, owner = inputs[0], self.owner
+    def plan(self, batch: Batch, source: Extents) -> Plan:
+        owner = self.owner
         starts, extents = owner.box(batch, source.shapes.astype(np.float64), source.layout)
         border = BORDERS.get(owner.out_of_bounds_policy)
         window = Window.cut(source.shapes, starts, extents)

@@ -6,12 +6,12 @@ import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, as_single, refuse_rows
-from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
-from feedline_server.graph.document import Node
+from feedline_server.graph.declaration import Arg, Input, Output, Plan, operator
 from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Extents, Spec, refuse_oversize
 from feedline_server.ops.cast import as_type
 from feedline_server.ops.common.axes import shown
+from feedline_server.ops.common.owned import OwnedKernel
 from feedline_server.ops.paste.collage import Collage, collage_on_cpu, collage_on_gpu
 from feedline_server.ops.paste.planes import as_planes, height_axis, image_layout
 
@@ -71,11 +71,8 @@ class MultiPaste(CompositeOperator):
         return Spec.from_extents(first.dtype if self.dtype is None else self.dtype, shapes, layout)
 
     def lower(self, parts: Lowering, *inputs: str) -> None:
-        result, dtype = parts.specs[self.node.outputs[0]], parts.specs[inputs[0]].dtype
-        cls = _PasteRows if self.in_ids.given else _PasteRegions
-        refs = {name: self.node.args[name] for name in self.node.refs}
-        laid = parts.add(cls, *inputs, owner=self, spec=Spec(dtype, result.shape, result.layout), **refs)
-        as_type(parts, laid, result.dtype)
+        laid = parts.add(_PasteRows if self.in_ids.given else _PasteRegions, *inputs, owner=self)
+        as_type(parts, laid, parts.specs[self.node.outputs[0]].dtype)
 
     def arrange(self, batch: Batch, inputs: Sequence[Extents]) -> Plan:
         own = inputs[0].shapes
@@ -170,22 +167,12 @@ def _require_inside(start: np.ndarray, size: np.ndarray, whole: np.ndarray, what
     refuse_rows(outside, explain)
 
 
-class _PasteRegions(KernelOperator):
-    """It has the owner's per-sample arguments too, so that the graph shows what it reads."""
-
+class _PasteRegions(OwnedKernel):
     owner: MultiPaste
-    spec: Spec
 
     follows_shapes = True
     cpu = staticmethod(collage_on_cpu)
     gpu = staticmethod(collage_on_gpu)
-
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
-        vars(self).update({name: getattr(self.owner, name) for name in node.refs})
-
-    def infer(self, *inputs: Spec) -> Spec:
-        return self.spec
 
     def plan(self, batch: Batch, *inputs: Extents) -> Plan:
         return self.owner.arrange(batch, inputs)

@@ -12,7 +12,7 @@ from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.cast import as_type
 from feedline_server.ops.common.axes import shown, with_rank
 from feedline_server.ops.constant import Const
-from feedline_server.ops.elementwise.arithmetic import Apply
+from feedline_server.ops.elementwise.arithmetic import apply
 from feedline_server.ops.reductions.base import BatchSum, Reduce, reduced_axes
 from feedline_server.ops.reductions.folding import SQUARES, SUM
 
@@ -60,15 +60,10 @@ class Normalize(CompositeOperator):
         return replace(source, dtype=self.dtype)
 
     def lower(self, parts: Lowering, source: str) -> None:
-        def number(value: float) -> str:
-            return parts.add(Const, numbers=np.array(value, np.float32))
-
-        def apply(function: str, *operands: str) -> str:
-            return parts.add(Apply, *operands, function=function)
-
         def given(argument: PerSample) -> str | None:
             if argument.ref is None:
-                return None if argument.constant is None else number(argument.constant)
+                number = argument.constant
+                return None if number is None else parts.add(Const, numbers=np.array(number, np.float32))
             value = as_type(parts, argument.ref, "float32")
             return parts.add(_Statistic, value, source, argument=argument.name, axes=axes)
 
@@ -87,16 +82,16 @@ class Normalize(CompositeOperator):
         if stddev and not self.epsilon:
             spread = stddev
         else:
-            variance = apply("mul", stddev, stddev) if stddev else None
+            variance = apply(parts, "mul", stddev, stddev) if stddev else None
             variance = variance or measured(source, mean, kind=SQUARES, centred=True, ddof=self.ddof, zero_up_to=0)
-            spread = apply("sqrt", apply("add", variance, number(self.epsilon)))
-        gain = apply("fdiv", number(self.scale), spread)
+            spread = apply(parts, "sqrt", apply(parts, "add", variance, self.epsilon))
+        gain = apply(parts, "fdiv", self.scale, spread)
         if self.stddev.constant is None:
-            gain = apply("select", apply("eq", spread, number(0)), number(0), gain)
+            gain = apply(parts, "select", apply(parts, "eq", spread, 0), 0, gain)
         # A view ends an expression, so the gain is worked out once and not for every element.
         gain = parts.add(_Statistic, gain, source, argument="stddev", axes=None)
-        scaled = apply("mul", apply("sub", as_type(parts, source, "float32"), mean), gain)
-        as_type(parts, apply("add", scaled, number(self.shift)) if self.shift else scaled, self.dtype)
+        scaled = apply(parts, "mul", apply(parts, "sub", as_type(parts, source, "float32"), mean), gain)
+        as_type(parts, apply(parts, "add", scaled, self.shift) if self.shift else scaled, self.dtype)
 
     def _axes(self, source: Spec) -> list[int] | None:
         """None if the shape of a given tensor decides."""
