@@ -1,4 +1,4 @@
-"""The table of a batch that an operator's CPU loop and its GPU kernel both read."""
+"""An operator's params for a batch, in forms that can be cut into runs of samples."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +15,14 @@ from feedline_server.ops.common.frames import Frames, require_sequences, shape_o
 
 # Its row of a table, and the arrays that lead to it.
 _BYTES_A_PIECE = 1024
+
+
+@dataclass(frozen=True)
+class RowParams:
+    """Params in which every array has a row for each sample."""
+
+    def __getitem__(self, rows: slice) -> Self:
+        return replace(self, **{name: part[rows] for name, part in vars(self).items() if isinstance(part, np.ndarray)})
 
 
 @dataclass(frozen=True)

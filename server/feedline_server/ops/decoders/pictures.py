@@ -1,11 +1,12 @@
 """What a decoder knows of a batch of files before it decodes them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline_server.graph.ragged import Spec
+from feedline_server.ops.common.pieces import RowParams
 from feedline_server.ops.decoders import codecs
 from feedline_server.ops.decoders.formats.source import OWN_CHANNELS
 
@@ -13,16 +14,11 @@ PLAIN_PNG = 5  # its column of `headers`
 
 
 @dataclass(frozen=True)
-class Pictures:
-    """Each array has a row for each sample."""
-
+class Pictures(RowParams):
     output_type: str
     jpegs: np.ndarray  # of JPEG
     headers: np.ndarray  # a column for each field of codecs.Header
     corners: np.ndarray  # the top and left of the window to keep, in the upright picture
-
-    def __getitem__(self, rows: slice) -> "Pictures":
-        return replace(self, jpegs=self.jpegs[rows], headers=self.headers[rows], corners=self.corners[rows])
 
     def header(self, row: int) -> codecs.Header:
         return codecs.Header(*self.headers[row].tolist())

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from feedline_server.ops.common.pieces import RowParams
 from feedline_server.ops.elementwise.functions import FUNCTIONS, Rule
 
 # The function of a term that converts as `cast` does, which each device spells in its own way.
@@ -50,15 +51,12 @@ class Expression:
 
 
 @dataclass(frozen=True)
-class Broadcast:
+class Broadcast(RowParams):
     """An expression, planned for a batch. Neighbouring axes that every operand treats alike have been merged."""
 
     expression: Expression
     extents: np.ndarray  # sample, axis
     strides: np.ndarray  # sample, operand, axis; in elements
-
-    def __getitem__(self, rows: slice) -> "Broadcast":
-        return Broadcast(self.expression, self.extents[rows], self.strides[rows])
 
 
 def type_name(dtype: np.dtype) -> str:

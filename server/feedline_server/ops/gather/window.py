@@ -1,17 +1,17 @@
 """Where each element of a result comes from."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline_server.ops.common.axes import dense_strides, with_rank
 from feedline_server.ops.common.borders import CONSTANT
+from feedline_server.ops.common.pieces import RowParams
 
 
 @dataclass(frozen=True)
-class Window:
+class Window(RowParams):
     """Along each axis, position p of the result is position `starts + p` of a line through the source.
 
     The arrays are int64, with a row for each sample and a column for each of at least one axis. Offsets and strides
@@ -41,10 +41,6 @@ class Window:
         if not source.shape[1]:
             return whole
         return replace(whole, starts=starts.astype(np.int64), extents=extents.astype(np.int64))
-
-    def __getitem__(self, rows: slice) -> "Window":
-        parts: dict[str, Any] = {name: part[rows] for name, part in vars(self).items() if isinstance(part, np.ndarray)}
-        return replace(self, **parts)
 
     @property
     def leaves_source(self) -> np.ndarray:

@@ -10,6 +10,7 @@ from feedline_server.graph.ragged import DeviceRagged, Ragged, Stored
 from feedline_server.native.primitives import native
 from feedline_server.native.strided_copy import copy_items
 from feedline_server.ops.common.groups import THREADS, by_groups
+from feedline_server.ops.common.pieces import RowParams
 from feedline_server.ops.paste.planes import clear_bytes
 
 # All but `top` and `height` count elements. The first three are in the source, and the rest on the canvas.
@@ -17,15 +18,12 @@ FIELDS = ("start", "plane_step", "row_step", "top", "left", "height", "width")
 
 
 @dataclass(frozen=True)
-class Collage:
+class Collage(RowParams):
     """Samples with fewer pieces than others have empty ones at the end."""
 
     canvases: np.ndarray  # for each sample: planes, height, and elements in a row
     pieces: np.ndarray  # sample, piece, one of FIELDS
     rows: np.ndarray | None  # of the one input, for each piece; or else piece N is from the own row of input N
-
-    def __getitem__(self, rows: slice) -> "Collage":
-        return Collage(self.canvases[rows], self.pieces[rows], None if self.rows is None else self.rows[rows])
 
     def addressed(self, inputs: Sequence[Stored]) -> np.ndarray:
         """`pieces`, with addresses as their starts."""

@@ -71,11 +71,11 @@ def _mask(samples: np.ndarray, size: int) -> None:
         target, source, (planes, height, width, depth) = sample.target, sample.source, sample.extents
         pixel, limit, half = depth * size, np.uint64(sample.limit), np.uint64(32)
         # Unsigned, since only then may they wrap round.
-        phases = sample.phases.view(np.uint64)
-        across_step, down_step = phases[0, 1], phases[1, 1]
+        across_step, down_step = np.uint64(sample.phases[0, 1]), np.uint64(sample.phases[1, 1])
         for line in range(planes * height if width * pixel else 0):
             y = np.uint64(line % height)
-            across, down = phases[0, 0] + y * phases[0, 2], phases[1, 0] + y * phases[1, 2]
+            across = np.uint64(sample.phases[0, 0]) + y * np.uint64(sample.phases[0, 2])
+            down = np.uint64(sample.phases[1, 0]) + y * np.uint64(sample.phases[1, 2])
             copy_bytes(target, source, width * pixel)
             x = 0
             while x < width:

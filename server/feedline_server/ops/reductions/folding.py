@@ -1,15 +1,17 @@
 """A reduction, planned for a batch."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+
+from feedline_server.ops.common.pieces import RowParams
 
 SUM, SQUARES, MIN, MAX = range(4)
 
 
 @dataclass(frozen=True)
-class Folding:
+class Folding(RowParams):
     """Each sample is seen with the axes: kept, reduced, ..., kept, reduced, kept. The last are its columns."""
 
     kind: int  # SQUARES adds up the squared distances from a centre, which is 0 without a second input
@@ -17,11 +19,6 @@ class Folding:
     extents: np.ndarray
     divisors: np.ndarray | None  # for each sample; only for a result of floats
     root: bool  # take the square root after dividing
-
-    def __getitem__(self, rows: slice) -> "Folding":
-        return replace(
-            self, extents=self.extents[rows], divisors=None if self.divisors is None else self.divisors[rows]
-        )
 
     def identity(self, source: np.dtype) -> np.ndarray:
         """The total of nothing."""

@@ -1,6 +1,6 @@
 """Decodes a run of sound files on the calling thread: plain WAV natively, and the rest by the library."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,18 +20,16 @@ from feedline_server.ops.audio.decoding.headers import (
     WIDTH,
 )
 from feedline_server.ops.audio.sinc import Filters, resample
+from feedline_server.ops.common.pieces import RowParams
 
 _FLOATS = 0  # in place of the size of the result's integers
 
 
 @dataclass(frozen=True)
-class Sounds:
+class Sounds(RowParams):
     headers: np.ndarray
     steps: np.ndarray  # the file's rate over the result's
     filters: Filters
-
-    def __getitem__(self, rows: slice) -> "Sounds":
-        return replace(self, headers=self.headers[rows], steps=self.steps[rows])
 
 
 def decode_sounds(sounds: Sounds, files: Ragged, out: Ragged) -> None:
