@@ -11,10 +11,10 @@ from numba import int64
 
 from feedline_server.graph.context import refuse_rows
 from feedline_server.graph.ragged import Ragged
-from feedline_server.native.compiling import cached_jit
+from feedline_server.native.fields import big, checked, checked_entry, little
 from feedline_server.ops.audio.decoding.coded import CUT_SHORT, NO_SOUND, examine
 from feedline_server.ops.audio.decoding.containers import UNKNOWN_SIZE
-from feedline_server.ops.audio.decoding.fields import ID3, after_id3, big, checked, little
+from feedline_server.ops.audio.decoding.mpeg import ID3, after_id3
 
 # A header's columns. For a plain WAV file, WIDTH is the size of its values in bytes and OFFSET is where they start.
 # For the other kinds, the last three are a `library.Part`.
@@ -199,7 +199,7 @@ def _ogg(file: Any, header: Any) -> int:
         place, number = end, number + 1
 
 
-@cached_jit(nogil=True, boundscheck=True, error_model="numpy")
+@checked_entry
 def _parse(data: np.ndarray, starts: np.ndarray, counts: np.ndarray, headers: np.ndarray) -> None:
     for row in range(len(headers)):
         file, header = data[starts[row] : starts[row] + counts[row]], headers[row]

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline_server.native.compiling import cached_jit
-from feedline_server.ops.audio.decoding.fields import after_id3, big, checked
+from feedline_server.native.fields import big, checked, checked_entry, little
 
 WHOLE, ABSENT, CUT, BROKEN, MIXED = range(5)
 # The length of a stream whose Xing header is right. The library knows it, less the encoder's delay and padding.
@@ -29,6 +28,7 @@ _BIT_RATES = np.array(
 _RATES = np.array([44100, 48000, 32000])
 _MPEG_1, _MPEG_2 = 3, 2
 _XING, _INFO, _VBRI, _ID3V1 = (int.from_bytes(tag) for tag in (b"Xing", b"Info", b"VBRI", b"TAG"))
+ID3 = int.from_bytes(b"ID3", "little")
 _LONGEST_FRAME = 3456
 # One header is easily met by chance, in a tag's picture or in another kind of file. So many in a row are not.
 _IN_A_ROW = 4
@@ -98,6 +98,18 @@ def _find_stream(file: Any, start: int, end: int, free_size: int) -> int:
 
 
 @checked
+def after_id3(file: Any, place: int) -> int:
+    """Where the ID3v2 tags that start here end, which may be beyond the file."""
+    while little(file, place, 3) == ID3:
+        size = 0
+        for i in range(6, 10):
+            size = size << 7 | little(file, place + i, 1) & 0x7F
+        has_footer = little(file, place + 5, 1) & 0x10
+        place += size + (20 if has_footer else 10)
+    return place
+
+
+@checked
 def _after_tags(file: Any, place: int) -> int:
     """And after the zeros that pad them. Files that were joined have tags between their frames."""
     while place < len(file):
@@ -108,7 +120,7 @@ def _after_tags(file: Any, place: int) -> int:
     return place
 
 
-@cached_jit(nogil=True, boundscheck=True, error_model="numpy")
+@checked_entry
 def survey(file: np.ndarray) -> tuple[int, int, int, int, int]:
     """The verdict; where the frames start and end; the size to pad them to; and their length, or STATED."""
     first = _after_tags(file, 0)

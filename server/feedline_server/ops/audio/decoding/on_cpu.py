@@ -9,16 +9,7 @@ from numba import float32, float64, int16, int32, uint8
 from feedline_server.graph.ragged import Ragged
 from feedline_server.native.primitives import copy_bytes, inner, native, pointer, round_half_away
 from feedline_server.ops.audio.decoding import library
-from feedline_server.ops.audio.decoding.headers import (
-    CHANNELS,
-    CODED_FLOATS,
-    FLOAT_WAV,
-    FRAMES,
-    INTEGER_WAV,
-    KIND,
-    OFFSET,
-    WIDTH,
-)
+from feedline_server.ops.audio.decoding.headers import CHANNELS, CODED_FLOATS, FLOAT_WAV, FRAMES, KIND, OFFSET, WIDTH
 from feedline_server.ops.audio.sinc import Filters, resample
 from feedline_server.ops.common.pieces import RowParams
 
@@ -67,7 +58,7 @@ def _read_wav(address: int, header: Any, target: int, size: int) -> None:
     data, floats = pointer(source, uint8), pointer(target, float32)
     if width == size or (header[KIND] == FLOAT_WAV and width == 4):
         copy_bytes(target, source, count * width)
-    elif header[KIND] != INTEGER_WAV:
+    elif header[KIND] == FLOAT_WAV:
         aligned = np.empty(count, np.float64)
         copy_bytes(aligned.ctypes.data, source, 8 * count)
         for i in range(count):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline_server.graph.ragged import Ragged
-from feedline_server.ops.decoders.jpeg.bytes import checked, checked_entry, starts_with, text, two_bytes
+from feedline_server.native.fields import big, checked, checked_entry, starts_with, text
 from feedline_server.ops.decoders.jpeg.orientation import ABSENT, UNCLEAR, exif_orientation, xmp_orientation
 
 # How much is known of a file.
@@ -72,7 +72,7 @@ def _parse(file: np.ndarray, jpeg: Any, tables: np.ndarray) -> int:
     at, sequential, jfif, adobe_transform = 2, False, False, -1
     has_exif, by_exif, by_xmp = False, ABSENT, ABSENT
     while at + 4 <= len(file) and file[at] == 0xFF:
-        marker, length = file[at + 1], two_bytes(file[at + 2 :])
+        marker, length = file[at + 1], big(file, at + 2, 2)
         if marker == 0xFF:  # a fill byte
             at += 1
             continue
@@ -99,7 +99,7 @@ def _parse(file: np.ndarray, jpeg: Any, tables: np.ndarray) -> int:
             if not _note_tables(segment, begin, marker == _DHT, tables):
                 return OTHER
         elif marker == _DRI and len(segment) == 2:
-            jpeg.restart_interval = two_bytes(segment)
+            jpeg.restart_interval = big(segment, 0, 2)
         elif marker == _APP0 and len(segment) >= 14 and starts_with(segment, _JFIF):
             jfif = True
         elif marker == _APP14 and len(segment) >= 12 and starts_with(segment, _ADOBE):
@@ -117,7 +117,7 @@ def _parse(file: np.ndarray, jpeg: Any, tables: np.ndarray) -> int:
 def _read_frame(segment: np.ndarray, jpeg: Any) -> bool:
     if len(segment) not in (9, 15) or segment[0] != 8 or len(segment) != 6 + 3 * segment[5]:
         return False
-    jpeg.height, jpeg.width, jpeg.components = two_bytes(segment[1:]), two_bytes(segment[3:]), segment[5]
+    jpeg.height, jpeg.width, jpeg.components = big(segment, 1, 2), big(segment, 3, 2), segment[5]
     return 0 < jpeg.height <= _MAX_SIDE and 0 < jpeg.width <= _MAX_SIDE
 
 

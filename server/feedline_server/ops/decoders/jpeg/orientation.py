@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from feedline_server.ops.decoders.jpeg.bytes import checked, starts_with, text, two_bytes
+from feedline_server.native.fields import big, checked, little, starts_with, text
 
 ABSENT, UNCLEAR = -1, -2
 
@@ -15,38 +15,32 @@ _ZERO = ord("0")
 
 
 @checked
-def _short(data: np.ndarray, big_endian: bool) -> int:
-    return two_bytes(data) if big_endian else np.int64(data[1]) << 8 | data[0]
-
-
-@checked
-def _long(data: np.ndarray, big_endian: bool) -> int:
-    first, second = _short(data, big_endian), _short(data[2:], big_endian)
-    return first << 16 | second if big_endian else second << 16 | first
+def _number(tiff: np.ndarray, place: int, count: int, is_big: bool) -> int:
+    return big(tiff, place, count) if is_big else little(tiff, place, count)
 
 
 @checked
 def exif_orientation(tiff: np.ndarray) -> int:
-    big = starts_with(tiff, _BIG_ENDIAN)
-    if len(tiff) < 8 or not (big or starts_with(tiff, _LITTLE_ENDIAN)):
+    is_big = starts_with(tiff, _BIG_ENDIAN)
+    if len(tiff) < 8 or not (is_big or starts_with(tiff, _LITTLE_ENDIAN)):
         return UNCLEAR
-    directory = _long(tiff[4:], big)
+    directory = _number(tiff, 4, 4, is_big)
     if directory + 2 > len(tiff):
         return UNCLEAR
-    end = directory + 2 + _ENTRY_BYTES * _short(tiff[directory:], big)
+    end = directory + 2 + _ENTRY_BYTES * _number(tiff, directory, 2, is_big)
     if end > len(tiff):
         return UNCLEAR
     found = ABSENT
     for at in range(directory + 2, end, _ENTRY_BYTES):
-        kind, count = _short(tiff[at + 2 :], big), _long(tiff[at + 4 :], big)
-        if _short(tiff[at:], big) == _TAG:
-            value = _short(tiff[at + 8 :], big)
+        kind, count = _number(tiff, at + 2, 2, is_big), _number(tiff, at + 4, 4, is_big)
+        if _number(tiff, at, 2, is_big) == _TAG:
+            value = _number(tiff, at + 8, 2, is_big)
             if kind != _SHORT or count != 1 or found not in (ABSENT, value):
                 return UNCLEAR
             found = value
         elif found == ABSENT and kind < len(_ITEM_BYTES):
             size = count * _ITEM_BYTES[kind]
-            if size > 4 and _long(tiff[at + 8 :], big) + size > len(tiff):
+            if size > 4 and _number(tiff, at + 8, 4, is_big) + size > len(tiff):
                 return UNCLEAR  # Pillow may give up at such an entry
     return found
 
