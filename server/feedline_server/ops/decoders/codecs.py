@@ -19,10 +19,10 @@ _OPENERS: dict[bytes, Callable[[bytes, str], Source]] = {
     jpeg.START: jpeg.open_jpeg,
     rb"\x89PNG": png.Png,
     rb"BM": bmp.Bmp,
-    rb"II[*+]\0|MM\0[*+]": tiff.open_tiff,
+    rb"II[*+]\0|MM\0[*+]": tiff.Tiff,
     rb"P[14][\s#]": netpbm.Bitmap,
-    rb"P[2356fF][\s#]": netpbm.open_pixmap,
-    jpeg2000.CODESTREAM_START + rb"|\0\0\0\x0cjP  ": jpeg2000.open_jpeg2000,
+    rb"P[2356fF][\s#]": netpbm.Pixmap,
+    jpeg2000.CODESTREAM_START + rb"|\0\0\0\x0cjP  ": jpeg2000.Jpeg2000,
     rb"(?s)....ftyp(....){0,16}avi[fs]": avif.Avif,
 }
 _OTHER_FORMATS = {
@@ -82,7 +82,8 @@ def decode(data: np.ndarray, header: Header, output_type: str) -> Decoded:
 
 def _open(encoded: bytes, output_type: str) -> Source:
     opener = next((opener for start, opener in _OPENERS.items() if re.match(start, encoded)), PillowSource)
-    return opener(encoded, output_type)
+    source = opener(encoded, output_type)
+    return PillowSource(encoded, output_type) if source.suits_pillow else source
 
 
 def _upright(numbers: np.ndarray, orientation: int) -> np.ndarray:

@@ -70,9 +70,7 @@ class GpuDecoding:
             return
         stretches = self._result.offsets[rows] // _BYTES_A_JOB
         for run in np.split(rows, np.flatnonzero((np.diff(rows) > 1) | (np.diff(stretches) > 0)) + 1):
-            self._start(slice(int(run[0]), int(run[-1]) + 1))
-
-    def _start(self, rows: slice) -> None:
-        pixels = self._batch.room_for(self._result.part(rows))
-        decode = functools.partial(decode_on_cpu, self._pictures[rows], self._files.part(rows), pixels)
-        self._jobs.append(_Job(rows, pixels, self._batch.in_background(decode)))
+            part = slice(int(run[0]), int(run[-1]) + 1)
+            pixels = self._batch.room_for(self._result.part(part))
+            decode = functools.partial(decode_on_cpu, self._pictures[part], self._files.part(part), pixels)
+            self._jobs.append(_Job(part, pixels, self._batch.in_background(decode)))

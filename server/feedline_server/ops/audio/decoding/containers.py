@@ -12,28 +12,25 @@ Order = Literal["little", "big"]
 UNKNOWN_SIZE = 0x7F000000
 
 _FOREIGN = {
-    name: re.compile(pattern, re.DOTALL)
-    for name, pattern in {
-        "MP4 or M4A": rb"....(ftyp|moov|mdat|styp)",
-        "AAC": rb"\xff[\xf0\xf1\xf8\xf9]|ADIF",
-        "WMA or WMV": rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",
-        "WebM or Matroska": rb"\x1a\x45\xdf\xa3",
-        "AMR": rb"#!AMR",
-        "SILK": rb".?#!SILK",
-        "AC-3": rb"\x0b\x77",
-        "DTS": rb"\x7f\xfe\x80\x01",
-        "Shorten": rb"ajkg",
-        "WavPack": rb"wvpk",
-        "Monkey's Audio": rb"MAC ",
-        "True Audio": rb"TTA1",
-        "Musepack": rb"MPCK|MP\+",
-        "DSD": rb"DSD |FRM8",
-        "RealAudio": rb"\.RMF|\.ra\xfd",
-        "MIDI": rb"MThd",
-        "AVI": rb"RIFF....AVI ",
-        "Flash Video": rb"FLV\x01",
-        "an MPEG program or transport stream": rb"\0\0\x01\xba|(G.{187}){3}",
-    }.items()
+    "MP4 or M4A": rb"....(ftyp|moov|mdat|styp)",
+    "AAC": rb"\xff[\xf0\xf1\xf8\xf9]|ADIF",
+    "WMA or WMV": rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",
+    "WebM or Matroska": rb"\x1a\x45\xdf\xa3",
+    "AMR": rb"#!AMR",
+    "SILK": rb".?#!SILK",
+    "AC-3": rb"\x0b\x77",
+    "DTS": rb"\x7f\xfe\x80\x01",
+    "Shorten": rb"ajkg",
+    "WavPack": rb"wvpk",
+    "Monkey's Audio": rb"MAC ",
+    "True Audio": rb"TTA1",
+    "Musepack": rb"MPCK|MP\+",
+    "DSD": rb"DSD |FRM8",
+    "RealAudio": rb"\.RMF|\.ra\xfd",
+    "MIDI": rb"MThd",
+    "AVI": rb"RIFF....AVI ",
+    "Flash Video": rb"FLV\x01",
+    "an MPEG program or transport stream": rb"\0\0\x01\xba|(G.{187}){3}",
 }
 _OGG_CODINGS = {b"Speex   ": "Speex", b"\x7fFLAC": "FLAC", b"\x80theora": "Theora"}
 _WAV_CODINGS = {
@@ -63,7 +60,7 @@ class Container(NamedTuple):
 
 
 def foreign_format(file: memoryview) -> str | None:
-    return next((name for name, pattern in _FOREIGN.items() if pattern.match(file)), None)
+    return next((name for name, pattern in _FOREIGN.items() if re.match(pattern, file, re.DOTALL)), None)
 
 
 def container_of(file: memoryview) -> Container | None:

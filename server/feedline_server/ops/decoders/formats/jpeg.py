@@ -13,14 +13,7 @@ from PIL import Image
 from feedline.errors import DataError
 from feedline_server.ops.decoders.formats.jpeg_markers import outline
 from feedline_server.ops.decoders.formats.pillow import PillowSource
-from feedline_server.ops.decoders.formats.source import (
-    CUT_OR_CORRUPT,
-    OWN_CHANNELS,
-    Source,
-    damaged,
-    unsupported,
-    white_of,
-)
+from feedline_server.ops.decoders.formats.source import OWN_CHANNELS, Source, damaged, unsupported, white_of
 
 START, _END = b"\xff\xd8\xff", b"\xff\xd9"
 _DAMAGE = ("premature end of data segment", "bad Huffman code", "bad arithmetic code", "instead of RST")
@@ -90,7 +83,7 @@ def _read_whole_data(encoded: bytes, if_whole: Callable[[bytes], np.ndarray | No
     found = outline(encoded)
     data = encoded[: found.data_end].rstrip(b"\xff")
     if not found.has_every_scan or len(data) <= found.data_start:
-        raise damaged(CUT_OR_CORRUPT)
+        raise damaged()
     # Padding decodes as well as data does, so it must not be what completes the picture.
     last, is_zero = data[-1:], data[-1] == 0
     bare = data[: max(len(data.rstrip(last)), found.data_start)]
@@ -102,7 +95,7 @@ def _read_whole_data(encoded: bytes, if_whole: Callable[[bytes], np.ndarray | No
             altered = if_whole(whole[:-1] + b"\1" * is_zero)
             if altered is None or not np.array_equal(pixels, altered):
                 return pixels
-    raise damaged(CUT_OR_CORRUPT)
+    raise damaged()
 
 
 class _DeepJpeg(Source):

@@ -6,7 +6,6 @@ import imagecodecs
 import numpy as np
 
 from feedline_server.ops.decoders.formats.boxes import find_boxes
-from feedline_server.ops.decoders.formats.pillow import PillowSource
 from feedline_server.ops.decoders.formats.source import OWN_CHANNELS, Source, damaged, from_inks, no_colours, white_of
 
 CODESTREAM_START = b"\xff\x4f\xff\x51"
@@ -17,12 +16,7 @@ _SIGNED, _EIGHT_BITS = 0x80, 7
 _NAMED_SPACE, _CMYK = b"\1", (12).to_bytes(4)
 
 
-def open_jpeg2000(encoded: bytes, output_type: str) -> Source:
-    source = _Jpeg2000(encoded, output_type)
-    return PillowSource(encoded, output_type) if source.suits_pillow else source
-
-
-class _Jpeg2000(Source):
+class Jpeg2000(Source):
     def __init__(self, encoded: bytes, output_type: str) -> None:
         super().__init__(encoded, output_type)
         file = memoryview(encoded)

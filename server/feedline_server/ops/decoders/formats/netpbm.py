@@ -19,12 +19,7 @@ class Bitmap(PillowSource):
         return 1 - super().read() if self.output_type == "raw" else super().read()  # the file has 1 for black
 
 
-def open_pixmap(encoded: bytes, output_type: str) -> Source:
-    source = _Pixmap(encoded, output_type)
-    return PillowSource(encoded, output_type) if source.dtype == np.uint8 and output_type != "raw" else source
-
-
-class _Pixmap(Source):
+class Pixmap(Source):
     dtype: np.dtype
 
     def __init__(self, encoded: bytes, output_type: str) -> None:
@@ -40,6 +35,7 @@ class _Pixmap(Source):
             self.dtype = np.dtype(">u2" if self.white > 255 else "u1")
         if not 0 < self.white < 1 << 16:
             raise damaged(f"its header gives {self.white} for white")
+        self.suits_pillow = self.dtype == np.uint8 and output_type != "raw"
 
     def read(self) -> np.ndarray:
         count, start = self.height * self.width * self.channels, self._start

@@ -1,7 +1,5 @@
 """What every format tells the decoder about a file."""
 
-from abc import ABC, abstractmethod
-
 import numpy as np
 
 from feedline.errors import DataError
@@ -10,10 +8,9 @@ from feedline.errors import DataError
 OWN_CHANNELS = ("any_data", "raw")
 MAX_PIXELS = 1 << 27
 MAX_VALUES = 4 * MAX_PIXELS
-CUT_OR_CORRUPT = "its compressed data is corrupt or ends early"
 
 
-class Source(ABC):
+class Source:
     """A file whose header has been read. Its methods raise whatever their library raises."""
 
     height: int  # of what `read` gives
@@ -22,14 +19,15 @@ class Source(ABC):
     white = 255  # the number that stands for full intensity
     # Pillow gives the high byte of 16-bit colour, where rounding may give one more.
     narrows_to_high_byte = False
+    suits_pillow = False  # it is one ordinary picture, which Pillow should read instead
 
     def __init__(self, encoded: bytes, output_type: str) -> None:
         self.encoded = encoded
         self.output_type = output_type
 
-    @abstractmethod
     def read(self) -> np.ndarray:
         """The numbers, HWC. Unless the output type has the file's channels, gray or RGB comes first."""
+        raise NotImplementedError
 
     def orientation(self, adjust: bool) -> int:
         """The EXIF number to apply to what `read` gives."""
@@ -46,7 +44,7 @@ def from_inks(numbers: np.ndarray, white: int) -> np.ndarray:
     return np.dstack([colours.round().astype(numbers.dtype), numbers[..., 4:]])
 
 
-def damaged(cause: object) -> DataError:
+def damaged(cause: object = "its compressed data is corrupt or ends early") -> DataError:
     return DataError(f"the image cannot be decoded: {str(cause).rstrip('.')}. Replace or remove the file.")
 
 

@@ -11,7 +11,6 @@ import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
 
 from feedline.errors import DataError
-from feedline_server.ops.decoders.formats.pillow import PillowSource
 from feedline_server.ops.decoders.formats.source import (
     MAX_VALUES,
     OWN_CHANNELS,
@@ -40,12 +39,7 @@ _ORIENTATION = 274
 _MOST_CHANNELS_LAST = 16
 
 
-def open_tiff(encoded: bytes, output_type: str) -> Source:
-    source = _Tiff(encoded, output_type)
-    return PillowSource(encoded, output_type) if source.suits_pillow() else source
-
-
-class _Tiff(Source):
+class Tiff(Source):
     def __init__(self, encoded: bytes, output_type: str) -> None:
         super().__init__(encoded, output_type)
         self._file = tifffile.TiffFile(io.BytesIO(encoded))
@@ -70,8 +64,9 @@ class _Tiff(Source):
         self._pages_are_rows = self._are_alike and _pages_are_rows(self._file, self._pages)
         if self._pages_are_rows:
             self.height, self.width, self.channels = self._layers, first.imagelength, first.imagewidth
+        self.suits_pillow = self._is_ordinary()
 
-    def suits_pillow(self) -> bool:
+    def _is_ordinary(self) -> bool:
         """Whether it is one ordinary picture. Pillow reads those more quickly, and knows more colour spaces."""
         page = self._first
         if self.output_type == "raw" or self._layers > 1 or self._kind not in "ub":

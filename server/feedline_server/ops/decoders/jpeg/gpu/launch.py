@@ -1,7 +1,6 @@
 """Queues the decoder's kernels for a batch. Each .cu file says what its kernel does."""
 
 import functools
-from typing import NamedTuple
 
 import numpy as np
 
@@ -27,21 +26,14 @@ _SHARED: dict[str, int | np.dtype] = {
 }
 
 
-class Kernels(NamedTuple):
-    settle_tiles: Kernel
-    link_tiles: Kernel
-    store_coefficients: Kernel
-    write_pixels: Kernel
-
-
 @functools.cache
-def kernels_for(output_type: str, dtype: np.dtype) -> Kernels:
+def kernels_for(output_type: str, dtype: np.dtype) -> tuple[Kernel, ...]:
     def kernel(name: str, **constants: int | np.dtype) -> Kernel:
         return Kernel.of(f"decoders/jpeg/gpu/{name}.cu", name, **(_SHARED | constants))
 
     colours = _COLOURS.get(output_type.upper(), _COLOURS["RGB"])
     write_pixels = kernel("write_pixels", Out=dtype, COLOURS=colours, **_COLOURS)
-    return Kernels(kernel("settle_tiles"), kernel("link_tiles"), kernel("store_coefficients"), write_pixels)
+    return kernel("settle_tiles"), kernel("link_tiles"), kernel("store_coefficients"), write_pixels
 
 
 def scratch_bytes(layout: Layout) -> int:
@@ -52,7 +44,8 @@ def queue_decoding(
     stream: Stream, layout: Layout, output_type: str, files: DeviceRagged, out: DeviceRagged, results: np.ndarray
 ) -> None:
     """`results` will get a verdict, as uint32, for each image of the layout."""
-    kernels, table = kernels_for(output_type, out.dtype), copied(layout.images)
+    settle_tiles, link_tiles, store_coefficients, write_pixels = kernels_for(output_type, out.dtype)
+    table = copied(layout.images)
     table["file"] = files.addresses[layout.rows]
     images = stream.upload(table)
     numbers = np.arange(len(table), dtype=np.int32)
@@ -67,10 +60,10 @@ def queue_decoding(
     stream.clear(coefficients, zeroed)
     for is_first_launch in (1, 0):
         arguments = [images, tile_owners, tiles, spans, is_first_launch]
-        stream.launch(kernels.settle_tiles, (layout.tiles,), SPANS_A_TILE, arguments)
-    stream.launch(kernels.link_tiles, (len(table),), SPANS_A_TILE, [images, tiles, spans, verdicts])
+        stream.launch(settle_tiles, (layout.tiles,), SPANS_A_TILE, arguments)
+    stream.launch(link_tiles, (len(table),), SPANS_A_TILE, [images, tiles, spans, verdicts])
     arguments = [images, tile_owners, tiles, spans, coefficients, verdicts]
-    stream.launch(kernels.store_coefficients, (layout.tiles,), SPANS_A_TILE, arguments)
+    stream.launch(store_coefficients, (layout.tiles,), SPANS_A_TILE, arguments)
     arguments = [images, patch_owners, coefficients, out.pointer, verdicts]
-    stream.launch(kernels.write_pixels, (layout.patches,), PATCH_WIDTH, arguments)
+    stream.launch(write_pixels, (layout.patches,), PATCH_WIDTH, arguments)
     stream.copy(results, verdicts, results.nbytes)
