@@ -20,6 +20,13 @@ def require_type(dtype: np.dtype, supported: Sequence[str], role: str = "the inp
         raise ArgumentError(f"{role} is {dtype}, and must be {one_of(supported)}. Convert it with fn.cast.")
 
 
+def require_one_for_each_channel(name: str, count: int, channels: np.ndarray) -> None:
+    refuse_rows(
+        (count == 0) | ((count != 1) & (np.abs(channels - count) > 0)),
+        lambda row: f"'{name}' has {count} values for {channels[row]:.0f} channels. Give one, or one for each.",
+    )
+
+
 def one_of(names: Sequence[str]) -> str:
     *others, last = dict.fromkeys(names)
     return f"{', '.join(others)} or {last}" if others else last
@@ -50,9 +57,9 @@ def assumed_layout(layout: str, ndim: int, by_axes: Mapping[int, str]) -> str:
     return layout or by_axes[ndim]
 
 
-def one_letter(name: str | None, argument: str = "axis_name") -> None:
+def one_letter(name: str | None) -> None:
     if name is not None and len(name) != 1:
-        raise ArgumentError(f"'{argument}' must be one character, not {name!r}.")
+        raise ArgumentError(f"'axis_name' must be one character, not {name!r}.")
 
 
 def named_axes(names: str, layout: str, argument: str = "axis_names") -> list[int]:

@@ -29,12 +29,8 @@ def _kernel_and_grid(plan: Parts, source: np.dtype, target: np.dtype) -> tuple[K
     parts = plan.table
     taps, channels = parts["taps"][0].tolist(), int(parts["channels"][0])
     alike = (parts["taps"] == taps).all() and (parts["channels"] == channels).all()
-    if (
-        alike
-        and np.prod(taps) <= _MOST_TAPS
-        and np.less_equal(taps, _LONGEST_SIDES).all()
-        and channels <= _MOST_CHANNELS
-    ):
+    is_small = np.prod(taps) <= _MOST_TAPS and np.less_equal(taps, _LONGEST_SIDES).all() and channels <= _MOST_CHANNELS
+    if alike and is_small:
         name, tile = "unrolled", _unrolled_tile(taps, channels, source)
     else:
         name, tile = "any_size", {"DEPTH": 1, "ROWS": 2, "COLUMNS": 4}

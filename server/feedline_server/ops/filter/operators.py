@@ -1,7 +1,6 @@
 """filter and experimental.filter"""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from feedline._core.schema import refuse_unknown
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, SampleError, refuse_rows
 from feedline_server.graph.declaration import Arg, Input, Output, Plan, operator
+from feedline_server.graph.kernel import table_of
 from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.cast import as_type
@@ -23,27 +23,17 @@ from feedline_server.ops.filter.parts import TYPES, Parts
 _LONGEST_ROW = 1 << 29
 
 
-class _Axes(NamedTuple):
-    """How many axes of each kind the samples have, in their order."""
-
-    leading: int  # frames and planar channels
-    spatial: int
-
-    @staticmethod
-    def of(layout: str, ndim: int) -> "_Axes":
-        rest = layout.removeprefix("F")
-        spatial = rest[1:] if rest.startswith("C") else rest.removesuffix("C")
-        if "F" in spatial or "C" in spatial:
-            raise ArgumentError(f"the layout is {layout!r}, but F must come first, and C before or after the rest.")
-        count = len(spatial) if layout else ndim
-        if count not in (2, 3):
-            advice = "" if layout else " Without a layout every axis is spatial; give one with fn.reshape."
-            raise ArgumentError(f"it needs 2 or 3 spatial axes, and the input has {count}.{advice}")
-        return _Axes(layout.index(spatial) if layout else 0, count)
-
-    @property
-    def space(self) -> slice:
-        return slice(self.leading, self.leading + self.spatial)
+def _space(layout: str, ndim: int) -> slice:
+    """The spatial axes. Frames and planar channels come before them."""
+    rest = layout.removeprefix("F")
+    spatial = rest[1:] if rest.startswith("C") else rest.removesuffix("C")
+    if "F" in spatial or "C" in spatial:
+        raise ArgumentError(f"the layout is {layout!r}, but F must come first, and C before or after the rest.")
+    count = len(spatial) if layout else ndim
+    if count not in (2, 3):
+        advice = "" if layout else " Without a layout every axis is spatial; give one with fn.reshape."
+        raise ArgumentError(f"it needs 2 or 3 spatial axes, and the input has {count}.{advice}")
+    return slice(layout.index(spatial), layout.index(spatial) + count)
 
 
 @operator("filter")
@@ -90,34 +80,35 @@ class Filter(CompositeOperator):
         dtype = source.dtype if self.dtype is None else self.dtype
         if dtype not in (source.dtype, np.float32):
             raise ArgumentError(f"'dtype' must be the input's type, {source.dtype}, or float32, not {dtype}.")
-        axes = _Axes.of(source.layout, source.ndim)
+        space = _space(source.layout, source.ndim)
+        spatial = space.stop - space.start
         fills = [("the fill value", item, 0) for item in fill]
-        for role, spec, ndim in [("the filter", weights, axes.spatial), *fills]:
+        for role, spec, ndim in [("the filter", weights, spatial), *fills]:
             if spec.ndim - _is_per_frame(role, spec, source) != ndim:
                 raise ArgumentError(
                     f"{role} has {spec.ndim} axes, and needs {ndim}, or one more that fn.per_frame has marked."
                 )
-        extents = weights.extents()[:, -axes.spatial :]
+        extents = weights.extents()[:, -spatial:]
         if not (self.anchor.spec and _is_per_frame("'anchor'", self.anchor.spec, source)):
-            _anchors(self.anchor.columns(None, axes.spatial, "spatial axes"), extents, np.zeros(1, np.int64))
-        return Spec.from_extents(dtype, self.result_shapes(source.extents(), extents, axes), source.layout)
+            _anchors(self.anchor.columns(None, spatial, "spatial axes"), extents, np.zeros(1, np.int64))
+        return Spec.from_extents(dtype, self.result_shapes(source.extents(), extents, space), source.layout)
 
     def lower(self, parts: Lowering, *inputs: str) -> None:
         fill = [as_type(parts, value, parts.specs[inputs[0]].dtype) for value in inputs[2:]]
         used = fill if BORDERS[self.border.lower()] == CONSTANT else []
         parts.add(_Correlate, *inputs[:2], *used, owner=self)
 
-    def result_shapes(self, shapes: np.ndarray, extents: np.ndarray, axes: _Axes) -> np.ndarray:
+    def result_shapes(self, shapes: np.ndarray, extents: np.ndarray, space: slice) -> np.ndarray:
         refuse_rows(extents == 0, lambda row: f"the filter is empty: its shape is {shown(extents[row])}.")
         if self.mode.lower() == "same":
             return shapes
-        space = shapes[:, axes.space]
+        sides = shapes[:, space]
         refuse_rows(
-            extents > space,
-            lambda row: f'with mode="valid" the filter, {shown(extents[row])}, must fit into {shown(space[row])}.',
+            extents > sides,
+            lambda row: f'with mode="valid" the filter, {shown(extents[row])}, must fit into {shown(sides[row])}.',
         )
         result = shapes.copy()
-        result[:, axes.space] = space - extents + 1
+        result[:, space] = sides - extents + 1
         return result
 
 
@@ -137,9 +128,10 @@ class _Correlate(OwnedKernel):
         return (specs[self.owner.node.outputs[0]],)
 
     def plan(self, batch: Batch, source: Extents, weights: Extents, *fill: Extents) -> Plan:
-        owner, axes = self.owner, _Axes.of(source.layout, source.shapes.shape[1])
-        extents = weights.shapes[:, -axes.spatial :]
-        shapes = owner.result_shapes(source.shapes, extents, axes)
+        owner, space = self.owner, _space(source.layout, source.shapes.shape[1])
+        spatial = space.stop - space.start
+        extents = weights.shapes[:, -spatial:]
+        shapes = owner.result_shapes(source.shapes, extents, space)
         given = {
             "the filter": weights,
             "the fill value": fill[0] if fill else None,
@@ -150,34 +142,31 @@ class _Correlate(OwnedKernel):
             _refuse_other_frames(role, item.shapes[:, 0], source.shapes[:, 0])
         frames = source.shapes[:, 0] if by_frame else np.ones(len(batch), np.int64)
         samples = np.repeat(np.arange(len(batch)), frames)
-        anchors = _anchors(self._given_anchors(batch, frames, samples, axes.spatial), extents[samples], samples)
-        channels = source.shapes[:, axes.space.stop :].prod(axis=1)
-        rows = np.maximum(source.shapes[:, axes.space], extents).max(axis=1) * channels
+        anchors = _anchors(self._given_anchors(batch, frames, samples, spatial), extents[samples], samples)
+        channels = source.shapes[:, space.stop :].prod(axis=1)
+        rows = np.maximum(source.shapes[:, space], extents).max(axis=1) * channels
         refuse_rows(
             rows > _LONGEST_ROW, lambda row: f"an axis holds {rows[row]:,} values; the limit is {_LONGEST_ROW:,}."
         )
 
-        def step(count: np.ndarray, varies: bool = True) -> np.ndarray:
-            return count // np.maximum(frames, 1) * varies
+        def share(amounts: np.ndarray) -> np.ndarray:
+            return amounts[samples] // frames[samples]
 
-        steps = {
-            "source": step(source.counts),
-            "target": step(shapes.prod(axis=1)),
-            "weights": step(weights.counts, "the filter" in by_frame),
-            "fill": step(frames, "the fill value" in by_frame),
-        }
-        parts = Parts.of(
-            BORDERS[owner.border.lower()],
-            frames,
-            steps,
-            planes=step(source.shapes[:, : axes.leading].prod(axis=1))[samples],
+        frame = np.arange(len(samples)) - (np.cumsum(frames) - frames)[samples]
+        table = table_of(
+            source=frame * share(source.counts),
+            target=frame * share(shapes.prod(axis=1)),
+            weights=frame * share(weights.counts) * ("the filter" in by_frame),
+            fill=frame * ("the fill value" in by_frame),
+            planes=share(source.shapes[:, : space.start].prod(axis=1)),
             channels=channels[samples],
-            lengths=with_rank(source.shapes[samples, axes.space], 3),
-            extents=with_rank(shapes[samples, axes.space], 3),
+            lengths=with_rank(source.shapes[samples, space], 3),
+            extents=with_rank(shapes[samples, space], 3),
             taps=with_rank(extents[samples], 3),
             anchor=(with_rank(anchors + 1, 3) - 1) * (owner.mode.lower() == "same"),
         )
-        return Plan(shapes, parts)
+        has_result = (table["planes"] > 0) & (table["channels"] > 0) & table["extents"].all(axis=1)
+        return Plan(shapes, Parts(samples[has_result], table[has_result], BORDERS[owner.border.lower()]))
 
     def _given_anchors(self, batch: Batch, frames: np.ndarray, samples: np.ndarray, spatial: int) -> np.ndarray:
         given = self.owner.anchor.ragged(batch)

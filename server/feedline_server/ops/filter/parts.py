@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feedline_server.graph.kernel import table_of
 from feedline_server.graph.ragged import Stored
 from feedline_server.ops.common.pieces import Pieces
 
@@ -21,18 +20,6 @@ class Parts(Pieces):
     """
 
     border: int
-
-    @staticmethod
-    def of(border: int, frames: np.ndarray, steps: dict[str, np.ndarray], **columns: np.ndarray) -> "Parts":
-        """`frames` counts each sample's parts, and `steps` gives the elements from one of them to the next.
-
-        Parts without a result are left out.
-        """
-        samples = np.repeat(np.arange(len(frames)), frames)
-        frame = np.arange(len(samples)) - np.repeat(np.cumsum(frames) - frames, frames)
-        table = table_of(**{name: step[samples] * frame for name, step in steps.items()}, **columns)
-        has_result = (table["planes"] > 0) & (table["channels"] > 0) & table["extents"].all(axis=1)
-        return Parts(samples[has_result], table[has_result], border)
 
     def addressed(self, inputs: Sequence[Stored], target: Stored) -> np.ndarray:
         """The table with addresses, where a `fill` of 0 means zeros."""

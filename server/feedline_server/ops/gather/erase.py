@@ -8,7 +8,7 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, Plan, operator
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.common.axes import dense_strides, named_axes, numbered_axes
+from feedline_server.ops.common.axes import dense_strides, named_axes, numbered_axes, require_one_for_each_channel
 from feedline_server.ops.common.convert import truncate
 from feedline_server.ops.gather.base import Gather
 from feedline_server.ops.gather.window import Window, channel_axis
@@ -62,12 +62,8 @@ class Erase(Gather):
 
     def _fills(self, batch: Batch | None, shapes: np.ndarray, layout: str) -> tuple[np.ndarray, int]:
         fills = self.fill_value.values(batch)
-        count = fills.shape[1]
-        axis = channel_axis(count, layout, "fill_value")
-        refuse_rows(
-            (np.abs(shapes[:, axis] - count) > 0) & (count != 1),
-            lambda row: f"'fill_value' has {count} values for {shapes[row, axis]:.0f} channels.",
-        )
+        axis = channel_axis(fills.shape[1], layout, "fill_value")
+        require_one_for_each_channel("fill_value", fills.shape[1], shapes[:, axis])
         return fills, axis
 
     def _holes(self, batch: Batch, shapes: np.ndarray, axes: list[int]) -> np.ndarray:

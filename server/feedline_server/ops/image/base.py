@@ -17,7 +17,7 @@ from feedline_server.ops.cast import Cast
 from feedline_server.ops.common.axes import assumed_layout
 from feedline_server.ops.image.map_cpu import map_on_cpu
 from feedline_server.ops.image.map_gpu import map_on_gpu
-from feedline_server.ops.image.mapping import AXES, CHANNEL, MapParams, Mapping, from_five_axes, to_five_axes
+from feedline_server.ops.image.mapping import AXES, MapParams, Mapping, from_five_axes, to_five_axes
 
 MAX_EXTENT = 1 << 24
 
@@ -112,12 +112,4 @@ def refuse_huge(sizes: np.ndarray) -> None:
     refuse_rows(
         sizes > MAX_EXTENT,
         lambda row: f"the result would be {np.nanmax(sizes[row]):,.0f} pixels across; the limit is {MAX_EXTENT:,}.",
-    )
-
-
-def require_one_for_each_channel(name: str, count: int, extents: np.ndarray) -> None:
-    channels = extents[:, CHANNEL]
-    refuse_rows(
-        (count == 0) | ((count != 1) & (np.abs(channels - count) > 0)),
-        lambda row: f"'{name}' has {count} values for {channels[row]:.0f} channels. Give one, or one for each.",
     )

@@ -7,8 +7,9 @@ import numpy as np
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, operator
+from feedline_server.ops.common.axes import require_one_for_each_channel
 from feedline_server.ops.common.convert import convert
-from feedline_server.ops.image.base import ImageOperator, Stage, require_one_for_each_channel
+from feedline_server.ops.image.base import ImageOperator, Stage
 from feedline_server.ops.image.mapping import CHANNEL, SPATIAL, Mapping
 from feedline_server.ops.image.window import CropWindow, require_fit
 
@@ -51,7 +52,7 @@ class Crop(CropWindow, ImageOperator):
 
     def _size(self, batch: Batch | None, extents: np.ndarray, layout: str) -> np.ndarray:
         if self.out_of_bounds_policy == "pad":
-            require_one_for_each_channel("fill_values", len(self.fill_values), extents)
+            require_one_for_each_channel("fill_values", len(self.fill_values), extents[:, CHANNEL])
         whole = extents[:, SPATIAL]
         size = self.window_size(batch, whole, layout)
         if self.out_of_bounds_policy == "trim_to_shape":
@@ -109,8 +110,8 @@ class CropMirrorNormalize(Crop):
     def _statistics(self, batch: Batch | None, extents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # A constant stays one row, so that the whole batch shares one lookup table.
         mean, std = (arg.values(batch if arg.ref else None) for arg in (self.mean, self.std))
-        require_one_for_each_channel("mean", mean.shape[1], extents)
-        require_one_for_each_channel("std", std.shape[1], extents)
+        require_one_for_each_channel("mean", mean.shape[1], extents[:, CHANNEL])
+        require_one_for_each_channel("std", std.shape[1], extents[:, CHANNEL])
         refuse_rows(std == 0, lambda row: "'std' holds a 0, and nothing can be divided by it.")
         return mean, std
 

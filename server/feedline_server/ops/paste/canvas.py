@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedline_server.graph.context import Batch, PerSample, as_single, refuse_rows
+from feedline_server.graph.context import Batch, PerSample, as_single
 from feedline_server.graph.declaration import Arg, Ignored, Input, Output, Plan, operator
 from feedline_server.graph.ragged import Extents, Spec
+from feedline_server.ops.common.axes import require_one_for_each_channel
 from feedline_server.ops.common.convert import truncate
 from feedline_server.ops.gather.base import Gather
 from feedline_server.ops.gather.window import Window, channel_axis
@@ -59,10 +60,6 @@ class Paste(Gather):
         return canvases
 
     def _fill_axis(self, shapes: np.ndarray, layout: str) -> int:
-        count = len(self.fill_value)
-        axis = channel_axis(count, layout, "fill_value")
-        refuse_rows(
-            ((np.abs(shapes[:, axis] - count) > 0) & (count != 1)) | (count == 0),
-            lambda row: f"'fill_value' has {count} values. Give one, or one for each channel.",
-        )
+        axis = channel_axis(len(self.fill_value), layout, "fill_value")
+        require_one_for_each_channel("fill_value", len(self.fill_value), shapes[:, axis])
         return axis

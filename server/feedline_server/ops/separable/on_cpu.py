@@ -1,5 +1,7 @@
 """Separable filters on the CPU. Each term keeps a ring of rows, in float32 and already filtered along the depth."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numba import float32
 
@@ -11,7 +13,8 @@ from feedline_server.ops.filter.on_cpu import RUN, correlate_run
 from feedline_server.ops.separable.plan import Separable
 
 
-def filter_on_cpu(plan: Separable, source: Ragged, out: Ragged) -> None:
+def filter_on_cpu(plan: Separable, inputs: Sequence[Ragged], out: Ragged) -> None:
+    (source,) = inputs
     loops = converter(source.dtype, SINGLE), converter(SINGLE, out.dtype)
     sizes = source.dtype.itemsize, out.dtype.itemsize
     _filter(plan.placed(source, out), plan.weights.ctypes.data, plan.terms, *loops, *sizes)

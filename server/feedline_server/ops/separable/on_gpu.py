@@ -1,5 +1,7 @@
 """Separable filters on a GPU: a launch over the batch for each axis of each term, through float32 scratch memory."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from feedline_server.graph.kernel import Kernel, Stream, table_of
@@ -16,13 +18,13 @@ def scratch_bytes(plan: Separable) -> int:
     return _copies(plan) * int(_room(plan).sum())
 
 
-def filter_on_gpu(stream: Stream, plan: Separable, source: DeviceRagged, out: DeviceRagged) -> None:
-    if not len(pieces := plan.placed(source, out)):
+def filter_on_gpu(stream: Stream, plan: Separable, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
+    if not len(pieces := plan.placed(inputs[0], out)):
         return
     room, counts, weights = _room(plan), _counts(plan), stream.upload(plan.weights)
     copies = [stream.allocate(int(room.sum())) + np.cumsum(room) - room for _ in range(_copies(plan))]
     for term in range(plan.terms):
-        values, dtype = pieces["source"], source.dtype
+        values, dtype = pieces["source"], inputs[0].dtype
         for turn, axis in enumerate(range(3 - plan.axes, 3)):
             is_final = axis == 2 and term == plan.terms - 1
             # The last copy holds the sum of the terms so far.

@@ -1,6 +1,6 @@
 """gaussian_blur and laplacian"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,16 +9,15 @@ import numpy as np
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
-from feedline_server.graph.kernel import Stream
-from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
+from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.common.axes import INTEGERS, require_type, shown, with_rank
 from feedline_server.ops.common.pieces import PieceCutter, check_arguments
 from feedline_server.ops.separable.on_cpu import filter_on_cpu, working_bytes
 from feedline_server.ops.separable.on_gpu import filter_on_gpu, scratch_bytes
 from feedline_server.ops.separable.plan import Separable
 
-# Gives an argument a row for each piece and a column for each spatial axis.
-_Columns = Callable[[PerSample], np.ndarray]
+# For each argument that is given: a row for each piece and a column for each spatial axis.
+_Columns = dict[str, np.ndarray]
 
 _WIDEST_GAUSSIAN, _WIDEST_LAPLACIAN = 8191, 31
 # Working out a weight passes through a few 64-bit arrays.
@@ -37,6 +36,8 @@ class _SeparableFilter(KernelOperator):
     dtype: np.dtype | None = Arg("dtype", "The type of the result: the input's, which is the default, or float32.")
 
     follows_shapes = True
+    cpu = staticmethod(filter_on_cpu)
+    gpu = staticmethod(filter_on_gpu)
 
     def sizes(self, columns: _Columns) -> np.ndarray:
         """The taps of each window, by piece, term and axis. Raises if the arguments give none."""
@@ -56,19 +57,15 @@ class _SeparableFilter(KernelOperator):
             raise ArgumentError(f"'dtype' must be the input's type, {source.dtype}, or float32, not {self.dtype}.")
         space = _space(source.layout, source.ndim)
         axes = space.stop - space.start
-        check_arguments([argument for argument in self._arguments if argument.given], source, axes)
+        check_arguments(self._arguments, source, axes)
         if not self.node.refs:
-            self.sizes(lambda argument: argument.columns(None, axes, "spatial axes"))
+            self.sizes({item.name: item.columns(None, axes, "spatial axes") for item in self._arguments})
         return replace(source, dtype=source.dtype if self.dtype is None else self.dtype)
 
     def plan(self, batch: Batch, source: Extents) -> Plan:
         space = _space(source.layout, source.shapes.shape[1])
         axes, cutter = space.stop - space.start, PieceCutter(batch, source, self._arguments)
-        given = {item.name: cutter.columns(item, axes) for item in self._arguments if item.given}
-
-        def columns(argument: PerSample) -> np.ndarray:
-            return given[argument.name]
-
+        columns = {item.name: cutter.columns(item, axes) for item in self._arguments}
         with cutter.naming_samples():
             sizes = self.sizes(columns)
         batch.claim(int(sizes.sum()) * _BYTES_A_WEIGHT)
@@ -90,18 +87,13 @@ class _SeparableFilter(KernelOperator):
         batch.claim(working_bytes(plan))
         return Plan(source.shapes, plan)
 
-    def cpu(self, params: Separable, inputs: Sequence[Ragged], out: Ragged) -> None:
-        filter_on_cpu(params, inputs[0], out)
-
     def plan_for_gpu(self, batch: Batch, params: Separable, inputs: Sequence[Any], result: Extents) -> tuple[Any, int]:
         return params, scratch_bytes(params)
 
-    def gpu(self, stream: Stream, params: Separable, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
-        filter_on_gpu(stream, params, inputs[0], out)
-
     @property
     def _arguments(self) -> list[PerSample]:
-        return [getattr(self, arg.name) for arg in self.schema.args if arg.per_sample]
+        declared = (getattr(self, arg.name) for arg in self.schema.args if arg.per_sample)
+        return [argument for argument in declared if argument.given]
 
 
 @operator("gaussian_blur")
@@ -119,7 +111,7 @@ class GaussianBlur(_SeparableFilter):
     )
 
     def sizes(self, columns: _Columns) -> np.ndarray:
-        sigma, given = columns(self.sigma), columns(self.window_size)
+        sigma, given = columns["sigma"], columns["window_size"]
         refuse_rows((sigma == 0) & (given == 0), lambda row: "'sigma' and 'window_size' are both 0. Give one of them.")
         with np.errstate(over="ignore"):
             # In float32, where three thirds are no more than 1.
@@ -134,7 +126,7 @@ class GaussianBlur(_SeparableFilter):
         return _odd(sizes, "window_size")[:, None]
 
     def weights(self, columns: _Columns, sizes: np.ndarray) -> np.ndarray:
-        sigma, sizes = columns(self.sigma).ravel(), sizes.ravel()
+        sigma, sizes = columns["sigma"].ravel(), sizes.ravel()
         sigma = np.where(sigma > 0, sigma, 0.3 * (sizes // 2 - 1) + 0.8)
         windows, taps = _taps(sizes)
         heights = np.exp(-0.5 * ((taps - sizes[windows] // 2) / sigma[windows]) ** 2)
@@ -181,8 +173,8 @@ class Laplacian(_SeparableFilter):
         self.refuse_together("scale", "normalized_kernel")
 
     def sizes(self, columns: _Columns) -> np.ndarray:
-        own = _odd(columns(self.window_size), "window_size")[:, :, None]
-        others = _odd(columns(self.smoothing_size), "smoothing_size")[:, None] if self.smoothing_size.given else own
+        own = _odd(columns["window_size"], "window_size")[:, :, None]
+        others = _odd(columns["smoothing_size"], "smoothing_size")[:, None] if self.smoothing_size.given else own
         return np.where(np.eye(own.shape[1], dtype=bool), own, others)
 
     def weights(self, columns: _Columns, sizes: np.ndarray) -> np.ndarray:
@@ -191,7 +183,7 @@ class Laplacian(_SeparableFilter):
         return _BINOMIAL[derives[windows], sizes.ravel()[windows], taps]
 
     def scales(self, columns: _Columns, sizes: np.ndarray) -> np.ndarray:
-        return 2.0 ** (sizes.shape[2] + 2 - sizes.sum(axis=2)) if self.normalized_kernel else columns(self.scale)
+        return 2.0 ** (sizes.shape[2] + 2 - sizes.sum(axis=2)) if self.normalized_kernel else columns["scale"]
 
 
 def _space(layout: str, ndim: int) -> slice:

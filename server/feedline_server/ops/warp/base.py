@@ -11,12 +11,12 @@ from feedline_server.graph.context import Batch, PerSample, as_single, refuse_ro
 from feedline_server.graph.declaration import Arg, KernelOperator, Output, Plan
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec, refuse_oversize
-from feedline_server.ops.common.axes import assumed_layout, require_type, with_rank
+from feedline_server.ops.common.axes import assumed_layout, require_one_for_each_channel, require_type, with_rank
 from feedline_server.ops.common.borders import CONSTANT
 from feedline_server.ops.common.convert import round_half_away
 from feedline_server.ops.common.frames import Frames, require_sequences
-from feedline_server.ops.image.base import MAX_EXTENT, ImageOperator, refuse_huge, require_one_for_each_channel
-from feedline_server.ops.image.mapping import to_five_axes
+from feedline_server.ops.image.base import MAX_EXTENT, ImageOperator, refuse_huge
+from feedline_server.ops.image.mapping import CHANNEL, to_five_axes
 from feedline_server.ops.warp.on_cpu import warp_on_cpu
 from feedline_server.ops.warp.on_gpu import warp_on_gpu
 from feedline_server.ops.warp.parts import PART, Warp
@@ -96,7 +96,7 @@ class WarpOperator(KernelOperator):
                 lambda row: "the image has no pixels. Use a border with a fill value.",
             )
         if len(fill) > 1:
-            require_one_for_each_channel("fill_value", len(fill), to_five_axes(source.shapes, layout))
+            require_one_for_each_channel("fill_value", len(fill), to_five_axes(source.shapes, layout)[:, CHANNEL])
         kept = has_result[frames.samples]
         table = _parts(frames, source.shapes, shapes, space, matrices)
         self.bend(batch, table)
