@@ -75,11 +75,19 @@ class Value:
             write = self.builder.sext if signed else self.builder.zext
         return Value(self.builder, write(self.code, _type(dtype, self.lanes)), dtype)
 
+    def view(self, dtype: Any) -> "Value":
+        """A vector's bits as another type."""
+        kind = _type(np.dtype(dtype), self.lanes * self.dtype.itemsize // np.dtype(dtype).itemsize)
+        return Value(self.builder, self.builder.bitcast(self.code, kind), np.dtype(dtype))
+
     def at_most(self, limit: "Value | float") -> "Value":
         return self._unless(">", self.like(limit))
 
+    def at_least(self, limit: "Value | float") -> "Value":
+        return self._unless("<", self.like(limit))
+
     def clip(self, low: float, high: float) -> "Value":
-        return self._unless("<", self.like(low)).at_most(high)
+        return self.at_least(low).at_most(high)
 
     def _unless(self, beyond: str, limit: "Value") -> "Value":
         compare = self.builder.fcmp_ordered if self.dtype.kind == "f" else self.builder.icmp_signed

@@ -1,7 +1,6 @@
 """constant"""
 
 import base64
-import binascii
 import functools
 import math
 import threading
@@ -98,7 +97,7 @@ class Constant(Const):
             raise ArgumentError(f"'data' must start with a type other than float64 and a colon, not {brief(text)}.")
         try:
             raw = np.frombuffer(base64.b64decode(encoded, validate=True), "u1" if name == "bool" else name)
-        except (binascii.Error, ValueError) as error:
+        except ValueError as error:
             raise ArgumentError(f"'data' is not the base64 of {name} values: {error}.") from None
         return raw.astype(name)
 

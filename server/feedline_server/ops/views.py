@@ -1,4 +1,4 @@
-"""reshape, reinterpret, squeeze, expand_dims, per_frame and copy: new descriptions of the same memory."""
+"""reshape, reinterpret, squeeze, expand_dims, per_frame, copy and check_output: new descriptions of the same memory."""
 
 from dataclasses import replace
 from typing import Any
@@ -208,3 +208,26 @@ class ExpandDims(View):
 
     def _expanded(self, old: np.ndarray) -> np.ndarray:
         return np.insert(old, np.sort(np.array(self.axes, np.int64)) - np.arange(len(self.axes)), 1, axis=1)
+
+
+@operator("check_output", syntax="pipeline_def(output_dtype=..., output_ndim=..., output_layout=...)")
+class CheckOutput(View):
+    """Give the input unchanged, and refuse the pipeline if it is not what was declared.
+
+    Python spells it with the pipeline's settings `output_dtype`, `output_ndim` and `output_layout`.
+    """
+
+    position: int = Arg("int", "Which of the pipeline's outputs this is, for the message.", 0, minimum=0)
+    dtype: np.dtype | None = Arg("dtype", "The type that it must have.")
+    ndim: int | None = Arg("int", "The number of axes that its samples must have.", minimum=0)
+    layout: str | None = Arg("str", "The layout that it must have.")
+
+    def infer(self, source: Spec) -> Spec:
+        for key in ("dtype", "ndim", "layout"):
+            declared, found = getattr(self, key), getattr(source, key)
+            if declared is not None and declared != found:
+                raise ArgumentError(
+                    f"output {self.position} has the {key} '{found}', but 'output_{key}' declares '{declared}'. "
+                    "Change one of them."
+                )
+        return source

@@ -4,7 +4,6 @@ import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline_server.graph.declaration import Arg, Input, Output, operator
-from feedline_server.graph.document import Node
 from feedline_server.ops.colour.matrix import ColourMatrix
 from feedline_server.ops.common.pieces import PieceCutter
 
@@ -33,14 +32,11 @@ class ColorSpaceConversion(ColourMatrix):
 
     input_types = ("uint8",)
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
-        self.channels = (1 if self.image_type == "gray" else 3, 1 if self.output_type == "gray" else 3)
-
     def check(self) -> None:
         for name in ("image_type", "output_type"):
             if (space := getattr(self, name)) not in _FROM_RGB:
                 raise ArgumentError(f"'{name}' is {space!r}, which is no colour space. Give RGB, BGR, YCbCr or GRAY.")
+        self.channels = (1 if self.image_type == "gray" else 3, 1 if self.output_type == "gray" else 3)
 
     def matrices(self, cutter: PieceCutter, source: np.dtype, target: np.dtype) -> np.ndarray:
         return (_FROM_RGB[self.output_type] @ _TO_RGB[self.image_type])[:-1]

@@ -1,19 +1,6 @@
-// Evaluates one expression, which on_gpu.py writes from the formulas of functions.py.
+// Evaluates one expression, which on_gpu.py writes from the formulas of functions.py. It declares their types too.
 #include "../common/convert.cuh"
 #include "../common/groups.cuh"
-
-using boolean = bool;
-using uint8 = unsigned char;
-using int8 = signed char;
-using uint16 = unsigned short;
-using int16 = short;
-using uint32 = unsigned;
-using int32 = int;
-using uint64 = unsigned long long;
-using int64 = long long;
-using float16 = Half;
-using float32 = float;
-using float64 = double;
 
 // What formulas call, beyond the C library. scalars.py defines the same names for the CPU.
 template <class T> __device__ inline T select(bool condition, T chosen, T other) { return condition ? chosen : other; }

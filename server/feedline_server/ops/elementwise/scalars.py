@@ -10,8 +10,8 @@ from numba import int64, types, uint64
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from feedline_server.native import primitives
 from feedline_server.native.compiling import jitable
+from feedline_server.native.primitives import double_to_half, from_half, pointer, round_half_away, to_half
 
 _inlined = jitable(error_model="numpy")
 
@@ -85,15 +85,12 @@ def real_power(base: Any, exponent: Any) -> Any:
 _TYPES = "boolean uint8 int8 uint16 int16 uint32 int32 uint64 int64 float32 float64"
 _FROM_MATH = "fabs sqrt exp log log10 sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"
 _OWN = (select, quotient, rest, signed_quotient, signed_rest, power, signed_power, real_power)
+_SHARED = (pointer, round_half_away, from_half, to_half, double_to_half)
 NAMES: dict[str, Any] = {
     **{name: getattr(numba, name) for name in _TYPES.split()},
     "float16": numba.uint16,
     **{name: getattr(math, name) for name in _FROM_MATH.split()},
     **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "fmod")},
     **{name: _from_libm(name) for name in ("cbrt", "log2")},
-    **{
-        name: getattr(primitives, name)
-        for name in ("pointer", "round_half_away", "from_half", "to_half", "double_to_half")
-    },
-    **{function.__name__: function for function in _OWN},
+    **{function.__name__: function for function in (*_OWN, *_SHARED)},
 }

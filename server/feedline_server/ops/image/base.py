@@ -17,7 +17,7 @@ from feedline_server.ops.cast import Cast
 from feedline_server.ops.common.axes import assumed_layout
 from feedline_server.ops.image.map_cpu import map_on_cpu
 from feedline_server.ops.image.map_gpu import map_on_gpu
-from feedline_server.ops.image.mapping import AXES, MapParams, Mapping, from_five_axes, to_five_axes
+from feedline_server.ops.image.mapping import AXES, MapParams, Mapping, axes_of, to_five_axes
 
 MAX_EXTENT = 1 << 24
 
@@ -69,7 +69,7 @@ class ImageOperator(MappedOperator):
         layout = self.layout_of(source.layout, source.ndim)
         extents = to_five_axes(source.extents(), layout)
         dtype, layout = self.describe(source.dtype, extents, layout)
-        return Spec.from_extents(dtype, from_five_axes(extents, layout), layout)
+        return Spec.from_extents(dtype, extents[:, axes_of(layout)], layout)
 
     def plan(self, batch: Batch, source: Extents) -> Plan:
         mapping = self.identity(source)

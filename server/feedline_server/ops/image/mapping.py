@@ -127,7 +127,7 @@ class Mapping:
         self.tone = Tone(source.dtype, source.dtype, source.dtype, np.zeros(1, np.float32))
         self._resamples = False
         self._table = np.empty(len(source), SAMPLE)
-        _start(self._table, source.shapes, _axes_of(layout))
+        _start(self._table, source.shapes, axes_of(layout))
 
     @property
     def extents(self) -> np.ndarray:
@@ -153,22 +153,18 @@ class Mapping:
     def finish(self) -> tuple[np.ndarray, MapParams]:
         """The output's shapes, and what the kernels need."""
         shapes = np.empty((len(self._table), len(self.layout)), np.int64)
-        _finish(self._table, shapes, _axes_of(self.layout))
+        _finish(self._table, shapes, axes_of(self.layout))
         return shapes, MapParams(self._table, self._resamples, self.tone)
 
 
 def to_five_axes(shapes: np.ndarray, layout: str) -> np.ndarray:
     extents = np.ones((len(shapes), len(AXES)), shapes.dtype)
-    extents[:, _axes_of(layout)] = shapes
+    extents[:, axes_of(layout)] = shapes
     return extents
 
 
-def from_five_axes(extents: np.ndarray, layout: str) -> np.ndarray:
-    return extents[:, _axes_of(layout)]
-
-
 @functools.cache
-def _axes_of(layout: str) -> np.ndarray:
+def axes_of(layout: str) -> np.ndarray:
     return np.array([AXES.index(axis) for axis in layout], np.int64)
 
 

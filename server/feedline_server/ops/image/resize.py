@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.graph.context import Batch, PerSample, refuse_rows
+from feedline_server.graph.context import Batch, PerSample, as_single, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Operator, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.common.convert import round_half_away
@@ -176,9 +176,7 @@ class RandomResizedCrop(RandomWindow, Resampler):
         extents = mapping.extents[:, HEIGHT:CHANNEL]
         refuse_rows(extents == 0, lambda row: "the image has no pixels to resize.")
         corner, window = self.windows(batch, extents)
-        low, high, size = np.zeros((len(batch), 3)), np.ones((len(batch), 3)), np.ones((len(batch), 3))
-        low[:, 1:], high[:, 1:], size[:, 1:] = corner, corner + window, self.size
-        self.resample(batch, mapping, low, high, size)
+        self.resample(batch, mapping, *_in_three_axes(extents, corner, corner + window, self.size))
 
 
 def wanted_size(asked: np.ndarray, mode: str, region: np.ndarray, max_size: list[float] | None) -> np.ndarray:
@@ -211,8 +209,7 @@ def _in_three_axes(like: np.ndarray, *low_high_size: Any) -> list[np.ndarray]:
 
 def _single(values: np.ndarray) -> np.ndarray:
     """DALI works sizes out in single precision, which decides how one of exactly k + 1/2 is rounded."""
-    with np.errstate(over="ignore"):
-        return values.astype(np.float32).astype(np.float64)
+    return as_single(values).astype(np.float64)
 
 
 def _spatial_rank(layout: str) -> int:

@@ -30,7 +30,7 @@ class Join(KernelOperator):
         raise NotImplementedError
 
     def layout_of(self, first: Spec, axis: int) -> str:
-        raise NotImplementedError
+        return first.layout
 
     def shapes_of(self, shapes: np.ndarray, axis: int) -> np.ndarray:
         """`shapes` is indexed by sample, input and axis."""
@@ -93,9 +93,6 @@ class Cat(Join):
         if self.axis_name:
             return named_axes(self.axis_name, layout, "axis_name")[0]
         return numbered_axes([self.axis or 0], ndim, "axis")[0]
-
-    def layout_of(self, first: Spec, axis: int) -> str:
-        return first.layout
 
     def shapes_of(self, shapes: np.ndarray, axis: int) -> np.ndarray:
         result = _common(shapes, axis)

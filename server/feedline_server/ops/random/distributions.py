@@ -46,23 +46,20 @@ class ShapedDraws(RandomOperator, HostOperator):
 class Distribution(ShapedDraws):
     dtype: np.dtype | None = Arg("dtype", "The type of the result. The default is float32.")
 
-    default_dtype: ClassVar[np.dtype] = np.dtype(np.float32)
+    result_type: np.dtype = np.dtype(np.float32)
 
     def infer(self, *inputs: Spec) -> Spec:
-        return self.described(self._result_type, inputs)
+        self.result_type = self.dtype or self.result_type
+        return self.described(self.result_type, inputs)
 
     def compute(self, batch: Batch, *inputs: Extents) -> Ragged:
-        out = self.room(batch, self._result_type, inputs)
+        out = self.room(batch, self.result_type, inputs)
         out.data[:] = convert(self.draw(batch, self.sample_keys(batch), out.counts), out.dtype)
         return out
 
     def draw(self, batch: Batch, sample_keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """`counts` numbers for each sample, one sample's after another's."""
         raise NotImplementedError
-
-    @property
-    def _result_type(self) -> np.dtype:
-        return self.default_dtype if self.dtype is None else self.dtype
 
 
 @operator("random.coin_flip")
@@ -72,7 +69,7 @@ class CoinFlip(Distribution):
     probability: PerSample = Arg("float", "The chance of a 1.", 0.5, per_sample=True, minimum=0, maximum=1)
     dtype: np.dtype | None = Arg("dtype", "The type of the result. The default is int32.")
 
-    default_dtype = np.dtype(np.int32)
+    result_type = np.dtype(np.int32)
 
     def draw(self, batch: Batch, sample_keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
         return rng.uniform(sample_keys, counts) < np.repeat(self.probability.values(batch), counts)
@@ -107,10 +104,10 @@ class Uniform(Distribution):
             return choices.data[np.repeat(choices.offsets[:-1], counts) + picks]
         low, high = np.repeat(self._range(batch), counts, axis=0).T
         drawn = low + fractions * (high - low)
-        if self._result_type.kind != "f":
+        if self.result_type.kind != "f":
             return drawn
         # Rounding to the result's type must not reach the excluded end.
-        low, high, drawn = (convert(array, self._result_type) for array in (low, high, drawn))
+        low, high, drawn = (convert(array, self.result_type) for array in (low, high, drawn))
         return np.minimum(drawn, np.nextafter(high, low))
 
     def _range(self, batch: Batch | None) -> np.ndarray:

@@ -9,24 +9,21 @@ from feedline_server.ops.common.borders import CLAMP, CONSTANT
 from feedline_server.ops.common.convert import convert
 from feedline_server.ops.common.frames import Frames
 from feedline_server.ops.transforms.matrices import affine, applied, inverted, pinned, rotations
-from feedline_server.ops.warp.base import IMAGES, TYPES, ByMatrix, Interpolation, Size, WarpOperator, given_size
+from feedline_server.ops.warp.base import IMAGES, SIZE, TYPES, ByMatrix, Interpolation, WarpOperator, given_size
 
 
 class _Affine(WarpOperator):
-    size: PerSample = Size()
+    size: PerSample = SIZE
     interp_type = Interpolation("linear")
     fill_value: np.ndarray | None = Arg(
         "float", "What lies outside the input. Without it, the nearest pixel of the edge does.", finite=False
     )
     dtype: np.dtype | None = Arg("dtype", "The type of the result. The default is the input's.", choices=TYPES)
 
-    def result_type(self, dtype: np.dtype) -> np.dtype:
-        return dtype if self.dtype is None else self.dtype
-
     def outside(self, dtype: np.dtype) -> tuple[int, np.ndarray]:
         if self.fill_value is None:
             return CLAMP, np.zeros(1, np.float32)
-        fill = convert(self.fill_value.reshape(1), self.result_type(dtype))
+        fill = convert(self.fill_value.reshape(1), self.dtype or dtype)
         # DALI blends it as a pixel of the input.
         return CONSTANT, (convert(fill, dtype) if self.interp_type == "linear" else fill).astype(np.float32)
 

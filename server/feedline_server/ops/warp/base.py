@@ -23,16 +23,13 @@ from feedline_server.ops.warp.parts import PART, Warp
 
 TYPES = ["uint8", "int16", "uint16", "int32", "float32"]
 IMAGES = "uint8, int16, uint16, int32 or float32. F may come first, and C before or after the spatial axes."
+SIZE = Arg("float", "The result's height and width, after the depth of a volume.", [], many=True, per_sample=True)
 
 
 def Interpolation(default: str) -> Any:
     return Arg(
         "interp", "Take the pixel that holds a point, or blend those around it.", default, choices=["nn", "linear"]
     )
-
-
-def Size() -> Any:
-    return Arg("float", "The result's height and width, after the depth of a volume.", [], many=True, per_sample=True)
 
 
 def given_size(size: PerSample, frames: Frames, lengths: np.ndarray) -> np.ndarray:
@@ -50,6 +47,7 @@ class WarpOperator(KernelOperator):
     result = Output("The warped samples.")
 
     interp_type: str
+    dtype: np.dtype | None = None
 
     def varying(self) -> list[PerSample]:
         """The arguments that may differ between frames."""
@@ -66,9 +64,6 @@ class WarpOperator(KernelOperator):
         """The border, and its fill values for an input of this type."""
         raise NotImplementedError
 
-    def result_type(self, dtype: np.dtype) -> np.dtype:
-        return dtype
-
     def infer(self, source: Spec, *others: Spec) -> Spec:
         require_type(source.dtype, TYPES)
         require_sequences(self.varying(), source.layout)
@@ -76,7 +71,7 @@ class WarpOperator(KernelOperator):
         shapes = source.extents()
         shapes[:, space] = self.geometry(Frames(None, self.varying()), shapes[:, space])[0]
         refuse_huge(shapes[:, space])
-        return Spec.from_extents(self.result_type(source.dtype), shapes, layout)
+        return Spec.from_extents(self.dtype or source.dtype, shapes, layout)
 
     def plan(self, batch: Batch, source: Extents, *others: Extents) -> Plan:
         layout, space = _layout_and_space(source.layout, source.shapes.shape[1])
@@ -87,7 +82,7 @@ class WarpOperator(KernelOperator):
         extents, matrices = self.geometry(frames, lengths.astype(np.float64))
         refuse_huge(extents)
         shapes[:, space] = extents
-        refuse_oversize(shapes, self.result_type(source.dtype))
+        refuse_oversize(shapes, self.dtype or source.dtype)
         border, fill = self.outside(source.dtype)
         has_result = shapes.prod(axis=1) > 0
         if border != CONSTANT:

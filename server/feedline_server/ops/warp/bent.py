@@ -9,7 +9,7 @@ from feedline_server.ops.common.borders import CLAMP, CONSTANT, REFLECT_101, REF
 from feedline_server.ops.common.convert import convert, truncate
 from feedline_server.ops.common.frames import Frames
 from feedline_server.ops.transforms.matrices import affine, diagonal, inverted
-from feedline_server.ops.warp.base import ByMatrix, Interpolation, Size, WarpOperator, given_size
+from feedline_server.ops.warp.base import SIZE, ByMatrix, Interpolation, WarpOperator, given_size
 from feedline_server.ops.warp.parts import PERSPECTIVE, SPHERE, STRAIGHT, WATER
 
 _IMAGES = "uint8, int16, uint16, int32 or float32 images. F may come first, and C before or after H and W."
@@ -32,7 +32,7 @@ class WarpPerspective(ByMatrix):
     matrix_input = Input("The matrix, in place of the argument.", optional=True, host_needs=Needs.DATA)
 
     matrix: PerSample = Arg("float", "3x3, or its rows end to end.", [], many=True, per_sample=True)
-    size: PerSample = Size()
+    size: PerSample = SIZE
     interp_type = Interpolation("linear")
     border_mode: str = Arg(
         "str",

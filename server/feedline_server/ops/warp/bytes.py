@@ -8,7 +8,6 @@ takes two loads.
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
 from feedline_server.native.primitives import copy_bytes, native
 from feedline_server.native.vectors import Memory, Value, joined, steps, vectorised
@@ -24,16 +23,6 @@ def suits_vectors(parts: np.ndarray) -> np.ndarray:
     return fits & (channels <= 4) & (channels != 2)
 
 
-def _same_bits(vector: Value, dtype: Any) -> Value:
-    size = np.dtype(dtype).itemsize
-    kind = ir.VectorType(ir.IntType(8 * size), vector.lanes * vector.dtype.itemsize // size)
-    return Value(vector.builder, vector.builder.bitcast(vector.code, kind), np.dtype(dtype))
-
-
-def _at_least(vector: Value, limit: Value | float) -> Value:
-    return vector._unless("<", vector.like(limit))
-
-
 @vectorised
 def _find_squares(
     offsets: Memory, points: Memory, height: Value, width: Value, channels: Value, margin: Value, count: Value
@@ -44,8 +33,8 @@ def _find_squares(
         for at, length in ((i, width), (i + RUN, height)):
             point = points.load(at, _LANES) - 0.5
             # With the limit on the left, NaN becomes the limit.
-            point = _at_least(point.like(length - 1 + margin).at_most(point), margin * -1)
-            first = _at_least(point.to(np.int32), 0).at_most(length - 2)
+            point = point.like(length - 1 + margin).at_most(point).at_least(margin * -1)
+            first = point.to(np.int32).at_least(0).at_most(length - 2)
             points.store(at, point - first)
             firsts.append(first)
         offsets.store(i, (firsts[1] * width + firsts[0]) * channels)
@@ -54,12 +43,12 @@ def _find_squares(
 def _weights(place: Value) -> tuple[Value, Value]:
     """Of the pixels at 0 and at 1."""
     first, second = (place + 1).at_most(place.like(1) - place), place.at_most(place.like(2) - place)
-    return _at_least(first, 0), _at_least(second, 0)
+    return first.at_least(0), second.at_least(0)
 
 
 def _pairs(source: Memory, starts: list[Value], skipped: int, channels: int) -> list[Value]:
     """The channels of two neighbours, which lie `skipped` bytes after each start."""
-    words = joined([_same_bits(source.load(start, _LOAD), np.int32) for start in starts])
+    words = joined([source.load(start, _LOAD).view(np.int32) for start in starts])
     halves = [words.pick(range(half, 2 * _LANES, 2)) for half in range(2)]
     return [(halves[k // 4] >> 8 * (k % 4) & 255).to(np.float32) for k in range(skipped, skipped + 2 * channels)]
 
@@ -87,9 +76,7 @@ def _blender(channels: int) -> Any:
             for c in range(channels):
                 top, bottom = (pair[c] * left + pair[channels + c] * right for pair in (upper, lower))
                 pixels |= (top * up + bottom * down + (rest * fills.load(c) + 0.5)).to(np.int32) << 8 * c
-            line.store(
-                i * channels, _same_bits(pixels, np.uint8).pick(k for k in range(4 * _LANES) if k % 4 < channels)
-            )
+            line.store(i * channels, pixels.view(np.uint8).pick(k for k in range(4 * _LANES) if k % 4 < channels))
 
     return vectorised(blend)
 
