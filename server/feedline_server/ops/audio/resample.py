@@ -58,8 +58,7 @@ class AudioResample(CompositeOperator):
         require_type(source.dtype, _TYPES)
         if source.ndim not in (1, 2):
             raise ArgumentError(f"the input has {source.ndim} axes, but must be [time] or [time, channels].")
-        dtype = source.dtype if self.dtype is None else self.dtype
-        return Spec.from_extents(dtype, self.geometry(None, source.extents())[0], source.layout)
+        return Spec.from_extents(self.dtype or source.dtype, self.geometry(None, source.extents())[0], source.layout)
 
     def lower(self, parts: Lowering, source: str) -> None:
         before, after = (parts.specs[name].dtype for name in (source, self.node.outputs[0]))

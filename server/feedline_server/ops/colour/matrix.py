@@ -46,8 +46,7 @@ class ColourMatrix(KernelOperator):
         if self.channels and not layout.endswith("C"):
             found = f"the layout {layout!r}" if layout else f"{source.ndim} axes and no layout"
             raise ArgumentError(f"the input has {found}, but its channels must come last, as in HWC. See fn.transpose.")
-        dtype = source.dtype if self.dtype is None else self.dtype
-        return Spec.from_extents(dtype, self._result_shapes(source.extents()), layout)
+        return Spec.from_extents(self.dtype or source.dtype, self._result_shapes(source.extents()), layout)
 
     def plan(self, batch: Batch, source: Extents) -> Plan:
         shapes, (before, after) = self._result_shapes(source.shapes), self.channels or (1, 1)

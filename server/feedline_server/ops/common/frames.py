@@ -6,7 +6,8 @@ A single frame stands for all. Before any batch there is one row, with NaN for w
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -29,6 +30,16 @@ def require_sequences(arguments: Sequence[PerSample], layout: str) -> None:
             raise ArgumentError(
                 f"'{argument.name}' is given for each frame, but the input's layout, {layout!r}, does not start with F."
             )
+
+
+@contextmanager
+def naming_samples(samples: np.ndarray) -> Iterator[None]:
+    """Inside, the row of a SampleError counts frames or pieces, each of which belongs to one of `samples`."""
+    try:
+        yield
+    except SampleError as error:
+        error.row = int(samples[error.row])
+        raise
 
 
 def _broadcast(counts: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -105,11 +116,8 @@ class Frames:
 
     def refuse(self, bad: np.ndarray, explain: Callable[[int], str]) -> None:
         """As `refuse_rows`, for these rows."""
-        try:
+        with naming_samples(self.samples):
             refuse_rows(bad, explain)
-        except SampleError as error:
-            error.row = int(self.samples[error.row])
-            raise
 
     def _refuse_other_counts(self, name: str, counts: np.ndarray) -> None:
         refuse_rows(

@@ -1,14 +1,13 @@
 """An operator's params for a batch, in forms that can be cut into runs of samples."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.graph.context import Batch, PerSample, SampleError
+from feedline_server.graph.context import Batch, PerSample
 from feedline_server.graph.kernel import copied, table_of
 from feedline_server.graph.ragged import Extents, Spec, Stored
 from feedline_server.ops.common.frames import Frames, require_sequences, shape_of_one
@@ -76,15 +75,6 @@ class PieceCutter:
     def columns(self, argument: PerSample, width: int) -> np.ndarray:
         """float64, with a row for each piece. A single number stands for all columns."""
         return _columns(self._frames, argument, width)[self._kept]
-
-    @contextmanager
-    def naming_samples(self) -> Iterator[None]:
-        """Inside, the row of a SampleError counts pieces."""
-        try:
-            yield
-        except SampleError as error:
-            error.row = int(self.samples[error.row])
-            raise
 
     def pieces(self, result_counts: np.ndarray | None = None, **columns: np.ndarray) -> Pieces:
         """`result_counts` gives the elements of each piece's result, if they are not as many as its own."""

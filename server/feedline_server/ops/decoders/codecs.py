@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -36,8 +35,7 @@ _OTHER_FORMATS = {
 }
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     height: int  # after orientation
     width: int
     channels: int  # under RAW or ANY_DATA: 1 gray, 2 gray and alpha, 3 colour, 4 colour and alpha, or any bands

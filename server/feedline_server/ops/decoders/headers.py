@@ -1,7 +1,5 @@
 """Reads the headers of a batch of image files, and refuses images that are too large."""
 
-from dataclasses import astuple
-
 import numpy as np
 
 from feedline.errors import DataError
@@ -31,7 +29,7 @@ def read_headers(
         headers[others, :3], headers[others, 3:] = png_shapes(files, others), (1, False, True)
     for row in np.flatnonzero(headers[:, 0] == 0).tolist():
         try:
-            headers[row] = astuple(codecs.read_header(files[row], adjust_orientation, raw))
+            headers[row] = codecs.read_header(files[row], adjust_orientation, raw)
         except DataError as error:
             raise SampleError(row, str(error)) from None
     pixels = headers[:, 0] * headers[:, 1]

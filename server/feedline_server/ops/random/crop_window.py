@@ -33,23 +33,15 @@ class RandomWindow(RandomOperator):
     def windows(self, batch: Batch, extents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For images of these heights and widths, each window's top left corner and its size."""
         draws = rng.uniform(self.sample_keys(batch), 2 + 2 * self.num_attempts).reshape(len(batch), -1, 2)
-        areas, ratios = ((float(ends[0]), float(ends[-1])) for ends in (self.random_area, self.random_aspect_ratio))
-        corners, sizes = np.empty((2, len(batch), 2), np.int64)
-        _choose(draws, np.ascontiguousarray(extents), areas, ratios, corners, sizes)
-        return corners, sizes
+        limits = tuple(float(ends[end]) for ends in (self.random_area, self.random_aspect_ratio) for end in (0, -1))
+        return _choose(draws, np.ascontiguousarray(extents), limits)
 
 
 @brief
-def _choose(
-    draws: np.ndarray,
-    extents: np.ndarray,
-    areas: tuple[float, float],
-    ratios: tuple[float, float],
-    corners: np.ndarray,
-    sizes: np.ndarray,
-) -> None:
+def _choose(draws: np.ndarray, extents: np.ndarray, limits: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
     """A sample's first pair of draws is for the place, and each later one is an attempt."""
-    (smallest, largest), (narrowest, widest) = areas, ratios
+    smallest, largest, narrowest, widest = limits
+    corners, sizes = np.empty(extents.shape, np.int64), np.empty(extents.shape, np.int64)
     for row in range(len(extents)):
         height, width = float(max(extents[row, 0], 1)), float(max(extents[row, 1], 1))
         for attempt in range(1, draws.shape[1]):
@@ -66,3 +58,4 @@ def _choose(
         for axis in range(2):
             sizes[row, axis] = min(int(size[axis]), extents[row, axis])
             corners[row, axis] = int(draws[row, 0, axis] * (extents[row, axis] - sizes[row, axis] + 1))
+    return corners, sizes

@@ -11,6 +11,7 @@ from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
 from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.common.axes import INTEGERS, require_type, shown, with_rank
+from feedline_server.ops.common.frames import naming_samples
 from feedline_server.ops.common.pieces import PieceCutter, check_arguments
 from feedline_server.ops.separable.on_cpu import filter_on_cpu, working_bytes
 from feedline_server.ops.separable.on_gpu import filter_on_gpu, scratch_bytes
@@ -66,7 +67,7 @@ class _SeparableFilter(KernelOperator):
         space = _space(source.layout, source.shapes.shape[1])
         axes, cutter = space.stop - space.start, PieceCutter(batch, source, self._arguments)
         columns = {item.name: cutter.columns(item, axes) for item in self._arguments}
-        with cutter.naming_samples():
+        with naming_samples(cutter.samples):
             sizes = self.sizes(columns)
         batch.claim(int(sizes.sum()) * _BYTES_A_WEIGHT)
         # The first is the window of the axes that a sample lacks.

@@ -9,8 +9,9 @@ import numpy as np
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, as_single, refuse_rows
 from feedline_server.graph.declaration import Arg, KernelOperator, Output, Plan
-from feedline_server.graph.kernel import Stream
+from feedline_server.graph.kernel import Kernel, Stream, grid_for
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec, refuse_oversize
+from feedline_server.ops.common import borders
 from feedline_server.ops.common.axes import assumed_layout, require_one_for_each_channel, require_type, with_rank
 from feedline_server.ops.common.borders import CONSTANT
 from feedline_server.ops.common.convert import round_half_away
@@ -18,12 +19,14 @@ from feedline_server.ops.common.frames import Frames, require_sequences
 from feedline_server.ops.image.base import MAX_EXTENT, ImageOperator, refuse_huge
 from feedline_server.ops.image.mapping import CHANNEL, to_five_axes
 from feedline_server.ops.warp.on_cpu import warp_on_cpu
-from feedline_server.ops.warp.on_gpu import warp_on_gpu
-from feedline_server.ops.warp.parts import PART, Warp
+from feedline_server.ops.warp.parts import FARTHEST, PART, PERSPECTIVE, SPHERE, WATER, Warp
 
 TYPES = ["uint8", "int16", "uint16", "int32", "float32"]
 IMAGES = "uint8, int16, uint16, int32 or float32. F may come first, and C before or after the spatial axes."
 SIZE = Arg("float", "The result's height and width, after the depth of a volume.", [], many=True, per_sample=True)
+# A GPU's block takes a square of the result, so that what it reads lies close together whatever the angle.
+_THREADS, _SIDE = 256, 32
+_MOST_UNROLLED = 4
 
 
 def Interpolation(default: str) -> Any:
@@ -102,7 +105,33 @@ class WarpOperator(KernelOperator):
         warp_on_cpu(params, inputs[0], out)
 
     def gpu(self, stream: Stream, params: Warp, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
-        warp_on_gpu(stream, params, inputs[0], out)
+        source = inputs[0]
+        if not len(parts := params.with_offsets(source, out)):
+            return
+        channels = int(parts["channels"][0])
+        kernel = Kernel.of(
+            "warp/warp.cu",
+            "warp",
+            Part=PART,
+            In=source.dtype,
+            Out=out.dtype,
+            Offset=np.dtype(np.int32 if max(source.counts.max(), out.counts.max()) < 1 << 31 else np.int64),
+            LINEAR=params.is_linear,
+            HAS_DEPTH=params.has_depth,
+            BORDER=params.border,
+            CHANNELS=channels if channels <= _MOST_UNROLLED and (parts["channels"] == channels).all() else 0,
+            BENDS=bool(parts["bend"].any()),
+            PERSPECTIVE=PERSPECTIVE,
+            SPHERE=SPHERE,
+            WATER=WATER,
+            THREADS=_THREADS,
+            SIDE=_SIDE,
+            FARTHEST=FARTHEST,
+            **borders.KERNEL_NAMES,
+        )
+        grid = grid_for(parts["planes"] * (-(-parts["extents"] // [1, _SIDE, _SIDE])).prod(axis=1))
+        tables = stream.upload(parts), stream.upload(params.fill)
+        stream.launch(kernel, grid, _THREADS, [source.pointer, out.pointer, *tables, len(params.fill)])
 
 
 class ByMatrix(WarpOperator):
