@@ -87,35 +87,25 @@ def round_half_away(typing: Any, value: Any) -> Any:
     return value(value), generate
 
 
-@intrinsic
-def _bits_of(typing: Any, value: Any) -> Any:
-    return uint32(float32), lambda context, builder, signature, args: builder.bitcast(args[0], ir.IntType(32))
-
-
-@intrinsic
-def _float_of(typing: Any, bits: Any) -> Any:
-    return float32(uint32), lambda context, builder, signature, args: builder.bitcast(args[0], ir.FloatType())
-
-
 # Numba has no float16, so these two work on its bits. They have no branches, and so vectorise.
 @native
 def from_half(bits: Any) -> Any:
     shifted = uint32((bits & 0x7FFF) << 13)
     normal = uint32(shifted + ((127 - 15) << 23))
     # A subnormal is what a float with the smallest normal's exponent has above that normal.
-    small = _bits_of(_float_of(uint32(normal + (1 << 23))) - float32(2.0**-14))
+    small = np.float32(np.uint32(normal + (1 << 23)).view(np.float32) - float32(2.0**-14)).view(np.uint32)
     magnitude = small if shifted < 1 << 23 else uint32(shifted | 0x7F800000) if shifted >= 31 << 23 else normal
-    return _float_of(uint32(magnitude | uint32((bits & 0x8000) << 16)))
+    return np.uint32(magnitude | uint32((bits & 0x8000) << 16)).view(np.float32)
 
 
 @native
 def to_half(value: Any) -> Any:
     """From float32, to the nearest and halves to even."""
-    bits = _bits_of(value)
+    bits = np.float32(value).view(np.uint32)
     size = uint32(bits & 0x7FFFFFFF)
     normal = uint32(size - ((127 - 15) << 23) + 0xFFF + ((size >> 13) & 1)) >> 13
     # Floats from 0.5 up are spaced as the subnormals are, so this addition does the rounding.
-    small = uint32(_bits_of(_float_of(size) + float32(0.5)) - 0x3F000000)
+    small = uint32(np.float32(np.uint32(size).view(np.float32) + float32(0.5)).view(np.uint32) - 0x3F000000)
     beyond = uint32(0x7E00) if size > 0x7F800000 else uint32(0x7C00)
     magnitude = small if size < (127 - 14) << 23 else beyond if size >= (127 + 16) << 23 else uint32(normal)
     return uint16(magnitude | ((bits >> 16) & 0x8000))
@@ -125,7 +115,7 @@ def to_half(value: Any) -> Any:
 def double_to_half(value: float) -> Any:
     # An inexact float32 on the way gets an odd last bit, so that it cannot pass for an exact half.
     single = np.float32(value)
-    bits = _bits_of(single)
+    bits = np.float32(single).view(np.uint32)
     if single != value and not bits & 1 and value == value:
         bits = uint32(bits + 1) if abs(value) > abs(single) else uint32(bits - 1)
-    return to_half(_float_of(bits))
+    return to_half(np.uint32(bits).view(np.float32))
