@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from feedline._core.schema import Ref
 from feedline_server.graph.declaration import KernelOperator
 from feedline_server.graph.document import Node
@@ -11,9 +13,10 @@ from feedline_server.graph.ragged import Spec
 
 
 class OwnedKernel(KernelOperator):
-    """Its result has the shape and layout of its owner's, and the type of its own first input."""
+    """Its result has the shape and layout of its owner's."""
 
     owner: Any
+    dtype: np.dtype | None = None  # of the result, if not that of the first input
 
     def __init__(self, node: Node) -> None:
         # As arguments, so that the graph shows what it reads.
@@ -21,4 +24,4 @@ class OwnedKernel(KernelOperator):
         super().__init__(replace(node, args=node.args | reads))
 
     def describe_outputs(self, specs: Mapping[str, Spec]) -> tuple[Spec, ...]:
-        return (replace(specs[self.owner.node.outputs[0]], dtype=specs[self.node.inputs[0]].dtype),)
+        return (replace(specs[self.owner.node.outputs[0]], dtype=self.dtype or specs[self.node.inputs[0]].dtype),)

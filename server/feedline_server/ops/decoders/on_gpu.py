@@ -6,7 +6,6 @@ rare, and it means that an odd file is neither lost nor decoded differently from
 
 import concurrent.futures
 import functools
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,12 +23,6 @@ from feedline_server.ops.decoders.pictures import Pictures
 _BYTES_A_JOB = 1 << 18
 
 
-class _Job(NamedTuple):
-    rows: slice
-    pixels: Ragged
-    decoding: concurrent.futures.Future[None]
-
-
 class GpuDecoding:
     """One batch. The CPU starts on its files as soon as this is made."""
 
@@ -38,7 +31,7 @@ class GpuDecoding:
         self._pictures = pictures
         self._files = files
         self._result = result
-        self._jobs: list[_Job] = []
+        self._jobs: list[tuple[slice, Ragged, concurrent.futures.Future[None]]] = []
         self._divide(np.arange(len(files)), pictures.jpegs["kind"] == BASELINE)
         self.scratch_bytes = scratch_bytes(self._layout)
 
@@ -51,11 +44,11 @@ class GpuDecoding:
 
     def review(self) -> bool:
         """Raise for a bad file. Return whether the batch must be queued again."""
-        for job in self._jobs:
+        for rows, _, decoding in self._jobs:
             try:
-                job.decoding.result()
+                decoding.result()
             except SampleError as error:
-                raise SampleError(job.rows.start + error.row, str(error)) from None
+                raise SampleError(rows.start + error.row, str(error)) from None
         vouched = self._verdicts == COMPLETE
         if vouched.all():
             return False
@@ -73,4 +66,4 @@ class GpuDecoding:
             part = slice(int(run[0]), int(run[-1]) + 1)
             pixels = self._batch.room_for(self._result.part(part))
             decode = functools.partial(decode_on_cpu, self._pictures[part], self._files.part(part), pixels)
-            self._jobs.append(_Job(part, pixels, self._batch.in_background(decode)))
+            self._jobs.append((part, pixels, self._batch.in_background(decode)))

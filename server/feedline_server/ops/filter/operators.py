@@ -1,7 +1,5 @@
 """filter and experimental.filter"""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from feedline._core.schema import refuse_unknown
@@ -96,7 +94,7 @@ class Filter(CompositeOperator):
     def lower(self, parts: Lowering, *inputs: str) -> None:
         fill = [as_type(parts, value, parts.specs[inputs[0]].dtype) for value in inputs[2:]]
         used = fill if BORDERS[self.border.lower()] == CONSTANT else []
-        parts.add(_Correlate, *inputs[:2], *used, owner=self)
+        parts.add(_Correlate, *inputs[:2], *used, owner=self, dtype=self.dtype)
 
     def result_shapes(self, shapes: np.ndarray, extents: np.ndarray, space: slice) -> np.ndarray:
         refuse_rows(extents == 0, lambda row: f"the filter is empty: its shape is {shown(extents[row])}.")
@@ -123,9 +121,6 @@ class _Correlate(OwnedKernel):
     follows_shapes = True
     cpu = staticmethod(filter_on_cpu)
     gpu = staticmethod(filter_on_gpu)
-
-    def describe_outputs(self, specs: Mapping[str, Spec]) -> tuple[Spec, ...]:
-        return (specs[self.owner.node.outputs[0]],)
 
     def plan(self, batch: Batch, source: Extents, weights: Extents, *fill: Extents) -> Plan:
         owner, space = self.owner, _space(source.layout, source.shapes.shape[1])

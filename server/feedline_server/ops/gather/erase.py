@@ -8,10 +8,10 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, Plan, operator
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.common.axes import dense_strides, named_axes, numbered_axes, require_one_for_each_channel
+from feedline_server.ops.common.axes import dense_strides, named_axes, numbered_axes
 from feedline_server.ops.common.convert import truncate
 from feedline_server.ops.gather.base import Gather
-from feedline_server.ops.gather.window import Window, channel_axis
+from feedline_server.ops.gather.window import Window, fill_axis
 
 
 @operator("erase")
@@ -42,12 +42,12 @@ class Erase(Gather):
         if None not in lengths:
             _refuse_odd_lengths(np.array(lengths[:1]), np.array(lengths[1:]), len(axes))
         if self.fill_value.ref is None or self.fill_value.length is not None:
-            self._fills(None, source.extents(), source.layout)
+            fill_axis(self.fill_value.values(None).shape[1], source.extents(), source.layout)
         return source
 
     def plan(self, batch: Batch, source: Extents) -> Plan:
-        shapes = source.shapes
-        fills, axis = self._fills(batch, shapes, source.layout)
+        shapes, fills = source.shapes, self.fill_value.values(batch)
+        axis = fill_axis(fills.shape[1], shapes, source.layout)
         holes = self._holes(batch, shapes, self._axes(shapes.shape[1], source.layout))
         window = Window.strided(shapes, dense_strides(shapes))
         return Plan(shapes, replace(window, fills=truncate(fills, source.dtype), fill_axis=axis, holes=holes))
@@ -59,12 +59,6 @@ class Erase(Gather):
         if not axes:
             raise ArgumentError("the input has no axis to erase along.")
         return axes
-
-    def _fills(self, batch: Batch | None, shapes: np.ndarray, layout: str) -> tuple[np.ndarray, int]:
-        fills = self.fill_value.values(batch)
-        axis = channel_axis(fills.shape[1], layout, "fill_value")
-        require_one_for_each_channel("fill_value", fills.shape[1], shapes[:, axis])
-        return fills, axis
 
     def _holes(self, batch: Batch, shapes: np.ndarray, axes: list[int]) -> np.ndarray:
         anchors, sizes = self.anchor.ragged(batch), self.shape.ragged(batch)

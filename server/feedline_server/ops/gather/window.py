@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.ops.common.axes import dense_strides, with_rank
+from feedline_server.ops.common.axes import dense_strides, require_one_for_each_channel, with_rank
 from feedline_server.ops.common.borders import CONSTANT
 from feedline_server.ops.common.pieces import RowParams
 
@@ -54,3 +54,10 @@ def channel_axis(count: int, layout: str, argument: str) -> int:
     if count != 1 and "C" not in layout:
         raise ArgumentError(f"'{argument}' has {count} values, which needs a layout with C, not {layout!r}. Give one.")
     return max(layout.find("C"), 0)
+
+
+def fill_axis(count: int, shapes: np.ndarray, layout: str) -> int:
+    """`channel_axis` for the argument `fill_value`, which must suit these shapes."""
+    axis = channel_axis(count, layout, "fill_value")
+    require_one_for_each_channel("fill_value", count, shapes[:, axis])
+    return axis

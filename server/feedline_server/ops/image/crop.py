@@ -1,4 +1,4 @@
-"""crop and crop_mirror_normalize"""
+"""crop, crop_mirror_normalize and flip"""
 
 from typing import ClassVar
 
@@ -118,3 +118,16 @@ class CropMirrorNormalize(Crop):
     def _pad_channels(self, extents: np.ndarray) -> None:
         if self.pad_output:
             extents[:, CHANNEL] = 2 ** np.ceil(np.log2(np.maximum(extents[:, CHANNEL], 1)))
+
+
+@operator("flip")
+class Flip(ImageOperator):
+    """Reverse the chosen axes."""
+
+    horizontal: PerSample = Arg("int", "Unless 0, reverse W.", 1, per_sample=True)
+    vertical: PerSample = Arg("int", "Unless 0, reverse H.", 0, per_sample=True)
+    depthwise: PerSample = Arg("int", "Unless 0, reverse D.", 0, per_sample=True)
+
+    def edit(self, batch: Batch, mapping: Mapping) -> None:
+        flags = (self.depthwise, self.vertical, self.horizontal)
+        mapping.flip(np.stack([flag.values(batch) != 0 for flag in flags], axis=1))

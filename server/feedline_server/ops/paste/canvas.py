@@ -7,10 +7,9 @@ import numpy as np
 from feedline_server.graph.context import Batch, PerSample, as_single
 from feedline_server.graph.declaration import Arg, Ignored, Input, Output, Plan, operator
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.common.axes import require_one_for_each_channel
 from feedline_server.ops.common.convert import truncate
 from feedline_server.ops.gather.base import Gather
-from feedline_server.ops.gather.window import Window, channel_axis
+from feedline_server.ops.gather.window import Window, fill_axis
 from feedline_server.ops.image.base import refuse_huge
 from feedline_server.ops.paste.planes import height_axis, image_layout
 
@@ -38,7 +37,7 @@ class Paste(Gather):
 
     def infer(self, source: Spec) -> Spec:
         layout = image_layout(source.layout, source.ndim)
-        self._fill_axis(source.extents(), layout)
+        fill_axis(len(self.fill_value), source.extents(), layout)
         return Spec.from_extents(source.dtype, self._canvases(None, source.extents(), layout), layout)
 
     def plan(self, batch: Batch, source: Extents) -> Plan:
@@ -49,7 +48,7 @@ class Paste(Gather):
         starts[:, axis : axis + 2] = -np.trunc(places * as_single(canvases - source.shapes)[:, axis : axis + 2])
         fills = np.tile(truncate(np.array(self.fill_value, np.float64), source.dtype), (len(batch), 1))
         window = Window.cut(source.shapes, starts, canvases)
-        return Plan(canvases, replace(window, fills=fills, fill_axis=self._fill_axis(source.shapes, layout)))
+        return Plan(canvases, replace(window, fills=fills, fill_axis=fill_axis(fills.shape[1], source.shapes, layout)))
 
     def _canvases(self, batch: Batch | None, shapes: np.ndarray, layout: str) -> np.ndarray:
         axis, canvases = height_axis(layout, len(layout)), shapes.astype(np.float64)
@@ -58,8 +57,3 @@ class Paste(Gather):
         sides[:] = np.trunc(np.maximum(scaled, self.min_canvas_size.values(batch)[:, None]))
         refuse_huge(sides)
         return canvases
-
-    def _fill_axis(self, shapes: np.ndarray, layout: str) -> int:
-        axis = channel_axis(len(self.fill_value), layout, "fill_value")
-        require_one_for_each_channel("fill_value", len(self.fill_value), shapes[:, axis])
-        return axis
