@@ -158,16 +158,11 @@ def _load_frame(address: int, length: int, start: int, border: int, window: Any,
 
 @native
 def transform_frames(
-    samples: np.ndarray,
-    window: np.ndarray,
-    step: int,
-    lead: int,
-    border: int,
-    root: bool,
-    turns: np.ndarray,
-    radices: np.ndarray,
+    samples: np.ndarray, window: np.ndarray, framing: tuple[int, ...], root: bool, tables: tuple[np.ndarray, ...]
 ) -> None:
     """`samples` is the table that the GPU's kernel takes too. A frame starts `lead` before a multiple of `step`."""
+    step, lead, border = framing
+    turns, radices = tables
     size = len(turns) // 2
     points, pitch, bins = size if size % 2 else size // 2, (1 + size % 2) * _LANES, size // 2 + 1
     here, there = np.empty(2 * points * _LANES, np.float32), np.empty(2 * points * _LANES, np.float32)

@@ -83,7 +83,7 @@ class Spectrogram(KernelOperator):
 
     def cpu(self, params: Pieces, inputs: Sequence[Ragged], out: Ragged) -> None:
         tables = self._transform.turns, self._transform.radices
-        transform_frames(params.placed(inputs[0], out), self._window, *self._framing, self.power == 1, *tables)
+        transform_frames(params.placed(inputs[0], out), self._window, self._framing, self.power == 1, tables)
 
     def plan_for_gpu(self, batch: Batch, params: Pieces, inputs: Sequence[Any], result: Extents) -> tuple[_Launch, int]:
         pitch = self._transform.points + 1

@@ -60,7 +60,8 @@ def read_header(data: np.ndarray, adjust_orientation: bool, raw: bool = False) -
     if not all(isinstance(each, int) and 0 < each < 1 << 31 for each in (source.height, source.width, source.channels)):
         raise damaged("its header gives no possible size")
     height, width = (source.width, source.height) if orientation > 4 else (source.height, source.width)
-    return Header(height, width, source.channels, orientation, isinstance(source, jpeg.Jpeg) and source.is_plain)
+    plain_jpeg = isinstance(source, jpeg.Jpeg) and source.image.mode != "CMYK"
+    return Header(height, width, source.channels, orientation, plain_jpeg)
 
 
 def decode(data: np.ndarray, header: Header, output_type: str) -> Decoded:

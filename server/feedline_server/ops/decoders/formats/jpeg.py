@@ -30,12 +30,8 @@ def open_jpeg(encoded: bytes, output_type: str) -> Source:
 
 
 class Jpeg(PillowSource):
-    @property
-    def is_plain(self) -> bool:
-        return self.image.mode != "CMYK"
-
     def read(self) -> np.ndarray:
-        return read_jpeg(self.encoded, self.output_type, self.channels if self.is_plain else 4)
+        return read_jpeg(self.encoded, self.output_type, 4 if self.image.mode == "CMYK" else self.channels)
 
 
 def read_jpeg(encoded: bytes, output_type: str, components: int) -> np.ndarray:
