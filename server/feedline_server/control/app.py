@@ -14,7 +14,8 @@ from feedline.errors import ArgumentError, FeedlineError, NotFoundError
 from feedline_server.control.db.database import Database, DiskFullError
 from feedline_server.control.fleet import Fleet
 from feedline_server.control.loaders import Loader
-from feedline_server.control.metrics import control_metrics
+from feedline_server.control.metrics import ControlMetrics
+from feedline_server.control.preview.previewer import Previewer
 from feedline_server.control.registrar import Registrar
 from feedline_server.control.registry import Registry
 from feedline_server.control.routes.page import page_routes
@@ -24,20 +25,22 @@ from feedline_server.control.routes.ranks import rank_routes
 from feedline_server.control.routes.responses import Changes, Json
 from feedline_server.control.routes.spec import PLAIN_TEXT, add_security, refusals
 from feedline_server.control.routes.workers import Worker, worker_routes
+from feedline_server.control.samples import SampleDirectory
 from feedline_server.net.access import Access
 from feedline_server.ops import operators
 
 
-def create_app(database: Database, access: Access) -> FastAPI:
-    registry, fleet, changes = Registry(database), Fleet(database), Changes(database.shared)
+def create_app(database: Database, fleet: Fleet, access: Access) -> FastAPI:
+    registry, changes = Registry(database), Changes(database.shared)
     registrar = Registrar(database, registry)
+    directory = SampleDirectory(registry)
     catalogue = [dataclasses.asdict(cls.schema) for cls in operators().values()]
-    metrics = control_metrics(registry, fleet)
+    metrics = ControlMetrics(registry, fleet)
 
     app = FastAPI(title="Feedline", version=feedline.__version__, redoc_url=None)
-    app.include_router(pipeline_routes(registry, registrar, fleet, changes))
+    app.include_router(pipeline_routes(registry, registrar, fleet, directory, changes))
     app.include_router(rank_routes(database, registry))
-    app.include_router(preview_routes(registry, fleet, access))
+    app.include_router(preview_routes(Previewer(registry, fleet, directory, access)))
     app.include_router(worker_routes(registry, registrar, fleet, changes))
     app.include_router(page_routes())
     for kind in (FeedlineError, RequestValidationError, HTTPException, Exception):
@@ -73,7 +76,7 @@ def create_app(database: Database, access: Access) -> FastAPI:
         """Pipelines, workers and each loader's figures, for Prometheus."""
         return Response(prometheus_client.generate_latest(metrics), media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    add_security(app.openapi())
+    add_security(app.openapi(), is_required=bool(access.token))
     return app
 
 

@@ -7,7 +7,6 @@ import asyncio
 import ipaddress
 import re
 
-from fastapi import FastAPI
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -36,14 +35,6 @@ class CertificateAwareProtocol(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.app_state = self.app_state | {_CERTIFIED: bool(transport.get_extra_info("peercert"))}
-
-
-def declare_token(app: FastAPI) -> None:
-    """The OpenAPI document has the token as optional. Say there that calls need it."""
-    document = app.openapi()  # which the application keeps
-    for path, methods in document["paths"].items():
-        for operation in methods.values():
-            operation["security"] = [] if path in _PROBES else [{"token": []}]
 
 
 class _Forbidden(AccessError):

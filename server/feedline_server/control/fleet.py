@@ -4,23 +4,32 @@ Heartbeats go to the database, where other replicas and the next start find them
 """
 
 import contextlib
+import threading
+import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import sqlalchemy as sa
 
-from feedline_server.control.db.backlog import SILENCE_SECONDS, Status
 from feedline_server.control.db.database import Database, DiskFullError
 from feedline_server.control.loaders import merge_loaders
 
+# Several heartbeats, which come about once a second. A worker's listings are leased for as long.
+SILENCE_SECONDS = 6
 # The worker that listed a data set before has the copy whose checksums are known, and two heartbeats to come for it.
 _RESERVED_SECONDS = 2
+
+# None when the worker has left.
+Status = Mapping[str, Any] | None
 
 
 class Fleet:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._workers, self._versions = database.workers, database.versions
+        # What the database has not taken yet, because its disk is full or a long write is in the way, and when it came.
+        self._backlog: dict[str, tuple[float, Status]] = {}
+        self._lock = threading.Lock()
 
     def live_workers(self) -> list[dict[str, Any]]:
         return [{key: value for key, value in worker.items() if key != "trainers"} for worker in self._statuses()]
@@ -69,7 +78,8 @@ class Fleet:
 
     def _statuses(self) -> list[dict[str, Any]]:
         # Taken first: what is stored meanwhile leaves the backlog, and must be found in one of the two.
-        unstored = self._database.backlog.statuses()
+        with self._lock:
+            unstored = {worker: status for worker, (_, status) in self._recent_backlog().items()}
         with self._database.reading() as db:
             query = self._workers.select().where(self._workers.c.seen > self._database.now(db) - SILENCE_SECONDS)
             statuses = {row.id: row.status for row in db.execute(query)} | unstored
@@ -88,10 +98,13 @@ class Fleet:
         return db.execute(query.order_by(versions.c.number).limit(1)).first()
 
     def _store(self, worker: str, status: Status) -> bool:
-        """Return whether there was room."""
+        """Return whether there was room. A status that is not stored stays in the backlog."""
         database, workers = self._database, self._workers
+        entry = time.monotonic(), status
+        with self._lock:
+            self._backlog = self._recent_backlog() | {worker: entry}
         try:
-            with database.backlog.storing(worker, status), database.writing(f"worker {worker}") as db:
+            with database.writing(f"worker {worker}") as db:
                 now = database.now(db)
                 db.execute(workers.delete().where(workers.c.id == worker))
                 if status is not None:
@@ -101,4 +114,11 @@ class Fleet:
                 db.execute(workers.delete().where(workers.c.id.in_(silent.with_for_update(skip_locked=True))))
         except DiskFullError:
             return False
+        with self._lock:
+            if self._backlog.get(worker) is entry:
+                del self._backlog[worker]
         return True
+
+    def _recent_backlog(self) -> dict[str, tuple[float, Status]]:
+        oldest = time.monotonic() - SILENCE_SECONDS
+        return {worker: entry for worker, entry in self._backlog.items() if entry[0] > oldest}

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client import ProcessCollector
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from feedline_server.control.fleet import Fleet
@@ -18,19 +18,13 @@ _FOR_EACH_LOADER = {
 }
 
 
-def control_metrics(registry: Registry, fleet: Fleet) -> CollectorRegistry:
-    metrics = CollectorRegistry()
-    ProcessCollector(registry=metrics)
-    metrics.register(_Gauges(registry, fleet))
-    return metrics
-
-
-class _Gauges(Collector):
+class ControlMetrics(Collector):
     def __init__(self, registry: Registry, fleet: Fleet) -> None:
         self._registry = registry
         self._fleet = fleet
+        self._process = ProcessCollector(registry=None)
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         statuses = Counter(pipeline["status"] for pipeline in self._registry.newest_versions())
         pipelines = GaugeMetricFamily("feedline_pipelines", "Pipelines, by their newest version.", labels=["status"])
         for status in ("ready", "pending", "failed"):
@@ -39,7 +33,7 @@ class _Gauges(Collector):
         workers = GaugeMetricFamily("feedline_workers", "Workers that are up.", labels=["device"])
         for device in ("cpu", "gpu"):
             workers.add_metric([device], devices[device])
-        yield from (pipelines, workers, *self._loaders())
+        yield from (*self._process.collect(), pipelines, workers, *self._loaders())
 
     def _loaders(self) -> Iterator[GaugeMetricFamily]:
         loaders = self._fleet.live_loaders()

@@ -12,9 +12,9 @@ import sqlalchemy as sa
 from feedline._core.settings import is_generated_name
 from feedline.errors import NotFoundError, StateError
 from feedline_server.control.claims import Claim, Claimant
-from feedline_server.control.db.backlog import SILENCE_SECONDS
 from feedline_server.control.db.database import Database, DiskFullError
 from feedline_server.control.digests import data_key, listing_key, version_digest
+from feedline_server.control.fleet import SILENCE_SECONDS
 from feedline_server.control.registry import Registry
 from feedline_server.data.listing.comparison import contents_digest, is_unchanged
 from feedline_server.data.listing.listing import Listing

@@ -9,7 +9,7 @@ import uvicorn
 from feedline._service.rest import ControlPlane
 from feedline.errors import AccessError
 from feedline_server.control.app import create_app
-from feedline_server.control.auth import CertificateAwareProtocol, Guard, declare_token
+from feedline_server.control.auth import CertificateAwareProtocol, Guard
 from feedline_server.control.db.database import Database
 from feedline_server.control.fleet import Fleet
 from feedline_server.net.access import Access
@@ -31,11 +31,9 @@ class ControlServer:
         self._database = Database(state_dir, database_url)
         reachable = dict(zip(WILDCARDS, ("127.0.0.1", "::1"), strict=True)).get(host, host)
         self.url = f"{'https' if self._tls else 'http'}://{host_and_port(reachable, listener.getsockname()[1])}"
-        app = create_app(self._database, access)
-        if access.token:
-            declare_token(app)
+        self._fleet = Fleet(self._database)
         config = uvicorn.Config(
-            Guard(app, access, host),
+            Guard(create_app(self._database, self._fleet, access), access, host),
             http=CertificateAwareProtocol,
             ws="none",
             log_config=None,
@@ -66,7 +64,7 @@ class ControlServer:
         return {f"FEEDLINE_{name.upper()}": str(value) for name, value in settings.items() if value}
 
     def worker_ids(self) -> set[str]:
-        return {worker["id"] for worker in Fleet(self._database).live_workers()}
+        return {worker["id"] for worker in self._fleet.live_workers()}
 
     def stop(self) -> None:
         self._server.should_exit = True

@@ -28,7 +28,6 @@ from alembic.util import CommandError
 
 from feedline.errors import StateError, UnavailableError
 from feedline_server.control.db.backend import Backend
-from feedline_server.control.db.backlog import Backlog
 from feedline_server.control.db.postgres import Postgres
 from feedline_server.control.db.sqlite import Sqlite
 
@@ -49,7 +48,6 @@ class Database:
         """With a `url`, the state folder is not touched."""
         self._backend: Backend = Sqlite(state_dir) if url is None else Postgres(url)
         self.shared, self.now = self._backend.shared, self._backend.now
-        self.backlog = Backlog()
         self._shortage: str | None = None
         self._shortage_ends = self._next_warning = -math.inf
         name = self._backend.name

@@ -1,6 +1,5 @@
 """/v1/pipelines"""
 
-import functools
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
@@ -57,15 +56,10 @@ def _check(body: bytes) -> CheckedGraph:
     return CheckedGraph(load_pipeline_json(body))
 
 
-@functools.lru_cache(1)
-def sample_directory(registry: Registry) -> SampleDirectory:
-    """One for all routes, since it keeps listings in memory."""
-    return SampleDirectory(registry)
-
-
-def pipeline_routes(registry: Registry, registrar: Registrar, fleet: Fleet, changes: Changes) -> APIRouter:
+def pipeline_routes(
+    registry: Registry, registrar: Registrar, fleet: Fleet, directory: SampleDirectory, changes: Changes
+) -> APIRouter:
     router = APIRouter(prefix="/v1/pipelines", tags=["pipelines"], responses=refusals(401, 403, 503))
-    directory = sample_directory(registry)
 
     @router.put("/{name}", responses=_ANSWERS, openapi_extra={"requestBody": pipeline_body()})
     async def register(

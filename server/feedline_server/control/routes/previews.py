@@ -11,14 +11,11 @@ from pydantic import BaseModel, ConfigDict, Field
 from feedline._client import PREVIEW_SECONDS
 from feedline._core.deadline import Deadline
 from feedline.errors import UnavailableError
-from feedline_server.control.fleet import Fleet
 from feedline_server.control.preview.previewer import Preview, Previewer, Wanted
 from feedline_server.control.preview.samples import too_late
-from feedline_server.control.registry import Registry
-from feedline_server.control.routes.pipelines import Name, Version, sample_directory
+from feedline_server.control.routes.pipelines import Name, Version
 from feedline_server.control.routes.responses import Json
 from feedline_server.control.routes.spec import Answers, Refusal, refusals
-from feedline_server.net.access import Access
 
 _MOST_TILES = 64
 # Each takes a thread of the pool that heartbeats use too, and memory for one sample. Those that wait take neither.
@@ -96,9 +93,9 @@ class _Queue:
             self._present -= 1
 
 
-def preview_routes(registry: Registry, fleet: Fleet, access: Access) -> APIRouter:
+def preview_routes(previewer: Previewer) -> APIRouter:
     router = APIRouter(prefix="/v1/pipelines", tags=["pipelines"], responses=_REFUSALS)
-    queue = _Queue(Previewer(registry, fleet, sample_directory(registry), access))
+    queue = _Queue(previewer)
 
     @router.get("/{name}/preview.png", response_class=Response, responses=_PICTURE)
     async def draw_preview(wanted: Annotated[Wanted, Depends(_wanted)], request: Request) -> Response:

@@ -139,14 +139,16 @@ def pipeline_body() -> dict[str, Any]:
     return {"required": True, "content": content}
 
 
-def add_security(spec: dict[str, Any]) -> None:
+def add_security(spec: dict[str, Any], is_required: bool) -> None:
     """The token is checked before the routes, so FastAPI knows nothing of it. Routes that can answer 401 take it."""
     description = "The service's --token, or its read-only token for GET. A service without one asks for none."
     spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer", "description": description}}
     for path in spec["paths"].values():
         for operation in path.values():
             if "401" in operation["responses"]:
-                operation["security"] = [{"token": []}, {}]
+                operation["security"] = [{"token": []}] if is_required else [{"token": []}, {}]
+            elif is_required:
+                operation["security"] = []
 
 
 def _object(required: Iterable[str], **properties: Any) -> dict[str, Any]:
