@@ -3,16 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from feedline._fetch.bottleneck import ADVICE
 
 Stage = Literal["trainer", "storage", "host", "gpu", "cpu", "network"]
 
 
-class _Figures(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
+class _Figures(BaseModel, allow_inf_nan=False):
     id: str
     pipeline: str
     version: str
@@ -36,10 +34,8 @@ class Trainer(_Figures):
     stale: bool
 
 
-class Loader(_Figures):
+class Loader(_Figures, extra="forbid"):
     """Its figures cover the last few seconds."""
-
-    model_config = ConfigDict(extra="forbid")
 
     advice: str | None
     workers: list[str] = Field(description="The addresses of those that it reads from.")

@@ -80,8 +80,7 @@ class Registrar:
     def withdraw(self, version: str) -> None:
         """Take back a registration that was refused, so that the name keeps what it had."""
         with self._database.writing() as db:
-            now = self._database.now(db)
-            db.execute(self._versions.update().where(self._versions.c.id == version).values(withdrawn=now))
+            self._update(db, version, withdrawn=self._database.now(db))
 
     def predecessor(self, version: str) -> str:
         """The ready version whose listing is most likely to spare this one's some reading."""
@@ -129,7 +128,7 @@ class Registrar:
                     row |= {"lister": (before := self._predecessor(db, row)) and before.lister, "lease_ends": 0}
                 self._insert(db, graph, row)
             elif db.execute(self._registry.visible(name).limit(1)).one().id != version:
-                self._renumber(db, version, self._next_number(db))
+                self._update(db, version, number=self._next_number(db))
             if claim:
                 claim.grant({"name": name, "version": version})
         return version, is_new, source.id if is_new and source and source.status == "ready" else None
@@ -178,15 +177,15 @@ class Registrar:
                 return
             if kept := db.execute(versions.select().where(columns.id == (earlier or ""))).first():
                 same = {"status": "ready", "same_as": kept.id, "withdrawn": self._database.now(db)}
-                db.execute(versions.update().where(columns.id == version).values(**same, number=self._next_number(db)))
+                self._update(db, version, **same, number=self._next_number(db))
                 db.execute(self._contents.delete().where(self._contents.c.version == version))
-                self._renumber(db, kept.id, max(kept.number, row.number))
+                self._update(db, kept.id, number=max(kept.number, row.number))
             # A version that is kept has the same samples in both listings, and the later has today's times and checks.
             final = kept or row
             lister = row.lister or db.scalar(sa.select(columns.lister).where(columns.id == (row.follows or "")))
             found = {"status": "ready", "outcome": outcome, "digest": digest, "snapshot_digest": checksum}
             found |= {"listing_key": row.listing_key, "data_key": row.data_key, "lister": lister}
-            db.execute(versions.update().where(columns.id == final.id).values(found))
+            self._update(db, final.id, **found)
             if final.snapshot_digest != checksum:
                 db.execute(
                     self._contents.update().where(self._contents.c.version == final.id).values(snapshot=snapshot)
@@ -215,8 +214,8 @@ class Registrar:
     def _next_number(self, db: sa.Connection) -> int:
         return (db.scalar(sa.select(sa.func.max(self._versions.c.number))) or 0) + 1
 
-    def _renumber(self, db: sa.Connection, version: str, number: int) -> None:
-        db.execute(self._versions.update().where(self._versions.c.id == version).values(number=number))
+    def _update(self, db: sa.Connection, version: str, **values: Any) -> None:
+        db.execute(self._versions.update().where(self._versions.c.id == version).values(values))
 
     def _is_pending(self, version: str) -> Any:
         return (self._versions.c.id == version) & (self._versions.c.status == "pending")

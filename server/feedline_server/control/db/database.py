@@ -20,6 +20,7 @@ import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol
 
 import sqlalchemy as sa
 from alembic import command
@@ -27,7 +28,6 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from feedline.errors import StateError, UnavailableError
-from feedline_server.control.db.backend import Backend
 from feedline_server.control.db.postgres import Postgres
 from feedline_server.control.db.sqlite import Sqlite
 
@@ -41,6 +41,27 @@ _WARNING_SECONDS = 60
 
 class DiskFullError(UnavailableError):
     """A write was rolled back for lack of room. Clients see an UnavailableError, under the status 507."""
+
+
+class Backend(Protocol):
+    """What differs between the kinds of database that can keep the registry."""
+
+    engine: sa.Engine
+    name: str  # how messages name the database; never holds a password
+    flag: str  # the flag that chose it
+    shared: bool  # whether other control planes may be writing to it
+
+    def begin_reading(self, connection: sa.Connection) -> None:
+        """Make the transaction see one state throughout, without waiting for writers."""
+
+    def begin_writing(self, connection: sa.Connection, subject: str) -> None:
+        """Wait for any other writer of `subject`, so that a look-up and the write after it are one step."""
+
+    def now(self, connection: sa.Connection) -> float:
+        """Seconds since 1970, by a clock that all users of the database share."""
+
+    def lacks_room(self, error: BaseException) -> bool:
+        """Whether the driver's error says that the disk took no more."""
 
 
 class Database:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from feedline._client import PREVIEW_SECONDS
 from feedline._core.deadline import Deadline
@@ -35,10 +35,8 @@ _REFUSALS: Answers = refusals(401, 403, 404) | {
 _PICTURE: Answers = {200: {"content": {"image/png": {"schema": {"type": "string", "format": "binary"}}}}}
 
 
-class PreviewTile(BaseModel):
+class PreviewTile(BaseModel, extra="forbid"):
     """One sample. The place is that of its picture, without the caption below, in pixels from the top left."""
-
-    model_config = ConfigDict(extra="forbid")
 
     index: int = Field(description="In the data set. Without one, the position.")
     name: str | None = Field(description="Its path or key.")
@@ -49,9 +47,7 @@ class PreviewTile(BaseModel):
     height: int
 
 
-class PreviewDescription(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class PreviewDescription(BaseModel, extra="forbid"):
     version: str
     width: int
     height: int

@@ -6,7 +6,7 @@ The models only describe. Routes answer with plain JSON, and the tests hold that
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from feedline._core.json_formats import PIPELINE_FORMAT
 from feedline._core.schema import DEVICES
@@ -66,10 +66,8 @@ class Output(BaseModel):
     shape: list[int | None] | None = Field(description="Of one sample, with null for an extent that can differ.")
 
 
-class VersionSummary(BaseModel):
-    # So that a key added to the answers and not to the spec fails the tests.
-    model_config = ConfigDict(extra="forbid")
-
+# Other keys are forbidden, so that one added to the answers and not to the spec fails the tests.
+class VersionSummary(BaseModel, extra="forbid"):
     name: str
     version: str
     digest: str | None = Field(description="Equal for versions of the same graph, files and code, in any registry.")
