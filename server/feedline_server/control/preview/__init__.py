@@ -1,1 +1,1 @@
-"""A grid of a pipeline's samples: `fetching` gets them, `depiction` finds what they show, and `sheet` draws that."""
+"""A grid of a pipeline's samples: `samples` gets them, `depiction` finds what they show, and `sheet` draws that."""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from feedline_server.control.preview import labels, panels
 from feedline_server.control.preview.boxes import box_count, find_boxes
 from feedline_server.control.preview.lineage import Output
 from feedline_server.control.preview.panels import Panel
+from feedline_server.control.preview.samples import Sample
 
 _MOST_PANELS = 3
 # Each is kept as floats, of up to 1.2 MB, until the grid's range is known.
@@ -20,14 +20,6 @@ _MOST_MASK_CLASSES_NAMED = 32
 _SHORTEST_CURVE = 32
 
 
-class Tensors(Protocol):
-    """A sample's, by the position of their output. Reading one is what costs."""
-
-    def shape(self, output: int) -> tuple[int, ...]: ...
-
-    def read(self, output: int) -> np.ndarray: ...
-
-
 @dataclass
 class Depiction:
     panels: list[Panel] = field(default_factory=list)
@@ -35,7 +27,7 @@ class Depiction:
     lines: list[str] = field(default_factory=list)  # in the place of panels
 
 
-def depict(outputs: Sequence[Output], sample: Tensors, tiles: int = 1) -> Depiction:
+def depict(outputs: Sequence[Output], sample: Sample, tiles: int = 1) -> Depiction:
     """`tiles` is how many share the grid."""
     return _Depicter(outputs, sample).depict(max(1, min(_MOST_PANELS, _MOST_PANELS_IN_A_GRID // tiles)))
 
@@ -43,7 +35,7 @@ def depict(outputs: Sequence[Output], sample: Tensors, tiles: int = 1) -> Depict
 class _Depicter:
     """Each step takes the outputs that it explains out of `_left`."""
 
-    def __init__(self, outputs: Sequence[Output], sample: Tensors) -> None:
+    def __init__(self, outputs: Sequence[Output], sample: Sample) -> None:
         self._outputs = outputs
         self._sample = sample
         self._left = {output: sample.shape(output.position) for output in outputs}
@@ -60,7 +52,7 @@ class _Depicter:
         parts = [text if each.classes or len(told) == 1 else f"{each.name}: {text}" for each, text in told.items()]
         label = "; ".join(filter(None, [*parts, *self._objects])) or None
         shown = sorted(self._panels, key=lambda panel: panel.output)[:most_panels]
-        return Depiction(shown, label, [] if shown else list(map(self._summary, self._outputs)))
+        return Depiction(shown, label, [] if shown else [labels.summary(each, self._sample) for each in self._outputs])
 
     def _take(self, output: Output) -> np.ndarray:
         del self._left[output]
@@ -134,8 +126,3 @@ class _Depicter:
 
     def _label(self, output: Output) -> str:
         return labels.label_text(output, self._sample.read(output.position))
-
-    def _summary(self, output: Output) -> str:
-        shape = self._sample.shape(output.position)
-        tensor = self._sample.read(output.position) if labels.is_short(output, shape) else None
-        return labels.summary(output, shape, tensor)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from feedline_server.control.preview.lineage import Output
+from feedline_server.control.preview.samples import Sample
 
 _MOST_NUMBERS = 8
 _MOST_TEXT_BYTES = 1024
@@ -34,7 +35,7 @@ def is_label(output: Output, shape: tuple[int, ...]) -> bool:
         return False
     if reader.name in ("readers.file", "readers.coco"):
         return reader.output == (1 if reader.name == "readers.file" else 2)
-    return bool(output.classes) or math.prod(shape) <= (_MOST_TEXT_BYTES if _is_bytes(output) else _MOST_NUMBERS)
+    return bool(output.classes) or _is_short(output, shape)
 
 
 def label_text(output: Output, tensor: np.ndarray) -> str:
@@ -49,14 +50,17 @@ def label_text(output: Output, tensor: np.ndarray) -> str:
     return _numbers(values) if len(values) <= _MOST_NUMBERS else ""
 
 
-def summary(output: Output, shape: tuple[int, ...], tensor: np.ndarray | None) -> str:
-    """A line for an output that is not drawn, with its tensor if that `is_short`."""
-    told = "" if tensor is None else label_text(output, tensor)
+def summary(output: Output, sample: Sample) -> str:
+    """A line for an output that is not drawn. Only a short one is read."""
+    shape = sample.shape(output.position)
+    told = ""
+    if _is_short(output, shape) or is_label(output, shape):
+        told = label_text(output, sample.read(output.position))
     return f"{output.name}: {told or f'{output.dtype} {list(shape)}'}"
 
 
-def is_short(output: Output, shape: tuple[int, ...]) -> bool:
-    return math.prod(shape) <= (_MOST_TEXT_BYTES if _is_bytes(output) else _MOST_NUMBERS) or is_label(output, shape)
+def _is_short(output: Output, shape: tuple[int, ...]) -> bool:
+    return math.prod(shape) <= (_MOST_TEXT_BYTES if _is_bytes(output) else _MOST_NUMBERS)
 
 
 def _numbers(values: np.ndarray) -> str:

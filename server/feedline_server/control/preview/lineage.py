@@ -26,10 +26,6 @@ class Producer(NamedTuple):
     def name(self) -> str:
         return self.op.node.op
 
-    def is_one_of(self, kinds: Sequence[str]) -> bool:
-        """Each is a name or a role."""
-        return self.name in kinds or self.op.schema.role in kinds
-
 
 @dataclass(frozen=True, eq=False)
 class Output:
@@ -58,7 +54,7 @@ def trace_outputs(graph: CheckedGraph, description: Mapping[str, Any]) -> list[O
 
 
 def _nearest(lineage: Sequence[Producer], kinds: tuple[str, ...]) -> Producer | None:
-    return next((producer for producer in lineage if producer.is_one_of(kinds)), None)
+    return next((producer for producer in lineage if producer.name in kinds or producer.op.schema.role in kinds), None)
 
 
 def _lineage_of(value: str, producers: Mapping[str, Producer]) -> list[Producer]:
@@ -77,7 +73,7 @@ def _sources(producer: Producer) -> list[str]:
         return [inputs[_SOURCES[producer.name][producer.output]]] if producer.output in _SOURCES[producer.name] else []
     if producer.op.schema.role == "measure":
         return []
-    return inputs if producer.is_one_of(_JOINS) else inputs[:1]
+    return inputs if producer.name in _JOINS else inputs[:1]
 
 
 def _classes(lineage: Sequence[Producer], graph: CheckedGraph, description: Mapping[str, Any]) -> Sequence[str]:

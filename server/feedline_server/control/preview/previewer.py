@@ -38,18 +38,18 @@ class Preview:
     sheet: Sheet
 
 
+@dataclass(frozen=True)
 class Previewer:
-    def __init__(self, registry: Registry, fleet: Fleet, directory: SampleDirectory, access: Access) -> None:
-        self._registry = registry
-        self._fleet = fleet
-        self._directory = directory
-        self._access = access
+    registry: Registry
+    fleet: Fleet
+    directory: SampleDirectory
+    access: Access
 
     def make(self, wanted: Wanted, deadline: Deadline) -> Preview:
-        description = self._registry.describe(wanted.name, wanted.version, with_graph=False)
+        description = self.registry.describe(wanted.name, wanted.version, with_graph=False)
         _require_samples(description)
         selection, version = _select(description, wanted), description["version"]
-        if not (graph := self._registry.graph(version)):
+        if not (graph := self.registry.graph(version)):
             raise NotFoundError(f"pipeline '{wanted.name}' has just been deleted.")
         outputs = trace_outputs(graph, description)
 
@@ -59,9 +59,9 @@ class Previewer:
                 return Tile(sample.index, None, Depiction(label=fault), fault)
             return Tile(sample.index, None, depict(outputs, sample, selection.stop - selection.start))
 
-        tiles = map_samples(tile_of, selection, self._fleet.live_workers, self._access, deadline)
+        tiles = map_samples(tile_of, selection, self.fleet.live_workers, self.access, deadline)
         if description["samples"] is not None:
-            entries = self._directory.look_up(wanted.name, version, ",".join(str(tile.index) for tile in tiles))
+            entries = self.directory.look_up(wanted.name, version, ",".join(str(tile.index) for tile in tiles))
             tiles = [_named(tile, entry, description["classes"]) for tile, entry in zip(tiles, entries, strict=True)]
         return Preview(version, tiles, draw_sheet(tiles))
 
