@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from feedline.errors import DataError
 from feedline_server.data.listing.listing import Listing, ListingBuilder, Progress
 from feedline_server.data.storage.entries import GLANCE, first_names, some
-from feedline_server.data.storage.retries import StoreError, patiently
+from feedline_server.data.storage.retries import StoreError, with_retries
 from feedline_server.data.storage.roots import Roots
 from feedline_server.data.storage.status import Status, local_status
 from feedline_server.data.storage.stores import urls
@@ -82,7 +82,7 @@ class _Finder:
                 if urls.is_url(name) or (self._is_remote and not name.startswith("/")):
                     reads[name] = Read(self._roots.resolve(self._roots.join(self._folder, name)))
                 else:
-                    found[name] = patiently(self._local_status, name)
+                    found[name] = with_retries(self._local_status, name)
             except StoreError as error:
                 # Each of the others would be tried for as long, and their sizes no longer matter.
                 return [error if one == name else Status(0) for one in names]

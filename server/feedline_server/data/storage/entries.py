@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 from feedline.errors import DataError
-from feedline_server.data.storage.retries import patiently
+from feedline_server.data.storage.retries import with_retries
 from feedline_server.data.storage.roots import Roots
 from feedline_server.data.storage.status import Status, local_status
 from feedline_server.data.storage.stores import urls
@@ -38,7 +38,7 @@ def is_folder(roots: Roots, folder: str) -> bool:
         if urls.is_url(folder):
             pages = roots.stores.bucket(folder).pages(folder)
             return any(objects or folders for objects, folders in pages) or not urls.split(folder)[2]
-        return stat.S_ISDIR(patiently(os.stat, folder).st_mode)
+        return stat.S_ISDIR(with_retries(os.stat, folder).st_mode)
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
             return False
@@ -55,7 +55,7 @@ def entries_of(roots: Roots, folder: str) -> Entries:
             "table or, for shards, with a pattern such as train-{000..099}.tar."
         )
     try:
-        return _in_bucket(roots, folder) if urls.is_url(folder) else patiently(_on_disk, roots, folder)
+        return _in_bucket(roots, folder) if urls.is_url(folder) else with_retries(_on_disk, roots, folder)
     except OSError as error:
         raise DataError(f"cannot list {error.filename or folder}: {error.strerror}.") from None
 
@@ -114,10 +114,10 @@ def _on_disk(roots: Roots, folder: str) -> Entries:
 def _status_on_disk(roots: Roots, prefix: str, files: list[str], index: int) -> Status:
     path, what = prefix + files[index], "it"
     try:
-        status = patiently(os.lstat, path)
+        status = with_retries(os.lstat, path)
         if stat.S_ISLNK(status.st_mode):
             what = "the link's target"
-            status = patiently(os.stat, roots.resolve(path))
+            status = with_retries(os.stat, roots.resolve(path))
         return local_status(status)
     except OSError as error:
         raise DataError(f"{path}: cannot read {what}: {error.strerror}. Repair or remove it.") from None

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from feedline._core.deadline import Deadline
+
 T = TypeVar("T")
 
 # Counted from the first failure. With a stalled request at either end, it stays well under a loader's timeout of 60 s.
@@ -32,29 +34,19 @@ def is_passing(error: OSError) -> bool:
     return error.errno in _PASSING and not isinstance(error, StoreError)
 
 
-class Patience:
-    """The pauses between the attempts at one thing. Make it at the first failure."""
-
-    def __init__(self) -> None:
-        self._until = time.monotonic() + RETRY_SECONDS
-        self._pause = _FIRST_PAUSE
-
-    def wait_after(self, error: OSError) -> None:
-        """Raises StoreError once the time is up."""
-        if (left := self._until - time.monotonic()) <= 0:
-            raise StoreError(errno.EIO, f"{error.strerror}, and still after {RETRY_SECONDS:g} s of trying again")
-        # At random, or all that failed together would come back together.
-        time.sleep(min(left, self._pause * random.uniform(0.5, 1)))
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-
-
-def patiently(attempt: Callable[..., T], *arguments: object) -> T:
-    patience = None
+def with_retries(attempt: Callable[..., T], *arguments: object) -> T:
+    """Repeats it after a passing failure. Raises StoreError once the time is up."""
+    deadline, pause = None, _FIRST_PAUSE
     while True:
         try:
             return attempt(*arguments)
         except OSError as error:
             if not is_passing(error):
                 raise
-            patience = patience or Patience()
-            patience.wait_after(error)
+            deadline = deadline or Deadline(RETRY_SECONDS)
+            if not deadline.left:
+                reason = f"{error.strerror}, and still after {RETRY_SECONDS:g} s of trying again"
+                raise StoreError(errno.EIO, reason) from None
+        # At random, or all that failed together would come back together.
+        time.sleep(min(deadline.left, pause * random.uniform(0.5, 1)))
+        pause = min(2 * pause, _LONGEST_PAUSE)

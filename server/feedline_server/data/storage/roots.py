@@ -8,7 +8,7 @@ from io import FileIO, RawIOBase
 from pathlib import PurePath
 
 from feedline.errors import ArgumentError, DataError
-from feedline_server.data.storage.retries import StoreError, patiently
+from feedline_server.data.storage.retries import StoreError, with_retries
 from feedline_server.data.storage.status import Status, local_status
 from feedline_server.data.storage.stores import urls
 from feedline_server.data.storage.stores.pool import Stores, require_library
@@ -57,7 +57,7 @@ class Roots:
         try:
             if urls.is_url(real):
                 return bool(urls.split(real)[2]) and self.status(real).size >= 0
-            return stat.S_ISREG(patiently(os.stat, real).st_mode)
+            return stat.S_ISREG(with_retries(os.stat, real).st_mode)
         except OSError as error:
             # Only when retries ran out: for a name that it lacks, a store may well answer 400 or 403.
             if isinstance(error, StoreError) and error.errno == errno.EIO:
@@ -82,13 +82,15 @@ class Roots:
                 return file.readall()
 
         try:
-            return patiently(attempt)
+            return with_retries(attempt)
         except OSError as error:
             raise DataError(f"cannot read {what} {path}: {error.strerror}.") from None
 
     def open(self, path: str) -> RawIOBase:
         """Open a regular file, given by its absolute path or its URL. Raises OSError if it cannot be."""
-        return RemoteFile(self.stores, self.resolve(path)) if urls.is_url(path) else patiently(self._open_local, path)
+        return (
+            RemoteFile(self.stores, self.resolve(path)) if urls.is_url(path) else with_retries(self._open_local, path)
+        )
 
     def _open_local(self, path: str) -> FileIO:
         # Without O_NONBLOCK, opening a pipe would wait for ever.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
-from feedline_server.data.storage.retries import StoreError, patiently
+from feedline_server.data.storage.retries import StoreError, with_retries
 from feedline_server.data.storage.status import Status
 from feedline_server.data.storage.stores import urls
 from feedline_server.data.storage.stores.connections import Connections
@@ -53,7 +53,7 @@ class Bucket(Store):
         key, token = urls.split(folder)[2], None
         prefix = key and f"{key}/"
         while True:
-            objects, prefixes, token = patiently(self._page, prefix, token)
+            objects, prefixes, token = with_retries(self._page, prefix, token)
             yield [(key[len(prefix) :], found) for key, found in objects], [one[len(prefix) : -1] for one in prefixes]
             if not token:
                 return
@@ -101,8 +101,8 @@ def _read(session: Session, reads: Sequence[Read]) -> list[Read]:
     transfers = [Transfer(*request(urls.split(read.url)[2]), read.start, read.target) for read in reads]
     session.connections.run(transfers)
     for read, transfer in zip(reads, transfers, strict=True):
-        settle(read, transfer, None if transfer.status in (200, 206, 416) else session.explain(transfer))
-        read.time, read.tag = session.time_and_tag(transfer)
+        error = None if transfer.status in (200, 206, 416) else session.explain(transfer)
+        settle(read, transfer, *session.time_and_tag(transfer), error)
     return [read for read in reads if is_refusal(read.error)]
 
 

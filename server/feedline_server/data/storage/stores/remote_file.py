@@ -27,8 +27,8 @@ class RemoteFile(io.RawIOBase):
         stores.fetch([first := Read(url, 0, memoryview(bytearray(_LEAST_AHEAD)))])
         if first.error:
             raise first.error
-        self._size, self._status = first.size, first.status
-        self._start, self._window = 0, first.target[: first.size]
+        self._size, self._status = first.status.size, first.status
+        self._start, self._window = 0, first.target[: first.status.size]
 
     def readable(self) -> bool:
         return True
@@ -86,5 +86,5 @@ class RemoteFile(io.RawIOBase):
             raise max(errors, key=lambda error: isinstance(error, StoreError))
         # The mirrors behind a web address may differ in their times and tags.
         is_web = urls.is_web(self.name)
-        if any(read.size != self._size if is_web else read.status != self._status for read in reads):
+        if any(read.status.size != self._size if is_web else read.status != self._status for read in reads):
             raise OSError(errno.EBADF, "it changed while it was being read")

@@ -50,7 +50,7 @@ class S3Session:
 
     def __init__(self, bucket: str) -> None:
         self._bucket = bucket
-        self._signer: tuple[float, Signer] | None = None
+        self._signer: Signer | None = None
         with self._translating():
             session = AioSession()
             session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
@@ -79,9 +79,8 @@ class S3Session:
             (one["Key"], Status(one["Size"], time_of(one.get("LastModified")), tag_of(S3_TAG, one.get("ETag"))))
             for one in page.get("Contents", ())
         ]
-        return Page(
-            objects, [one["Prefix"] for one in page.get("CommonPrefixes", ())], page.get("NextContinuationToken")
-        )
+        prefixes = [one["Prefix"] for one in page.get("CommonPrefixes", ())]
+        return Page(objects, prefixes, page.get("NextContinuationToken"))
 
     def requester(self) -> Callable[[str], tuple[str, list[str]]]:
         origin, base = f"{self._url.scheme}://{self._url.netloc}", self._url.path.removesuffix("/")
@@ -122,15 +121,12 @@ class S3Session:
     def _current_signer(self) -> Signer | None:
         if not self._credentials:
             return None
-        now, made = time.time(), self._signer
-        if not made or abs(now - made[0]) > _SIGNER_SECONDS:
+        now = time.time()
+        if not self._signer or abs(now - self._signer.made) > _SIGNER_SECONDS:
             with self._translating():
                 keys = sync(self._fs.loop, self._credentials.get_frozen_credentials)
-            made = self._signer = (
-                now,
-                Signer(keys.access_key, keys.secret_key, keys.token, self._region, self._url.netloc, now),
-            )
-        return made[1]
+            self._signer = Signer(keys.access_key, keys.secret_key, keys.token, self._region, self._url.netloc, now)
+        return self._signer
 
     def _error(self, status: int, code: str) -> OSError:
         if code == "NoSuchBucket":

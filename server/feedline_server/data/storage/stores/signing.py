@@ -15,6 +15,7 @@ class Signer:
     """S3 accepts its signatures for 15 minutes from `now`."""
 
     def __init__(self, key_id: str, secret: str, token: str | None, region: str, host: str, now: float) -> None:
+        self.made = now
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
         scope = f"{stamp[:8]}/{region}/s3/aws4_request"
         self._key = f"AWS4{secret}".encode()

@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from feedline_server.data.storage.retries import Patience, StoreError, is_passing, passing, patiently
-from feedline_server.data.storage.status import NO_TIME, Status
+from feedline_server.data.storage.retries import StoreError, is_passing, passing, with_retries
+from feedline_server.data.storage.status import Status
 from feedline_server.data.storage.stores.transfer import Transfer
 
 
@@ -17,14 +17,8 @@ class Read:
     url: str
     start: int = 0
     target: memoryview = memoryview(b"")  # noqa: RUF009
-    size: int = 0
-    time: int = NO_TIME
-    tag: int = 0
+    status: Status = Status(0)  # noqa: RUF009
     error: OSError | None = None
-
-    @property
-    def status(self) -> Status:
-        return Status(self.size, self.time, self.tag)
 
 
 class Store:
@@ -32,18 +26,19 @@ class Store:
 
     def fetch(self, reads: Sequence[Read]) -> None:
         """Make the reads at once. If one ends with a StoreError, the others may be left with any error."""
-        patience = None
+        left = list(reads)
+
+        def attempt() -> None:
+            self._attempt(left)
+            if not any(isinstance(read.error, StoreError) for read in left):
+                left[:] = [read for read in left if read.error and is_passing(read.error)]
+                if left and left[0].error:
+                    raise passing(str(left[0].error.strerror))
+
         try:
-            while reads:
-                patiently(self._attempt, reads)
-                if any(isinstance(read.error, StoreError) for read in reads):
-                    return
-                if reads := [read for read in reads if read.error and is_passing(read.error)]:
-                    assert reads[0].error
-                    patience = patience or Patience()
-                    patience.wait_after(reads[0].error)
+            with_retries(attempt)
         except StoreError as error:
-            for read in reads:
+            for read in left:
                 read.error = error.with_traceback(None)
 
     def _attempt(self, reads: Sequence[Read]) -> None:
@@ -51,9 +46,9 @@ class Store:
         raise NotImplementedError
 
 
-def settle(read: Read, transfer: Transfer, error: OSError | None = None) -> None:
+def settle(read: Read, transfer: Transfer, time: int, tag: int, error: OSError | None = None) -> None:
     """`error` is what the store makes of the answer, where it knows more than the status tells."""
-    read.error, read.size = transfer.broke_off or error, transfer.size or 0
+    read.error, read.status = transfer.broke_off or error, Status(transfer.size or 0, time, tag)
     if read.error:
         return
     if transfer.misses_range:
@@ -62,7 +57,7 @@ def settle(read: Read, transfer: Transfer, error: OSError | None = None) -> None
     elif transfer.status == 416:
         # The object ends before the range begins. Not every server says where.
         stated = transfer.header("content-range").rpartition("/")[2]
-        read.size = min(int(stated), read.start) if stated.isdecimal() else read.start
+        read.status = Status(min(int(stated), read.start) if stated.isdecimal() else read.start, time, tag)
     elif transfer.status not in (200, 206):
         read.error = error_of(transfer.status)
     elif not transfer.is_complete:

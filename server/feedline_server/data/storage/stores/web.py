@@ -33,9 +33,8 @@ class Web(Store):
             self._connections.run(list(transfers.values()))
             places = {}
             for read, transfer in transfers.items():
-                settle(read, transfer)
-                read.time = time_of(transfer.header("last-modified"))
-                read.tag = tag_of(WEB_TAG, transfer.header("etag") or transfer.header("last-modified"))
+                modified = transfer.header("last-modified")
+                settle(read, transfer, time_of(modified), tag_of(WEB_TAG, transfer.header("etag") or modified))
                 if transfer.status in _REDIRECTS:
                     try:
                         places[read] = self._redirected(transfer)

@@ -21,7 +21,7 @@ from numba import int32, int64, types
 
 from feedline.errors import DataError
 from feedline_server.data.listing.listing import Listing
-from feedline_server.data.storage.retries import StoreError, passing, patiently
+from feedline_server.data.storage.retries import StoreError, passing, with_retries
 from feedline_server.data.storage.roots import OPEN_FILES, Roots
 from feedline_server.data.storage.status import Status, inode_hash, local_status
 from feedline_server.graph.context import MismatchError, SampleError, StorageError
@@ -116,7 +116,7 @@ class LocalFiles:
         path = os.path.join(self._folder, self._files.name(entry))
         target = memoryview((ctypes.c_char * size).from_address(address))
         try:
-            status = patiently(self._read_file, path, self._files.sizes[entry], start, target)
+            status = with_retries(self._read_file, path, self._files.sizes[entry], start, target)
         except OSError as error:
             raise unreadable(row, path, error) from None
         except DataError as error:

@@ -83,5 +83,5 @@ class RemoteFiles:
             if read.error:
                 raise unreadable(row, read.url, read.error)
             listed = int(self._files.sizes[entries[row - first_row]])
-            if read.size != listed or read.start + len(read.target) > listed:
-                raise MismatchError(row, resized(read.url, listed, read.size))
+            if read.status.size != listed or read.start + len(read.target) > listed:
+                raise MismatchError(row, resized(read.url, listed, read.status.size))
