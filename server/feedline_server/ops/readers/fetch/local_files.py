@@ -77,7 +77,15 @@ class LocalFiles:
 
         A row of `seen` gets the file's Status, taken after the read so that a write during it shows too.
         """
-        wanted = self._wanted(indices, copies, contents, rows, seen)
+        order, files = np.arange(len(indices))[rows], indices[rows]
+        starts = np.zeros_like(order)
+        if packing := self._listing.packing:
+            order = order[np.argsort(files)]
+            files, starts = packing.file[indices[order]], packing.offsets[indices[order]]
+        statuses = np.zeros_like(order) if seen is None else seen.ctypes.data + seen.strides[0] * order
+        targets = contents.addresses[order], contents.counts[order]
+        # For each row: its number, its file, its start there, its copy, its target and size, and its `seen`.
+        wanted = np.stack([order, files, starts, copies[order], *targets, statuses], 1)
         if leads is not None:
             wanted = _with_leads(wanted, leads)
         done, room, waited = 0, np.empty(2 * _PATH_MAX, np.uint8), 0.0
@@ -90,24 +98,6 @@ class LocalFiles:
                 self._read_row(*wanted[done].tolist())
                 done, waited = done + 1, waited + time.perf_counter() - began
         return waited
-
-    def _wanted(
-        self,
-        indices: np.ndarray,
-        copies: np.ndarray,
-        contents: Ragged,
-        rows: slice | np.ndarray,
-        seen: np.ndarray | None,
-    ) -> np.ndarray:
-        """For each row: its number, its file, its start there, its copy, its target and size, and its `seen`."""
-        order, files = np.arange(len(indices))[rows], indices[rows]
-        starts = np.zeros_like(order)
-        if packing := self._listing.packing:
-            order = order[np.argsort(files)]
-            files, starts = packing.file[indices[order]], packing.offsets[indices[order]]
-        statuses = np.zeros_like(order) if seen is None else seen.ctypes.data + seen.strides[0] * order
-        targets = contents.addresses[order], contents.counts[order]
-        return np.stack([order, files, starts, copies[order], *targets, statuses], 1)
 
     def _read_row(self, row: int, entry: int, start: int, copy: int, address: int, size: int, seen: int) -> None:
         if copy:

@@ -5,9 +5,7 @@ import time
 import numpy as np
 
 from feedline.errors import DataError
-from feedline_server.data.listing.listing import Listing
 from feedline_server.data.storage.retries import StoreError
-from feedline_server.data.storage.roots import Roots
 from feedline_server.data.storage.stores import urls
 from feedline_server.data.storage.stores.store import Read
 from feedline_server.graph.context import MismatchError
@@ -15,35 +13,27 @@ from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.readers.fetch.local_files import LocalFiles, resized, unreadable
 
 
-class RemoteFiles:
-    """A Source for a listing with URLs in it, or under one. Local files and cached copies go to LocalFiles."""
-
-    def __init__(self, roots: Roots, folder: str, listing: Listing) -> None:
-        self._roots = roots
-        self._folder = folder
-        self._listing = listing
-        self._files = listing.files
-        self._local = LocalFiles(roots, folder, listing)
+class RemoteFiles(LocalFiles):
+    """A Source for a listing with URLs in it, or under one. Local files and cached copies are left to LocalFiles."""
 
     def read(
         self,
         indices: np.ndarray,
         copies: np.ndarray,
         contents: Ragged,
-        rows: slice,
+        rows: slice | np.ndarray,
         leads: np.ndarray | None = None,
         seen: np.ndarray | None = None,
     ) -> float:
-        """As `LocalFiles.read`."""
-        entries = indices[rows]
+        numbers, entries = np.arange(len(indices))[rows].tolist(), indices[rows]
         starts = np.zeros_like(entries)
         if packing := self._listing.packing:
             entries, starts = packing.file[entries], packing.offsets[entries]
         reads: dict[int, Read] = {}
         local: list[int] = []
-        memory, offsets, counts = contents.data.data, contents.offsets[rows].tolist(), contents.counts[rows].tolist()
-        wanted = zip(entries.tolist(), starts.tolist(), offsets, counts, copies[rows].tolist(), strict=True)
-        for row, (entry, start, offset, count, copy) in enumerate(wanted, rows.start):
+        memory, offsets, counts = contents.data.data, contents.starts[rows].tolist(), contents.counts[rows].tolist()
+        wanted = zip(numbers, entries.tolist(), starts.tolist(), offsets, counts, copies[rows].tolist(), strict=True)
+        for row, entry, start, offset, count, copy in wanted:
             if not (url := not copy and self._url(row, entry)):
                 local.append(row)
             elif leads is None:
@@ -51,18 +41,18 @@ class RemoteFiles:
             else:  # the lead comes in the same request
                 lead = min(start, leads.shape[1])
                 reads[row] = Read(url, start - lead, np.empty(lead + count, np.uint8).data)
-        waited = self._local.read(indices, copies, contents, np.array(local), leads, seen) if local else 0.0
+        waited = super().read(indices, copies, contents, np.array(local), leads, seen) if local else 0.0
         if not reads:
             return waited
         began = time.perf_counter()
         self._roots.stores.fetch(list(reads.values()))
         waited += time.perf_counter() - began
-        self._check(reads, entries.tolist(), rows.start)
+        self._check(reads, dict(zip(numbers, self._files.sizes[entries].tolist(), strict=True)))
         if seen is not None:
             seen[list(reads)] = [read.status for read in reads.values()]
         if leads is not None:
             for row, read in reads.items():
-                lead = len(read.target) - counts[row - rows.start]
+                lead = len(read.target) - len(contents[row])
                 leads[row, leads.shape[1] - lead :], contents[row][:] = read.target[:lead], read.target[lead:]
         return waited
 
@@ -74,7 +64,7 @@ class RemoteFiles:
         except DataError as error:
             raise MismatchError(row, str(error)) from None
 
-    def _check(self, reads: dict[int, Read], entries: list[int], first_row: int) -> None:
+    def _check(self, reads: dict[int, Read], file_sizes: dict[int, int]) -> None:
         # A failure of the store first: it ends the other reads' retries, whose errors must not pass for bad samples.
         for row, read in reads.items():
             if isinstance(read.error, StoreError):
@@ -82,6 +72,6 @@ class RemoteFiles:
         for row, read in reads.items():
             if read.error:
                 raise unreadable(row, read.url, read.error)
-            listed = int(self._files.sizes[entries[row - first_row]])
+            listed = file_sizes[row]
             if read.status.size != listed or read.start + len(read.target) > listed:
                 raise MismatchError(row, resized(read.url, listed, read.status.size))

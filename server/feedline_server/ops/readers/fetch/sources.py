@@ -33,7 +33,7 @@ class Source(Protocol):
         """
 
 
-def storage_for(folder: str, files: Listing) -> type[LocalFiles | RemoteFiles]:
+def storage_for(folder: str, files: Listing) -> type[LocalFiles]:
     """A Source that checks only a file's size."""
     return RemoteFiles if urls.is_url(folder) or re.search(b"://", files.names.data) else LocalFiles
 

@@ -215,17 +215,14 @@ class _Summer:
             try:
                 terms[some] = self._read_terms(*pieces.take(some, axis=1))
             except SampleError as error:
-                self._count(error)
+                if isinstance(error, StorageError):
+                    self._failures.append(error)
+                if len(self._failures) > _MOST_STORAGE_FAILURES:
+                    raise DataError(str(self._failures[0])) from None
                 rest = some[pieces[0, some] != pieces[0, some[error.row]]]
                 # In halves, so that each further failure repeats less of the reading.
                 waiting += [half for half in np.array_split(rest, 2) if len(half)]
         return terms
-
-    def _count(self, error: SampleError) -> None:
-        if isinstance(error, StorageError):
-            self._failures.append(error)
-        if len(self._failures) > _MOST_STORAGE_FAILURES:
-            raise DataError(str(self._failures[0])) from None
 
     def _read_terms(
         self, files: np.ndarray, starts: np.ndarray, lengths: np.ndarray, numbers: np.ndarray
