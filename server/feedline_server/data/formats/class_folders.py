@@ -25,12 +25,9 @@ class Selection:
     left_out: str  # how the warning describes the files that are no samples; empty if the user chose the samples
 
 
-def list_class_folders(roots: Roots, path: str, selection: Selection, progress: Progress) -> Listing:
+class ClassFolders:
     """`path` is as written. Sub-folders are classes. If none holds a sample, the folder's own files get label 0."""
-    return _Lister(roots, path, selection, progress).run()
 
-
-class _Lister:
     def __init__(self, roots: Roots, path: str, selection: Selection, progress: Progress) -> None:
         self._roots, self._path, self._selection = roots, path, selection
         self._folder = roots.resolve(path)
@@ -41,7 +38,7 @@ class _Lister:
         self._repeated: list[str] = []
         self._class_folders = {self._real(name) for name in self._names if selection.recursive}
 
-    def run(self) -> Listing:
+    def listing(self) -> Listing:
         selection, builder, given = self._selection, self._builder, self._selection.classes
         empty = []
         with contextlib.closing(entries_of_each(self._roots, self._folder, self._names)) as each:

@@ -29,30 +29,24 @@ _MOST_HEADINGS = 100
 _Fields = tuple[str, str, str, str]
 
 
-def read_file_list(
-    roots: Roots, path: str, folder: str, warnings: list[str] | None = None, classes: Classes | None = None
-) -> Iterator[Entry]:
-    """The entries of a list of paths and labels. `warnings` gains what was left out, once the last is taken."""
-    source = _List(roots, path, folder)
-    return source.visible(lambda: source.labelled(classes), "a path and then an integer label", warnings)
+class FileList:
+    """Hidden files are left out of its entries, and `warnings` tells of them once the last entry is taken."""
 
-
-def read_path_list(roots: Roots, path: str, folder: str, warnings: list[str] | None = None) -> Iterator[Entry]:
-    """The same for a list of bare paths."""
-    source = _List(roots, path, folder)
-    return source.visible(source.bare, "a path", warnings)
-
-
-class _List:
     def __init__(self, roots: Roots, path: str, folder: str) -> None:
         self._roots, self._folder = roots, folder
         self._text = Text(roots, path, "the file list")
         self._top = list(itertools.islice(self._lines(), _MOST_HEADINGS + 1))
         self._first = self._count_headings()
+        self.warnings: list[str] = []
 
-    def visible(
-        self, entries: Callable[[], Iterator[Entry]], needs: str, warnings: list[str] | None
-    ) -> Iterator[Entry]:
+    def paths(self) -> Iterator[Entry]:
+        """For a list of bare paths."""
+        return self._visible(lambda: ((where, _unquote(line), None) for where, line in self._body()), "a path")
+
+    def labelled_paths(self, classes: Classes | None) -> Iterator[Entry]:
+        return self._visible(lambda: self._labelled(classes), "a path and then an integer label")
+
+    def _visible(self, entries: Callable[[], Iterator[Entry]], needs: str) -> Iterator[Entry]:
         hidden, found = HiddenEntries(name for _, name, _ in entries()), False
         for entry in entries():
             if not hidden.leaves_out(entry[1]):
@@ -61,13 +55,9 @@ class _List:
         if not found:
             but = " but hidden files" * bool(hidden.count)
             raise DataError(f"{self._text.path} lists no samples{but}. Each line needs {needs}.")
-        if warnings is not None:
-            warnings += hidden.warnings(self._text.path)
+        self.warnings = hidden.warnings(self._text.path)
 
-    def bare(self) -> Iterator[Entry]:
-        return ((where, _unquote(line), None) for where, line in self._body())
-
-    def labelled(self, classes: Classes | None) -> Iterator[Entry]:
+    def _labelled(self, classes: Classes | None) -> Iterator[Entry]:
         for where, line, name, written in self._columns() or self._last_fields():
             label = _integer(written)
             if classes and name and written:

@@ -24,21 +24,11 @@ def glob_filter(patterns: Sequence[str], case_sensitive: bool) -> Filter:
 def require_folder(roots: Roots, path: str) -> str:
     """A folder on a web server, or in a bucket that may not be listed, is taken on trust."""
     folder = roots.resolve(path)
-    try:
-        exists = is_folder(roots, folder)
-    except OSError as error:
-        raise DataError(f"cannot list {folder}: {error.strerror}.") from None
-    if not exists:
+    if not is_folder(roots, folder):
         if roots.is_file(folder):
             raise DataError(f"{folder} is a file, and 'file_root' must be a folder. For a list, use 'file_list'.")
         raise DataError(f"the folder {folder} does not exist.{_neighbours(roots, folder)}")
     return folder
-
-
-def entry_names(roots: Roots, folder: str) -> tuple[list[str], list[str]]:
-    """The visible files and folders in a resolved folder, each sorted. Raises DataError if it cannot be listed."""
-    found = entries_of(roots, folder)
-    return found.files, found.folders
 
 
 class LeftOut:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from feedline._core.schema import brief
 from feedline.errors import DataError, LimitError
-from feedline_server.data.listing.folders import entry_names
+from feedline_server.data.storage.entries import entries_of
 from feedline_server.data.storage.roots import Roots
 
 MAX_SHARDS = 250_000
@@ -79,7 +79,7 @@ def _matches(roots: Roots, pattern: str) -> list[str]:
             if (real, place) in visited:  # links can form a loop
                 return
             visited.add((real, place))
-        files, folders = entry_names(roots, real)
+        files, folders, _ = entries_of(roots, real)
         if is_last:
             yield from (folder + name for name in files if fnmatch.fnmatchcase(name, part))
         elif part in ("**", "", "."):
@@ -96,7 +96,7 @@ def _matches(roots: Roots, pattern: str) -> list[str]:
 def what_is_in(roots: Roots, folder: str) -> str:
     try:
         real = roots.resolve(folder)
-        files, folders = entry_names(roots, real)
+        files, folders, _ = entries_of(roots, real)
     except DataError as error:
         return f" Nor is there a folder to look in: {error}"
     names = files + [f"{name}/" for name in folders]

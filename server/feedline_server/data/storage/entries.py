@@ -31,7 +31,7 @@ class Entries(NamedTuple):
 
 
 def is_folder(roots: Roots, folder: str) -> bool:
-    """True also where a store cannot tell, or will not. Raises OSError if the storage has failed."""
+    """True also where a store cannot tell, or will not. Raises DataError if the storage has failed."""
     if urls.is_web(folder):
         return True
     try:
@@ -44,7 +44,7 @@ def is_folder(roots: Roots, folder: str) -> bool:
             return False
         if is_refusal(error):
             return True
-        raise
+        raise DataError(f"cannot list {folder}: {error.strerror}.") from None
 
 
 def entries_of(roots: Roots, folder: str) -> Entries:

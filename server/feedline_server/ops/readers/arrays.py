@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline._core.schema import ENUMS, ArgSchema
 from feedline.errors import ArgumentError, DataError, StateError
-from feedline_server.data.formats.file_list import read_path_list
+from feedline_server.data.formats.file_list import FileList
 from feedline_server.data.formats.npy import Header, common_type, distinct_headers, parse_header
 from feedline_server.data.formats.unlabelled_folders import DEFAULT_PATTERN, list_two_levels
 from feedline_server.data.listing.folders import require_folder
@@ -93,17 +93,18 @@ class NumpyReader(Reader):
     def list_samples(self, roots: Roots, progress: Progress) -> Listing:
         if self.file_root is not None:
             require_folder(roots, self.file_root)
-        folder, warnings = self.folder(roots), list[str]()
+        folder = self.folder(roots)
         if self.file_list is not None:
-            entries = read_path_list(roots, roots.resolve(self.file_list), folder, warnings)
-            listing = list_named(roots, folder, entries, progress)
+            written = FileList(roots, roots.resolve(self.file_list), folder)
+            listing = list_named(roots, folder, written.paths(), progress)
+            listing.warnings.extend(written.warnings)
         elif self.files is not None:
             entries = ((f"files[{i}]", name, None) for i, name in enumerate(self.files))
             listing = list_named(roots, folder, entries, progress)
         else:
             listing = list_two_levels(roots, folder, self.file_filter, progress)
         dtype, ndim = common_type(roots, folder, listing)
-        return replace(listing, warnings=listing.warnings + warnings, facts={"dtype": dtype.name, "ndim": ndim})
+        return replace(listing, facts={"dtype": dtype.name, "ndim": ndim})
 
     def learn(self, listing: Listing) -> None:
         dtype, ndim = listing.facts.get("dtype"), listing.facts.get("ndim")

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.data.formats.class_folders import Selection, list_class_folders
-from feedline_server.data.formats.file_list import read_file_list
+from feedline_server.data.formats.class_folders import ClassFolders, Selection
+from feedline_server.data.formats.file_list import FileList
 from feedline_server.data.listing.classes import Classes, check_classes
 from feedline_server.data.listing.folders import Filter, glob_filter, require_folder
 from feedline_server.data.listing.listing import Listing, Progress
@@ -85,18 +85,18 @@ class FileReader(Reader):
         if self.file_root is not None:
             require_folder(roots, self.file_root)
         folder = self.folder(roots)
-        classes, warnings = Classes(self.classes) if self.classes else None, list[str]()
+        classes = Classes(self.classes) if self.classes else None
         if file_list is not None:
-            listing = list_named(roots, folder, read_file_list(roots, file_list, folder, warnings, classes), progress)
-        elif self.files is not None:
-            labels = self.labels or range(len(self.files))
-            if classes:
-                labels = [classes.label(label, f"labels[{i}]") for i, label in enumerate(labels)]
-            entries = ((f"files[{i}]", name, labels[i]) for i, name in enumerate(self.files))
-            listing = list_named(roots, folder, entries, progress)
-        else:
+            written = FileList(roots, file_list, folder)
+            listing = list_named(roots, folder, written.labelled_paths(classes), progress)
+            return replace(listing, classes=self.classes or [], warnings=written.warnings)
+        if self.files is None:
             return self._list_folder(roots, classes, progress)
-        return replace(listing, classes=self.classes or [], warnings=listing.warnings + warnings)
+        labels = self.labels or range(len(self.files))
+        if classes:
+            labels = [classes.label(label, f"labels[{i}]") for i, label in enumerate(labels)]
+        entries = ((f"files[{i}]", name, labels[i]) for i, name in enumerate(self.files))
+        return replace(list_named(roots, folder, entries, progress), classes=self.classes or [])
 
     def compute(self, batch: Batch) -> tuple[Ragged, Ragged]:
         return self.fetch(batch), Ragged.from_dense(self.listing.labels[self.indices(batch.task), None])
@@ -118,7 +118,7 @@ class FileReader(Reader):
             self.recursive,
             "" if self.file_filters else f"without 'file_filters', files that are not {' or '.join(kinds)}",
         )
-        listing = list_class_folders(roots, self.file_root or "", selection, progress)
+        listing = ClassFolders(roots, self.file_root or "", selection, progress).listing()
         if not (decoded or self.file_filters):
             sounds = sum(map(bool, map(self._filter("sounds"), map(listing.name, range(len(listing))))))
             if 0 < sounds < len(listing):

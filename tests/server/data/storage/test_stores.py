@@ -13,8 +13,8 @@ import pytest
 
 import feedline
 from feedline_server.data.listing import named_files
-from feedline_server.data.listing.folders import entry_names
 from feedline_server.data.listing.named_files import list_named
+from feedline_server.data.storage.entries import entries_of
 from feedline_server.data.storage.roots import Roots
 from feedline_server.data.storage.stores import connections
 from feedline_server.graph.context import MismatchError, StorageError
@@ -322,7 +322,7 @@ def test_a_bucket_is_listed_as_a_folder_is(store, tmp_path, scheme):
         far, near = listing_of(url, **options), listing_of(tmp_path, **options)
         assert (entries(far), far.classes, far.warnings) == (entries(near), near.classes, near.warnings)
         assert far.sizes.tolist() == near.sizes.tolist()
-    assert entry_names(Roots(), f"{url}/set") == entry_names(Roots(), f"{tmp_path}/set")
+    assert entries_of(Roots(), f"{url}/set")[:2] == entries_of(Roots(), f"{tmp_path}/set")[:2]
     for options in ({"file_root": "set/b"}, {"file_root": "set/6.jpg"}, {"file_root": "set/none"}):
         messages = []
         for root in (url, tmp_path):

@@ -4,7 +4,7 @@ import os
 import pytest
 
 import feedline
-from feedline_server.data.formats.file_list import read_path_list
+from feedline_server.data.formats.file_list import FileList
 from feedline_server.data.storage.roots import Roots
 from tests.server.ops.readers.files import entries, listing_of, reader, write
 from tests.support import DATA
@@ -90,7 +90,7 @@ def test_a_bad_list_names_its_line(tmp_path, text, message):
 )
 def test_a_list_of_bare_paths(tmp_path, text):
     (write(tmp_path, "a, b 1.npy", "c.npy") / "list.txt").write_bytes(text)
-    found = read_path_list(Roots(), str(tmp_path / "list.txt"), str(tmp_path))
+    found = FileList(Roots(), str(tmp_path / "list.txt"), str(tmp_path)).paths()
     assert [entry[1:] for entry in found] == [("a, b 1.npy", None), ("c.npy", None)]
 
 
