@@ -15,7 +15,7 @@ _NUMBERED = re.compile(r"([^0-9]*)([0-9]{1,18})(?![0-9])")
 def check_classes(classes: Sequence[str] | None) -> None:
     if classes is not None and not classes:
         raise ArgumentError("'classes' is empty. Give at least one item, or leave it out.")
-    for name, count in Counter(map(_composed, classes or ())).most_common(1):
+    for name, count in Counter(map(composed, classes or ())).most_common(1):
         if count > 1:
             raise ArgumentError(f"'classes' has {brief(name)} {count} times. Give each class once.")
 
@@ -30,11 +30,11 @@ class Classes:
 
     def __init__(self, names: Sequence[str], first_label: int = 0) -> None:
         self.names = list(names)
-        self._labels = {_composed(name): label for label, name in enumerate(names, first_label)}
+        self._labels = {composed(name): label for label, name in enumerate(names, first_label)}
         self._are_numerals = are_numerals(names)
 
     def find(self, name: str) -> int | None:
-        return self._labels.get(_composed(name))
+        return self._labels.get(composed(name))
 
     def lacks(self, name: str) -> str:
         """Two sentences for a message."""
@@ -76,5 +76,5 @@ def numbering_warnings(folders: Sequence[str]) -> list[str]:
     return [f"{cause}, so the folder {brief(folders[late])} has the label {late}. {advice}"]
 
 
-def _composed(name: str) -> str:
+def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)

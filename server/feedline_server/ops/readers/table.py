@@ -158,18 +158,14 @@ class TableReader(Reader):
 
     def sample_place(self, index: int) -> str:
         name = self._own_name(index)
-        return (
-            f"{name} in {stored.row_name(self.listing, index)}"
-            if name and self.listing.packing
-            else self.sample_name(index)
-        )
+        if name and self.listing.packing:
+            return f"{name} in {stored.row_name(self.listing, index)}"
+        return self.sample_name(index)
 
     def compute(self, batch: Batch) -> tuple[Ragged, ...]:
         indices, results = self.indices(batch.task), [self.fetch(batch)] if self.data_column else []
         for number in range(len(self.label_columns or ())):
-            extents = stored.label_extents(self.listing, number, indices)
-            batch.claim(extents.nbytes)
-            results.append(stored.label_values(self.listing, number, indices, extents))
+            results.append(stored.label_values(self.listing, number, indices, batch.claim))
         return tuple(results)
 
     def _own_name(self, index: int) -> str:

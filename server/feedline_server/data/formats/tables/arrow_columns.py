@@ -7,9 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline._core.schema import brief
-from feedline.errors import DataError
-from feedline_server.data.formats.tables.columns import Column, Where
+from feedline_server.data.formats.tables.columns import Column, Origins
 from feedline_server.data.formats.tables.request import Wanted
 
 _LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
@@ -39,12 +37,9 @@ def plain(array: Any) -> Any:
     return array.cast(BYTES) if "binary" in str(kind) and not kind.num_fields else array
 
 
-def to_column(parts: list[Any], wanted: Wanted, where: Where) -> Column:
+def to_column(parts: list[Any], wanted: Wanted, where: Origins) -> Column:
     """`parts` hold one leaf, of all samples in order."""
-
-    def refusal(row: int, cause: str) -> DataError:
-        return DataError(f"{where(row)}, column {brief(wanted.name)}: {cause}")
-
+    name = wanted.name
     shape: list[int | None] = []
     ends = None
     starts = np.cumsum([0, *map(len, parts)])
@@ -54,7 +49,9 @@ def to_column(parts: list[Any], wanted: Wanted, where: Where) -> Column:
         kinds = [_outline(part.type) for part in parts]
         for start, kind in zip(starts, kinds, strict=False):
             if kind != kinds[0]:
-                raise refusal(start, f"it holds {kind} here, but {kinds[0]} at {where(0)}. Write all files alike.")
+                raise where.refusal(
+                    start, name, f"it holds {kind} here, but {kinds[0]} at {where(0)}. Write all files alike."
+                )
         missing = np.concatenate([np.asarray(part.is_null()) for part in parts])
         if not isinstance(parts[0].type, _LISTS):
             break
@@ -62,12 +59,12 @@ def to_column(parts: list[Any], wanted: Wanted, where: Where) -> Column:
         varies = not shape and not isinstance(parts[0].type, pa.FixedSizeListType)
         if missing.any() and not (varies and wanted.fill is not None):
             remedy = "Supply it, or give 'fill_value' to read it as an empty list." if varies else "Supply it."
-            raise refusal(rows[missing.argmax()], f"a list is missing. {remedy}")
+            raise where.refusal(rows[missing.argmax()], name, f"a list is missing. {remedy}")
         if varies:
             ends = np.cumsum(lengths)
         elif (uneven := lengths != lengths[:1]).any():
             counts = f"{lengths[uneven.argmax()]} items, and the first has {lengths[0]}"
-            raise refusal(rows[uneven.argmax()], f"an inner list has {counts}. Pad them to one length.")
+            raise where.refusal(rows[uneven.argmax()], name, f"an inner list has {counts}. Pad them to one length.")
         shape.append(None if varies else int(lengths[0]) if len(lengths) else getattr(parts[0].type, "list_size", 0))
         parts, rows = [part.flatten() for part in parts], np.repeat(rows, lengths)
     array = pa.concat_arrays(parts)
@@ -75,13 +72,17 @@ def to_column(parts: list[Any], wanted: Wanted, where: Where) -> Column:
         array = array.cast(TEXT)
     if array.type == TEXT:
         if wanted.type not in ("auto", "text") and wanted.classes is None:
-            raise refusal(0, f"it holds text, not {wanted.type}. Give 'auto' in 'label_types' to read it as classes.")
+            raise where.refusal(
+                0, name, f"it holds text, not {wanted.type}. Give 'auto' in 'label_types' to read it as classes."
+            )
         coded = array.dictionary_encode()
         return Column(np.asarray(coded.indices.fill_null(0)), missing, coded.dictionary.to_pylist(), tuple(shape), ends)
     is_number = pa.types.is_integer(array.type) or pa.types.is_floating(array.type) or pa.types.is_boolean(array.type)
     if not is_number or wanted.is_text:
         remedy = "Bytes are read by 'data_column'." if array.type == BYTES else "Convert it, or choose another."
-        raise refusal(0, f"it holds {array.type}, which cannot be {'classes' if is_number else 'labels'}. {remedy}")
+        raise where.refusal(
+            0, name, f"it holds {array.type}, which cannot be {'classes' if is_number else 'labels'}. {remedy}"
+        )
     present = np.asarray(array.drop_null())
     values = np.zeros(len(array), present.dtype)
     values[~missing] = present

@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline._core.schema import brief
 from feedline.errors import DataError
-from feedline_server.data.formats.tables.columns import Column, Where
+from feedline_server.data.formats.tables.columns import Column, Origins
 from feedline_server.data.formats.tables.request import Wanted
 
 _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]{0,18})")
@@ -36,7 +36,7 @@ _AS_TEXT = "give 'text' in 'label_types' if the values are classes"
 class Cells:
     """Keeps 12 bytes a row, and each different word once."""
 
-    def __init__(self, wanted: Wanted, decimal: str | None, where: Where) -> None:
+    def __init__(self, wanted: Wanted, decimal: str | None, where: Origins) -> None:
         self._wanted, self._decimal, self._where = wanted, decimal, where
         self._is_text = wanted.is_text
         self._takes_nan = wanted.type.startswith("float")
@@ -157,7 +157,7 @@ class Cells:
         return self._refusal(row, f"{brief(word)} is not a number{unlike}. Correct it, or {_AS_TEXT}.{heading}")
 
     def _refusal(self, row: int, cause: str) -> DataError:
-        return DataError(f"{self._where(row)}, column {brief(self._wanted.name)}: {cause}")
+        return self._where.refusal(row, self._wanted.name, cause)
 
 
 def _are_whole(values: np.ndarray) -> bool:

@@ -1,17 +1,37 @@
-"""A column of labels in flat arrays, and the steps from what a file holds to what a pipeline gets."""
+"""What reading a table gives in either format, and the steps from its columns to the labels that a pipeline gets."""
 
-import unicodedata
+import bisect
+from array import array
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from feedline._core.schema import brief, suggestion
+from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.formats.tables.request import Wanted
+from feedline_server.data.listing.classes import Classes, composed
+from feedline_server.data.listing.listing import Listing
 
-# Gives the file and the line or row of a sample.
-Where = Callable[[int], str]
+
+@dataclass
+class Origins:
+    """Where each sample was written."""
+
+    unit: str  # "line" or "row"
+    paths: list[str] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)  # each file's first sample
+    numbers: array = field(default_factory=lambda: array("q"))
+
+    def begin(self, path: str) -> None:
+        self.paths.append(path)
+        self.starts.append(len(self.numbers))
+
+    def __call__(self, sample: int) -> str:
+        return f"{self.paths[bisect.bisect_right(self.starts, sample) - 1]}, {self.unit} {self.numbers[sample]}"
+
+    def refusal(self, sample: int, column: str, cause: str) -> DataError:
+        return DataError(f"{self(sample)}, column {brief(column)}: {cause}")
 
 
 @dataclass(frozen=True)
@@ -23,17 +43,24 @@ class Column:
     ends: np.ndarray | None = None  # if it does: the sum of that extent up to each row's end
     classes: list[str] | None = None  # what integers stand for
 
-    def refuse(self, bad: np.ndarray, name: str, where: Where, explain: Callable[[int], str]) -> None:
+    def refuse(self, bad: np.ndarray, name: str, where: Origins, explain: Callable[[int], str]) -> None:
         """Raise for the first value that is `bad`. `explain` is given its place in `values`."""
         if bad.any():
             first = int(bad.argmax())
             row = first // int(np.prod([extent for extent in self.shape if extent is not None]))
             if self.ends is not None:
                 row = int(np.searchsorted(self.ends, row, side="right"))
-            raise DataError(f"{where(row)}, column {brief(name)}: {explain(first)}")
+            raise where.refusal(row, name, explain(first))
 
 
-def finish_column(column: Column, wanted: Wanted, where: Where) -> Column:
+@dataclass(frozen=True)
+class Rows:
+    samples: Listing
+    columns: list[Column]  # one for each of the request's labels; none if there are no samples
+    origins: Origins
+
+
+def finish_column(column: Column, wanted: Wanted, where: Origins) -> Column:
     """Number the classes, give the values their type and fill the gaps."""
     if wanted.fill is None:
         advice = "the value is missing. Supply it, remove the row, or give 'fill_value'."
@@ -56,9 +83,9 @@ def finish_column(column: Column, wanted: Wanted, where: Where) -> Column:
     return replace(column, values=values)
 
 
-def as_weights(column: Column, name: str, where: Where) -> np.ndarray:
+def as_weights(column: Column, name: str, where: Origins) -> np.ndarray:
     if column.shape or column.words is not None:
-        raise DataError(f"{where(0)}, column {brief(name)}: a weight must be one number. Choose another column.")
+        raise where.refusal(0, name, "a weight must be one number. Choose another column.")
     weights = column.values.astype(np.float64)
     rule = "A weight must be a finite number, 0 or more."
     column.refuse(column.missing, name, where, lambda _: f"the weight is missing. {rule}")
@@ -66,22 +93,17 @@ def as_weights(column: Column, name: str, where: Where) -> np.ndarray:
     return weights
 
 
-def _number_classes(column: Column, written: list[str], wanted: Wanted, where: Where) -> Column:
-    words = [unicodedata.normalize("NFC", word) for word in written]
-    classes = sorted(set(words)) if wanted.classes is None else wanted.classes
-    numbers = {unicodedata.normalize("NFC", name): number for number, name in enumerate(classes)}
+def _number_classes(column: Column, written: list[str], wanted: Wanted, where: Origins) -> Column:
+    words = list(map(composed, written))
+    classes = Classes(sorted(set(words)) if wanted.classes is None else wanted.classes)
+    numbers = [-1 if label is None else label for label in map(classes.find, words)]
     # One more entry, for the missing values of a column without words.
-    values = np.array([*(numbers.get(word, -1) for word in words), 0], np.int32)[column.values]
-
-    def explain(place: int) -> str:
-        word = words[column.values[place]]
-        return f"{brief(word)} is not one of 'classes'. {suggestion(word, classes)}"
-
-    column.refuse((values < 0) & ~column.missing, wanted.name, where, explain)
-    return replace(column, values=np.where(column.missing, np.int32(0), values), words=None, classes=classes)
+    values = np.array([*numbers, 0], np.int32)[column.values]
+    column.refuse((values < 0) & ~column.missing, wanted.name, where, lambda i: classes.lacks(words[column.values[i]]))
+    return replace(column, values=np.where(column.missing, np.int32(0), values), words=None, classes=classes.names)
 
 
-def _name_numbers(column: Column, classes: list[str], name: str, where: Where) -> Column:
+def _name_numbers(column: Column, classes: list[str], name: str, where: Origins) -> Column:
     values = column.values
     bad = ~np.isin(values, np.arange(len(classes))) & ~column.missing
     rule = f"'classes' names only the labels 0 to {len(classes) - 1}. Correct the label or the list."
@@ -89,7 +111,7 @@ def _name_numbers(column: Column, classes: list[str], name: str, where: Where) -
     return replace(column, values=values if values.dtype.kind in "iu" else values.astype(np.int32), classes=classes)
 
 
-def _convert(column: Column, dtype: np.dtype, name: str, where: Where) -> Column:
+def _convert(column: Column, dtype: np.dtype, name: str, where: Origins) -> Column:
     values, lost = _cast(column.values, dtype)
     advice = "Correct it, or give another type in 'label_types'."
     column.refuse(lost & ~column.missing, name, where, lambda i: f"{dtype} cannot hold {column.values[i]}. {advice}")

@@ -6,9 +6,9 @@ from dataclasses import replace
 from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.formats.tables.cells import Cells
+from feedline_server.data.formats.tables.columns import Origins, Rows
 from feedline_server.data.formats.tables.delimited import DelimitedFile
 from feedline_server.data.formats.tables.request import Request
-from feedline_server.data.formats.tables.rows import Origins, Rows
 from feedline_server.data.listing.hidden import HiddenEntries
 from feedline_server.data.listing.listing import ListingBuilder, Progress
 from feedline_server.data.listing.named_files import Entry, list_named

@@ -9,11 +9,10 @@ import numpy as np
 from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.formats.tables.arrow_columns import TEXT, to_column
-from feedline_server.data.formats.tables.columns import Column
+from feedline_server.data.formats.tables.columns import Column, Origins, Rows
 from feedline_server.data.formats.tables.embedded import EmbeddedBuilder
 from feedline_server.data.formats.tables.parquet_file import ParquetFile, open_parquet
 from feedline_server.data.formats.tables.request import Request, Wanted
-from feedline_server.data.formats.tables.rows import Origins, Rows
 from feedline_server.data.listing.hidden import HiddenEntries
 from feedline_server.data.listing.listing import Listing, ListingBuilder, Progress
 from feedline_server.data.listing.named_files import Entry, list_named
@@ -25,7 +24,11 @@ def read_parquet(roots: Roots, paths: Sequence[str], files: Listing, request: Re
     with open_parquet(roots, paths[0]) as first:
         holds_bytes = request.data and first.is_bytes(first.find(request.data, "bytes"))
     if not request.data:
-        samples = _list_rows(roots, paths, labels, progress)
+        for path in paths:
+            with open_parquet(roots, path) as table:
+                labels.add(table, np.arange(table.metadata.num_rows))
+                progress(table.metadata.num_rows)
+        samples = replace(ListingBuilder().finish(), sizes=np.zeros(len(labels.origins.numbers), np.int64))
     elif holds_bytes:
         builder = EmbeddedBuilder(roots, request.data, progress)
         for path in paths:
@@ -72,14 +75,6 @@ class _Labels:
         column = to_column(self._parts[number], Wanted(wanted.name, fill=wanted.fill), self.origins)
         missing = column.missing | ~np.isin(column.values, np.arange(len(names)))
         return replace(column, values=np.where(missing, 0, column.values).astype(int), missing=missing, words=names)
-
-
-def _list_rows(roots: Roots, paths: Sequence[str], labels: _Labels, progress: Progress) -> Listing:
-    for path in paths:
-        with open_parquet(roots, path) as table:
-            labels.add(table, np.arange(table.metadata.num_rows))
-            progress(table.metadata.num_rows)
-    return replace(ListingBuilder().finish(), sizes=np.zeros(len(labels.origins.numbers), np.int64))
 
 
 def _entries(roots: Roots, paths: Sequence[str], column: str, labels: _Labels, warnings: list[str]) -> Iterator[Entry]:

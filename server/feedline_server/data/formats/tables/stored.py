@@ -16,16 +16,16 @@ import functools
 import importlib.util
 import math
 import os
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from feedline._core.schema import brief
 from feedline.errors import DataError, StateError
-from feedline_server.data.formats.tables.columns import Column, as_weights, finish_column
+from feedline_server.data.formats.tables.columns import Column, Rows, as_weights, finish_column
 from feedline_server.data.formats.tables.csv_rows import read_csv
 from feedline_server.data.formats.tables.request import Request, Wanted
-from feedline_server.data.formats.tables.rows import Rows
 from feedline_server.data.formats.tables.runs import has_runs, runs_are_sound
 from feedline_server.data.listing.listing import Listing, ListingBuilder, Progress
 from feedline_server.data.listing.splits import Names, split_warnings
@@ -104,20 +104,18 @@ def label_spec(listing: Listing, number: int) -> Spec:
     return Spec(listing.columns[f"label.{number}"].dtype, tuple(listing.facts["shapes"][number]))
 
 
-def label_extents(listing: Listing, number: int, indices: np.ndarray) -> Extents:
-    spec = label_spec(listing, number)
+def label_values(listing: Listing, number: int, indices: np.ndarray, claim: Callable[[int], None]) -> Ragged:
+    spec, values = label_spec(listing, number), listing.columns[f"label.{number}"]
     shapes = np.full((len(indices), spec.ndim), [extent or 0 for extent in spec.shape], np.int64)
-    if spec.shape[0] is None:
+    first, *inner = listing.facts["shapes"][number]
+    if first is None:
         ends = listing.columns[f"label.{number}.ends"]
         shapes[:, 0] = ends[indices] - np.where(indices > 0, ends[indices - 1], 0)
-    return Extents.of(spec, shapes)
-
-
-def label_values(listing: Listing, number: int, indices: np.ndarray, extents: Extents) -> Ragged:
-    values, (first, *inner) = listing.columns[f"label.{number}"], listing.facts["shapes"][number]
+    extents = Extents.of(spec, shapes)
+    claim(extents.nbytes)
     if first is not None:
         return extents.on_host(values.reshape(len(listing), first * math.prod(inner))[indices].reshape(-1))
-    shifts = listing.columns[f"label.{number}.ends"][indices] * math.prod(inner) - extents.offsets[1:]
+    shifts = ends[indices] * math.prod(inner) - extents.offsets[1:]
     return extents.on_host(values[np.repeat(shifts, extents.counts) + np.arange(extents.size)])
 
 
