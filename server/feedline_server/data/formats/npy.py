@@ -19,7 +19,7 @@ _MAGIC = b"\x93NUMPY"
 # The magic, two bytes of version, and the length of the text: two bytes in version 1 and four after it.
 _PREAMBLE = 12
 _LONGEST_HEADER = 10_000  # NumPy's own limit
-_VOTERS = 16
+_PROBED_FILES = 16
 
 _OTHER_FORMATS = {
     b"PK": "this is a zip archive such as .npz, not a .npy file. Save each array in a file of its own with np.save.",
@@ -48,7 +48,7 @@ class Header(NamedTuple):
 def common_type(roots: Roots, folder: str, listing: Listing) -> tuple[np.dtype, int]:
     """The type and number of axes that most of a few files have, so that one odd file does not decide."""
     votes, faults = Counter[tuple[np.dtype, int]](), []
-    for index in np.linspace(0, len(listing) - 1, min(len(listing), _VOTERS)).round().astype(int):
+    for index in np.linspace(0, len(listing) - 1, min(len(listing), _PROBED_FILES)).round().astype(int):
         path = roots.join(folder, listing.name(index))
         try:
             with roots.open(roots.resolve(path)) as file:

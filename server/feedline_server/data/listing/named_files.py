@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from feedline.errors import DataError
 from feedline_server.data.listing.listing import Listing, ListingBuilder, Progress
-from feedline_server.data.storage.entries import GLANCE, first_names, some
+from feedline_server.data.storage.entries import MOST_NAMES, first_names, some
 from feedline_server.data.storage.retries import StoreError, with_retries
 from feedline_server.data.storage.roots import Roots
 from feedline_server.data.storage.status import Status, local_status
@@ -128,4 +128,4 @@ def _what_is_there(roots: Roots, path: str) -> str:
             return ""
         if names := first_names(roots, folder):
             alike = difflib.get_close_matches(leaf, names, 5)
-            return f" {folder} holds {some(list(dict.fromkeys(alike + names)), is_all=len(names) < GLANCE)}."
+            return f" {folder} holds {some(list(dict.fromkeys(alike + names)), is_all=len(names) < MOST_NAMES)}."

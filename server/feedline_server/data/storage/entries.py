@@ -18,7 +18,7 @@ from feedline_server.data.storage.stores import urls
 from feedline_server.data.storage.stores.store import is_refusal
 
 # How many names are looked at for a message: one page of a bucket's.
-GLANCE = 1000
+MOST_NAMES = 1000
 _FOLDERS_AT_ONCE = 32
 # What archivers and file systems leave beside real folders, without a leading dot.
 SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
@@ -83,7 +83,7 @@ def first_names(roots: Roots, folder: str) -> list[str]:
             objects, folders = next(roots.stores.bucket(folder).pages(folder))
             return sorted(filter(_is_visible, [*(name for name, _ in objects), *folders]))
         with os.scandir(folder) as found:
-            return sorted(itertools.islice(filter(_is_visible, (entry.name for entry in found)), GLANCE))
+            return sorted(itertools.islice(filter(_is_visible, (entry.name for entry in found)), MOST_NAMES))
     except OSError:
         return []
 

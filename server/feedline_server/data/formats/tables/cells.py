@@ -76,7 +76,7 @@ class Cells:
         stray = [not gap and not (truths and truth) for gap, truth in zip(is_gap, is_truth, strict=True)]
         if self._is_text or (is_free and any(stray) and not is_number.any()):
             if not (self._is_text or classes):
-                self._refuse_near_twins(codes, words)
+                self._refuse_near_duplicates(codes, words)
             return Column(np.maximum(codes, 0), codes == _EMPTY, words)
         if any(stray):
             raise self._mixture(codes, stray.index(True), is_number)
@@ -141,14 +141,16 @@ class Cells:
             advice = "Give 'float64' in 'label_types' to allow that."
             raise self._refusal(row, f"the column holds floats, which would round {number}. {advice}")
 
-    def _refuse_near_twins(self, codes: np.ndarray, words: list[str]) -> None:
+    def _refuse_near_duplicates(self, codes: np.ndarray, words: list[str]) -> None:
         """A slip such as "Cat" among "cat" would make a class of its own, and move the labels of others."""
         seen: dict[str, str] = {}
         for code, word in enumerate(unicodedata.normalize("NFC", word) for word in words):
             loosely = " ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".").split())
-            if (twin := seen.setdefault(loosely, word)) != word:
+            if (earlier := seen.setdefault(loosely, word)) != word:
                 advice = "Spell them alike, or give 'text' in 'label_types' if they are different classes."
-                raise self._refusal(int((codes == code).argmax()), f"{brief(word)} is almost {brief(twin)}. {advice}")
+                raise self._refusal(
+                    int((codes == code).argmax()), f"{brief(word)} is almost {brief(earlier)}. {advice}"
+                )
 
     def _mixture(self, codes: np.ndarray, code: int, is_number: np.ndarray) -> DataError:
         row, word = int((codes == code).argmax()), list(self._words)[code]

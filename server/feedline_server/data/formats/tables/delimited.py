@@ -61,7 +61,7 @@ class DelimitedFile:
                     f"{self._text.where(row.line)}: the row has {count} cell{'s' * (count > 1)} and line {start} has "
                     f"{len(first)}: {brief(self.delimiter.join(row.cells))}. Complete or remove it{quotes}."
                 )
-            if row.lines and self._request.quoting == "auto" and self._swallows_rows(row):
+            if row.lines and self._request.quoting == "auto" and self._joins_rows(row):
                 raise DataError(
                     f"{self._text.where(row.line)}: quotes join lines {row.line} to {row.line + len(row.lines) - 1} "
                     'into one row, but they look like several. Give readers.table quoting="none" if quotes are plain '
@@ -136,10 +136,10 @@ class DelimitedFile:
         """The first row that stray quotes seem to have made of several."""
         with contextlib.suppress(QuoteError):
             rows = (row for row in self._rows(self.delimiter) if row.lines and row.line >= self._first.line)
-            return next(filter(self._swallows_rows, rows), None)
+            return next(filter(self._joins_rows, rows), None)
         return None
 
-    def _swallows_rows(self, row: Row) -> bool:
+    def _joins_rows(self, row: Row) -> bool:
         """Whether its lines would be samples by themselves. Paths show that better than the number of cells does."""
         if not self._request.data:
             return self._width > 1 and self._lines_are_rows

@@ -58,18 +58,18 @@ class Connections:
     def __init__(self, ca_file: str | None = None) -> None:
         self._ca_file = ca_file or ssl.get_default_verify_paths().cafile or certifi.where()
         self._lock = threading.Lock()
-        self._pump: _Pump | None = None
+        self._loop: _EventLoop | None = None
 
     def run(self, transfers: Sequence[Transfer]) -> None:
         call = _Call(len(transfers))
         with self._lock:
-            if not self._pump or self._pump.has_ended:
-                self._pump = _Pump(self._lock, self._ca_file)
-            self._pump.add([(transfer, call) for transfer in transfers])
+            if not self._loop or self._loop.has_ended:
+                self._loop = _EventLoop(self._lock, self._ca_file)
+            self._loop.add([(transfer, call) for transfer in transfers])
         call.done.wait()
 
 
-class _Pump:
+class _EventLoop:
     """`add` and `has_ended` need the lock. All else belongs to the thread."""
 
     def __init__(self, lock: threading.Lock, ca_file: str) -> None:
@@ -82,9 +82,9 @@ class _Pump:
         self._due: float | None = None  # when libcurl wants to be called
         self._last_answer = self._last_watch = time.monotonic()
         self._selector = selectors.DefaultSelector()
-        self._bell, self._ear = socket.socketpair()
-        self._bell.setblocking(False)
-        self._selector.register(self._ear, selectors.EVENT_READ)
+        self._wake_writer, self._wake_reader = socket.socketpair()
+        self._wake_writer.setblocking(False)
+        self._selector.register(self._wake_reader, selectors.EVENT_READ)
         self._multi = pycurl.CurlMulti()
         self._multi.setopt(pycurl.M_MAXCONNECTS, MOST_IN_FLIGHT)
         self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._watch)
@@ -94,7 +94,7 @@ class _Pump:
     def add(self, jobs: list[_Job]) -> None:
         self._waiting += jobs
         with contextlib.suppress(BlockingIOError):
-            self._bell.send(b"\0")
+            self._wake_writer.send(b"\0")
 
     def _serve(self) -> None:
         try:
@@ -106,7 +106,7 @@ class _Pump:
             # Only after an exception is anything left, and its callers must not wait for ever.
             for job in (*self._running.values(), *self._waiting):
                 _end(job, passing("the thread that makes the requests failed"))
-            for resource in (self._multi, self._selector, self._bell, self._ear):
+            for resource in (self._multi, self._selector, self._wake_writer, self._wake_reader):
                 resource.close()
 
     def _turn(self) -> None:
@@ -116,8 +116,8 @@ class _Pump:
             with self._lock:
                 self.has_ended = not self._waiting
         for key, events in ready:
-            if key.fileobj is self._ear:
-                self._ear.recv(4096)
+            if key.fileobj is self._wake_reader:
+                self._wake_reader.recv(4096)
             else:
                 readable, writable = events & selectors.EVENT_READ, events & selectors.EVENT_WRITE
                 self._multi.socket_action(key.fd, (readable and pycurl.CSELECT_IN) | (writable and pycurl.CSELECT_OUT))

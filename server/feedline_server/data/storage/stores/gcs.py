@@ -61,7 +61,7 @@ class GcsSession:
         return time_of_generation(transfer.header("x-goog-generation")), tag_of(GCS_TAG, stated[1] if stated else None)
 
     def explain(self, transfer: Transfer) -> OSError:
-        if transfer.status == 404 and b"bucket does not exist" in transfer.complaint:
+        if transfer.status == 404 and b"bucket does not exist" in transfer.error_body:
             return no_bucket(self._bucket)
         return error_of(transfer.status)
 

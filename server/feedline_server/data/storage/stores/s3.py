@@ -96,7 +96,7 @@ class S3Session:
         return time_of(transfer.header("last-modified")), tag_of(S3_TAG, transfer.header("etag"))
 
     def explain(self, transfer: Transfer) -> OSError:
-        code = _CODE.search(transfer.complaint)
+        code = _CODE.search(transfer.error_body)
         return self._error(transfer.status, code[1].decode() if code else "")
 
     def _locate(self) -> tuple[Any, str]:

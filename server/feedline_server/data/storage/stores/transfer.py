@@ -3,7 +3,7 @@
 import re
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,19})-\d+/(\d{1,19})")
-_MOST_COMPLAINT = 2048
+_MOST_ERROR_BYTES = 2048
 # Reading on to the end of an answer keeps its connection, which is worth about this much.
 _MOST_SURPLUS = 1 << 16
 # A server that ignores Range sends all that lies before the wanted bytes, for each sample again.
@@ -21,7 +21,7 @@ class Transfer:
         self.head_lines: list[bytes] = []
         self.status = 0
         self.size: int | None = None  # of the whole object
-        self.complaint = b""  # how the body of an error begins
+        self.error_body = b""  # how the body of an error begins
         self.broke_off: OSError | None = None
         self.misses_range = False
         self._start, self._target = start, target
@@ -63,8 +63,8 @@ class Transfer:
     def _write_part(self, chunk: bytes, at: int) -> bool:
         """Returns whether to read on."""
         if self._room < 0:
-            self.complaint += chunk[: _MOST_COMPLAINT - len(self.complaint)]
-            return len(self.complaint) < _MOST_COMPLAINT
+            self.error_body += chunk[: _MOST_ERROR_BYTES - len(self.error_body)]
+            return len(self.error_body) < _MOST_ERROR_BYTES
         first, last = max(at, 0), min(self._at, self._room)
         if first < last:
             self._target[first:last] = chunk[first - at : last - at]

@@ -59,11 +59,11 @@ def with_checks(
     if has_sums and not in_process:
         identities = _identities(folder, runs)
     if has_sums and not (in_process and chosen.all()):
-        _let_the_clock_move_on(files)
+        _wait_for_next_tick(files)
     if chosen.any():
         for other in earlier or ():
             _reuse(sums, listing, identities, other)
-        _Summer(roots, folder, files, progress).fill(sums, runs, chosen)
+        _Checksummer(roots, folder, files, progress).fill(sums, runs, chosen)
     is_whole = bool(has_sums) and all(row[run.sizes > 0].all() for row, run in zip(sums, runs, strict=True))
     if is_whole:
         files = replace(files, inodes=files.inodes[:0].copy())
@@ -145,7 +145,7 @@ def _in_parts(count: int) -> Iterator[np.ndarray]:
     return (np.arange(start, min(start + _SAMPLES_AT_ONCE, count)) for start in range(0, count, _SAMPLES_AT_ONCE))
 
 
-def _let_the_clock_move_on(files: Listing) -> None:
+def _wait_for_next_tick(files: Listing) -> None:
     """A write in the same tick as the one before it leaves the times as they are, so the reading must begin later."""
     now = time.time_ns()
     recent = files.times[(files.times > now - 2 * 10**9) & (files.times < now + 2 * 10**9)]
@@ -153,7 +153,7 @@ def _let_the_clock_move_on(files: Listing) -> None:
     time.sleep(float(np.max(2 + (recent[recent % 10**9 == 0] - now) / 1e9, initial=0.02)))
 
 
-class _Summer:
+class _Checksummer:
     def __init__(self, roots: Roots, folder: str, files: Listing, progress: SumProgress) -> None:
         link_crc32c()
         self._roots, self._folder, self._files, self._progress = roots, folder, files, progress
