@@ -43,10 +43,10 @@ def with_retries(attempt: Callable[..., T], *arguments: object) -> T:
         except OSError as error:
             if not is_passing(error):
                 raise
-            deadline = deadline or Deadline(RETRY_SECONDS)
-            if not deadline.left:
-                reason = f"{error.strerror}, and still after {RETRY_SECONDS:g} s of trying again"
-                raise StoreError(errno.EIO, reason) from None
+            reason = error.strerror
+        deadline = deadline or Deadline(RETRY_SECONDS)
+        if not deadline.left:
+            raise StoreError(errno.EIO, f"{reason}, and still after {RETRY_SECONDS:g} s of trying again")
         # At random, or all that failed together would come back together.
         time.sleep(min(deadline.left, pause * random.uniform(0.5, 1)))
         pause = min(2 * pause, _LONGEST_PAUSE)

@@ -180,11 +180,14 @@ class _EventLoop:
         return handle
 
     def _watch(self, what: int, descriptor: int, *_: object) -> None:
-        is_watched = descriptor in self._selector.get_map()
-        if what in _EVENTS:
-            (self._selector.modify if is_watched else self._selector.register)(descriptor, _EVENTS[what])
-        elif what == pycurl.POLL_REMOVE and is_watched:
-            self._selector.unregister(descriptor)
+        try:
+            if what == pycurl.POLL_REMOVE:
+                self._selector.unregister(descriptor)
+            else:
+                self._selector.modify(descriptor, _EVENTS[what])
+        except KeyError:
+            if what in _EVENTS:
+                self._selector.register(descriptor, _EVENTS[what])
 
     def _set_timer(self, milliseconds: int) -> None:
         self._due = None if milliseconds < 0 else time.monotonic() + milliseconds / 1000
