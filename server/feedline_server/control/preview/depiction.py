@@ -27,12 +27,7 @@ class Depiction:
     lines: list[str] = field(default_factory=list)  # in the place of panels
 
 
-def depict(outputs: Sequence[Output], sample: Sample, tiles: int = 1) -> Depiction:
-    """`tiles` is how many share the grid."""
-    return _Depicter(outputs, sample).depict(max(1, min(_MOST_PANELS, _MOST_PANELS_IN_A_GRID // tiles)))
-
-
-class _Depicter:
+class Depicter:
     """Each step takes the outputs that it explains out of `_left`."""
 
     def __init__(self, outputs: Sequence[Output], sample: Sample) -> None:
@@ -42,7 +37,8 @@ class _Depicter:
         self._panels: list[Panel] = []
         self._objects: list[str] = []  # what boxes and masks hold
 
-    def depict(self, most_panels: int) -> Depiction:
+    def depict(self, tiles: int) -> Depiction:
+        """`tiles` is how many share the grid."""
         self._add_sounds()
         self._add_images()
         if not self._panels:
@@ -51,6 +47,7 @@ class _Depicter:
         told = {output: text for output, text in told.items() if text}
         parts = [text if each.classes or len(told) == 1 else f"{each.name}: {text}" for each, text in told.items()]
         label = "; ".join(filter(None, [*parts, *self._objects])) or None
+        most_panels = max(1, min(_MOST_PANELS, _MOST_PANELS_IN_A_GRID // tiles))
         shown = sorted(self._panels, key=lambda panel: panel.output)[:most_panels]
         return Depiction(shown, label, [] if shown else [labels.summary(each, self._sample) for each in self._outputs])
 

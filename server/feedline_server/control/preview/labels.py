@@ -47,7 +47,9 @@ def label_text(output: Output, tensor: np.ndarray) -> str:
         return text
     if output.classes and (values == np.round(values)).all() and np.isfinite(values).all():
         return counted(class_name(int(label), output.classes) for label in values)
-    return _numbers(values) if len(values) <= _MOST_NUMBERS else ""
+    if len(values) > _MOST_NUMBERS:
+        return ""
+    return ", ".join(f"{value:.4g}" if isinstance(value, float) else str(value) for value in values.tolist())
 
 
 def summary(output: Output, sample: Sample) -> str:
@@ -61,10 +63,6 @@ def summary(output: Output, sample: Sample) -> str:
 
 def _is_short(output: Output, shape: tuple[int, ...]) -> bool:
     return math.prod(shape) <= (_MOST_TEXT_BYTES if _is_bytes(output) else _MOST_NUMBERS)
-
-
-def _numbers(values: np.ndarray) -> str:
-    return ", ".join(f"{value:.4g}" if isinstance(value, float) else str(value) for value in values.tolist())
 
 
 def _is_bytes(output: Output) -> bool:

@@ -10,7 +10,7 @@ from feedline._core.order import Schedule, Sharding
 from feedline._fetch.fetcher import Share
 from feedline.errors import ArgumentError, NotFoundError, StateError
 from feedline_server.control.fleet import Fleet
-from feedline_server.control.preview.depiction import Depiction, depict
+from feedline_server.control.preview.depiction import Depicter, Depiction
 from feedline_server.control.preview.labels import class_name
 from feedline_server.control.preview.lettering import as_unicode
 from feedline_server.control.preview.lineage import trace_outputs
@@ -57,7 +57,7 @@ class Previewer:
             if sample.fault:
                 fault = f"bad sample: {sample.fault}"
                 return Tile(sample.index, None, Depiction(label=fault), fault)
-            return Tile(sample.index, None, depict(outputs, sample, selection.stop - selection.start))
+            return Tile(sample.index, None, Depicter(outputs, sample).depict(selection.stop - selection.start))
 
         tiles = map_samples(tile_of, selection, self.fleet.live_workers, self.access, deadline)
         if description["samples"] is not None:

@@ -15,7 +15,7 @@ from feedline_server.graph.context import Batch, Task
 from feedline_server.graph.declaration import Arg, HostOperator, Ignored
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.readers.fetch.cache import CachePartition
-from feedline_server.ops.readers.fetch.sources import Source, source_for
+from feedline_server.ops.readers.fetch.sources import CheckedSource, Source
 
 BYTES = Spec(np.dtype(np.uint8), (None,))
 
@@ -115,7 +115,7 @@ class Reader(HostOperator):
 
     def source(self, roots: Roots) -> Source:
         """What `fetch` reads from."""
-        return source_for(roots, self.folder(roots), self.listing)
+        return CheckedSource(roots, self.folder(roots), self.listing)
 
     def folder(self, roots: Roots) -> str:
         """The resolved folder at which the listing's relative paths start."""

@@ -17,7 +17,7 @@ from feedline_server.graph.declaration import Arg, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.readers.base import BYTES, Reader
 from feedline_server.ops.readers.fetch.cache import copy_each
-from feedline_server.ops.readers.fetch.sources import Source, source_for
+from feedline_server.ops.readers.fetch.sources import CheckedSource, Source
 from feedline_server.ops.readers.fetch.tar_headers import TarHeaders
 
 _BEHAVIORS = ("empty", "skip", "error")
@@ -149,7 +149,7 @@ class WebdatasetReader(Reader):
     def _source_of(self, roots: Roots, runs: Listing) -> Source:
         assert runs.packing
         headers = functools.partial(self._headers.first_wrong, runs.packing.offsets)
-        return source_for(roots, self.folder(roots), runs, headers)
+        return CheckedSource(roots, self.folder(roots), runs, headers)
 
     def compute(self, batch: Batch) -> tuple[Ragged, ...]:
         indices, runs = self.indices(batch.task), self.fetch(batch)

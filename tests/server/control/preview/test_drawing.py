@@ -9,7 +9,7 @@ from PIL import Image, ImageFont
 import feedline
 from feedline import fn, types
 from feedline_server.control.preview import lettering
-from feedline_server.control.preview.depiction import depict
+from feedline_server.control.preview.depiction import Depicter
 from feedline_server.control.preview.lineage import trace_outputs
 from feedline_server.control.preview.painting import CARD, colour_of
 from feedline_server.control.preview.sheet import Tile, draw_sheet
@@ -47,7 +47,7 @@ def drawn(nodes, *samples, layouts=()):
             output |= {"dtype": tensor.dtype.name, "layout": layout, "shape": [None] * tensor.ndim}
     description = {"outputs": outputs, "classes": CLASSES, "column_classes": {"size": ["large", "small"]}}
     traced = trace_outputs(graph, description)
-    depictions = [depict(traced, Given(sample), len(samples)) for sample in samples]
+    depictions = [Depicter(traced, Given(sample)).depict(len(samples)) for sample in samples]
     sheet = draw_sheet([Tile(index, "name", depiction) for index, depiction in enumerate(depictions)])
     pixels = np.asarray(Image.open(io.BytesIO(sheet.png)))
     return [(pixels[y : y + h, x : x + w], each) for (x, y, w, h), each in zip(sheet.places, depictions, strict=True)]

@@ -10,7 +10,7 @@ from feedline_server.data.listing.named_files import list_named
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import SampleError
 from feedline_server.graph.ragged import Ragged
-from feedline_server.ops.readers.fetch.sources import source_for
+from feedline_server.ops.readers.fetch.sources import CheckedSource
 from tests.harness.stores import KEY_ID, SECRET
 
 ODD_NAMES = ["a b+c.jpg", "100%.jpg", "a%20b.jpg", "#1?.jpg", "caf\xe9/猫.jpg", "x=1&y;~(2)*.jpg", "a::b.jpg"]
@@ -28,7 +28,7 @@ class Samples:
                 builder.add(None, None, size)
             packing = Packing(self.listing, np.zeros(len(parts), np.int32), np.array([start for start, _ in parts]))
             self.listing = dataclasses.replace(builder.finish(), packing=packing)
-        self.source = source_for(roots, roots.resolve(""), self.listing)
+        self.source = CheckedSource(roots, roots.resolve(""), self.listing)
 
     def read(self):
         sizes, rows = self.listing.sizes, len(self.listing)

@@ -19,7 +19,7 @@ from feedline_server.data.storage.roots import Roots
 from feedline_server.data.storage.stores import connections
 from feedline_server.graph.context import MismatchError, StorageError
 from feedline_server.ops.readers.fetch.cache import FileCache
-from feedline_server.ops.readers.fetch.sources import source_for
+from feedline_server.ops.readers.fetch.sources import CheckedSource
 from tests.harness.certificates import Authority
 from tests.harness.stores import KEY_ID, SECRET, FakeStore, impatient, no_cloud, redirect, store  # noqa: F401
 from tests.server.data.storage.samples import ODD_NAMES, Samples
@@ -85,7 +85,7 @@ def test_a_worker_reads_only_its_own_roots_whoever_made_the_listing(store, tmp_p
     for name in (f"{url}/out/a", str(write(tmp_path, "a") / "a")):
         samples = Samples(url, ["in/a"])
         listing = list_named(Roots(), "/", [("here", name, 0)], lambda _: None)
-        samples.listing, samples.source = listing, source_for(Roots([f"{url}/in"]), f"{url}/in", listing)
+        samples.listing, samples.source = listing, CheckedSource(Roots([f"{url}/in"]), f"{url}/in", listing)
         store.requests.clear()
         assert samples.error(OUTSIDE) == (MismatchError, 0) and not store.requests
 

@@ -27,8 +27,7 @@ class Keys:
     """`extensions` are the wanted ones, in lower case unless `case_sensitive`."""
 
     def __init__(self, extensions: Sequence[bytes], case_sensitive: bool) -> None:
-        self._wanted = np.frombuffer(bytearray(b"".join(extensions)), np.uint8)
-        self._wanted_bounds = np.cumsum([0, *map(len, extensions)])
+        self._wanted = joined(extensions)
         self._folds_case = not case_sensitive
         self.count = 0
         self._text = np.zeros(0, np.uint8)
@@ -48,7 +47,7 @@ class Keys:
             self._slots = np.full(1 << (2 * most).bit_length(), -1, np.int32)
         results = np.full((3, len(members.table)), -1)
         table = self._text, self._bounds, self._slots, self._seen
-        wanted = self._wanted, self._wanted_bounds, self._folds_case
+        wanted = *self._wanted, self._folds_case
         self.count = _assign(*members, *wanted, *table, self.count, must_hash, self._neighbours, results)
         samples, extensions, earlier = results
         self._repeats.append(np.stack([earlier, samples], 1)[earlier >= 0])
@@ -65,6 +64,11 @@ class Keys:
         """The samples whose key an earlier one has, and whether each lacks an extension of that one."""
         earlier, later = np.concatenate(self._repeats).T
         return later, self._seen[earlier] & ~self._seen[later] != 0
+
+
+def joined(extensions: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    """Their bytes one after another, and their bounds."""
+    return np.frombuffer(bytearray(b"".join(extensions)), np.uint8), np.cumsum([0, *map(len, extensions)])
 
 
 def extension_of(name: bytes) -> bytes | None:

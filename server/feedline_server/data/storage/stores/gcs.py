@@ -44,7 +44,10 @@ class GcsSession:
             # The timeout also ends gcsfs's own retries, which would go on for longer than ours.
             seconds = connections.STALL_SECONDS
             page = self._fs.call("GET", "b/{}/o", self._bucket, json_out=True, timeout=seconds, **query)
-        objects = [(one["name"], _status(one)) for one in page.get("items", ())]
+        objects = []
+        for one in page.get("items", ()):
+            time, tag = time_of_generation(str(one.get("generation"))), tag_of(GCS_TAG, one.get("crc32c"))
+            objects.append((one["name"], Status(int(one["size"]), time, tag)))
         return Page(objects, page.get("prefixes", []), page.get("nextPageToken"))
 
     def requester(self) -> Callable[[str], tuple[str, list[str]]]:
@@ -82,9 +85,3 @@ class GcsSession:
                 raise passing(f"Cloud Storage cannot be reached, or keeps failing ({kind})") from None
             advice = "Check the worker's Google credentials"
             raise StoreError(errno.EINVAL, f"Cloud Storage cannot be used ({kind}). {advice}") from None
-
-
-def _status(item: dict[str, str]) -> Status:
-    return Status(
-        int(item["size"]), time_of_generation(str(item.get("generation"))), tag_of(GCS_TAG, item.get("crc32c"))
-    )

@@ -20,7 +20,7 @@ from feedline_server.data.listing.listing import Listing
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import MismatchError, SampleError
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.readers.fetch.sources import source_for
+from feedline_server.ops.readers.fetch.sources import CheckedSource
 
 # What one thread fetches at once, unless a single run is larger.
 _FETCH_BYTES = 8 << 20
@@ -77,7 +77,7 @@ class ParquetValues:
         assert listing.packing
         self._packing = listing.packing
         self._codecs, self._stored, self._sizes, self._starts = (listing.columns[name] for name in RUN_COLUMNS)
-        self._runs = source_for(roots, folder, stored_runs(listing))
+        self._runs = CheckedSource(roots, folder, stored_runs(listing))
         self._token = object()  # another version may have another file under the same name
 
     def read(self, indices: np.ndarray, copies: np.ndarray, contents: Ragged, rows: slice) -> float:

@@ -38,18 +38,14 @@ def storage_for(folder: str, files: Listing) -> type[LocalFiles]:
     return RemoteFiles if urls.is_url(folder) or re.search(b"://", files.names.data) else LocalFiles
 
 
-def source_for(roots: Roots, folder: str, listing: Listing, headers: HeaderCheck | None = None) -> Source:
-    """Relative paths start at `folder`, which has been resolved."""
-    return _Checked(roots, folder, listing, headers)
-
-
-class _Checked:
+class CheckedSource:
     """A sample without a checksum is held to its file's status and its headers.
 
     Where there is room for one, it then gets a checksum, so that a later change of status alone does no harm.
+    Relative paths start at `folder`, which has been resolved.
     """
 
-    def __init__(self, roots: Roots, folder: str, listing: Listing, headers: HeaderCheck | None) -> None:
+    def __init__(self, roots: Roots, folder: str, listing: Listing, headers: HeaderCheck | None = None) -> None:
         self._folder, self._listing, self._headers = folder, listing, headers
         self._storage = storage_for(folder, listing.files)(roots, folder, listing)
         self._in_doubt, self._why = status_check(roots, folder, listing)

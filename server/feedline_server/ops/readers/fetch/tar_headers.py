@@ -2,13 +2,12 @@
 
 import os
 import threading
-from collections.abc import Sequence
 
 import numpy as np
 
 from feedline.errors import DataError
 from feedline_server.data.formats.webdataset import tar
-from feedline_server.data.formats.webdataset.keys import extension_of, is_named, key_of
+from feedline_server.data.formats.webdataset.keys import extension_of, is_named, joined, key_of
 from feedline_server.data.formats.webdataset.samples import INLINE, Request
 from feedline_server.data.listing.listing import Listing
 from feedline_server.data.listing.shards import Shard, open_shard
@@ -28,7 +27,7 @@ class TarHeaders:
     ) -> None:
         self._roots, self._listing, self._request = roots, listing, request
         self._components = {
-            place: (*columns, *_joined(request.components[place].alternatives), not request.case_sensitive)
+            place: (*columns, *joined(request.components[place].alternatives), not request.case_sensitive)
             for place, columns in located.items()
         }
         self._scanning = threading.Lock()
@@ -89,10 +88,6 @@ class TarHeaders:
 def _room() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The table, text and window of `tar.member_after`."""
     return np.empty(4, tar.MEMBER), np.empty(2 * tar.LEAD, np.uint8), np.zeros(tar.LEAD + tar.SMALL, np.uint8)
-
-
-def _joined(extensions: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
-    return np.frombuffer(bytearray(b"".join(extensions)), np.uint8), np.cumsum([0, *map(len, extensions)])
 
 
 @native
