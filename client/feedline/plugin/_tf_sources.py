@@ -4,8 +4,8 @@ A source is fixed when the dataset is made. Each iterator opens its own cursor o
 run alone, and their finalizers give everything back when it is dropped.
 """
 
-import abc
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +13,10 @@ import numpy as np
 from feedline._arrays.tensor_list import TensorList
 from feedline._arrays.unpack import outputs_of_varying_shape
 from feedline._core.order import RowIterator, Sharding
-from feedline._fetch.fetcher import Fetcher
+from feedline._fetch.fetcher import Share
 from feedline._in_process import InProcessRun
 from feedline._loader.progress import Report
+from feedline._loader.rank import Rank
 from feedline.errors import ArgumentError, DataError
 from feedline.pipeline import Pipeline
 from feedline.plugin._origin import Registered
@@ -38,10 +39,21 @@ class Part(NamedTuple):
         return Part([output[start:stop] for output in self.outputs], self.mask[start:stop], self.padding[start:stop])
 
 
-class Source(abc.ABC):
-    external = False  # an external source decides how long batches and epochs are
+class Source:
+    """`open` gives a cursor. That is no generator, because one that has raised would next report the end of the data.
 
-    def __init__(self, description: Mapping[str, Any], graph: Mapping[str, Any]) -> None:
+    `report` compares with the other ranks, if there is a way to reach them.
+    """
+
+    def __init__(
+        self,
+        description: Mapping[str, Any],
+        graph: Mapping[str, Any],
+        open: Callable[[RowIterator], Iterator[Part]],
+        report: Callable[[list[Report]], None] = lambda reports: None,
+    ) -> None:
+        self.open, self.report = open, report
+        self.external = bool(description.get("called"))  # an external source decides how long batches and epochs are
         self.batch_size: int = graph["batch_size"]
         self.seed: int = graph["seed"]
         self.samples: int | None = description["samples"]
@@ -50,46 +62,31 @@ class Source(abc.ABC):
         self.reader_pads = any((node.get("args") or {}).get("pad_last_batch") for node in graph["nodes"])
         self.outputs = [Output(o["name"], np.dtype(o["dtype"]), tuple(o["shape"])) for o in description["outputs"]]
 
-    @abc.abstractmethod
-    def open(self, order: RowIterator) -> Iterator[Part]:
-        """A cursor. It is no generator, because one that has raised would next report the end of the data."""
-
-    def report(self, reports: list[Report]) -> None:  # noqa: B027
-        """Compare with the other ranks, if there is a way to reach them."""
-
 
 def open_source(origin: Pipeline | Registered, options: Mapping[str, Any]) -> Source:
     """`options` are a loader's."""
     if isinstance(origin, Registered):
-        return _ServiceSource(origin, options)
+        rank = origin.rank(**options)
+        share = rank.join()
+        # What cannot work fails here, with its own type of error rather than TensorFlow's.
+        rank.fetcher().open(share).close()
+        graph = {**origin.graph, "seed": share.seed, "batch_size": share.schedule.batch_size}
+        open_cursor = functools.partial(_ServiceCursor, rank, share)
+        return Source(share.description, graph, open_cursor, functools.partial(rank.report, share))
     run = origin._built()
     description = run.describe()
     for label in description["fed"]:
         raise ArgumentError(f"{label}: a dataset cannot call feed_input. Give it a 'source', and pass the Pipeline.")
     graph = origin.to_dict() | {"seed": origin.seed}
-    return (_ExternalSource if description["called"] else _LocalSource)(run, description, graph)
-
-
-class _ServiceSource(Source):
-    def __init__(self, origin: Registered, options: Mapping[str, Any]) -> None:
-        self._rank = origin.rank(**options)
-        self._share = share = self._rank.join()
-        # What cannot work fails here, with its own type of error rather than TensorFlow's.
-        self._rank.fetcher().open(share).close()
-        settings = {"seed": share.seed, "batch_size": share.schedule.batch_size}
-        super().__init__(share.description, {**origin.graph, **settings})
-
-    def open(self, order: RowIterator) -> Iterator[Part]:
-        fetcher = self._rank.fetcher(ragged=outputs_of_varying_shape(self._share.description))
-        return _ServiceCursor(fetcher.open(self._share), order)
-
-    def report(self, reports: list[Report]) -> None:
-        self._rank.report(self._share, reports)
+    if description["called"]:
+        return _external_source(run, description, graph)
+    return Source(description, graph, functools.partial(_LocalCursor, run))
 
 
 class _ServiceCursor(Iterator[Part]):
-    def __init__(self, fetcher: Fetcher, order: RowIterator) -> None:
-        self._fetcher, self._order = fetcher, order
+    def __init__(self, rank: Rank, share: Share, order: RowIterator) -> None:
+        self._fetcher = rank.fetcher(ragged=outputs_of_varying_shape(share.description)).open(share)
+        self._order = order
 
     def __next__(self) -> Part:
         if self._order.has_ended():
@@ -98,15 +95,6 @@ class _ServiceCursor(Iterator[Part]):
         batch = self._fetcher.fetch(self._order.ahead())
         next(self._order)
         return Part(list(batch), batch.mask, batch.indices < 0)
-
-
-class _LocalSource(Source):
-    def __init__(self, run: InProcessRun, description: Mapping[str, Any], graph: Mapping[str, Any]) -> None:
-        super().__init__(description, graph)
-        self._run = run
-
-    def open(self, order: RowIterator) -> Iterator[Part]:
-        return _LocalCursor(self._run, order)
 
 
 class _LocalCursor(Iterator[Part]):
@@ -126,30 +114,25 @@ class _LocalCursor(Iterator[Part]):
         return Part(list(map(_on_host, outputs)), mask, ~mask)
 
 
-class _ExternalSource(Source):
+def _external_source(run: InProcessRun, description: Mapping[str, Any], graph: Mapping[str, Any]) -> Source:
     """Only data shows the outputs' types, so the first batch is made at once, and kept for the first iterator."""
+    label, begun = description["called"][0], run.again(0)
+    try:
+        outputs = begun.run()
+    except StopIteration:
+        raise DataError(f"{label}: the source gave no batch at all.") from None
+    unread = [(begun, _whole(outputs))]
 
-    external = True
+    def open_cursor(order: RowIterator) -> Iterator[Part]:
+        kept = unread.pop() if unread else None
+        own, first = kept if kept and order.place.epoch == 0 else (run.again(order.place.epoch), None)
+        return _ExternalCursor(own, first, order, label)
 
-    def __init__(self, run: InProcessRun, description: Mapping[str, Any], graph: Mapping[str, Any]) -> None:
-        self._run, self._label = run, description["called"][0]
-        self._begun: tuple[InProcessRun, Part] | None = None
-        begun = run.again(0)
-        try:
-            outputs = begun.run()
-        except StopIteration:
-            raise DataError(f"{self._label}: the source gave no batch at all.") from None
-        self._begun = begun, _whole(outputs)
-        found = [
-            {"name": name, "dtype": output.at(0).dtype, "shape": [None] * output.at(0).ndim}
-            for name, output in zip(description["output_names"], outputs, strict=True)
-        ]
-        super().__init__({**description, "outputs": description["outputs"] or found}, graph)
-
-    def open(self, order: RowIterator) -> Iterator[Part]:
-        begun, self._begun, epoch = self._begun, None, order.place.epoch
-        run, first = begun if begun and epoch == 0 else (self._run.again(epoch), None)
-        return _ExternalCursor(run, first, order, self._label)
+    found = [
+        {"name": name, "dtype": output.at(0).dtype, "shape": [None] * output.at(0).ndim}
+        for name, output in zip(description["output_names"], outputs, strict=True)
+    ]
+    return Source({**description, "outputs": description["outputs"] or found}, graph, open_cursor)
 
 
 class _ExternalCursor(Iterator[Part]):
