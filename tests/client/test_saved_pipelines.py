@@ -4,7 +4,7 @@ import pytest
 
 import feedline
 from feedline import fn
-from feedline.plugin._naming import stable_name
+from feedline.plugin._origin import stable_name
 
 
 @pytest.mark.parametrize("encoding", [None, "utf-8", "utf-16-le", "utf-16-be"])

@@ -10,7 +10,7 @@ import pytest
 
 from feedline import Pipeline, fn, pipeline_def
 from feedline._graph.dali import wire
-from feedline.plugin._naming import stable_name
+from feedline.plugin._origin import stable_name
 from tests.client.graph.serialized import stored
 
 

@@ -1,5 +1,7 @@
 """Where a front end's batches come from: a Pipeline in this process, or a version on a service."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +12,6 @@ from feedline._loader.rank import Rank
 from feedline._service.readiness import Wanted
 from feedline.errors import ArgumentError
 from feedline.pipeline import Pipeline
-from feedline.plugin._naming import stable_name
 
 
 @dataclass(frozen=True)
@@ -45,3 +46,13 @@ def find_origin(pipeline: Pipeline | str, service: Any, version: Any, refresh: A
     else:
         found = client.register(stable_name(pipeline), pipeline, refresh=refresh is not False)
     return Registered(client, found["name"], Wanted.of(found, is_fixed=version is not None), found["graph"])
+
+
+def stable_name(pipeline: Pipeline) -> str:
+    """The same for the same graph, wherever it was written, so that ranks and later runs share one listing."""
+    # Checkpoints hold the name, so what goes into it must never change.
+    document = {"prefetch_queue_depth": {"cpu_size": 2, "gpu_size": 2}} | pipeline.to_dict()
+    nodes = document.get("nodes")
+    if isinstance(nodes, list) and all(isinstance(node, dict) for node in nodes):  # or else the service objects
+        document["nodes"] = [{key: value for key, value in node.items() if key != "source"} for node in nodes]
+    return "pipeline-" + hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()[:16]

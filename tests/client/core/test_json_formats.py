@@ -7,7 +7,7 @@ import pytest
 
 from feedline import Pipeline, fn
 from feedline.errors import ArgumentError
-from feedline.plugin._naming import stable_name
+from feedline.plugin._origin import stable_name
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from tests.support import DATA
 
