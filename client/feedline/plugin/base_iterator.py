@@ -4,7 +4,7 @@ import logging
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
 
 from feedline._arrays.frameworks import framework_for
@@ -29,6 +29,30 @@ _SET_BY_THE_ITERATOR = {"device", "framework", "last_batch", "ragged"}
 _SERVICE_OPTIONS = {"refresh", "version", *(field.name for field in fields(LoaderOptions))} - _SET_BY_THE_ITERATOR
 
 
+@dataclass
+class EpochOptions:
+    """DALI's arguments that say how long an epoch is, and how it begins and ends."""
+
+    size: int
+    reader_name: str | None
+    auto_reset: str | bool | None
+    last_batch_padded: bool
+    last_batch_policy: LastBatchPolicy
+    prepare_first_batch: bool
+
+    def __post_init__(self) -> None:
+        if self.auto_reset not in (True, False, None, "yes", "no"):
+            raise ArgumentError(f"'auto_reset' must be True, False, 'yes' or 'no', not {brief(self.auto_reset)}.")
+        if not isinstance(self.last_batch_policy, LastBatchPolicy):
+            raise ArgumentError(
+                "'last_batch_policy' must be FILL, DROP or PARTIAL of the LastBatchPolicy in "
+                f"feedline.plugin.base_iterator, not {brief(self.last_batch_policy)}."
+            )
+        self.size = _check_size(self.size)
+        if self.reader_name is not None and (self.size > 0 or self.last_batch_padded):
+            raise ArgumentError("'reader_name' already gives 'size' and 'last_batch_padded'. Leave those two out.")
+
+
 class BaseIterator:
     """A subclass says where the outputs go, and gives each step its form.
 
@@ -43,32 +67,17 @@ class BaseIterator:
         self,
         pipelines: Sequence[Pipeline | str],
         output_map: Sequence[str],
-        size: int,
-        reader_name: str | None,
-        auto_reset: str | bool | None,
-        last_batch_padded: bool,
-        last_batch_policy: LastBatchPolicy,
-        prepare_first_batch: bool,
+        epochs: EpochOptions,
         service: str | Client | None,
         options: Mapping[str, Any],
     ) -> None:
         self.output_map: list[str] = check_value("output_map", output_map, "str", many=True)
         if len(set(self.output_map)) != len(self.output_map):
             raise ArgumentError(f"the names in 'output_map' must differ, and they are {brief(self.output_map)}.")
-        if auto_reset not in (True, False, None, "yes", "no"):
-            raise ArgumentError(f"'auto_reset' must be True, False, 'yes' or 'no', not {brief(auto_reset)}.")
-        if not isinstance(last_batch_policy, LastBatchPolicy):
-            raise ArgumentError(
-                "'last_batch_policy' must be FILL, DROP or PARTIAL of the LastBatchPolicy in "
-                f"feedline.plugin.base_iterator, not {brief(last_batch_policy)}."
-            )
-        size = _check_size(size)
-        if reader_name is not None and (size > 0 or last_batch_padded):
-            raise ArgumentError("'reader_name' already gives 'size' and 'last_batch_padded'. Leave those two out.")
         refuse_unknown("argument", options, _SERVICE_OPTIONS)
         if options and service is None:
             raise ArgumentError(f"'{next(iter(options))}' applies only to a service. Pass service= too.")
-        self._auto_reset = auto_reset in (True, "yes")
+        self._auto_reset = epochs.auto_reset in (True, "yes")
         self._feeds: list[Feed] = []
         self._gathered: list[list[Any]] = []  # the next step's batches, as far as they have come
         self._surplus = [0] * len(pipelines)  # batches of the last epoch that each feed must still pass over
@@ -79,13 +88,13 @@ class BaseIterator:
         try:
             for position, pipeline in enumerate(pipelines):
                 self._feeds.append(self._open(position, pipeline, service, **options))
-            self._check_feeds(reader_name)
+            self._check_feeds(epochs.reader_name)
             self.batch_size = self._feeds[0].batch_size
             # A registered name is there to be read an epoch at a time, and its user need not know the reader's name.
-            registered = isinstance(pipelines[0], str) and size < 0 and bool(self._feeds[0].readers)
-            self._epochs = self._plan(size, reader_name is not None or registered, last_batch_policy, last_batch_padded)
-            if prepare_first_batch:
-                self._prepare()
+            registered = isinstance(pipelines[0], str) and epochs.size < 0 and bool(self._feeds[0].readers)
+            self._epochs = self._plan(epochs, by_reader=epochs.reader_name is not None or registered)
+            if epochs.prepare_first_batch and not self._gather():
+                raise DataError("the pipeline's source ended before its first batch. Check that it has data.")
         except BaseException:
             self.close()
             raise
@@ -204,7 +213,8 @@ class BaseIterator:
                 refuse_unknown("reader", [reader_name], feed.readers)
         _require_same("batch size", [feed.batch_size for feed in self._feeds])
 
-    def _plan(self, size: int, by_reader: bool, policy: LastBatchPolicy, padded: bool) -> Epochs:
+    def _plan(self, given: EpochOptions, by_reader: bool) -> Epochs:
+        size, policy = given.size, given.last_batch_policy
         feeds, first = self._feeds, self._feeds[0].schedule
         parts = first.sharding.num_shards * first.world_size
         least, most = (first.samples or 0) // parts, -(-(first.samples or 0) // parts)
@@ -223,7 +233,7 @@ class BaseIterator:
                 size = least if policy is LastBatchPolicy.DROP else most if padded else most + -most % first.batch_size
             epochs = PaddedEpochs([feed.schedule for feed in feeds], policy, size)
         elif size > 0:
-            epochs = CountedEpochs(size, len(feeds), self.batch_size, policy, bool(padded))
+            epochs = CountedEpochs(size, len(feeds), self.batch_size, policy, bool(given.last_batch_padded))
         elif len(feeds) > 1:
             raise ArgumentError("several pipelines need 'reader_name' or 'size', so that their epochs end together.")
         else:
@@ -244,10 +254,6 @@ class BaseIterator:
                     f"step {self._step} has {rows} samples, and the epoch's length counts on {self.batch_size}. "
                     "Leave out 'size' to read until the source ends."
                 )
-
-    def _prepare(self) -> None:
-        if not self._gather():
-            raise DataError("the pipeline's source ended before its first batch. Check that it has data.")
 
     @property
     def _finished(self) -> bool:

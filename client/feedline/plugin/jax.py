@@ -13,7 +13,7 @@ from feedline._core.settings import check_batch_size
 from feedline.errors import ArgumentError
 from feedline.pipeline import pipeline_def
 from feedline.plugin._jax_layout import RowParts, stack
-from feedline.plugin.base_iterator import BaseIterator, LastBatchPolicy, Pipelines, as_pipelines
+from feedline.plugin.base_iterator import BaseIterator, EpochOptions, LastBatchPolicy, Pipelines, as_pipelines
 
 __all__ = ["DALIGenericIterator", "FeedlineGenericIterator", "LastBatchPolicy", "data_iterator"]
 
@@ -73,18 +73,8 @@ class FeedlineGenericIterator(BaseIterator):
         self._stacks = len(items) > 1 or bool(pmap_compatible)
         if last_batch_policy is LastBatchPolicy.PARTIAL and (self._parts or self._stacks):
             raise ArgumentError("a PARTIAL batch cannot be spread evenly over devices. Use FILL or DROP.")
-        super().__init__(
-            items,
-            output_map,
-            size,
-            reader_name,
-            auto_reset,
-            last_batch_padded,
-            last_batch_policy,
-            prepare_first_batch,
-            service,
-            options,
-        )
+        epochs = EpochOptions(size, reader_name, auto_reset, last_batch_padded, last_batch_policy, prepare_first_batch)
+        super().__init__(items, output_map, epochs, service, options)
 
     def __next__(self) -> dict[str, jax.Array]:
         return super().__next__()
@@ -127,7 +117,10 @@ def data_iterator(
     `batch_size` is the total, and the old one is called for each part of a batch with `shard_id` and `num_shards`.
     The arguments here are the iterator's; `devices` also makes `pmap_compatible` the default.
     """
-    devices = _check_devices(devices, sharding)
+    arguments = {key: value for key, value in locals().items() if key not in ("pipeline_fn", "options")}
+    devices = arguments["devices"] = _check_devices(devices, sharding)
+    if pmap_compatible is None:
+        arguments["pmap_compatible"] = devices is not None
 
     def decorate(function: Callable[..., Any]) -> Callable[..., FeedlineGenericIterator]:
         @functools.wraps(function)
@@ -139,21 +132,7 @@ def data_iterator(
             if calls[0].get("num_shards", 1) != 1:
                 for pipeline in pipelines:
                     pipeline._share()
-            return FeedlineGenericIterator(
-                pipelines,
-                output_map,
-                size,
-                reader_name,
-                auto_reset,
-                last_batch_padded,
-                last_batch_policy,
-                prepare_first_batch,
-                sharding,
-                devices is not None if pmap_compatible is None else pmap_compatible,
-                devices=devices,
-                service=service,
-                **options,
-            )
+            return FeedlineGenericIterator(pipelines, **arguments, **options)
 
         return create
 

@@ -11,7 +11,7 @@ from feedline._arrays.tensor_list import TensorList
 from feedline._client import Client
 from feedline._core.schema import brief
 from feedline.errors import ArgumentError
-from feedline.plugin.base_iterator import BaseIterator, LastBatchPolicy, Pipelines, as_pipelines
+from feedline.plugin.base_iterator import BaseIterator, EpochOptions, LastBatchPolicy, Pipelines, as_pipelines
 
 __all__ = [
     "DALIClassificationIterator",
@@ -68,18 +68,8 @@ class FeedlineGenericIterator(BaseIterator):
             warnings.warn("'fill_last_batch' is deprecated. Pass last_batch_policy.", DeprecationWarning, stacklevel=2)
             last_batch_policy = LastBatchPolicy.FILL if fill_last_batch else LastBatchPolicy.PARTIAL
         self._wanted_device = device
-        super().__init__(
-            as_pipelines(pipelines),
-            output_map,
-            size,
-            reader_name,
-            auto_reset,
-            last_batch_padded,
-            last_batch_policy,
-            prepare_first_batch,
-            service,
-            options,
-        )
+        epochs = EpochOptions(size, reader_name, auto_reset, last_batch_padded, last_batch_policy, prepare_first_batch)
+        super().__init__(as_pipelines(pipelines), output_map, epochs, service, options)
 
     def __next__(self) -> list[dict[str, torch.Tensor]]:
         return super().__next__()
