@@ -1,5 +1,6 @@
 """What a Loader yields, and a Runner returns."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from feedline._arrays.frameworks import framework_for
 from feedline._core.schema import suggestion
 from feedline.errors import NotFoundError
+from feedline.v1 import worker_pb2 as wire
 
 
 class _NoSuchOutput(NotFoundError, KeyError):
@@ -26,20 +28,13 @@ class Batch:
     """
 
     def __init__(
-        self,
-        outputs: Sequence[Any],
-        names: Sequence[str],
-        indices: np.ndarray,
-        mask: np.ndarray,
-        epoch: int,
-        step: int,
-        framework: str,
+        self, outputs: Sequence[Any], names: Sequence[str], message: wire.Batch, epoch: int, step: int, framework: str
     ) -> None:
         self._outputs = tuple(outputs)
         self._framework = framework
         self.names = tuple(names)
-        self.indices = indices
-        self.mask = mask
+        self.indices = np.frombuffer(message.indices, "<i8").copy()
+        self.mask = np.frombuffer(message.mask, np.bool_).copy()
         self.epoch = epoch
         self.step = step
 
@@ -62,8 +57,9 @@ class Batch:
         PyTorch's `non_blocking` changes nothing: its tensors always go to a GPU through pinned memory, without waiting.
         """
         move = framework_for(self._framework, device).move
-        outputs = [list(map(move, output)) if isinstance(output, list) else move(output) for output in self._outputs]
-        return Batch(outputs, self.names, self.indices, self.mask, self.epoch, self.step, self._framework)
+        moved = copy.copy(self)
+        moved._outputs = tuple(list(map(move, output)) if isinstance(output, list) else move(output) for output in self)
+        return moved
 
     def __repr__(self) -> str:
         shapes = (f"list of {len(o)}" if isinstance(o, list) else tuple(o.shape) for o in self._outputs)

@@ -10,8 +10,6 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-import numpy as np
-
 from feedline._arrays.batch import Batch
 from feedline._arrays.frameworks import framework_for
 from feedline._arrays.unpack import ragged_positions, spans_of
@@ -91,12 +89,11 @@ class Fetcher:
             raise
         outputs = ownership.take(arrival, spans)
         self._pool.prefetch(window[1:])
-        indices = np.frombuffer(arrival.batch.indices, "<i8").copy()
-        mask = np.frombuffer(arrival.batch.mask, np.bool_).copy()
-        samples, has_all = int(mask.sum()), self._connector.has_all_workers(self._pool)
+        batch = Batch(outputs, self._names, arrival.batch, window[0].epoch, step, self._framework.name)
+        samples, has_all = int(batch.mask.sum()), self._connector.has_all_workers(self._pool)
         self._stats.add(asked_at, samples, arrival)
         self._reporter.add(asked_at, samples, arrival, window[0].epoch, fill, has_all)
-        return Batch(outputs, self._names, indices, mask, window[0].epoch, step, self._framework.name)
+        return batch
 
     @contextlib.contextmanager
     def borrow(self, upcoming: Iterator[Rows], deadline: Deadline | None = None) -> Iterator[Arrival]:

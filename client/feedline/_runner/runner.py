@@ -115,8 +115,7 @@ class Runner:
         batch, memories = self._call_with_retries(header, [piece for each in packed for piece in each.pieces])
         spans = spans_of(batch, self._names, self._ragged, ())
         outputs = [self._framework.output_from_host(m.view(s.dtype), s) for m, s in zip(memories, spans, strict=True)]
-        indices, mask = np.frombuffer(batch.indices, "<i8").copy(), np.frombuffer(batch.mask, np.bool_).copy()
-        return Batch(outputs, self._names, indices, mask, header.epoch, 0, self._framework.name)
+        return Batch(outputs, self._names, batch, header.epoch, 0, self._framework.name)
 
     def close(self) -> None:
         """Close the connections, once the calls that are under way have ended. Batches stay valid."""
