@@ -12,6 +12,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,7 @@ class CudaDevice:
 
     def own(self, pointer: int, size: int, free: Callable[[], object]) -> "DeviceMemory":
         """Memory that `free` gives back."""
-        memory, key = DeviceMemory(pointer, size), object()
+        memory, key = DeviceMemory(self, pointer, size), object()
         self._sizes[key] = size
         memory.unmap = weakref.finalize(memory, self._free_when_read, key, free, memory.readers)
         memory.unmap.atexit = False
@@ -260,6 +261,7 @@ class CudaDevice:
         return results[0] if results else None
 
 
+@dataclass(eq=False)
 class DeviceMemory:
     """GPU memory, or a mapping of another process's. It ends with `unmap()` or with this object.
 
@@ -267,12 +269,11 @@ class DeviceMemory:
     `readers` that waits for that work.
     """
 
-    unmap: weakref.finalize
-
-    def __init__(self, pointer: int, size: int) -> None:
-        self.pointer = pointer
-        self.size = size
-        self.readers: list[Callable[[], object]] = []
+    gpu: CudaDevice
+    pointer: int
+    size: int
+    readers: list[Callable[[], object]] = field(default_factory=list)
+    unmap: weakref.finalize = field(init=False, repr=False)
 
 
 @functools.cache

@@ -84,8 +84,7 @@ class Fetcher:
             spans = spans_of(arrival.batch, self._names, self._ragged, on_host)
             self.skips.admit(arrival.batch, self._share.schedule.samples)
         except DataError:
-            if arrival.release:
-                arrival.release()
+            arrival.release()
             raise
         outputs = ownership.take(arrival, spans)
         self._pool.prefetch(window[1:])
@@ -103,8 +102,7 @@ class Fetcher:
         try:
             yield arrival
         finally:
-            if arrival.release:
-                arrival.release()
+            arrival.release()
         self._pool.prefetch(window[1:])
 
     def stats(self) -> dict[str, Any]:

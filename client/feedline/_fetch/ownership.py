@@ -10,12 +10,13 @@ import functools
 import queue
 import weakref
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline._arrays.base import Framework
-from feedline._arrays.cuda_driver import CudaDevice, DeviceMemory, Fence
+from feedline._arrays.cuda_driver import DeviceMemory, Fence
 from feedline._arrays.frameworks import framework_for
 from feedline._arrays.span import Span, aligned_bytes
 from feedline._transport.connection import Arrival
@@ -26,23 +27,11 @@ _SMALL_BYTES = 1 << 16
 
 class _GpuSlot(NamedTuple):
     memory: DeviceMemory
-    gpu: CudaDevice
     release: Callable[[], None]
 
 
 class _Lease:
     """Lives as long as any view of a GPU slot."""
-
-
-class _GpuView:
-    def __init__(self, lease: _Lease, address: int, span: Span) -> None:
-        self._lease = lease
-        self.__cuda_array_interface__ = {
-            "shape": (span.size,),
-            "typestr": span.dtype.str,
-            "data": (address, False),
-            "version": 3,
-        }
 
 
 class Ownership:
@@ -57,13 +46,13 @@ class Ownership:
 
     def take(self, arrival: Arrival, spans: Sequence[Span]) -> list[Any]:
         """The output for each span."""
-        memory, gpu = arrival.memory, arrival.gpu
+        memory = arrival.memory
         if isinstance(memory, DeviceMemory):
-            assert gpu is not None and arrival.release is not None
-            return self._take_from_gpu(_GpuSlot(memory, gpu, arrival.release), spans)
-        base = memory if isinstance(memory, np.ndarray) else np.frombuffer(memory, np.uint8)
-        copy = arrival.release is not None and (self._zero_copy is False or not self._may_view())
-        if arrival.release:
+            return self._take_from_gpu(_GpuSlot(memory, arrival.release), spans)
+        if isinstance(memory, np.ndarray):
+            base, copy = memory, False
+        else:
+            base, copy = np.frombuffer(memory, np.uint8), self._zero_copy is False or not self._may_view()
             self._views.append(weakref.finalize(base, arrival.release))
         parts = [base[span.offset : span.offset + span.nbytes] for span in spans]
         parts = [_copied(part) if copy or len(part) <= _SMALL_BYTES else part for part in parts]
@@ -75,7 +64,7 @@ class Ownership:
         viewed = self._viewed()  # counted first, so a view that dies just now is not missed altogether
         while not self._dropped.empty():
             slot = self._dropped.get()
-            self._draining.append((slot, fence := self._framework.fence(slot.gpu)))
+            self._draining.append((slot, fence := self._framework.fence(slot.memory.gpu)))
             slot.memory.readers[:] = [functools.partial(fence, True)]
         while self._draining:
             slot, passed = self._draining[0]
@@ -90,7 +79,7 @@ class Ownership:
         self._dropped = queue.SimpleQueue()  # so that the slots of the remaining views end with them
 
     def _take_from_gpu(self, slot: _GpuSlot, spans: Sequence[Span]) -> list[Any]:
-        framework, gpu, outputs = self._framework, slot.gpu, []
+        framework, gpu, outputs = self._framework, slot.memory.gpu, []
         if not framework.holds_gpu_arrays:
             try:
                 return [self._download(slot, span) for span in spans]
@@ -106,7 +95,7 @@ class Ownership:
                 if span.on_host or not framework.takes_from_gpu(span):
                     outputs.append(self._download(slot, span))
                 elif view and span.nbytes > _SMALL_BYTES:
-                    outputs.append(span.cut(framework.view_on_gpu(gpu.ordinal, _GpuView(lease, address, span))))
+                    outputs.append(span.cut(framework.view_on_gpu(gpu.ordinal, _exporter(lease, address, span))))
                 else:
                     outputs.append(framework.copy_on_gpu(gpu, address, span))
         finally:
@@ -116,7 +105,7 @@ class Ownership:
 
     def _download(self, slot: _GpuSlot, span: Span) -> Any:
         copy = aligned_bytes(span.nbytes)
-        slot.gpu.download(copy.ctypes.data, slot.memory.pointer + span.offset, span.nbytes)
+        slot.memory.gpu.download(copy.ctypes.data, slot.memory.pointer + span.offset, span.nbytes)
         return self._from_host(copy, span)
 
     def _from_host(self, memory: np.ndarray, span: Span) -> Any:
@@ -129,6 +118,11 @@ class Ownership:
 
     def _may_view(self) -> bool:
         return self._viewed() < self._spare_slots
+
+
+def _exporter(lease: _Lease, address: int, span: Span) -> object:
+    interface = {"shape": (span.size,), "typestr": span.dtype.str, "data": (address, False), "version": 3}
+    return SimpleNamespace(lease=lease, __cuda_array_interface__=interface)
 
 
 def _copied(memory: np.ndarray) -> np.ndarray:

@@ -186,5 +186,5 @@ class WorkerStream:
 
 
 def _discard(answer: object) -> None:
-    if isinstance(answer, Arrival) and answer.release:
+    if isinstance(answer, Arrival):
         answer.release()

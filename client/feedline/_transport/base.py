@@ -34,21 +34,20 @@ class Handshake:
     claim_from_helper: Callable[[wire.Segment], int] | None = None  # if the call runs in a helper process
 
 
-class Receiver(abc.ABC):
+class Receiver:
     """For one thread, which gives it every batch of a stream in order."""
 
     gpu: CudaDevice | None = None  # where its batches lie, unless in host memory
 
-    @abc.abstractmethod
-    def receive(self, batch: wire.Batch) -> Memory: ...
+    def receive(self, batch: wire.Batch) -> Memory:
+        raise NotImplementedError
 
-    def skip(self, batch: wire.Batch) -> None:  # noqa: B027
+    def skip(self, batch: wire.Batch) -> None:
         """In place of `receive`, for a batch that is no longer wanted."""
 
-    def cancel(self) -> None:  # noqa: B027
+    def cancel(self) -> None:
         """Make a `receive` that could wait for long fail, now and later. Any thread may call this."""
 
-    @abc.abstractmethod
     def close(self) -> None:
         """Let go of everything. Memory that is still in use stays valid."""
 

@@ -28,9 +28,12 @@ _DYING_SECONDS = 0.2
 class Arrival:
     batch: wire.Batch
     memory: Memory
-    gpu: CudaDevice | None  # the one that has the memory
-    release: Callable[[], None] | None  # gives lent memory back, and is safe in a finalizer
+    release: Callable[[], None]  # gives the memory back if it is lent, and is safe in a finalizer
     transfer_seconds: float  # from the descriptor's arrival until the memory could be read
+
+
+def _keep() -> None:
+    """The release of memory that is this process's own."""
 
 
 class Connection:
@@ -57,9 +60,9 @@ class Connection:
         self.in_helper = in_helper
         self.refusals: dict[str, str] = {}
         self.uploader: Uploader | None = None
-        self._receiver: Receiver | None = None
+        self._receiver = Receiver()  # until there is a transport
         helper = HelperLink(endpoint, timeout) if in_helper else None
-        self._link: Link = helper or DirectLink(endpoint, self._cancel_receive)
+        self._link: Link = helper or DirectLink(endpoint, lambda: self._receiver.cancel())
         self.responses = self._link.responses()
         try:
             offered = wire.Open(transports=[transport.number for transport in transports])
@@ -101,23 +104,20 @@ class Connection:
         return response
 
     def receive(self, batch: wire.Batch, earlier_seconds: float, upload: bool) -> Arrival:
-        assert self._receiver is not None
         started = time.perf_counter() - earlier_seconds
-        memory, gpu = self._receiver.receive(batch), self._receiver.gpu
+        memory = self._receiver.receive(batch)
         release_slot = functools.partial(self._link.outbox.put, wire.FeedRequest(release=wire.Release(slot=batch.slot)))
-        release: Callable[[], None] | None = release_slot
+        release: Callable[[], None] = release_slot
         if self.uploader and upload:
             assert not isinstance(memory, DeviceMemory)
             memory, release = self.uploader.upload(memory, batch.size, batch.slot)
-            gpu = self.uploader.gpu
         elif isinstance(memory, np.ndarray):
-            release = None
+            release = _keep
         if release is not release_slot:
             release_slot()
-        return Arrival(batch, memory, gpu, release, time.perf_counter() - started)
+        return Arrival(batch, memory, release, time.perf_counter() - started)
 
     def skip(self, batch: wire.Batch) -> None:
-        assert self._receiver is not None
         self._receiver.skip(batch)
         self.send(release=wire.Release(slot=batch.slot))
 
@@ -131,19 +131,14 @@ class Connection:
         """End the call, and the wait of the thread that reads."""
         self.hang_up()
         self._link.close()
-        self._cancel_receive()
+        self._receiver.cancel()
 
     def close(self) -> None:
         self.abort()
         self.responses.close()
-        if self._receiver:
-            self._receiver.close()
+        self._receiver.close()
         if self.uploader:
             self.uploader.close()
-
-    def _cancel_receive(self) -> None:
-        if self._receiver:
-            self._receiver.cancel()
 
     def _first_that_works(self, transports: Sequence[Transport], handshake: Handshake) -> tuple[Transport, Receiver]:
         offers = {offer.transport: offer for offer in self.opened.offers}

@@ -105,7 +105,7 @@ class SimulatedWorker:
             self.stream._receive(wire.Batch(ticket=fetch.ticket, size=fetch.start), 0.0)
 
     def receive(self, batch, seconds, upload):
-        return Arrival(batch, None, None, lambda: self.skip(batch), seconds)
+        return Arrival(batch, None, lambda: self.skip(batch), seconds)
 
     def skip(self, batch):
         self.slots.remove(batch.ticket)
