@@ -24,9 +24,8 @@ from feedline._fetch.stats import LoaderStats, Reporter
 from feedline._service.readiness import POLL_SECONDS
 from feedline._service.worker_list import Directory
 from feedline._transport.connection import Arrival
-from feedline._transport.grpc import GrpcOnDemand
 from feedline._transport.helper_link import HelperError
-from feedline._transport.selection import TransportSelector
+from feedline._transport.selection import ON_DEMAND, TransportSelector
 from feedline.errors import DataError, StateError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 
@@ -54,7 +53,7 @@ class Fetcher:
     ) -> None:
         on_error = wire.ON_ERROR_SKIP if options.on_error == "skip" else wire.ON_ERROR_UNSPECIFIED
         on_error = wire.ON_ERROR_LIST if purpose == "check" else on_error
-        transport = GrpcOnDemand() if purpose == "preview" else options.transport
+        transport = ON_DEMAND if purpose == "preview" else options.transport
         self.skips = Skips(options.max_bad_share)
         self.is_closed = False
         self._options, self._purpose = options, purpose

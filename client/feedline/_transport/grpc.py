@@ -41,6 +41,13 @@ class Grpc(Transport):
         return ChunkReader(endpoint, timeout, aligned_bytes)
 
 
+class GrpcOnDemand(Grpc):
+    """A batch stays on the worker. In place of its memory comes a function that fills an array from an offset."""
+
+    def receiver(self, handshake: Handshake, offer: wire.Offer) -> Receiver:
+        return _StripeConnection(handshake.endpoint, handshake.timeout)
+
+
 class ChunkReader(Receiver):
     """Each connection reads its stripes in turn, so the next batch begins while the last stripes of one are read."""
 
@@ -75,41 +82,15 @@ class ChunkReader(Receiver):
             connection.close()
 
 
-class GrpcOnDemand(Grpc):
-    """A batch stays on the worker. In place of its memory comes a function that fills an array from an offset."""
-
-    def receiver(self, handshake: Handshake, offer: wire.Offer) -> Receiver:
-        return _RangeReader(handshake.endpoint, handshake.timeout)
-
-
-class _RangeReader(Receiver):
-    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
-        self._address = endpoint.address
-        self._connection = _StripeConnection(endpoint, timeout)
-
-    def receive(self, batch: wire.Batch) -> Any:
-        return functools.partial(self._read, batch.segment.secret)
-
-    def cancel(self) -> None:
-        self._connection.cancel()
-
-    def close(self) -> None:
-        self._connection.close()
-
-    def _read(self, secret: bytes, offset: int, target: np.ndarray) -> None:
-        try:
-            self._connection.read(secret, offset, target)
-        except grpc.RpcError as error:
-            raise ending_of(self._address, error) from None
-
-
 def _finish(stripes: Sequence[concurrent.futures.Future[None]]) -> None:
     concurrent.futures.wait(stripes)  # before any error, for pinned memory must not be freed under them
     for stripe in stripes:
         stripe.result()
 
 
-class _StripeConnection:
+class _StripeConnection(Receiver):
+    """One connection for Read calls. As a receiver by itself, it reads only what is asked for, and when it is."""
+
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self._timeout = timeout
         self._address = endpoint.address
@@ -119,8 +100,11 @@ class _StripeConnection:
         self._call = self._channel.unary_stream(_READ, wire.ReadRequest.SerializeToString)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "feedline-receive")
 
+    def receive(self, batch: wire.Batch) -> Any:
+        return functools.partial(self._read_now, batch.segment.secret)
+
     def start(self, secret: bytes, offset: int, target: np.ndarray) -> concurrent.futures.Future[None]:
-        return self._thread.submit(self.read, secret, offset, target)
+        return self._thread.submit(self._read, secret, offset, target)
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -130,7 +114,13 @@ class _StripeConnection:
         self.cancel()
         self._thread.shutdown()
 
-    def read(self, secret: bytes, offset: int, target: np.ndarray) -> None:
+    def _read_now(self, secret: bytes, offset: int, target: np.ndarray) -> None:
+        try:
+            self._read(secret, offset, target)
+        except grpc.RpcError as error:
+            raise ending_of(self._address, error) from None
+
+    def _read(self, secret: bytes, offset: int, target: np.ndarray) -> None:
         request = wire.ReadRequest(secret=secret, offset=offset, size=len(target))
         try:
             for message in self._call(request, timeout=self._timeout, metadata=self._metadata):

@@ -9,7 +9,7 @@ from feedline._arrays.cuda_driver import CudaDevice, cuda_device
 from feedline._service.endpoint import Endpoint
 from feedline._transport.base import Transport
 from feedline._transport.connection import Connection
-from feedline._transport.grpc import Grpc
+from feedline._transport.grpc import Grpc, GrpcOnDemand
 from feedline._transport.helper_link import HelperError
 from feedline._transport.registry import TRANSPORTS
 from feedline._transport.segments import NEAR_BUT_UNSHARED
@@ -17,6 +17,8 @@ from feedline.errors import DeviceError, TransportError
 from feedline.v1 import worker_pb2 as wire
 
 log = logging.getLogger("feedline")
+
+ON_DEMAND = "on demand"  # in place of a transport's name, for batches that stay on the worker until they are read
 
 
 def open_plain(endpoint: Endpoint, request: wire.Open, seconds: float) -> Connection:
@@ -27,9 +29,9 @@ def open_plain(endpoint: Endpoint, request: wire.Open, seconds: float) -> Connec
 class TransportSelector:
     """The arguments are the loader's. After `follow_trainer`, any thread may call `open`."""
 
-    def __init__(self, transport: str | Transport, helper: bool | None, framework: Framework, timeout: float) -> None:
+    def __init__(self, transport: str, helper: bool | None, framework: Framework, timeout: float) -> None:
         self._named = transport != "auto"
-        named = TRANSPORTS.get(transport) if isinstance(transport, str) else transport
+        named = GrpcOnDemand() if transport == ON_DEMAND else TRANSPORTS.get(transport)
         self._asked = [named] if named else list(TRANSPORTS.values())
         self._helper = helper
         self._framework = framework

@@ -44,7 +44,6 @@ class Uploader:
 
     def pinned(self, nbytes: int) -> np.ndarray:
         """Memory to receive a batch in. It is valid until the next call."""
-        self._begin()
         if self._staging is None or len(self._staging) < nbytes:
             size = _with_room(nbytes, self._staging is not None)
             self._free_staging()
@@ -53,7 +52,8 @@ class Uploader:
 
     def upload(self, source: np.ndarray | mmap.mmap, nbytes: int, slot: int) -> tuple[DeviceMemory, Callable[[], None]]:
         """Copy from `pinned` or a slot's segment. Return the copy, and the call that gives its buffer back."""
-        stream = self._begin()
+        if self._stream is None:
+            self._stream = self.gpu.create_stream()
         if isinstance(source, mmap.mmap):
             source = self._pinned_segment(source, nbytes, slot)
         if (buffer := self._free.get()) is None:
@@ -67,7 +67,7 @@ class Uploader:
                     f"no room for {len(self._buffers)} upload buffers of {size:,} bytes: {error} "
                     "Use a smaller batch, or device='cpu' and batch.to(device)."
                 ) from None
-        self.gpu.upload(buffer.memory.pointer, source.ctypes.data, nbytes, stream)
+        self.gpu.upload(buffer.memory.pointer, source.ctypes.data, nbytes, self._stream)
         return buffer.memory, functools.partial(self._free.put, buffer)
 
     def stop(self) -> None:
@@ -84,11 +84,6 @@ class Uploader:
             self._free_staging()
             if self._stream is not None:
                 self.gpu.destroy_stream(self._stream)
-
-    def _begin(self) -> int:
-        if self._stream is None:
-            self._stream = self.gpu.create_stream()
-        return self._stream
 
     def _pinned_segment(self, segment: mmap.mmap, nbytes: int, slot: int) -> np.ndarray:
         memory = np.frombuffer(segment, np.uint8)
