@@ -8,7 +8,8 @@ import math
 import threading
 import time
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
@@ -28,7 +29,7 @@ from feedline._fetch.worker_watcher import LEFT_OUT, WorkerWatcher
 from feedline._service.readiness import POLL_SECONDS
 from feedline._service.worker_list import Directory
 from feedline._service.worker_ranking import MOST_BY_DEFAULT, Preference, Worker, job_number, kind_to_use
-from feedline._transport.selection import TransportSelector
+from feedline._transport.selection import ON_DEMAND, TransportSelector
 from feedline.errors import AccessError, FeedlineError, LimitError, NotFoundError, TransportError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 
@@ -39,43 +40,44 @@ _OTHER_WORKERS_SECONDS = 1.0
 # Another worker may not fail so. One that has the version loaded still serves it after it is deleted.
 _OF_ONE_WORKER = UnavailableError, TransportError, LimitError, AccessError, NotFoundError, OtherCodeError
 
+Purpose = Literal["train", "check", "preview"]
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank reads: a version, the seed of its order, and the rank's part of each epoch."""
+
+    description: Mapping[str, Any]
+    seed: int
+    schedule: Schedule
+
 
 class Connector:
     def __init__(
-        self,
-        directory: Directory,
-        transports: TransportSelector,
-        options: LoaderOptions,
-        framework: Framework,
-        on_error: wire.OnError,
-        reporter: Reporter,
+        self, directory: Directory, options: LoaderOptions, purpose: Purpose, framework: Framework, reporter: Reporter
     ) -> None:
         self._reporter = reporter
         self._directory = directory
         self._framework = framework
         self._options = options
-        self._transports = transports
-        self._on_error = on_error
+        transport = ON_DEMAND if purpose == "preview" else options.transport
+        self._transports = TransportSelector(transport, options.helper, framework, options.timeout)
+        on_error = wire.ON_ERROR_SKIP if options.on_error == "skip" else wire.ON_ERROR_UNSPECIFIED
+        self._on_error = wire.ON_ERROR_LIST if purpose == "check" else on_error
         self._kind: str | None = None
         self._delivered = collections.Counter[str]()
         self._suspects = CrashSuspects()
         self._wakeup = threading.Event()
 
-    def connect(
-        self,
-        description: Mapping[str, Any],
-        seed: int,
-        schedule: Schedule,
-        deadline: Deadline,
-        lost: WorkerStream | None = None,
-    ) -> WorkerPool:
+    def connect(self, share: Share, deadline: Deadline, lost: WorkerStream | None = None) -> WorkerPool:
         """Try each worker in turn, again and again until the deadline while none can be reached.
 
         After a stream was `lost`, the workers that were last known will do, should the control plane be away.
         """
         self._transports.follow_trainer()
+        description, schedule = share.description, share.schedule
         gpu_uuid, version = self._transports.gpu_uuid, description["version"]
-        place = schedule.rank, schedule.world_size, self._options.workers, job_number(version, seed)
+        place = schedule.rank, schedule.world_size, self._options.workers, job_number(version, share.seed)
         request = wire.Open(
             pipeline=description["name"], version=version, digest=description["digest"], on_error=self._on_error
         )

@@ -6,17 +6,17 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from collections.abc import Collection, Iterator
+from typing import Any, Self
 
 from feedline._arrays.batch import Batch
 from feedline._arrays.frameworks import framework_for
 from feedline._arrays.unpack import ragged_positions, spans_of
 from feedline._core.deadline import Deadline
-from feedline._core.order import Rows, Schedule
+from feedline._core.order import Rows
 from feedline._fetch.bad_samples import Skips
-from feedline._fetch.connect import Connector
+from feedline._fetch.connect import Connector, Purpose
+from feedline._fetch.connect import Share as Share
 from feedline._fetch.options import LoaderOptions
 from feedline._fetch.ownership import Ownership
 from feedline._fetch.pool import WorkerPool
@@ -25,20 +25,9 @@ from feedline._service.readiness import POLL_SECONDS
 from feedline._service.worker_list import Directory
 from feedline._transport.connection import Arrival
 from feedline._transport.helper_link import HelperError
-from feedline._transport.selection import ON_DEMAND, TransportSelector
 from feedline.errors import DataError, StateError, UnavailableError
-from feedline.v1 import worker_pb2 as wire
 
 log = logging.getLogger("feedline")
-
-
-@dataclass(frozen=True)
-class Share:
-    """What one rank reads: a version, the seed of its order, and the rank's part of each epoch."""
-
-    description: Mapping[str, Any]
-    seed: int
-    schedule: Schedule
 
 
 class Fetcher:
@@ -48,19 +37,13 @@ class Fetcher:
     on the worker, to be read in parts. Both take them with `borrow`.
     """
 
-    def __init__(
-        self, directory: Directory, options: LoaderOptions, purpose: Literal["train", "check", "preview"] = "train"
-    ) -> None:
-        on_error = wire.ON_ERROR_SKIP if options.on_error == "skip" else wire.ON_ERROR_UNSPECIFIED
-        on_error = wire.ON_ERROR_LIST if purpose == "check" else on_error
-        transport = ON_DEMAND if purpose == "preview" else options.transport
+    def __init__(self, directory: Directory, options: LoaderOptions, purpose: Purpose = "train") -> None:
         self.skips = Skips(options.max_bad_share)
         self.is_closed = False
         self._options, self._purpose = options, purpose
         self._framework = framework_for(options.framework, options.device)
         self._stats, self._reporter = LoaderStats(), Reporter()
-        transports = TransportSelector(transport, options.helper, self._framework, options.timeout)
-        self._connector = Connector(directory, transports, options, self._framework, on_error, self._reporter)
+        self._connector = Connector(directory, options, purpose, self._framework, self._reporter)
         self._pid = os.getpid()
         self._hang_up: weakref.finalize | None = None
 
@@ -108,7 +91,7 @@ class Fetcher:
         return self._stats.totals() | {"skipped": self.skips.count} | self._connector.describe(self._pool)
 
     def reset_stats(self) -> None:
-        self._stats.reset()
+        self._stats = LoaderStats()
 
     def require_usable(self) -> None:
         if os.getpid() != self._pid:
@@ -150,7 +133,7 @@ class Fetcher:
 
     def _connect(self, share: Share, deadline: Deadline, after_loss: bool = False) -> None:
         lost = self._pool.nearest if after_loss else None
-        pool = self._connector.connect(share.description, share.seed, share.schedule, deadline, lost)
+        pool = self._connector.connect(share, deadline, lost)
         self._disconnect()
         self._pool: WorkerPool = pool
         self._hang_up = weakref.finalize(self, pool.hang_up)

@@ -14,10 +14,7 @@ _WINDOW_SECONDS = 2.0
 
 
 class LoaderStats:
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self, since: float = 0.0) -> None:
+    def __init__(self, since: float = 0.0) -> None:
         """Time counts from `since`, or else from the next request."""
         self._batches = self._samples = 0
         self._first = self._last = since
@@ -98,7 +95,7 @@ class Reporter:
             if now - self._since < _WINDOW_SECONDS:
                 return
             self.latest = self._report(epoch, has_all)
-        self._stats.reset(now)
+        self._stats = LoaderStats(now)
         self._since, self._filled = now, 0.0
 
     def _report(self, epoch: int, has_all_workers: bool) -> wire.Report:
