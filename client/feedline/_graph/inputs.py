@@ -1,7 +1,7 @@
 """The rules for the samples that a call sends. A runner checks them, to name the row, and a worker does so again."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,21 +12,15 @@ from feedline.errors import ArgumentError, DataError, LimitError
 from feedline.v1 import worker_pb2 as wire
 
 
-class Packed(NamedTuple):
-    """One input, as it crosses the wire."""
-
-    header: wire.Input
-    pieces: list[np.ndarray]  # bytes: its extents, and then its samples
-
-
 def pack_inputs(
     given: Mapping[str, Any], declared: Sequence[Mapping[str, Any]], layouts: Mapping[str, str]
-) -> list[Packed]:
-    """`declared` is a description's list of inputs."""
+) -> tuple[list[wire.Input], list[np.ndarray]]:
+    """The headers, and the bytes of each input's extents and then its samples. `declared` is a description's list."""
     require_names(given, [each["name"] for each in declared])
     packed = [_pack(given[each["name"]], each, layouts.get(each["name"])) for each in declared]
-    common_rows([each.header for each in packed])
-    return packed
+    headers = [header for header, _ in packed]
+    common_rows(headers)
+    return headers, [piece for _, pieces in packed for piece in pieces]
 
 
 def require_names(given: Collection[str], wanted: Sequence[str]) -> None:
@@ -59,7 +53,7 @@ def refuse_inputs(description: Mapping[str, Any]) -> None:
         )
 
 
-def _pack(batch: Any, declared: Mapping[str, Any], layout: str | None) -> Packed:
+def _pack(batch: Any, declared: Mapping[str, Any], layout: str | None) -> tuple[wire.Input, list[np.ndarray]]:
     label = f"input '{declared['name']}'"
     if isinstance(batch, bytes | bytearray | memoryview):  # one file, which nobody means as a batch of numbers
         batch = [batch]
@@ -81,4 +75,4 @@ def _pack(batch: Any, declared: Mapping[str, Any], layout: str | None) -> Packed
         rows=len(shapes),
         size=sum(map(len, pieces[1:])),
     )
-    return Packed(header, pieces)
+    return header, pieces

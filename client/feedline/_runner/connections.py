@@ -2,10 +2,11 @@
 
 import contextlib
 import math
+import os
 import secrets
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from feedline._core import timing
 from feedline._service.endpoint import Endpoint
@@ -41,6 +42,7 @@ class Connections:
         self._open: dict[str, RunConnection] = {}
         self._failed_until: dict[str, float] = {}
         self._closed = False
+        self.pid = os.getpid()
         self._lock = threading.Lock()
         self._refreshing = threading.Lock()
         self._refreshed_at = -math.inf
@@ -63,30 +65,26 @@ class Connections:
         with contextlib.suppress(FeedlineError):
             self.refresh(min(seconds, timing.WORKER_LIST_TIMEOUT))
 
-    @contextlib.contextmanager
-    def calling(self, tried: Collection[str]) -> Iterator[tuple[RunConnection, Worker] | None]:
-        """The least busy worker whose address is not among these, if there is one."""
+    def acquire(self, tried: Collection[str]) -> tuple[RunConnection, Worker] | None:
+        """The least busy worker whose address is not among these, if there is one. The caller must `release` it."""
         is_stale = time.monotonic() - self._refreshed_at > timing.WORKER_LIST_INTERVAL
         if is_stale and not self._refreshing.locked():
             threading.Thread(target=self.try_refresh, name="feedline-list-workers", daemon=True).start()
         with self._lock:
             if self._closed:
                 raise StateError("the runner is closed.")
-            if worker := self._choose(tried):
-                if not (connection := self._open.get(worker["address"])):
-                    connection = self._open[worker["address"]] = RunConnection(self._directory.endpoint(worker))
-                connection.calls += 1
-        if not worker:
-            yield None
-            return
-        assert connection is not None
-        try:
-            yield connection, worker
-        finally:
-            with self._lock:
-                connection.calls -= 1
-                if not connection.calls and self._open.get(worker["address"]) is not connection:
-                    connection.channel.close()
+            if not (worker := self._choose(tried)):
+                return None
+            if not (connection := self._open.get(worker["address"])):
+                connection = self._open[worker["address"]] = RunConnection(self._directory.endpoint(worker))
+            connection.calls += 1
+            return connection, worker
+
+    def release(self, connection: RunConnection) -> None:
+        with self._lock:
+            connection.calls -= 1
+            if not connection.calls and self._open.get(connection.endpoint.address) is not connection:
+                connection.channel.close()
 
     def mark_failed(self, connection: RunConnection) -> None:
         """Prefer other workers for a while. The next call there connects anew, without gRPC's growing pauses."""
@@ -96,6 +94,8 @@ class Connections:
                 self._retire(address)
 
     def close(self) -> None:
+        if os.getpid() != self.pid:
+            return
         with self._lock:
             self._closed = True
             for address in list(self._open):

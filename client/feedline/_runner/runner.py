@@ -72,10 +72,10 @@ class Runner:
         self._layouts = _check_layouts({} if layouts is None else layouts, self.inputs)
         self._names = [output["name"] for output in description["outputs"]]
         self._ragged = ragged_positions(ragged, self._names)
-        self._url, self._timeout, self._pid = control.url, timeout, os.getpid()
+        self._url, self._timeout = control.url, timeout
         self._connections = Connections(control)
         self._connections.refresh(timeout)
-        self._close = weakref.finalize(self, _close, self._connections, self._pid)
+        self._close = weakref.finalize(self, self._connections.close)
         self._close.atexit = False
 
     def __call__(
@@ -98,11 +98,11 @@ class Runner:
             named: For each input, a list of arrays or of `bytes`, one array whose first axis counts the samples, or
                 the `bytes` of a single file.
         """
-        if os.getpid() != self._pid:
+        if os.getpid() != self._connections.pid:
             raise StateError(
                 "this runner was opened before a fork and belongs to the parent. Open one in this process."
             )
-        packed = pack_inputs(self._merged(inputs, named), self._description["inputs"], self._layouts)
+        headers, pieces = pack_inputs(self._merged(inputs, named), self._description["inputs"], self._layouts)
         header = wire.Call(
             pipeline=self.name,
             version=self.version,
@@ -110,9 +110,9 @@ class Runner:
             seed=self._description["seed"] if seed is None else check_seed(seed),
             epoch=check_counter("epoch", epoch),
             position=check_counter("position", position),
-            inputs=[each.header for each in packed],
+            inputs=headers,
         )
-        batch, memories = self._call_with_retries(header, [piece for each in packed for piece in each.pieces])
+        batch, memories = self._call_with_retries(header, pieces)
         spans = spans_of(batch, self._names, self._ragged, ())
         outputs = [self._framework.output_from_host(m.view(s.dtype), s) for m, s in zip(memories, spans, strict=True)]
         return Batch(outputs, self._names, batch, header.epoch, 0, self._framework.name)
@@ -149,35 +149,34 @@ class Runner:
         failures: dict[str, FeedlineError] = {}  # of this round
         latest: FeedlineError | None = None
         while deadline.left:
-            with self._connections.calling(failures) as chosen:
-                if chosen:
-                    connection, worker = chosen
-                    attempt = Attempt(connection)
-                    try:
-                        answer = attempt.make(header, pieces, deadline.left)
-                    except (UnavailableError, TransportError, LimitError, AccessError, OtherCodeError) as error:
-                        if attempt.accepted and not isinstance(error, UnavailableError | BusyError):
-                            raise
-                        # A copy, for its traceback would hold the samples until a garbage collection.
-                        failures[worker["address"]] = type(error)(*error.args)
-                    else:
-                        self._connections.kind = self._connections.kind or worker["device"]
-                        return answer
-                    failure = failures[worker["address"]]
-                    if isinstance(failure, OtherCodeError):
-                        log.warning("the worker at %s is passed over: %s", worker["address"], failure)
-                    if not isinstance(failure, LimitError):
-                        self._connections.mark_failed(connection)
-                    if attempt.lost:
-                        _suspect(header, failure, losses := losses + 1)
-                    # The last attempt is often cut short by the timeout, which says less than the failure before it.
-                    latest = failure if deadline.left else latest or failure
-                    continue
-            if failures and not any(isinstance(each, UnavailableError | BusyError) for each in failures.values()):
-                raise next(iter(failures.values()))
-            time.sleep(min(POLL_SECONDS, deadline.left))
-            self._connections.try_refresh(max(deadline.left, POLL_SECONDS))
-            failures = {}
+            if not (chosen := self._connections.acquire(failures)):
+                if failures and not any(isinstance(each, UnavailableError | BusyError) for each in failures.values()):
+                    raise next(iter(failures.values()))
+                time.sleep(min(POLL_SECONDS, deadline.left))
+                self._connections.try_refresh(max(deadline.left, POLL_SECONDS))
+                failures = {}
+                continue
+            connection, worker = chosen
+            attempt = Attempt(connection)
+            try:
+                answer = attempt.make(header, pieces, deadline.left)
+                self._connections.kind = self._connections.kind or worker["device"]
+                return answer
+            except (UnavailableError, TransportError, LimitError, AccessError, OtherCodeError) as error:
+                if attempt.accepted and not isinstance(error, UnavailableError | BusyError):
+                    raise
+                # A copy, for its traceback would hold the samples until a garbage collection.
+                failure = failures[worker["address"]] = type(error)(*error.args)
+            finally:
+                self._connections.release(connection)
+            if isinstance(failure, OtherCodeError):
+                log.warning("the worker at %s is passed over: %s", worker["address"], failure)
+            if not isinstance(failure, LimitError):
+                self._connections.mark_failed(connection)
+            if attempt.lost:
+                _suspect(header, failure, losses := losses + 1)
+            # The last attempt is often cut short by the timeout, which says less than the failure before it.
+            latest = failure if deadline.left else latest or failure
         if isinstance(latest, BusyError):
             raise LimitError(f"no worker of {self._url} had room for the call within {self._timeout:g} s: {latest}")
         cause = latest or f"no {self._connections.kind or 'live'} worker is up. Start `feedline worker`."
@@ -200,8 +199,3 @@ def _check_layouts(layouts: Any, inputs: Sequence[str]) -> dict[str, str]:
         raise ArgumentError(f"'layouts' must be a dictionary such as {{'{inputs[0]}': 'HWC'}}, not {brief(layouts)}.")
     refuse_unknown("input in 'layouts'", layouts, inputs)
     return {name: check_value(f"layouts[{name!r}]", layout, "str") for name, layout in layouts.items()}
-
-
-def _close(connections: Connections, pid: int) -> None:
-    if os.getpid() == pid:
-        connections.close()
