@@ -88,7 +88,7 @@ def echoes(run, samples=((1, 2), (3, 4))):
 
 
 def worker_in_use(run, workers):
-    address = run._roster._choose(())["address"]
+    address = run._connections._choose(())["address"]
     return next(worker for worker in workers if worker.address == address)
 
 
@@ -431,10 +431,10 @@ def test_calls_go_on_when_workers_drain_freeze_and_die(own_service):
         with Endpoint(draining.address).channel() as channel:
             held = HeldCall(channel, header(own_service.client))
             draining.process.terminate()
-            eventually(lambda: echoes(run) and draining.address not in run._roster._lines)
+            eventually(lambda: echoes(run) and draining.address not in run._connections._open)
             assert held.finish() == b"\7" * 16
         assert draining.process.wait(60) == 0
-        eventually(lambda: echoes(run) and len(run._roster._directory.workers) == 2)
+        eventually(lambda: echoes(run) and len(run._connections._directory.workers) == 2)
         frozen = worker_in_use(run, workers)
         frozen.freeze()
         try:
@@ -451,7 +451,7 @@ def test_calls_go_on_when_workers_drain_freeze_and_die(own_service):
             own_service.add_worker()
             assert waiting.result()
         own_service.control.kill()
-        run._roster.look_again(0.1)
+        run._connections.try_refresh(0.1)
         assert echoes(run)
 
 
