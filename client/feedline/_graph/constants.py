@@ -3,6 +3,7 @@
 import base64
 import builtins
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,14 +28,29 @@ def _converter(name: str) -> Any:
     return convert
 
 
+@dataclass(init=False, unsafe_hash=True)
 class ScalarConstant(TypedNumber):
     """A number with a type, for use as an operand, an input, an argument or an output.
 
     The default type is bool, int32 or float32, or a NumPy scalar's own. An integer type drops a fraction.
     """
 
+    value: Any
+    dtype: DALIDataType
+
     def __init__(self, value: Any, dtype: Any = None) -> None:
-        self.value, self.dtype = _typed_scalar(value, dtype)
+        if not is_scalar(value):
+            raise ArgumentError(f"a ScalarConstant holds one number, not {brief(value)}. Use types.Constant.")
+        name = _DTYPE.check(dtype) or _scalar_type(value)
+        number = value.value if isinstance(value, ScalarConstant) else value
+        kind = np.dtype(name).kind
+        try:
+            number = bool(number) if kind == "b" else float(number) if kind == "f" else int(number)
+        except (OverflowError, ValueError):
+            raise ArgumentError(f"{brief(number)} has no value as {name}.") from None
+        if name == "int32" and dtype is None:
+            require_fit(number, number, name)
+        self.value, self.dtype = number, DALIDataType(ENUMS["dtype"][name])
 
     @property
     def shape(self) -> list[int]:
@@ -54,14 +70,6 @@ class ScalarConstant(TypedNumber):
     def __float__(self) -> float:
         return float(self.value)
 
-    def __eq__(self, other: object) -> builtins.bool:
-        if not isinstance(other, ScalarConstant):
-            return NotImplemented
-        return (self.value, self.dtype) == (other.value, other.dtype)
-
-    def __hash__(self) -> int:
-        return hash((self.value, self.dtype))
-
     def __repr__(self) -> str:
         return f"ScalarConstant({self.value!r}, {self.dtype.name})"
 
@@ -76,27 +84,8 @@ def is_promotable(value: Any) -> bool:
     return is_scalar(value) or hasattr(value, "__array__")
 
 
-def _typed_scalar(value: Any, dtype: Any) -> tuple[bool | int | float, DALIDataType]:
-    if not is_scalar(value):
-        raise ArgumentError(f"a ScalarConstant holds one number, not {brief(value)}. Use types.Constant.")
-    name = _DTYPE.check(dtype) or _scalar_type(value)
-    number = value.value if isinstance(value, ScalarConstant) else value
-    kind = np.dtype(name).kind
-    try:
-        number = bool(number) if kind == "b" else float(number) if kind == "f" else int(number)
-    except (OverflowError, ValueError):
-        raise ArgumentError(f"{brief(number)} has no value as {name}.") from None
-    if name == "int32" and dtype is None:
-        require_fit(number, number, name)
-    return number, DALIDataType(ENUMS["dtype"][name])
-
-
-def promoted(value: Any) -> dict[str, Any]:
-    """The arguments for a value that stands where a node is expected."""
-    return constant_arguments(value, None, None)
-
-
-def constant_arguments(value: Any, dtype: Any, shape: Any) -> dict[str, Any]:
+def promoted(value: Any, dtype: Any = None, shape: Any = None) -> dict[str, Any]:
+    """The arguments of the `constant` that holds this value."""
     wanted = _DTYPE.check(dtype)
     shape = None if shape is None else check_value("shape", shape, "int", many=True, minimum=0)
     if is_scalar(value):

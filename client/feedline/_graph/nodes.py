@@ -16,14 +16,7 @@ import numpy as np
 from feedline._core.enums import DALIDataType
 from feedline._core.schema import DEVICES, ArgSchema, Ref, brief, check_value, suggestion
 from feedline._graph.catalogue import catalogue, spelled
-from feedline._graph.constants import (
-    ScalarConstant,
-    constant_arguments,
-    is_promotable,
-    is_scalar,
-    promoted,
-    require_fit,
-)
+from feedline._graph.constants import ScalarConstant, is_promotable, is_scalar, promoted, require_fit
 from feedline._graph.dali.names import current_arguments, current_name, dali_operators
 from feedline._graph.indexing import parse_key
 from feedline._graph.input_sets import by_output, input_sets, share_draws
@@ -333,7 +326,7 @@ def Constant(
     with at_the_callers_line("types.Constant"):
         if is_scalar(value) and not (layout or device or options) and _is_trivial(shape):
             return ScalarConstant(value, dtype)
-        arguments = constant_arguments(value, dtype, shape)
+        arguments = promoted(value, dtype, shape)
     return add_node("constant", [], {**arguments, "layout": layout, "device": device, **options})
 
 

@@ -75,7 +75,12 @@ def choose(test: Any, true: Callable[[], Any], false: Callable[[], Any]) -> Any:
     """`true() if test else false()`"""
     if not isinstance(test, DataNode):
         return true() if test else false()
-    return _either(Condition(test), true, false)
+    condition = Condition(test)
+    with _inside(condition, True):
+        one = true()
+    with _inside(condition, False):
+        other = false()
+    return _merged(condition, one, other, "")
 
 
 def switch(index: DataNode, cases: Sequence[Callable[[], Any]]) -> Any:
@@ -103,7 +108,7 @@ def logical(word: str, left: Any, right: Callable[[], Any]) -> Any:
 
     first = operand(left, "left")
     branches = (lambda: operand(right(), "right")), (lambda: first)
-    return _either(Condition(first), *(branches if word == "and" else branches[::-1]))
+    return choose(first, *(branches if word == "and" else branches[::-1]))
 
 
 def negate(value: Any) -> Any:
@@ -117,14 +122,6 @@ def _inside(condition: Condition, holds: bool) -> Iterator[None]:
         yield
     finally:
         open_branches.set(condition.outer)
-
-
-def _either(condition: Condition, true: Callable[[], Any], false: Callable[[], Any]) -> Any:
-    with _inside(condition, True):
-        one = true()
-    with _inside(condition, False):
-        other = false()
-    return _merged(condition, one, other, "")
 
 
 def _merged(condition: Condition, true: Any, false: Any, name: str) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 from feedline import tfrecord
 from feedline._core.enums import DALIDataType
 from feedline._core.schema import ENUMS, Ref, brief, check_value
-from feedline._graph.constants import constant_arguments, require_fit
+from feedline._graph.constants import promoted, require_fit
 from feedline.errors import ArgumentError
 
 _MOST_SUBSCRIPTS = 32
@@ -66,7 +66,7 @@ def _add_number(step: DaliStep, number: Any, dtype: str) -> str:
     if "int" in dtype:
         number = check_value("a constant", number, "int")
         require_fit(number, number, dtype)
-    return step.add_helper("constant", [], constant_arguments(number, dtype, None))
+    return step.add_helper("constant", [], promoted(number, dtype, None))
 
 
 def _subscript(step: DaliStep) -> None:
