@@ -13,6 +13,7 @@ from feedline._core.order import Rows
 from feedline._core.schema import refuse_unknown
 from feedline._core.settings import QueueDepth
 from feedline._graph.external_source import FeedQueue, Samples, Source, SourceReader, as_samples
+from feedline._graph.nodes import Graph
 from feedline.errors import ArgumentError, StateError
 
 _Fed = dict[str, tuple[Samples, str | None]]
@@ -60,14 +61,7 @@ class InProcessRun:
     """
 
     def __init__(
-        self,
-        document: Mapping[str, Any],
-        feeds: Mapping[str, tuple[Source, int]],
-        num_threads: int | None,
-        device_id: int | None,
-        gpu_output: bool,
-        code: Mapping[str, Any],
-        synchronous: bool,
+        self, document: Mapping[str, Any], graph: Graph, threads: int | None, device_id: int | None, synchronous: bool
     ) -> None:
         # An uninstalled server leaves folders of compiled loops behind, which are found as a package without a file.
         server = importlib.util.find_spec("feedline_server")
@@ -78,7 +72,10 @@ class InProcessRun:
             )
         from feedline_server.engine.local import LocalRun
 
-        self._engine = LocalRun(document, num_threads, device_id, gpu_output, code)
+        feeds = {graph.value_name(call): call.feed for call in graph.calls if call.feed}
+        code = {graph.value_name(call): call.code for call in graph.calls if call.code is not None}
+        gpu_output = any(node.device == "gpu" for node in graph.outputs)
+        self._engine = LocalRun(document, threads, device_id, gpu_output, code)
         on_demand = synchronous or document.get("prefetch_queue_depth") == QueueDepth(1, 1)._asdict()
         self._feeds, self._batch_size = feeds, document["batch_size"]
         self._fed_nodes = {value: op for value, op in self._engine.external_sources.items() if value not in feeds}

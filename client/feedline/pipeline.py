@@ -274,13 +274,10 @@ class Pipeline:
 
     def _built(self) -> InProcessRun:
         if self._run is None:
-            graph = self._graph
-            feeds = {graph.value_name(call): call.feed for call in graph.calls if call.feed} if graph else {}
-            gpu_output = graph is not None and any(node.device == "gpu" for node in graph.outputs)
-            code = {graph.value_name(c): c.code for c in graph.calls if c.code is not None} if graph else {}
+            graph = self._graph or Graph([])  # one that was loaded has no callbacks
             document = self.to_dict() | {"seed": self.seed}
             synchronous = not all(self._async.values())
-            self._run = InProcessRun(document, feeds, self.num_threads, self.device_id, gpu_output, code, synchronous)
+            self._run = InProcessRun(document, graph, self.num_threads, self.device_id, synchronous)
             if self._given_seed is None:
                 log.info("the pipeline was given no seed, and runs with seed=%d", self.seed)
         return self._run
