@@ -22,6 +22,7 @@ import feedline
 from feedline import fn, pipeline_def, types
 from feedline.auto_aug import rand_augment
 from feedline_server.cli.local_service import local_service
+from feedline_server.cli.trial import endless
 from feedline_server.recipe import PHOTOS
 from feedline_server.worker.settings import WorkerSettings
 
@@ -65,7 +66,7 @@ def _trainer(client: feedline.Client, name: str, step_seconds: float) -> Iterato
                 return
 
     with client.loader(name, rank=0, world_size=1) as loader:
-        next(batches := itertools.chain.from_iterable(itertools.repeat(loader)))  # waits for the kernels to compile
+        next(batches := endless(loader))  # waits for the kernels to compile
         thread = threading.Thread(target=train)
         thread.start()
         try:

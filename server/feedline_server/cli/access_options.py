@@ -1,5 +1,6 @@
 """The flags that say who may call a daemon, and what a command shows when it calls one."""
 
+from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
@@ -71,18 +72,10 @@ def access_settings(
     client_key: _ClientKey = None,
     control_name: Annotated[str | None, flag("control-name", "For the workers of `serve`.", hidden=True)] = None,
 ) -> Access:
-    return Access(
-        token=_chosen_token(context, "token", token, token_file),
-        read_token=_chosen_token(context, "read_token", read_token, read_token_file),
-        insecure=insecure,
-        tls_cert=tls_cert,
-        tls_key=tls_key,
-        client_ca=client_ca,
-        ca_cert=ca_cert,
-        client_cert=client_cert,
-        client_key=client_key,
-        control_name=control_name,
-    )
+    token = _chosen_token(context, "token", token, token_file)
+    read_token = _chosen_token(context, "read_token", read_token, read_token_file)
+    given = locals()
+    return Access(**{field.name: given[field.name] for field in fields(Access)})
 
 
 def connected_client(

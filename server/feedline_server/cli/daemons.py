@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from feedline._service.rest import DEFAULT_URL
 from feedline.errors import FeedlineError
 from feedline_server.cli import options
 from feedline_server.cli.access_options import access_settings
-from feedline_server.cli.logs import LogFormat, exit_with, start_logging
+from feedline_server.cli.logs import LogFormat, start_logging
 from feedline_server.cli.options import DEFAULT_STATE_DIR, flag, flag_group
 from feedline_server.cli.worker_options import worker_settings
 from feedline_server.net.access import Access
@@ -145,7 +146,8 @@ def _as_daemon(log_format: LogFormat, level: int = logging.INFO) -> Iterator[con
             yield stack
     except FeedlineError as error:
         if log_format is LogFormat.json:
-            exit_with(error)
+            log.error("%(reason)s", {"reason": str(error), "error": type(error).__name__})
+            sys.exit(1)
         raise
 
 

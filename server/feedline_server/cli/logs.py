@@ -11,9 +11,7 @@ import threading
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from types import TracebackType
-from typing import Any, NoReturn
-
-from feedline.errors import FeedlineError
+from typing import Any
 
 log = logging.getLogger("feedline")
 
@@ -34,11 +32,6 @@ def start_logging(form: LogFormat, level: int) -> None:
     logging.captureWarnings(True)
     sys.excepthook = _log_crash
     threading.excepthook = lambda crash: _log_crash(crash.exc_type, crash.exc_value, crash.exc_traceback)
-
-
-def exit_with(error: FeedlineError) -> NoReturn:
-    log.error("%(reason)s", {"reason": str(error), "error": type(error).__name__})
-    sys.exit(1)
 
 
 def _log_crash(kind: type[BaseException], error: BaseException | None, _: TracebackType | None) -> None:
