@@ -42,7 +42,7 @@ def serve(
         int | None,
         flag("workers", "They share the cores and take GPUs in turn. [default: one for each GPU, or 1]", min=1),
     ] = None,
-    log_format: _Logs = LogFormat.text,
+    log_format: _Logs = "text",
 ) -> None:
     """Run a control plane and its workers, and restart a worker that dies."""
     with _as_daemon(log_format) as stack:
@@ -74,7 +74,7 @@ def control(
     database_url: options.DatabaseUrl = None,
     host: options.Host = _LOOPBACK,
     port: options.Port = 8400,
-    log_format: _Logs = LogFormat.text,
+    log_format: _Logs = "text",
 ) -> None:
     """Run a control plane, for workers to join."""
     with _as_daemon(log_format) as stack:
@@ -99,7 +99,7 @@ def worker(
         str | None, flag("advertise", "The address that trainers should use, if it differs.", metavar="HOST:PORT")
     ] = None,
     device_id: Annotated[int, flag("device-id", "Which of the visible GPUs to use.", min=0)] = 0,
-    log_format: _Logs = LogFormat.text,
+    log_format: _Logs = "text",
     child: Annotated[bool, typer.Option("--child", hidden=True)] = False,
     quiet: Annotated[bool, typer.Option("--quiet", hidden=True)] = False,
 ) -> None:
@@ -145,7 +145,7 @@ def _as_daemon(log_format: LogFormat, level: int = logging.INFO) -> Iterator[con
         with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
             yield stack
     except FeedlineError as error:
-        if log_format is LogFormat.json:
+        if log_format == "json":
             log.error("%(reason)s", {"reason": str(error), "error": type(error).__name__})
             sys.exit(1)
         raise

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from feedline_server.cli import options
-from feedline_server.cli.options import DeviceChoice, flag
+from feedline_server.cli.options import flag
 from feedline_server.cli.pipelines import count_samples, register_with_progress
 from feedline_server.cli.trial import endless, private_service, rate_of, unwind_on_signals
 from feedline_server.recipe import PHOTOS, photo_files, recipe
@@ -23,7 +23,7 @@ def demo(
             show_default=False,
         ),
     ] = None,
-    device: options.Device = DeviceChoice.auto,
+    device: options.Device = "auto",
     seconds: Annotated[float, flag("seconds", "How long to pull batches for.", min=0)] = 5,
 ) -> None:
     """Try Feedline, with nothing to set up.

@@ -37,7 +37,7 @@ def local_service(
     access: Access | None = None,
     database_url: str | None = None,
     quiet: bool = False,
-    log_format: LogFormat = LogFormat.text,
+    log_format: LogFormat = "text",
 ) -> Iterator[LocalService]:
     """Entered once every worker has joined. With `workers` None, there is one for each GPU."""
     roots = Roots(data_roots)

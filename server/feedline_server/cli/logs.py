@@ -3,7 +3,6 @@
 A message whose arguments are a dict, as in `log.info("%(pipeline)s", facts)`, also has those as keys of its JSON.
 """
 
-import enum
 import json
 import logging
 import sys
@@ -11,19 +10,16 @@ import threading
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from types import TracebackType
-from typing import Any
+from typing import Any, Literal
 
 log = logging.getLogger("feedline")
 
-
-class LogFormat(enum.StrEnum):
-    text = "text"
-    json = "json"
+LogFormat = Literal["text", "json"]
 
 
 def start_logging(form: LogFormat, level: int) -> None:
     log.setLevel(level)
-    if form is LogFormat.text:
+    if form == "text":
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
         return
     handler = logging.StreamHandler()

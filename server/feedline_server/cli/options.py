@@ -1,21 +1,14 @@
 """Flags that several commands share. Every flag can also be set as a FEEDLINE_* variable."""
 
-import enum
 import functools
 import inspect
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
-
-
-class DeviceChoice(enum.StrEnum):
-    auto = "auto"
-    cpu = "cpu"
-    gpu = "gpu"
 
 
 def flag(name: str, help: str, **options: Any) -> Any:
@@ -71,7 +64,9 @@ Control = Annotated[str, flag("control", "The control plane's address.", metavar
 Host = Annotated[str, flag("host", "The address to listen on.")]
 Port = Annotated[int, flag("port", "The port to listen on; 0 takes a free one.", min=0, max=65535)]
 StateDir = Annotated[Path, flag("state-dir", "Where registrations are kept.", metavar="DIR")]
-Device = Annotated[DeviceChoice, flag("device", "auto takes a GPU if there is one. gpu never falls back.")]
+Device = Annotated[
+    Literal["auto", "cpu", "gpu"], flag("device", "auto takes a GPU if there is one. gpu never falls back.")
+]
 DataRoots = Annotated[
     list[str],
     flag(

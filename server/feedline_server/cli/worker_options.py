@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from feedline._graph.user_code import packages_in
-from feedline_server.cli.options import Device, DeviceChoice, flag, size_flag
+from feedline_server.cli.options import Device, flag, size_flag
 from feedline_server.worker.settings import WorkerSettings
 
 
 def worker_settings(
-    device: Device = DeviceChoice.auto,
+    device: Device = "auto",
     threads: Annotated[
         int | None, flag("threads", "CPU threads for each worker. [default: the usable cores]", min=1)
     ] = None,

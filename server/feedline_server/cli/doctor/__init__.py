@@ -13,7 +13,7 @@ from feedline_server.cli.trial import unwind_on_signals
 
 
 def doctor(
-    device: options.Device = DeviceChoice.auto,
+    device: options.Device = "auto",
     seconds: Annotated[float, flag("seconds", "How long to measure the rate for.", min=0)] = 3,
     batch_size: Annotated[int | None, flag("batch-size", "[default: 256 on a GPU, otherwise 64]", min=1)] = None,
     as_json: Annotated[bool, flag("json", "Print the findings as one JSON object, at the end.")] = False,
@@ -30,9 +30,9 @@ def doctor(
         findings.append(finding)
         if not as_json:
             print(f"{finding.status:<8} {finding.name:<20} {finding.detail}", flush=True)
-    counts = collections.Counter(finding.status for finding in findings)
+    failed = sum(finding.status == "failed" for finding in findings)
     if as_json:
-        print(json.dumps({"ok": not counts[Status.failed], "checks": [each.to_json() for each in findings]}, indent=1))
+        print(json.dumps({"ok": not failed, "checks": [each.to_json() for each in findings]}, indent=1))
     else:
-        print(f"\n{counts[Status.failed]} of the checks failed." if counts[Status.failed] else "\nThis machine works.")
-    raise typer.Exit(1 if counts[Status.failed] else 0)
+        print(f"\n{failed} of the checks failed." if failed else "\nThis machine works.")
+    raise typer.Exit(1 if failed else 0)

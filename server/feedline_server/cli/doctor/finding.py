@@ -1,21 +1,13 @@
 """The result of one check."""
 
-import enum
 from dataclasses import dataclass, field
-from typing import Any
-
-
-class Status(enum.StrEnum):
-    ok = "ok"
-    skipped = "skipped"
-    warning = "warning"
-    failed = "failed"
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
 class Finding:
     name: str
-    status: Status
+    status: Literal["ok", "skipped", "warning", "failed"]
     detail: str
     values: dict[str, Any] = field(default_factory=dict)  # what `detail` says, for programs
 

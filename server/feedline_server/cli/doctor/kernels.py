@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from feedline import DataNode, FeedlineError, fn, types
-from feedline_server.cli.doctor.finding import Finding, Status
+from feedline_server.cli.doctor.finding import Finding
 from feedline_server.engine.cpu import usable_cores
 from feedline_server.engine.device import Gpu
 from feedline_server.engine.self_test import compare_with_cpu
@@ -69,13 +69,13 @@ def _in_a_process(family: str) -> Finding:
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_MOST_SECONDS)
     except subprocess.TimeoutExpired:
-        return Finding(name, Status.failed, f"no result within {_MOST_SECONDS} s.")
+        return Finding(name, "failed", f"no result within {_MOST_SECONDS} s.")
     if result.returncode:
         said = " ".join(result.stderr.split())[-500:]
-        return Finding(name, Status.failed, said or f"the process ended with status {result.returncode}.")
+        return Finding(name, "failed", said or f"the process ended with status {result.returncode}.")
     difference = json.loads(result.stdout.splitlines()[-1])
     detail = f"within {difference:.2g} of the CPU" if difference else "equal to the CPU"
-    return Finding(name, Status.ok, detail, {"difference": difference})
+    return Finding(name, "ok", detail, {"difference": difference})
 
 
 def difference_from_cpu(gpu: Gpu, family: Family) -> float:
