@@ -33,7 +33,7 @@ class Jax(Framework):
 
     @property
     def holds_gpu_arrays(self) -> bool:
-        return self.target in self._gpus()
+        return self.target in _cuda_devices(self._jax)
 
     def gpu_ordinal(self) -> int | None:
         return self.target.local_hardware_id if self.holds_gpu_arrays else None
@@ -106,13 +106,10 @@ class Jax(Framework):
         elif self.device == "cpu":
             self.target = jax.local_devices(backend="cpu")[0]
         else:
-            gpus, number = self._gpus(), self.device.partition(":")[2]
+            gpus, number = _cuda_devices(self._jax), self.device.partition(":")[2]
             if int(number or 0) >= len(gpus):
                 raise DeviceError(f"JAX sees {len(gpus) or 'no'} GPU(s) in this process, so not '{self.device}'.")
             self.target = default if not number and default in gpus else gpus[int(number or 0)]
-
-    def _gpus(self) -> list[Any]:
-        return _cuda_devices(self._jax)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from feedline._arrays.frameworks import framework_for
 from feedline._client import Client
@@ -23,6 +23,7 @@ __all__ = ["LastBatchPolicy"]
 
 log = logging.getLogger("feedline")
 
+_Step = TypeVar("_Step")
 Pipelines = Pipeline | str | Sequence[Pipeline | str]
 
 _SET_BY_THE_ITERATOR = {"device", "framework", "last_batch", "ragged"}
@@ -53,7 +54,7 @@ class EpochOptions:
             raise ArgumentError("'reader_name' already gives 'size' and 'last_batch_padded'. Leave those two out.")
 
 
-class BaseIterator:
+class BaseIterator(Generic[_Step]):
     """A subclass says where the outputs go, and gives each step its form.
 
     Attributes:
@@ -119,7 +120,7 @@ class BaseIterator:
             self.reset()
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> _Step:
         # With auto_reset only one of several threads would see the epoch end, and the others read on into the next.
         if not self._lock.acquire(blocking=not self._auto_reset):
             raise StateError("two threads are reading from one iterator, which they can share only without auto_reset.")
@@ -128,7 +129,7 @@ class BaseIterator:
         finally:
             self._lock.release()
 
-    def _next_step(self) -> Any:
+    def _next_step(self) -> _Step:
         if self._closed:
             raise StateError("the iterator is closed.")
         if self._finished or not self._gather():
@@ -144,7 +145,7 @@ class BaseIterator:
         self._gathered, self._step = [], self._step + 1
         return result
 
-    def next(self) -> Any:
+    def next(self) -> _Step:
         """The same as `next(iterator)`."""
         return self.__next__()
 
@@ -184,7 +185,7 @@ class BaseIterator:
         """Where each output of a pipeline goes: all to one device, or some to "cpu" instead."""
         raise NotImplementedError
 
-    def _assemble(self, batches: list[list[Any]]) -> Any:
+    def _assemble(self, batches: list[list[Any]]) -> _Step:
         raise NotImplementedError
 
     def _open(self, position: int, pipeline: Pipeline | str, service: str | Client | None, /, **options: Any) -> Feed:

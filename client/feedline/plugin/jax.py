@@ -18,7 +18,7 @@ from feedline.plugin.base_iterator import BaseIterator, EpochOptions, LastBatchP
 __all__ = ["DALIGenericIterator", "FeedlineGenericIterator", "LastBatchPolicy", "data_iterator"]
 
 
-class FeedlineGenericIterator(BaseIterator):
+class FeedlineGenericIterator(BaseIterator[dict[str, jax.Array]]):
     """Yields, at each step, a dictionary of JAX arrays.
 
     Args:
@@ -75,9 +75,6 @@ class FeedlineGenericIterator(BaseIterator):
             raise ArgumentError("a PARTIAL batch cannot be spread evenly over devices. Use FILL or DROP.")
         epochs = EpochOptions(size, reader_name, auto_reset, last_batch_padded, last_batch_policy, prepare_first_batch)
         super().__init__(items, output_map, epochs, service, options)
-
-    def __next__(self) -> dict[str, jax.Array]:
-        return super().__next__()
 
     def _devices(self, position: int, device_id: int | None, hints: Sequence[bool]) -> list[Any]:
         if self._targets:

@@ -23,7 +23,7 @@ __all__ = [
 ]
 
 
-class FeedlineGenericIterator(BaseIterator):
+class FeedlineGenericIterator(BaseIterator[list[dict[str, torch.Tensor]]]):
     """Yields, at each step, a list with a dictionary of tensors for each pipeline.
 
     Args:
@@ -71,9 +71,6 @@ class FeedlineGenericIterator(BaseIterator):
         epochs = EpochOptions(size, reader_name, auto_reset, last_batch_padded, last_batch_policy, prepare_first_batch)
         super().__init__(as_pipelines(pipelines), output_map, epochs, service, options)
 
-    def __next__(self) -> list[dict[str, torch.Tensor]]:
-        return super().__next__()
-
     def _devices(self, position: int, device_id: int | None, hints: Sequence[bool]) -> list[Any]:
         if self._wanted_device is not None:
             return [self._wanted_device] * len(hints)
@@ -103,21 +100,8 @@ class FeedlineClassificationIterator(FeedlineGenericIterator):
         device: Any = None,
         **options: Any,
     ) -> None:
-        super().__init__(
-            pipelines,
-            ["data", "label"],
-            size,
-            reader_name,
-            auto_reset,
-            fill_last_batch,
-            dynamic_shape,
-            last_batch_padded,
-            last_batch_policy,
-            prepare_first_batch,
-            service=service,
-            device=device,
-            **options,
-        )
+        arguments = {key: value for key, value in locals().items() if key not in ("self", "__class__", "options")}
+        super().__init__(output_map=["data", "label"], **arguments, **options)
 
 
 DALIGenericIterator = FeedlineGenericIterator

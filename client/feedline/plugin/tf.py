@@ -111,10 +111,8 @@ class FeedlineDataset(tf.data.Dataset):
         dtypes: Any = None,
         shapes: Any = None,
     ) -> None:
-        output_dtypes, output_shapes = (
-            _either("dtypes", output_dtypes, dtypes),
-            _either("shapes", output_shapes, shapes),
-        )
+        output_dtypes = _either("dtypes", output_dtypes, dtypes)
+        output_shapes = _either("shapes", output_shapes, shapes)
         if self._wraps_single_dtype and not isinstance(output_dtypes, tuple | list | Mapping | None):
             output_dtypes, output_shapes = (output_dtypes,), (output_shapes,)
         epochs = None if epochs is None else check_value("epochs", epochs, "int", minimum=1, maximum=2**31)
