@@ -1,14 +1,12 @@
 """`doctor`: whether this machine works."""
 
-import collections
 import json
 from typing import Annotated
 
 import typer
 
 from feedline_server.cli import options
-from feedline_server.cli.doctor.finding import Status
-from feedline_server.cli.options import DeviceChoice, flag
+from feedline_server.cli.options import flag
 from feedline_server.cli.trial import unwind_on_signals
 
 
