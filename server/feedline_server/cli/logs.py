@@ -3,7 +3,6 @@
 A message whose arguments are a dict, as in `log.info("%(pipeline)s", facts)`, also has those as keys of its JSON.
 """
 
-import enum
 import json
 import logging
 import sys
@@ -11,21 +10,16 @@ import threading
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from types import TracebackType
-from typing import Any, NoReturn
-
-from feedline.errors import FeedlineError
+from typing import Any, Literal
 
 log = logging.getLogger("feedline")
 
-
-class LogFormat(enum.StrEnum):
-    text = "text"
-    json = "json"
+LogFormat = Literal["text", "json"]
 
 
 def start_logging(form: LogFormat, level: int) -> None:
     log.setLevel(level)
-    if form is LogFormat.text:
+    if form == "text":
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
         return
     handler = logging.StreamHandler()
@@ -34,11 +28,6 @@ def start_logging(form: LogFormat, level: int) -> None:
     logging.captureWarnings(True)
     sys.excepthook = _log_crash
     threading.excepthook = lambda crash: _log_crash(crash.exc_type, crash.exc_value, crash.exc_traceback)
-
-
-def exit_with(error: FeedlineError) -> NoReturn:
-    log.error("%(reason)s", {"reason": str(error), "error": type(error).__name__})
-    sys.exit(1)
 
 
 def _log_crash(kind: type[BaseException], error: BaseException | None, _: TracebackType | None) -> None:

@@ -1,14 +1,13 @@
-"""For operators that keep a sample's positions, and whose arguments may differ between the frames of a sequence."""
+"""An operator's params for a batch, in forms that can be cut into runs of samples."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.graph.context import Batch, PerSample, SampleError
+from feedline_server.graph.context import Batch, PerSample
 from feedline_server.graph.kernel import copied, table_of
 from feedline_server.graph.ragged import Extents, Spec, Stored
 from feedline_server.ops.common.frames import Frames, require_sequences, shape_of_one
@@ -18,11 +17,25 @@ _BYTES_A_PIECE = 1024
 
 
 @dataclass(frozen=True)
+class RowParams:
+    """Params in which every array has a row for each sample."""
+
+    def __getitem__(self, rows: slice) -> Self:
+        return replace(self, **{name: part[rows] for name, part in vars(self).items() if isinstance(part, np.ndarray)})
+
+
+@dataclass(frozen=True)
 class Pieces:
-    """What a kernel is to do. A piece is a sample, or a frame if an argument differs by frame. None is empty."""
+    """What a kernel is to do. A piece is a sample, or a frame if an argument differs by frame."""
 
     samples: np.ndarray  # the sample of each piece, in order
     table: np.ndarray  # `source` and `target` count elements from the start of the sample
+
+    @classmethod
+    def of_samples(cls, *fields: Any, **columns: np.ndarray) -> Self:
+        """A piece for each sample, even an empty one. `fields` are those of a subclass."""
+        samples = np.arange(len(next(iter(columns.values()))))
+        return cls(samples, table_of(source=np.zeros_like(samples), target=np.zeros_like(samples), **columns), *fields)
 
     def __getitem__(self, rows: slice) -> Self:
         own = slice(*np.searchsorted(self.samples, [rows.start, rows.stop]))
@@ -45,7 +58,7 @@ def check_arguments(arguments: Sequence[PerSample], source: Spec, width: int = 1
 
 
 class PieceCutter:
-    """Cuts a batch into pieces."""
+    """Cuts a batch into pieces, none of which is empty."""
 
     def __init__(self, batch: Batch, source: Extents, arguments: Sequence[PerSample] = ()) -> None:
         self._frames = Frames(batch, arguments, source.shapes[:, 0] if source.shapes.shape[1] else None)
@@ -59,22 +72,9 @@ class PieceCutter:
         """Each piece's part of an amount that its sample has."""
         return amounts[self.samples] // self._frames.counts[self.samples]
 
-    def numbers(self, argument: PerSample) -> np.ndarray:
-        """float64, one for each piece."""
-        return self.columns(argument, 1)[:, 0]
-
     def columns(self, argument: PerSample, width: int) -> np.ndarray:
         """float64, with a row for each piece. A single number stands for all columns."""
         return _columns(self._frames, argument, width)[self._kept]
-
-    @contextmanager
-    def naming_samples(self) -> Iterator[None]:
-        """Inside, the row of a SampleError counts pieces."""
-        try:
-            yield
-        except SampleError as error:
-            error.row = int(self.samples[error.row])
-            raise
 
     def pieces(self, result_counts: np.ndarray | None = None, **columns: np.ndarray) -> Pieces:
         """`result_counts` gives the elements of each piece's result, if they are not as many as its own."""

@@ -1,4 +1,4 @@
-"""crop and crop_mirror_normalize"""
+"""crop, crop_mirror_normalize and flip"""
 
 from typing import ClassVar
 
@@ -7,8 +7,9 @@ import numpy as np
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, operator
+from feedline_server.ops.common.axes import require_one_for_each_channel
 from feedline_server.ops.common.convert import convert
-from feedline_server.ops.image.base import ImageOperator, Stage, require_one_for_each_channel
+from feedline_server.ops.image.base import ImageOperator, Stage
 from feedline_server.ops.image.mapping import CHANNEL, SPATIAL, Mapping
 from feedline_server.ops.image.window import CropWindow, require_fit
 
@@ -51,7 +52,7 @@ class Crop(CropWindow, ImageOperator):
 
     def _size(self, batch: Batch | None, extents: np.ndarray, layout: str) -> np.ndarray:
         if self.out_of_bounds_policy == "pad":
-            require_one_for_each_channel("fill_values", len(self.fill_values), extents)
+            require_one_for_each_channel("fill_values", len(self.fill_values), extents[:, CHANNEL])
         whole = extents[:, SPATIAL]
         size = self.window_size(batch, whole, layout)
         if self.out_of_bounds_policy == "trim_to_shape":
@@ -109,11 +110,24 @@ class CropMirrorNormalize(Crop):
     def _statistics(self, batch: Batch | None, extents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # A constant stays one row, so that the whole batch shares one lookup table.
         mean, std = (arg.values(batch if arg.ref else None) for arg in (self.mean, self.std))
-        require_one_for_each_channel("mean", mean.shape[1], extents)
-        require_one_for_each_channel("std", std.shape[1], extents)
+        require_one_for_each_channel("mean", mean.shape[1], extents[:, CHANNEL])
+        require_one_for_each_channel("std", std.shape[1], extents[:, CHANNEL])
         refuse_rows(std == 0, lambda row: "'std' holds a 0, and nothing can be divided by it.")
         return mean, std
 
     def _pad_channels(self, extents: np.ndarray) -> None:
         if self.pad_output:
             extents[:, CHANNEL] = 2 ** np.ceil(np.log2(np.maximum(extents[:, CHANNEL], 1)))
+
+
+@operator("flip")
+class Flip(ImageOperator):
+    """Reverse the chosen axes."""
+
+    horizontal: PerSample = Arg("int", "Unless 0, reverse W.", 1, per_sample=True)
+    vertical: PerSample = Arg("int", "Unless 0, reverse H.", 0, per_sample=True)
+    depthwise: PerSample = Arg("int", "Unless 0, reverse D.", 0, per_sample=True)
+
+    def edit(self, batch: Batch, mapping: Mapping) -> None:
+        flags = (self.depthwise, self.vertical, self.horizontal)
+        mapping.flip(np.stack([flag.values(batch) != 0 for flag in flags], axis=1))
