@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from feedline._service.rest import DEFAULT_URL
 from feedline.errors import FeedlineError
 from feedline_server.cli import options
 from feedline_server.cli.access_options import access_settings
-from feedline_server.cli.logs import LogFormat, exit_with, start_logging
+from feedline_server.cli.logs import LogFormat, start_logging
 from feedline_server.cli.options import DEFAULT_STATE_DIR, flag, flag_group
 from feedline_server.cli.worker_options import worker_settings
 from feedline_server.net.access import Access
@@ -41,7 +42,7 @@ def serve(
         int | None,
         flag("workers", "They share the cores and take GPUs in turn. [default: one for each GPU, or 1]", min=1),
     ] = None,
-    log_format: _Logs = LogFormat.text,
+    log_format: _Logs = "text",
 ) -> None:
     """Run a control plane and its workers, and restart a worker that dies."""
     with _as_daemon(log_format) as stack:
@@ -73,7 +74,7 @@ def control(
     database_url: options.DatabaseUrl = None,
     host: options.Host = _LOOPBACK,
     port: options.Port = 8400,
-    log_format: _Logs = LogFormat.text,
+    log_format: _Logs = "text",
 ) -> None:
     """Run a control plane, for workers to join."""
     with _as_daemon(log_format) as stack:
@@ -98,7 +99,7 @@ def worker(
         str | None, flag("advertise", "The address that trainers should use, if it differs.", metavar="HOST:PORT")
     ] = None,
     device_id: Annotated[int, flag("device-id", "Which of the visible GPUs to use.", min=0)] = 0,
-    log_format: _Logs = LogFormat.text,
+    log_format: _Logs = "text",
     child: Annotated[bool, typer.Option("--child", hidden=True)] = False,
     quiet: Annotated[bool, typer.Option("--quiet", hidden=True)] = False,
 ) -> None:
@@ -144,8 +145,9 @@ def _as_daemon(log_format: LogFormat, level: int = logging.INFO) -> Iterator[con
         with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
             yield stack
     except FeedlineError as error:
-        if log_format is LogFormat.json:
-            exit_with(error)
+        if log_format == "json":
+            log.error("%(reason)s", {"reason": str(error), "error": type(error).__name__})
+            sys.exit(1)
         raise
 
 

@@ -91,6 +91,17 @@ def test_recipes_fuse_and_that_changes_no_byte(name, monkeypatch):
     assert_same(fused, run())
 
 
+def test_a_service_gives_the_bytes_that_this_process_does(client, data_root):
+    @feedline.pipeline_def(batch_size=8, seed=3)
+    def graph():
+        files, _ = fn.readers.file(file_root=data_root / "train")
+        return transforms.random_erasing(RECIPES["training"][0](transforms.decode(files)))
+
+    client.register("torchvision", graph())
+    with client.loader("torchvision") as loader:
+        np.testing.assert_array_equal(next(iter(loader))[0], graph().run()[0].as_array())
+
+
 def test_a_picture_with_another_reader_is_decoded_in_full():
     def graph(files):
         return transforms.random_crop(whole := fn.decoders.image(files), 9), whole

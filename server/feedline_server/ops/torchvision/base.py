@@ -9,9 +9,7 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.declaration import Arg, Input, Operator, Output, operator
 from feedline_server.graph.lowering import CompositeOperator
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.common.axes import assumed_layout
-from feedline_server.ops.image.base import require_one_for_each_channel
-from feedline_server.ops.image.mapping import to_five_axes
+from feedline_server.ops.common.axes import assumed_layout, require_one_for_each_channel
 
 
 def step(name: str) -> Callable[..., Any]:
@@ -36,7 +34,7 @@ def require_count(op: Operator, name: str, *allowed: int) -> None:
 
 def require_for_channels(name: str, values: list[float], source: Spec) -> None:
     layout = image_layout(source.layout, source.ndim)
-    require_one_for_each_channel(name, len(values), to_five_axes(source.extents(), layout))
+    require_one_for_each_channel(name, len(values), source.extents()[:, layout.index("C")])
 
 
 def image_layout(layout: str, ndim: int) -> str:

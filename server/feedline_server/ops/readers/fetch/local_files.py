@@ -21,7 +21,7 @@ from numba import int32, int64, types
 
 from feedline.errors import DataError
 from feedline_server.data.listing.listing import Listing
-from feedline_server.data.storage.retries import StoreError, passing, patiently
+from feedline_server.data.storage.retries import StoreError, passing, with_retries
 from feedline_server.data.storage.roots import OPEN_FILES, Roots
 from feedline_server.data.storage.status import Status, inode_hash, local_status
 from feedline_server.graph.context import MismatchError, SampleError, StorageError
@@ -77,7 +77,15 @@ class LocalFiles:
 
         A row of `seen` gets the file's Status, taken after the read so that a write during it shows too.
         """
-        wanted = self._wanted(indices, copies, contents, rows, seen)
+        order, files = np.arange(len(indices))[rows], indices[rows]
+        starts = np.zeros_like(order)
+        if packing := self._listing.packing:
+            order = order[np.argsort(files)]
+            files, starts = packing.file[indices[order]], packing.offsets[indices[order]]
+        statuses = np.zeros_like(order) if seen is None else seen.ctypes.data + seen.strides[0] * order
+        targets = contents.addresses[order], contents.counts[order]
+        # For each row: its number, its file, its start there, its copy, its target and size, and its `seen`.
+        wanted = np.stack([order, files, starts, copies[order], *targets, statuses], 1)
         if leads is not None:
             wanted = _with_leads(wanted, leads)
         done, room, waited = 0, np.empty(2 * _PATH_MAX, np.uint8), 0.0
@@ -91,24 +99,6 @@ class LocalFiles:
                 done, waited = done + 1, waited + time.perf_counter() - began
         return waited
 
-    def _wanted(
-        self,
-        indices: np.ndarray,
-        copies: np.ndarray,
-        contents: Ragged,
-        rows: slice | np.ndarray,
-        seen: np.ndarray | None,
-    ) -> np.ndarray:
-        """For each row: its number, its file, its start there, its copy, its target and size, and its `seen`."""
-        order, files = np.arange(len(indices))[rows], indices[rows]
-        starts = np.zeros_like(order)
-        if packing := self._listing.packing:
-            order = order[np.argsort(files)]
-            files, starts = packing.file[indices[order]], packing.offsets[indices[order]]
-        statuses = np.zeros_like(order) if seen is None else seen.ctypes.data + seen.strides[0] * order
-        targets = contents.addresses[order], contents.counts[order]
-        return np.stack([order, files, starts, copies[order], *targets, statuses], 1)
-
     def _read_row(self, row: int, entry: int, start: int, copy: int, address: int, size: int, seen: int) -> None:
         if copy:
             ctypes.memmove(address, copy, size)
@@ -116,7 +106,7 @@ class LocalFiles:
         path = os.path.join(self._folder, self._files.name(entry))
         target = memoryview((ctypes.c_char * size).from_address(address))
         try:
-            status = patiently(self._read_file, path, self._files.sizes[entry], start, target)
+            status = with_retries(self._read_file, path, self._files.sizes[entry], start, target)
         except OSError as error:
             raise unreadable(row, path, error) from None
         except DataError as error:
