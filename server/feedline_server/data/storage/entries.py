@@ -11,14 +11,14 @@ from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 from feedline.errors import DataError
-from feedline_server.data.storage.retries import patiently
+from feedline_server.data.storage.retries import with_retries
 from feedline_server.data.storage.roots import Roots
 from feedline_server.data.storage.status import Status, local_status
 from feedline_server.data.storage.stores import urls
 from feedline_server.data.storage.stores.store import is_refusal
 
 # How many names are looked at for a message: one page of a bucket's.
-GLANCE = 1000
+MOST_NAMES = 1000
 _FOLDERS_AT_ONCE = 32
 # What archivers and file systems leave beside real folders, without a leading dot.
 SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
@@ -31,20 +31,20 @@ class Entries(NamedTuple):
 
 
 def is_folder(roots: Roots, folder: str) -> bool:
-    """True also where a store cannot tell, or will not. Raises OSError if the storage has failed."""
+    """True also where a store cannot tell, or will not. Raises DataError if the storage has failed."""
     if urls.is_web(folder):
         return True
     try:
         if urls.is_url(folder):
             pages = roots.stores.bucket(folder).pages(folder)
             return any(objects or folders for objects, folders in pages) or not urls.split(folder)[2]
-        return stat.S_ISDIR(patiently(os.stat, folder).st_mode)
+        return stat.S_ISDIR(with_retries(os.stat, folder).st_mode)
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
             return False
         if is_refusal(error):
             return True
-        raise
+        raise DataError(f"cannot list {folder}: {error.strerror}.") from None
 
 
 def entries_of(roots: Roots, folder: str) -> Entries:
@@ -55,7 +55,7 @@ def entries_of(roots: Roots, folder: str) -> Entries:
             "table or, for shards, with a pattern such as train-{000..099}.tar."
         )
     try:
-        return _in_bucket(roots, folder) if urls.is_url(folder) else patiently(_on_disk, roots, folder)
+        return _in_bucket(roots, folder) if urls.is_url(folder) else with_retries(_on_disk, roots, folder)
     except OSError as error:
         raise DataError(f"cannot list {error.filename or folder}: {error.strerror}.") from None
 
@@ -83,7 +83,7 @@ def first_names(roots: Roots, folder: str) -> list[str]:
             objects, folders = next(roots.stores.bucket(folder).pages(folder))
             return sorted(filter(_is_visible, [*(name for name, _ in objects), *folders]))
         with os.scandir(folder) as found:
-            return sorted(itertools.islice(filter(_is_visible, (entry.name for entry in found)), GLANCE))
+            return sorted(itertools.islice(filter(_is_visible, (entry.name for entry in found)), MOST_NAMES))
     except OSError:
         return []
 
@@ -114,10 +114,10 @@ def _on_disk(roots: Roots, folder: str) -> Entries:
 def _status_on_disk(roots: Roots, prefix: str, files: list[str], index: int) -> Status:
     path, what = prefix + files[index], "it"
     try:
-        status = patiently(os.lstat, path)
+        status = with_retries(os.lstat, path)
         if stat.S_ISLNK(status.st_mode):
             what = "the link's target"
-            status = patiently(os.stat, roots.resolve(path))
+            status = with_retries(os.stat, roots.resolve(path))
         return local_status(status)
     except OSError as error:
         raise DataError(f"{path}: cannot read {what}: {error.strerror}. Repair or remove it.") from None

@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -19,10 +18,10 @@ _OPENERS: dict[bytes, Callable[[bytes, str], Source]] = {
     jpeg.START: jpeg.open_jpeg,
     rb"\x89PNG": png.Png,
     rb"BM": bmp.Bmp,
-    rb"II[*+]\0|MM\0[*+]": tiff.open_tiff,
+    rb"II[*+]\0|MM\0[*+]": tiff.Tiff,
     rb"P[14][\s#]": netpbm.Bitmap,
-    rb"P[2356fF][\s#]": netpbm.open_pixmap,
-    jpeg2000.CODESTREAM_START + rb"|\0\0\0\x0cjP  ": jpeg2000.open_jpeg2000,
+    rb"P[2356fF][\s#]": netpbm.Pixmap,
+    jpeg2000.CODESTREAM_START + rb"|\0\0\0\x0cjP  ": jpeg2000.Jpeg2000,
     rb"(?s)....ftyp(....){0,16}avi[fs]": avif.Avif,
 }
 _OTHER_FORMATS = {
@@ -36,8 +35,7 @@ _OTHER_FORMATS = {
 }
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     height: int  # after orientation
     width: int
     channels: int  # under RAW or ANY_DATA: 1 gray, 2 gray and alpha, 3 colour, 4 colour and alpha, or any bands
@@ -52,23 +50,26 @@ class Decoded(NamedTuple):
     narrows_to_high_byte: bool = False
 
 
-def read_header(data: np.ndarray, adjust_orientation: bool, raw: bool = False) -> Header:
+def read_header(data: np.ndarray, adjust_orientation: bool, raw: bool = False, as_pillow: bool = False) -> Header:
     if not data.size:
         raise DataError("the file is empty. Replace or remove it.")
     encoded = data.tobytes()
     with _as_data_error(encoded):
-        source = _open(encoded, "raw" if raw else "any_data")
-        orientation = source.orientation(adjust_orientation)
+        source = (PillowSource if as_pillow else _open)(encoded, "raw" if raw else "any_data")
+        orientation = 1 if as_pillow else source.orientation(adjust_orientation)
     if not all(isinstance(each, int) and 0 < each < 1 << 31 for each in (source.height, source.width, source.channels)):
         raise damaged("its header gives no possible size")
     height, width = (source.width, source.height) if orientation > 4 else (source.height, source.width)
-    return Header(height, width, source.channels, orientation, isinstance(source, jpeg.Jpeg) and source.is_plain)
+    plain_jpeg = isinstance(source, jpeg.Jpeg) and source.image.mode != "CMYK"
+    return Header(height, width, source.channels, orientation, plain_jpeg)
 
 
-def decode(data: np.ndarray, header: Header, output_type: str) -> Decoded:
+def decode(data: np.ndarray, header: Header, output_type: str, as_pillow: bool = False) -> Decoded:
     encoded = data.tobytes()
     with _as_data_error(encoded):
-        if header.plain_jpeg:
+        if as_pillow:
+            decoded = Decoded(PillowSource(encoded, output_type).read())
+        elif header.plain_jpeg:
             decoded = Decoded(jpeg.read_jpeg(encoded, output_type, header.channels))
         else:
             source = _open(encoded, output_type)
@@ -82,7 +83,8 @@ def decode(data: np.ndarray, header: Header, output_type: str) -> Decoded:
 
 def _open(encoded: bytes, output_type: str) -> Source:
     opener = next((opener for start, opener in _OPENERS.items() if re.match(start, encoded)), PillowSource)
-    return opener(encoded, output_type)
+    source = opener(encoded, output_type)
+    return PillowSource(encoded, output_type) if source.suits_pillow else source
 
 
 def _upright(numbers: np.ndarray, orientation: int) -> np.ndarray:

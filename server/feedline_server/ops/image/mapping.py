@@ -46,6 +46,7 @@ SAMPLE = np.dtype(
         ("step", np.float64, 3),
         ("spread", np.float64, 3),
         ("filter", np.int64, 3),
+        ("drops_taps", np.int64),  # those beyond an edge, which otherwise read the edge's pixel
         # The same for a GPU, in units of 1 / ONE, since most GPUs are 32 to 64 times slower at float64 than at float32.
         ("fixed_origin", np.int64, 3),
         ("fixed_step", np.int64, 3),
@@ -127,7 +128,7 @@ class Mapping:
         self.tone = Tone(source.dtype, source.dtype, source.dtype, np.zeros(1, np.float32))
         self._resamples = False
         self._table = np.empty(len(source), SAMPLE)
-        _start(self._table, source.shapes, _axes_of(layout))
+        _start(self._table, source.shapes, axes_of(layout))
 
     @property
     def extents(self) -> np.ndarray:
@@ -150,25 +151,25 @@ class Mapping:
         _resample(self._table, low, high, size, filters, widen, "D" in self.layout)
         self._resamples = True
 
+    def drop_taps_outside(self) -> None:
+        """Resample as Pillow does: near an edge, the taps that lie on the image share all the weight."""
+        self._table["drops_taps"] = 1
+
     def finish(self) -> tuple[np.ndarray, MapParams]:
         """The output's shapes, and what the kernels need."""
         shapes = np.empty((len(self._table), len(self.layout)), np.int64)
-        _finish(self._table, shapes, _axes_of(self.layout))
+        _finish(self._table, shapes, axes_of(self.layout))
         return shapes, MapParams(self._table, self._resamples, self.tone)
 
 
 def to_five_axes(shapes: np.ndarray, layout: str) -> np.ndarray:
     extents = np.ones((len(shapes), len(AXES)), shapes.dtype)
-    extents[:, _axes_of(layout)] = shapes
+    extents[:, axes_of(layout)] = shapes
     return extents
 
 
-def from_five_axes(extents: np.ndarray, layout: str) -> np.ndarray:
-    return extents[:, _axes_of(layout)]
-
-
 @functools.cache
-def _axes_of(layout: str) -> np.ndarray:
+def axes_of(layout: str) -> np.ndarray:
     return np.array([AXES.index(axis) for axis in layout], np.int64)
 
 
@@ -177,7 +178,7 @@ def _axes_of(layout: str) -> np.ndarray:
 def _start(table: np.ndarray, shapes: np.ndarray, axes: np.ndarray) -> None:
     for row in range(len(table)):
         sample, stride = table[row], 1
-        sample.source_offset = sample.target_offset = 0
+        sample.source_offset = sample.target_offset = sample.drops_taps = 0
         for axis in range(CHANNEL + 1):
             sample.extents[axis] = sample.source_extents[axis] = 1
             sample.source_strides[axis] = sample.target_strides[axis] = 0
