@@ -54,7 +54,9 @@ def lists(pipeline):
 
 
 def test_every_operator_that_draws_is_covered():
-    drawing = {name for name, schema in catalogue().items() if any(arg.name == "draw_group" for arg in schema.args)}
+    # Only the functions of `fn` take lists of inputs.
+    in_fn = [schema for schema in catalogue().values() if not schema.syntax]
+    drawing = {schema.name for schema in in_fn if any(arg.name == "draw_group" for arg in schema.args)}
     assert drawing - DRAWING.keys() == {"python_function", "custom_operator"}
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image
 
 from feedline import DataNode, FeedlineError, fn, types
+from feedline._graph.nodes import add_node
 from feedline_server.cli.doctor.finding import Finding, Status
 from feedline_server.engine.cpu import usable_cores
 from feedline_server.engine.device import Gpu
@@ -53,6 +54,7 @@ FAMILIES = {
     "gather": Family(lambda x: [x[::-1]], 0),
     "join": Family(lambda x: [fn.cat(x, x), fn.stack(x, x, axis=-1)], 0),
     "paste": Family(lambda x: [fn.grid_mask(x, tile=16), fn.multi_paste(x, x)], 0),
+    "torchvision": Family(lambda x: [add_node("torchvision.rand_augment", [x], {"num_ops": 8})], 1),
 }
 
 

@@ -1,20 +1,42 @@
 """Rewrites that save passes over memory and leave every byte of the result as it was."""
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from feedline_server.graph.declaration import Operator
 from feedline_server.ops.cast import Cast
+from feedline_server.ops.decoders.image import DecodeImage
 from feedline_server.ops.elementwise.base import Elementwise, Fused
 from feedline_server.ops.image.base import Chain, ImageOperator, Stage
+from feedline_server.ops.torchvision.crops import MappedCrop
+from feedline_server.ops.torchvision.decoder import DecodePilImage
 
 # Compiling takes longer than in proportion to an expression's length.
 _MOST_FUSED = 64
 
 
+def fuse_decoder_crops(operators: Sequence[Operator], outputs: Sequence[str]) -> list[Operator]:
+    """A decoder whose images go only to one of torchvision's crops, without padding, decodes just the window."""
+    readers = _count_readers(operators, outputs)
+    decoders = {op.node.outputs[0]: op for op in operators if isinstance(op, DecodeImage | DecodePilImage)}
+    result = list(operators)
+    for crop in operators:
+        if not isinstance(crop, MappedCrop) or crop.fill is not None:
+            continue
+        source = crop.node.inputs[0]
+        if source in decoders and readers[source] == 1:
+            result.remove(decoder := decoders[source])
+            result[result.index(crop)] = fused = copy.copy(decoder)
+            label = f"{decoder.node.label} + {crop.node.label}"
+            vars(fused).update(node=replace(decoder.node, label=label, outputs=crop.node.outputs), windows=crop.windows)
+    return result
+
+
 def fuse_image_chains(operators: Sequence[Operator], outputs: Sequence[str]) -> list[Operator]:
     """crop -> resize -> pad -> flip -> crop_mirror_normalize -> cast, or any part of it, becomes one operator."""
-    readers = Counter([*outputs, *(value for op in operators for value in op.node.reads)])
+    readers = _count_readers(operators, outputs)
     # A chain is filed under its last member, so that it runs after the arguments of all of them are ready.
     chains: dict[str, list[ImageOperator | Cast]] = {}
     absorbed: set[Operator] = set()
@@ -54,6 +76,10 @@ def fuse_expressions(operators: Sequence[Operator], outputs: Sequence[str]) -> l
         for op in operators
         if op in groups or not isinstance(op, Elementwise)
     ]
+
+
+def _count_readers(operators: Sequence[Operator], outputs: Sequence[str]) -> Counter[str]:
+    return Counter([*outputs, *(value for op in operators for value in op.node.reads)])
 
 
 def _may_follow(op: ImageOperator | Cast, chain: Sequence[ImageOperator | Cast]) -> bool:

@@ -12,7 +12,7 @@ from feedline._core.order import Rows
 from feedline.errors import DataError
 from feedline_server.engine.compile.branches import Branches
 from feedline_server.engine.compile.checked_graph import CheckedGraph
-from feedline_server.engine.compile.fusion import fuse_expressions, fuse_image_chains
+from feedline_server.engine.compile.fusion import fuse_decoder_crops, fuse_expressions, fuse_image_chains
 from feedline_server.engine.memory.arenas import ALIGNMENT, Block, Workspace
 from feedline_server.graph.context import Batch, MismatchError, SampleError, StorageError, Task
 from feedline_server.graph.declaration import KernelOperator, Operator, Plan, ViewOperator
@@ -57,7 +57,8 @@ class Program:
                 self._viewed[op.node.outputs[0]] = self.storage(op.node.inputs[0])
         self.outputs = self._deliverable(graph.document.outputs)
         if fuse:
-            self.operators = fuse_expressions(fuse_image_chains(self.operators, self.outputs), self.outputs)
+            for rewrite in (fuse_decoder_crops, fuse_image_chains, fuse_expressions):
+                self.operators = rewrite(self.operators, self.outputs)
         self.in_host_stage, self.read_on_host = _host_stage(self.operators, on_gpu)
         self._plan_keepers = {op for op in self.operators if op.follows_shapes and not op.host_reads()}
         self._last_plans: dict[Operator, tuple[list[np.ndarray], Any, Extents]] = {}

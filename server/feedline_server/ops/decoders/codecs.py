@@ -52,23 +52,25 @@ class Decoded(NamedTuple):
     narrows_to_high_byte: bool = False
 
 
-def read_header(data: np.ndarray, adjust_orientation: bool, raw: bool = False) -> Header:
+def read_header(data: np.ndarray, adjust_orientation: bool, raw: bool = False, as_pillow: bool = False) -> Header:
     if not data.size:
         raise DataError("the file is empty. Replace or remove it.")
     encoded = data.tobytes()
     with _as_data_error(encoded):
-        source = _open(encoded, "raw" if raw else "any_data")
-        orientation = source.orientation(adjust_orientation)
+        source = (PillowSource if as_pillow else _open)(encoded, "raw" if raw else "any_data")
+        orientation = 1 if as_pillow else source.orientation(adjust_orientation)
     if not all(isinstance(each, int) and 0 < each < 1 << 31 for each in (source.height, source.width, source.channels)):
         raise damaged("its header gives no possible size")
     height, width = (source.width, source.height) if orientation > 4 else (source.height, source.width)
     return Header(height, width, source.channels, orientation, isinstance(source, jpeg.Jpeg) and source.is_plain)
 
 
-def decode(data: np.ndarray, header: Header, output_type: str) -> Decoded:
+def decode(data: np.ndarray, header: Header, output_type: str, as_pillow: bool = False) -> Decoded:
     encoded = data.tobytes()
     with _as_data_error(encoded):
-        if header.plain_jpeg:
+        if as_pillow:
+            decoded = Decoded(PillowSource(encoded, output_type).read())
+        elif header.plain_jpeg:
             decoded = Decoded(jpeg.read_jpeg(encoded, output_type, header.channels))
         else:
             source = _open(encoded, output_type)

@@ -15,7 +15,7 @@ from feedline_server.ops.decoders.png import png_shapes
 
 
 def read_headers(
-    files: Ragged, adjust_orientation: bool, any_size: bool = False, raw: bool = False
+    files: Ragged, adjust_orientation: bool, any_size: bool = False, raw: bool = False, as_pillow: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `jpegs` and `headers` of Pictures. Only files that the native parsers do not know cost any Python."""
     jpegs = parse_jpegs(files)
@@ -31,7 +31,7 @@ def read_headers(
         headers[others, :3], headers[others, 3:] = png_shapes(files, others), (1, False, True)
     for row in np.flatnonzero(headers[:, 0] == 0).tolist():
         try:
-            headers[row] = astuple(codecs.read_header(files[row], adjust_orientation, raw))
+            headers[row] = astuple(codecs.read_header(files[row], adjust_orientation, raw, as_pillow))
         except DataError as error:
             raise SampleError(row, str(error)) from None
     pixels = headers[:, 0] * headers[:, 1]

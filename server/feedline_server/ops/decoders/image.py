@@ -48,6 +48,8 @@ class ImageDecoder(KernelOperator):
     preallocate_height_hint = Ignored("int", 0)
     preallocate_width_hint = Ignored("int", 0)
 
+    as_pillow = False
+
     def infer(self, *inputs: Spec) -> Spec:
         require_files(inputs[0])
         return Spec(self.dtype, (None, None, self._channels), "HWC")
@@ -57,12 +59,13 @@ class ImageDecoder(KernelOperator):
         return np.zeros_like(extents), extents
 
     def plan(self, batch: Batch, *inputs: Ragged) -> Plan:
-        jpegs, headers = read_headers(inputs[0], self.adjust_orientation, raw=self.output_type == "raw")
+        raw = self.output_type == "raw"
+        jpegs, headers = read_headers(inputs[0], self.adjust_orientation, raw=raw, as_pillow=self.as_pillow)
         shapes = headers[:, :3].copy()
         corners, shapes[:, :2] = self.windows(batch, headers[:, :2])
         if self._channels:
             shapes[:, 2] = self._channels
-        return Plan(shapes, Pictures(self.output_type, jpegs, headers, corners))
+        return Plan(shapes, Pictures(self.output_type, jpegs, headers, corners, self.as_pillow))
 
     def cpu(self, params: Pictures, inputs: Sequence[Ragged], out: Ragged) -> None:
         decode_on_cpu(params, inputs[0], out)

@@ -13,7 +13,8 @@ from feedline_server.ops.decoders.ranges import require_held, require_scalable
 
 def decode_window(pictures: Pictures, files: Ragged, row: int, target: np.ndarray) -> None:
     try:
-        numbers, white, narrows_to_high_byte = codecs.decode(files[row], pictures.header(row), pictures.output_type)
+        decoded = codecs.decode(files[row], pictures.header(row), pictures.output_type, pictures.as_pillow)
+        numbers, white, narrows_to_high_byte = decoded
         if pictures.output_type == "raw":
             require_held(numbers, target.dtype)
         else:

@@ -20,7 +20,8 @@ def decode_on_cpu(pictures: Pictures, files: Ragged, out: Ragged) -> None:
             shapes[:, 2] = 3
         pixels = Extents.of(Spec(np.dtype(np.uint8), (), out.layout), shapes).on_host()
     verdicts = decode_jpegs(pictures, files, pixels)
-    refuse_damaged(verdicts, np.arange(len(files)))
+    if not pictures.as_pillow:
+        refuse_damaged(verdicts, np.arange(len(files)))
     done = verdicts == COMPLETE
     if len(pngs := np.flatnonzero(pictures.headers[:, PLAIN_PNG])):
         done[decode_pngs(files, pngs, pictures.corners, pixels)] = True

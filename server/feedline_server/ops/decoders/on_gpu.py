@@ -59,7 +59,8 @@ class GpuDecoding:
         vouched = self._verdicts == COMPLETE
         if vouched.all():
             return False
-        refuse_damaged(self._verdicts, self._layout.rows)
+        if not self._pictures.as_pillow:
+            refuse_damaged(self._verdicts, self._layout.rows)
         self._divide(self._layout.rows, vouched)
         return True
 

@@ -20,6 +20,7 @@ class Pictures:
     jpegs: np.ndarray  # of JPEG
     headers: np.ndarray  # a column for each field of codecs.Header
     corners: np.ndarray  # the top and left of the window to keep, in the upright picture
+    as_pillow: bool = False  # Pillow alone gets the files that the quick ways leave, and judges damage
 
     def __getitem__(self, rows: slice) -> "Pictures":
         return replace(self, jpegs=self.jpegs[rows], headers=self.headers[rows], corners=self.corners[rows])

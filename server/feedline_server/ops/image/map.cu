@@ -28,6 +28,7 @@ struct Taps {
     const int whole = centre >> 32;
     first = kind == NEAREST ? whole : int((centre - ONE / 2 - support) >> 32) + 1;
     count = kind == NEAREST ? 1 : int((centre - ONE / 2 + support + ONE - 1) >> 32) - first;
+    if (sample.drops_taps) count = min(first + count, last_index + 1) - max(first, 0), first = max(first, 0);
     dt = sample.tap_spacing[axis];
     // In two parts, since converting from 64 bits is as slow as a double.
     t = fmaf(float(unsigned(centre)), -1.0f / ONE, float(first - whole) + 0.5f) * dt;

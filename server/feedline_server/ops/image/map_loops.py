@@ -55,6 +55,8 @@ def _taps(sample: Any, axis: np.int64) -> tuple[np.ndarray, np.ndarray]:
         for k in range(count):
             row[k] = 0
         for i in range(low, math.ceil(centre - 0.5 + support)):
+            if sample.drops_taps and not 0 <= i < extent:
+                continue
             weight = _weight(kind, (i + 0.5 - centre) / spread)
             row[min(max(i - first, 0), count - 1)] += weight
             total += weight

@@ -46,6 +46,7 @@ SAMPLE = np.dtype(
         ("step", np.float64, 3),
         ("spread", np.float64, 3),
         ("filter", np.int64, 3),
+        ("drops_taps", np.int64),  # those beyond an edge, which otherwise read the edge's pixel
         # The same for a GPU, in units of 1 / ONE, since most GPUs are 32 to 64 times slower at float64 than at float32.
         ("fixed_origin", np.int64, 3),
         ("fixed_step", np.int64, 3),
@@ -150,6 +151,10 @@ class Mapping:
         _resample(self._table, low, high, size, filters, widen, "D" in self.layout)
         self._resamples = True
 
+    def drop_taps_outside(self) -> None:
+        """Resample as Pillow does: near an edge, the taps that lie on the image share all the weight."""
+        self._table["drops_taps"] = 1
+
     def finish(self) -> tuple[np.ndarray, MapParams]:
         """The output's shapes, and what the kernels need."""
         shapes = np.empty((len(self._table), len(self.layout)), np.int64)
@@ -177,7 +182,7 @@ def _axes_of(layout: str) -> np.ndarray:
 def _start(table: np.ndarray, shapes: np.ndarray, axes: np.ndarray) -> None:
     for row in range(len(table)):
         sample, stride = table[row], 1
-        sample.source_offset = sample.target_offset = 0
+        sample.source_offset = sample.target_offset = sample.drops_taps = 0
         for axis in range(CHANNEL + 1):
             sample.extents[axis] = sample.source_extents[axis] = 1
             sample.source_strides[axis] = sample.target_strides[axis] = 0
