@@ -96,7 +96,9 @@ def _memory(is_pytorch: bool) -> dict[str, list[tuple[int, int]]]:
     for process in _family():
         with contextlib.suppress(psutil.AccessDenied):
             # A pool's processes are forks of its template, which calls no sample.
-            in_a_pool = all("pool.main" in " ".join(one.cmdline()) for one in (process, process.parent()))
+            in_a_pool = (
+                "user_code.pool" in " ".join(process.parent().cmdline()) and os.getpgid(process.pid) == process.ppid()
+            )
             role = "trainer" if process.pid == os.getpid() else "python" if is_pytorch or in_a_pool else "service"
             found[role].append(((memory := process.memory_full_info()).uss, memory.pss))
     return found

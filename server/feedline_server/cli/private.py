@@ -27,6 +27,7 @@ from feedline.errors import FeedlineError
 from feedline_server.cli.logs import LogFormat, start_logging
 from feedline_server.cli.supervisor import Supervisor
 from feedline_server.net.access import Access, hide_process
+from feedline_server.user_code.pool.launching import preload
 
 _LOOPBACK = "127.0.0.1"
 _REQUEST = "FEEDLINE_PRIVATE_SERVICE"
@@ -90,6 +91,8 @@ def _end(folder: str, workers: list[subprocess.Popen[bytes]]) -> NoReturn:
 
 
 def _work(request: dict[str, Any]) -> NoReturn:
+    if request["gpu"] is None:
+        preload(request["libraries"], request["for_python"])
     from feedline_server.worker.daemon import Worker
     from feedline_server.worker.settings import WorkerSettings
 

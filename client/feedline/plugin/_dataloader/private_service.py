@@ -9,11 +9,13 @@ import secrets
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from feedline._client import Client
+from feedline._code.files import is_users
 from feedline._core.error_codes import decode_error
 from feedline.errors import ArgumentError, UnavailableError
 
@@ -32,7 +34,7 @@ class Started(NamedTuple):
 class PrivateService:
     """It starts in the background, and ends with the process that made it."""
 
-    def __init__(self, gpu: int | None) -> None:
+    def __init__(self, gpu: int | None, for_python: bool) -> None:
         if not importlib.util.find_spec("feedline_server"):
             raise ArgumentError(
                 "without service=URL the DataLoader starts a service of its own, and only Feedline's client is "
@@ -44,6 +46,7 @@ class PrivateService:
         answers, theirs = os.pipe()
         self._answers = open(answers, "rb")  # noqa: SIM115
         request = {"token": self._token, "parent": self._owner, "answer": theirs, "gpu": gpu, "ranks": _local_ranks()}
+        request |= {"libraries": _large_libraries(), "for_python": for_python}
         try:
             # In its own session, Ctrl-C does not reach it.
             self.process = subprocess.Popen(
@@ -87,11 +90,11 @@ class PrivateService:
         return Started(client, answer["threads"])
 
 
-def private_service(gpu: int | None = None) -> PrivateService:
-    """One that has ended is replaced."""
+def private_service(gpu: int | None = None, for_python: bool = True) -> PrivateService:
+    """One that has ended is replaced. One that starts `for_python` imports its libraries meanwhile."""
     with _starting:
         if gpu not in _services or _services[gpu].process.poll() is not None:
-            _services[gpu] = PrivateService(gpu)
+            _services[gpu] = PrivateService(gpu, for_python)
         return _services[gpu]
 
 
@@ -104,6 +107,12 @@ def own_gpu(device: str | None) -> int | None:
     if torch.cuda.is_initialized():
         return torch.cuda.current_device()
     return _number("LOCAL_RANK", 0) % count
+
+
+def _large_libraries() -> list[str]:
+    """Those that this process has imported. A program may have a `datasets` of its own, which is sent with its data."""
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in ("torch", "torchvision", "datasets")}
+    return [name for name, file in files.items() if file and not is_users(name, Path(file), ())]
 
 
 def _local_ranks() -> int:

@@ -87,7 +87,8 @@ class Registrar:
         return Registration(work, plan, self._version(work, plan, present, None), obstacle)
 
     def _version(self, work: Work, plan: Plan, present: Version | None, gpu: int | None) -> Version:
-        client, is_python = self._client or private_service(gpu).started().client, plan.steps is None
+        is_python = plan.steps is None
+        client = self._client or private_service(gpu, is_python).started().client
         processes = work.num_workers if is_python else 0
         if is_python and not (processes or self._client):
             processes = min(private_service().started().threads, _MOST_PROCESSES_BY_DEFAULT)

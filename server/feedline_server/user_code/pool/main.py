@@ -133,11 +133,14 @@ def _serve_in_fork(code: _Code, descriptor: int, number: int, processes: int) ->
         os._exit(1)
 
 
-def main(pool: Connection) -> None:
+def main(pool: Connection, renumbered: Mapping[int, int]) -> None:
+    """`renumbered` has the descriptors whose numbers here are not the worker's."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # one sample that crashes ends several of these processes
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # when memory runs out, these go and the worker stays
     setup = json.loads(pool.recv_bytes())
+    for node in setup["nodes"].values():
+        node["bundle"] = renumbered.get(node["bundle"], node["bundle"])
     try:
         code = _Code(setup)
     except FeedlineError as error:
@@ -161,4 +164,4 @@ def main(pool: Connection) -> None:
 
 if __name__ == "__main__":
     with contextlib.suppress(EOFError, ConnectionError):
-        main(Connection(int(sys.argv[1])))
+        main(Connection(int(sys.argv[1])), {})

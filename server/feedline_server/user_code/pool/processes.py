@@ -9,8 +9,6 @@ import select
 import signal
 import socket
 import struct
-import subprocess
-import sys
 import time
 import weakref
 from collections.abc import Mapping
@@ -22,6 +20,7 @@ from typing import Any
 from feedline._core.error_codes import decode_error
 from feedline.errors import DataError
 from feedline_server.user_code.faults import describe_exit
+from feedline_server.user_code.pool.launching import Launched, launch
 from feedline_server.user_code.pool.shared_file import SharedFile
 
 # A call is the end of its request in the shared file, and its answer is the end of its reply.
@@ -31,14 +30,6 @@ _LOADING_SECONDS = 240
 _ANSWER_SECONDS = 30
 _WATCH_MILLISECONDS = 250
 _F_SETSIG = 10  # from linux/fcntl.h
-# Each process has one core. Threads would not survive the fork either, and sets must have one order on all workers.
-_ENVIRONMENT = {
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    "PYTHONHASHSEED": "0",
-}
 
 
 class Template:
@@ -49,18 +40,10 @@ class Template:
         ours, theirs = socket.socketpair()
         watched, held = os.pipe()
         bundles = [node["bundle"] for node in setup["nodes"].values() if node["bundle"] is not None]
-        environment = {key: value for key, value in os.environ.items() if not key.startswith("FEEDLINE_")}
-        environment |= _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         self._connection = Connection(ours.detach())
         with theirs, open(watched), contextlib.ExitStack() as undo:
             undo.callback(os.close, held)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "feedline_server.user_code.pool.main", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                env=environment,
-                pass_fds=[theirs.fileno(), watched, *bundles],
-                start_new_session=True,
-            )
+            self._process = launch([theirs.fileno(), watched, *bundles])
             undo.pop_all()
             self.pid = self._process.pid
             self.stop = weakref.finalize(self, _end_group, self._process, held, os.getpid())
@@ -145,7 +128,7 @@ def memory_of(pid: int) -> int:
     return 1024 * sum(map(int, re.findall(r"^Pss_(?:Anon|Shmem): *(\d+)", summary, re.MULTILINE)))
 
 
-def _end_group(process: subprocess.Popen[bytes], held: int, owner: int) -> None:
+def _end_group(process: Launched, held: int, owner: int) -> None:
     os.close(held)
     if os.getpid() == owner:  # and not a fork of it
         with contextlib.suppress(ProcessLookupError):
