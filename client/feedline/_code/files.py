@@ -11,7 +11,9 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 _INSTALLED = {"site-packages", "dist-packages"}
-_NOT_THE_USERS = {"feedline", "feedline_server", "__main__", *sys.stdlib_module_names}
+# The second is the script's name in a process that multiprocessing has spawned.
+SCRIPT_NAMES = ("__main__", "__mp_main__")
+_NOT_THE_USERS = {"feedline", "feedline_server", *SCRIPT_NAMES, *sys.stdlib_module_names}
 
 
 def file_digest(path: Path) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from feedline._code.files import SCRIPT_NAMES
 from feedline._code.pickling import Pickler
 
 
@@ -37,5 +38,5 @@ def _variables(module: ModuleType) -> Iterator[tuple[str, Any]]:
 def _is_definition(name: str, value: Any) -> bool:
     """A function or a class under its own name, which an import makes or finds again."""
     with contextlib.suppress(Exception):
-        return callable(value) and value.__name__ == name and value.__module__ != "__main__"
+        return callable(value) and value.__name__ == name and value.__module__ not in SCRIPT_NAMES
     return False

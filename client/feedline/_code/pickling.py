@@ -17,6 +17,8 @@ from typing import IO, Any
 import cloudpickle
 import numpy as np
 
+from feedline._code.files import SCRIPT_NAMES
+
 _PROTOCOL = 5
 _PLAIN = {type(None), bool, int, float, bytes, tuple, list, dict}
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
@@ -40,6 +42,8 @@ class Pickler(cloudpickle.Pickler):
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, _PROTOCOL)
+        if getattr(script := sys.modules.get("__main__"), "__name__", None) in SCRIPT_NAMES[1:]:
+            cloudpickle.register_pickle_by_value(script)
         self.modules: set[str] = set()
         self.classes: dict[tuple[str, str], type] = {}
         self._strings: dict[str, str] = {}
@@ -70,7 +74,7 @@ class Pickler(cloudpickle.Pickler):
         self._note_imports(obj)
         if type(obj) in _LOCKS:
             return _LOCKS[type(obj)], ()
-        if type(obj) is _CACHED_FUNCTION and (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__):
+        if type(obj) is _CACHED_FUNCTION and (obj.__module__ in SCRIPT_NAMES or "<locals>" in obj.__qualname__):
             return operator.call, (_Call(functools.lru_cache, *obj.cache_parameters().values()), obj.__wrapped__)
         if isinstance(obj, np.ndarray) and (mapped := _reopened(obj)):
             return mapped

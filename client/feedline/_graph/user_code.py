@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._code.files import file_digest, module_in
+from feedline._code.files import SCRIPT_NAMES, file_digest, module_in
 from feedline._core.schema import brief
 from feedline._graph.catalogue import spelled
 from feedline._graph.nodes import DataNode, add_node, at_the_callers_line
@@ -47,7 +47,7 @@ def check_path(argument: str, path: str) -> None:
 def is_importable(path: str) -> bool:
     """Whether another process could find the same code under this path."""
     # Importing a package's __main__ would run its command line.
-    return "<" not in path and "__main__" not in path.partition(":")[0].split(".")
+    return "<" not in path and set(SCRIPT_NAMES).isdisjoint(path.partition(":")[0].split("."))
 
 
 def require_importable(path: str) -> None:
