@@ -98,11 +98,11 @@ class _Encoder:
         if kind in (np.ndarray, np.memmap):
             return self._array(value)
         if kind is Stacked:
-            return self._tensor(value.tensors, [len(value.tensors), *value.tensors[0].shape])
+            return self._tensor(value.tensors, len(value.tensors))
         if self._torch and kind is self._torch.Size:
             return {"size": list(value)}
         if self._torch and isinstance(value, self._torch.Tensor):
-            plain = self._tensor([value.as_subclass(self._torch.Tensor)], list(value.shape))
+            plain = self._tensor([value])
             return plain if kind is self._torch.Tensor else {"subclass": [_class_of(value), plain, self._state(value)]}
         if self._pillow and isinstance(value, self._pillow.Image):
             return {"image": [value.mode, list(value.size), value.getpalette(), self._place([value.tobytes()])]}
@@ -124,14 +124,17 @@ class _Encoder:
         descr = np.lib.format.dtype_to_descr(array.dtype)
         return {"array": [descr, list(array.shape), *self._place([_bytes_of(array)] if array.nbytes else [])]}
 
-    def _tensor(self, tensors: Sequence[Any], shape: list[int]) -> Any:
+    def _tensor(self, tensors: Sequence[Any], *outer_extents: int) -> Any:
         torch, first = self._torch, tensors[0]
         if first.layout != torch.strided or first.is_quantized or first.is_nested:
             raise DataError("it holds a sparse, nested or quantized tensor. Give its parts as plain tensors.")
-        flat = (tensor.detach().cpu().resolve_conj().contiguous().view(-1) for tensor in tensors if tensor.numel())
+        plain = (tensor.as_subclass(torch.Tensor).detach().cpu() for tensor in tensors if tensor.numel())
+        flat = (tensor.resolve_conj().contiguous().view(-1) for tensor in plain)
         # A tensor of one element counts as contiguous whatever its stride.
         buffers = [tensor.as_strided(tensor.shape, [1]).view(torch.uint8).numpy() for tensor in flat]
-        return {"tensor": [str(first.dtype).removeprefix("torch."), shape, *self._place(buffers)]}
+        return {
+            "tensor": [str(first.dtype).removeprefix("torch."), [*outer_extents, *first.shape], *self._place(buffers)]
+        }
 
     def _object(self, value: Any) -> Any:
         is_container = isinstance(value, tuple | list | dict)

@@ -72,6 +72,8 @@ class Pickler(cloudpickle.Pickler):
             return _LOCKS[type(obj)], ()
         if type(obj) is _CACHED_FUNCTION and (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__):
             return operator.call, (_Call(functools.lru_cache, *obj.cache_parameters().values()), obj.__wrapped__)
+        if isinstance(obj, CodeType) and obj.co_filename:  # cloudpickle would drop the name, which errors give
+            return operator.methodcaller("replace", co_filename=obj.co_filename), (obj.replace(co_filename=""),)
         if isinstance(obj, np.ndarray) and (mapped := _reopened(obj)):
             return mapped
         reduced = super().reducer_override(obj)

@@ -131,7 +131,7 @@ def test_only_large_arrays_keep_the_message():
     assert [np.shares_memory(array, memory) for array in decode(memory, copy_up_to=8)] == [False, True]
 
 
-@pytest.mark.parametrize("value", [len, iter([]), torch.ones(2).to_sparse(), np.random.default_rng(0)], ids=repr)
+@pytest.mark.parametrize("value", [len, iter([]), torch.ones(2).to_sparse(), np.random.default_rng(0)])
 def test_what_is_not_data_is_refused(value):
     with pytest.raises(feedline.DataError, match=r"it holds a|it holds <"):
         encode([value])

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import os
 import random
 import signal
@@ -68,13 +69,13 @@ def test_draws_repeat_for_any_ranks_and_batch_size_and_equal_those_in_process(al
 
 def test_a_function_from_a_notebook_and_its_stage(allowing):
     cell = {"__name__": "__main__"}
-    exec("import time, random\ndef slow(x):\n    time.sleep(0.02)\n    return x + random.random()", cell)
+    exec("import time, random\ndef slow(x):\n    time.sleep(0.1)\n    return x + random.random()", cell)
     allowing.client.register("cell", pipeline_of(fn.python_function(fn.random.uniform(), function=cell["slow"])))
     with allowing.client.loader("cell") as loader:
         batches = iter(loader)
 
         def is_reported():
-            next(batches)
+            contents(itertools.islice(batches, 8))
             return [each["limit"] for each in allowing.client.loaders()] == ["python:slow"]
 
         eventually(is_reported)
