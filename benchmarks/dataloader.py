@@ -83,7 +83,8 @@ def dataset_of(kind: str, folder: Path) -> Any:
 
 
 def _family() -> list[psutil.Process]:
-    return [own := psutil.Process(), *own.children(recursive=True)]
+    own = psutil.Process()
+    return [own, *own.children(recursive=True)]
 
 
 def _cpu_seconds() -> float:

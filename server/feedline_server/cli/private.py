@@ -24,7 +24,7 @@ from typing import Any, NoReturn
 from feedline._core.error_codes import encode_error
 from feedline._core.settings import MAX_QUEUE_DEPTH
 from feedline.errors import FeedlineError
-from feedline_server.cli.logs import LogFormat, start_logging
+from feedline_server.cli.logs import start_logging
 from feedline_server.cli.supervisor import Supervisor
 from feedline_server.net.access import Access, hide_process
 from feedline_server.user_code.pool.launching import preload
@@ -124,7 +124,7 @@ def _work(request: dict[str, Any]) -> NoReturn:
 
 if __name__ == "__main__":
     hide_process()
-    start_logging(LogFormat.text, logging.ERROR)
+    start_logging("text", logging.ERROR)
     if _REQUEST in os.environ:
         _work(json.loads(os.environ.pop(_REQUEST)))
     _serve(json.loads(sys.stdin.readline()))
