@@ -149,7 +149,9 @@ class _Encoder:
     def _state(self, value: Any) -> list[Any]:
         """Its attributes, whether in slots or not."""
         try:
-            state = object.__getstate__(value) if not isinstance(value, tuple) else getattr(value, "__dict__", None)
+            state: Any = (
+                object.__getstate__(value) if not isinstance(value, tuple) else getattr(value, "__dict__", None)
+            )
         except TypeError:
             raise DataError(f"it holds a {type(value).__name__}, which is not data.") from None
         named: dict[str, Any] = {}

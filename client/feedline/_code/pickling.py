@@ -11,6 +11,7 @@ import random
 import re
 import sys
 import threading
+from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import IO, Any
 
@@ -55,7 +56,7 @@ class Pickler(cloudpickle.Pickler):
         if kind is str:  # or the bytes would depend on which equal strings are one object
             return self._strings.setdefault(obj, obj)
         if kind is set or kind is frozenset:
-            describe = _described_set
+            describe: Callable[[Any], list[Any] | None] = _described_set
         elif kind in self._generators:
             describe = _described_generator
         elif issubclass(kind, self._tensor):

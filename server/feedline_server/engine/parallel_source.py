@@ -28,8 +28,8 @@ class ParallelSourceReader(SourceReader):
         self._seed, self._stream = seed, stream
         self._bundle = Bundle(source, f"the source of {source.label}")
         node = {"kind": SourceCall.__name__, "label": source.label, "settings": {"path": path_of(source.data)}}
-        setup = {"nodes": {"": node | {"bundle": self._bundle.fileno()}}, "allowed": [], "files": {}, "folder": None}
-        self._pool = Pool(setup, processes)
+        nodes = {"": node | {"bundle": self._bundle.fileno()}}
+        self._pool = Pool({"nodes": nodes, "allowed": [], "files": {}, "folder": None}, processes)
         self._pool.start()
         self._ahead = collections.deque[concurrent.futures.Future[Reply]]()
 

@@ -35,7 +35,7 @@ class Request:
     epochs: list[int]
     indices: list[int]  # in the data set. Without one, positions
     inputs: list[list[np.ndarray]] = field(default_factory=list)
-    types: list[tuple[str | None, int | None]] = field(default_factory=list)  # each output's dtype and ndim, if known
+    types: Sequence[tuple[str | None, int | None]] = ()  # each output's dtype and ndim, if known
     one_by_one: bool = False  # no call is for several samples, so that a crash shows its sample
     is_trial: bool = False  # only errors count
 

@@ -94,7 +94,7 @@ class CollatingCall(Call):
             state["_worker_info"] = None
 
 
-def _stack_later(stack: Any, tensor_type: type, tensors: Any, **options: Any) -> Any:
+def _stack_later(stack: Any, tensor_type: Any, tensors: Any, **options: Any) -> Any:
     """Large samples are written straight into shared memory, which saves a copy of the batch."""
     first = tensors[0]
     are_alike = all(

@@ -86,8 +86,10 @@ class DatasetReader(Reader, PythonCall):
             if not any(digests) and sum(isinstance(e, FatalSampleError) for _, e in faults) == MOST_FATAL_TRIALS:
                 break
         if not any(digests):
-            index, error = faults[0]
-            raise DataError(f"sample {index} ({self.sample_name(index)}): {error} (So did all that were tried.)")
+            index, first = faults[0]
+            raise DataError(
+                f"sample {index} ({self.sample_name(index)}): {first} (All others that were tried fail too.)"
+            )
         return hash_json(digests)
 
     def _indices(self, batch: Batch) -> np.ndarray:

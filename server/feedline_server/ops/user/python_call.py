@@ -124,10 +124,10 @@ class PythonCall(UserCode, HostOperator):
         starts = [len(request) * run // runs for run in range(runs + 1)]
         parts = map(slice, starts, starts[1:])
         calls = [self.pool.submit(name, request.part(rows), self.timeout) for rows in parts]
-        rows, seconds = [], 0.0
+        rows, seconds = list[Row](), 0.0
         try:
-            for call in calls:
-                reply = call.result()
+            for run in range(runs):
+                reply = calls[run].result()
                 rows, seconds = rows + reply.rows, seconds + reply.seconds
         except SampleError as error:
             error.row += len(rows)
@@ -135,7 +135,6 @@ class PythonCall(UserCode, HostOperator):
         finally:
             concurrent.futures.wait([call for call in calls if not call.cancel()])
             calls.clear()  # an error and its future would hold each other, and the batch
-            del call
         batch.python_times.append(PythonTime(self.title, time.perf_counter() - began, seconds, runs, self.pool.size))
         return rows
 
