@@ -21,7 +21,7 @@ from feedline.errors import ArgumentError, StateError
 from feedline.plugin._dataloader.agreement import Agreement, store_of
 from feedline.plugin._dataloader.arguments import Ranks, Seed, batching, checked_callable
 from feedline.plugin._dataloader.epochs import Epochs, Pass, Sampler
-from feedline.plugin._dataloader.order import Order, order_of, require_map_style
+from feedline.plugin._dataloader.order import epoch_samples, order_of, require_map_style
 from feedline.plugin._dataloader.placement import placed
 from feedline.plugin._dataloader.plans import Work, is_bundling
 from feedline.plugin._dataloader.registration import Registrar
@@ -148,7 +148,7 @@ class DataLoader(Generic[T_co]):
         """It has `set_epoch`, and a length."""
         if self._distributed is not None:
             return self._distributed
-        return Sampler(self._epochs, self._given, lambda: -(-self._order().samples // self.world_size))
+        return Sampler(self._epochs, self._given, lambda: -(-self._samples() // self.world_size))
 
     @property
     def rank(self) -> int:
@@ -169,7 +169,7 @@ class DataLoader(Generic[T_co]):
 
     def __len__(self) -> int:
         """The steps in a whole epoch, which are the same on all ranks."""
-        return self._schedule(self._order()).steps() or 0
+        return self._schedule(self._samples()).steps() or 0
 
     def __iter__(self) -> Iterator[Any]:
         session, work = self._session(), self._work()
@@ -234,18 +234,18 @@ class DataLoader(Generic[T_co]):
             raise StateError("a DataLoader that was given a Client cannot be pickled. Pass the service's URL instead.")
         return object.__new__, (type(self),), vars(self) | {"_sessions": []}
 
-    def _order(self) -> Order:
-        return order_of(self._dataset, self._given, self._shuffle)
+    def _samples(self) -> int:
+        return epoch_samples(self._dataset, self._given)
 
-    def _schedule(self, order: Order) -> Schedule:
+    def _schedule(self, samples: int) -> Schedule:
         last_batch = "drop" if self._drop_last else "partial"
-        return Schedule(order.samples, Sharding(), self._batch_size or 1, *self._ranks.now(), last_batch)
+        return Schedule(samples, Sharding(), self._batch_size or 1, *self._ranks.now(), last_batch)
 
     def _work(self) -> Work:
         factor = self.prefetch_factor
         return Work(
             self._dataset,
-            self._order(),
+            order_of(self._dataset, self._given, self._shuffle),
             self._batch_size,
             checked_callable("collate_fn", self.collate_fn),
             checked_callable("worker_init_fn", self.worker_init_fn),
@@ -301,7 +301,7 @@ class _Loop(Iterator[Any]):
         if self._reading:  # its first batch has failed
             self._reading.close()
         work, epochs = registration.work, loader._epochs
-        self._pass = loop = epochs.begin(schedule := loader._schedule(work.order), self._begun_before)
+        self._pass = loop = epochs.begin(schedule := loader._schedule(work.order.samples), self._begun_before)
         self._resumes, self._reading = epochs.resumes, None
         if not loop.steps_left:
             loop.is_over = True

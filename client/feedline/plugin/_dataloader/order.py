@@ -55,9 +55,7 @@ def order_of(dataset: Any, sampler: Any, shuffle: bool) -> Order:
     if kind is data.RandomSampler:
         return _random(sampler, length)
     if kind is data.DistributedSampler:
-        count = len(sampler.dataset)
-        left_out = count % sampler.num_replicas if sampler.drop_last else 0
-        return Order(count - left_out, bool(sampler.shuffle), _first(count, length))
+        return Order(epoch_samples(dataset, sampler), bool(sampler.shuffle), _first(len(sampler.dataset), length))
     if kind is data.SubsetRandomSampler:
         return Order(len(sampler), True, _checked(sampler.indices, length))
     if kind is data.WeightedRandomSampler:
@@ -72,6 +70,14 @@ def order_of(dataset: Any, sampler: Any, shuffle: bool) -> Order:
         f"the sampler is a {kind.__name__}, whose order cannot be computed from a seed and an epoch. Of PyTorch's own, "
         f"only the classes themselves are known, and not their subclasses. {_WAY_OUT}"
     )
+
+
+def epoch_samples(dataset: Any, sampler: Any) -> int:
+    """Its Order's `samples`. It is quick, since training code asks for a loader's length at every step."""
+    if type(sampler) is not data.DistributedSampler:
+        return len(dataset if sampler is None else sampler)
+    count = len(sampler.dataset)
+    return count - count % sampler.num_replicas if sampler.drop_last else count
 
 
 def parts_of(batch_sampler: Any) -> tuple[Any, int, bool]:

@@ -36,5 +36,7 @@ class Model(lightning.LightningModule):
 start_group = torch.distributed.init_process_group
 torch.distributed.init_process_group = functools.partial(start_group, init_method=f"file://{folder}/group")
 loader = DataLoader(Draws(), 4, shuffle=True, num_workers=2, seed=5)
+next(iter(loader))
+loader.close()
 quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 lightning.Trainer(devices=2, strategy=DDPStrategy(start_method="fork"), max_epochs=2, **quiet).fit(Model(), loader)

@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import os
 import random
+import time
 
 import numpy as np
 import torch
@@ -45,6 +47,17 @@ class Words(torch.utils.data.Dataset):
         if index == 7:
             raise KeyError("no such word")
         return [index] + [self.token] * (index % 4)
+
+
+class Hanging(Draws):
+    def __getitem__(self, index):
+        time.sleep(600 * (index == 2))
+        return index
+
+
+class Unloadable(Draws):
+    def __setstate__(self, _):
+        os._exit(3)
 
 
 def set_token(_):

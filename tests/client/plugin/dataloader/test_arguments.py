@@ -8,7 +8,7 @@ import torch
 from torch.utils import data
 
 import feedline
-from feedline.plugin._dataloader.order import Order, order_of
+from feedline.plugin._dataloader.order import Order, epoch_samples, order_of
 from feedline.plugin.pytorch import DataLoader
 from tests.client.plugin.dataloader.samples import Draws
 from tests.harness.ports import free_port
@@ -46,7 +46,7 @@ def test_pytorchs_arguments_come_first_with_its_defaults():
     ],
 )
 def test_samplers(sampler, order):
-    assert order_of(TEN, sampler, False) == order
+    assert order_of(TEN, sampler, False) == order and epoch_samples(TEN, sampler) == order.samples
 
 
 @pytest.mark.parametrize(

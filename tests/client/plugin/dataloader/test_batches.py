@@ -10,10 +10,9 @@ from torch.utils import data
 import feedline
 from feedline.plugin._dataloader.placement import placed
 from feedline.plugin._dataloader.plans import python_plan
-from feedline.plugin._dataloader.private_service import private_service
 from feedline.plugin.pytorch import DataLoader
 from tests.client.plugin.dataloader.comparing import rows, spelled
-from tests.client.plugin.dataloader.samples import Box, Draws, Mixed, Padded, Words, pad, set_token
+from tests.client.plugin.dataloader.samples import Box, Draws, Hanging, Mixed, Padded, Unloadable, Words, pad, set_token
 
 CELL = """
 import collections, numpy as np
@@ -61,6 +60,16 @@ def test_a_list_of_indices_a_collate_fn_and_a_bad_sample():
             assert [sample.index for sample in skipping.bad_samples] == [7]
 
 
+def test_the_timeout_names_a_sample_that_hangs():
+    with pytest.raises(feedline.DataError, match=r"Hanging\[2\].*more than 1 s"):
+        list(DataLoader(Hanging(), 23, timeout=1))
+
+
+def test_a_data_set_that_dies_as_it_is_loaded_says_how():
+    with pytest.raises(feedline.DataError, match=r"loading its code.*status 3"):
+        DataLoader(Unloadable())
+
+
 def test_each_epoch_has_every_sample_once_with_new_draws(epochs):
     assert all(sorted(row[0] for row in epoch) == list(range(23)) for epoch in epochs)
     assert len({tuple(row[0] for row in epoch) for epoch in epochs}) == 4
@@ -90,8 +99,6 @@ def test_weighted_draws():
         drawn = [row[0] for row in rows(loader)]
         assert loader.indices.tolist() == drawn[300:] and loader.sampler.num_samples == 400
     assert len(drawn) == 400 and drawn.count(0) == 0 and 290 <= drawn.count(1) <= 310
-    # Registering it has deleted the versions of the loaders that earlier tests dropped.
-    assert "Mixed-14" not in [pipeline["name"] for pipeline in private_service().started().client.pipelines()]
 
 
 def test_pytorchs_seed_or_a_generator_repeats_a_run(shuffled):

@@ -16,7 +16,9 @@ import feedline
 from feedline._service.endpoint import Endpoint
 from feedline._transport.selection import open_plain
 from feedline.plugin._dataloader.private_service import private_service
+from feedline.plugin.pytorch import DataLoader
 from feedline.v1 import worker_pb2 as wire
+from tests.client.plugin.dataloader.samples import Draws
 from tests.client.plugin.launching import trainer_environment
 from tests.harness.service import eventually
 
@@ -63,6 +65,15 @@ def test_it_outlasts_ctrl_c_a_fork_and_its_worker_and_ends_with_a_killed_trainer
         assert not folder.exists() and not has_ended(psutil.Process(facts["fork"]))
     said = set(errors.read_text().splitlines())
     assert {line for line in said if not line.startswith("the last worker is lost")} == {"the last sample"}
+
+
+def test_it_keeps_only_the_versions_that_are_in_use():
+    loader = DataLoader(dataset := Draws(5), 5)
+    for length in (5, 6, 7):
+        dataset.length = length
+        list(loader)
+    names = {pipeline["name"] for pipeline in private_service().started().client.pipelines()}
+    assert "Draws-7" in names and "Draws-5" not in names
 
 
 def test_it_answers_no_one_without_its_token():
