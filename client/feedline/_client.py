@@ -37,19 +37,8 @@ _registered_here: dict[str, dict[str, Wanted]] = {}  # by URL and name
 class Client:
     """Registers pipelines and opens loaders and runners. Get one from `connect`."""
 
-    def __init__(
-        self,
-        url: str | None = None,
-        *,
-        timeout: float = 60.0,
-        token: str | None = None,
-        ca_cert: PathLike | None = None,
-        client_cert: PathLike | None = None,
-        client_key: PathLike | None = None,
-    ) -> None:
-        url = os.environ.get("FEEDLINE_CONTROL", DEFAULT_URL) if url is None else url
-        credentials = Credentials.resolve(token, ca_cert, client_cert, client_key)
-        self._control = ControlPlane(url, _check_timeout(timeout), credentials)
+    def __init__(self, control: ControlPlane) -> None:
+        self._control = control
         self._own: dict[str, Wanted] = {}  # the version that it last registered under each name
 
     @property
@@ -144,26 +133,8 @@ class Client:
                 batches over "grpc".
             timeout: The seconds to wait for the service or for one batch. The default is the client's.
         """
-        trainer = self._rank(
-            name,
-            version,
-            rank=rank,
-            world_size=world_size,
-            batch_size=batch_size,
-            seed=seed,
-            last_batch=last_batch,
-            on_error=on_error,
-            max_bad_share=max_bad_share,
-            ragged=ragged,
-            transport=transport,
-            framework=framework,
-            device=device,
-            zero_copy=zero_copy,
-            workers=workers,
-            helper=helper,
-            timeout=timeout,
-        )
-        return Loader(trainer)
+        arguments = {key: value for key, value in locals().items() if key != "self"}
+        return Loader(self._rank(**arguments))
 
     def runner(
         self,
@@ -302,7 +273,7 @@ class Client:
 
 def client_for(url: str) -> Client:
     """For a plugin that is given a URL. Its own versions are those that any client of this process has registered."""
-    client = Client(url)
+    client = connect(url)
     client._own = _registered_here.setdefault(client.url, {})
     return client
 
@@ -327,7 +298,9 @@ def connect(
         client_cert: A PEM file with the certificate to show for mutual TLS. The default is `FEEDLINE_CLIENT_CERT`.
         client_key: Its key, if that is in another file. The default is `FEEDLINE_CLIENT_KEY`.
     """
-    return Client(url, timeout=timeout, token=token, ca_cert=ca_cert, client_cert=client_cert, client_key=client_key)
+    url = os.environ.get("FEEDLINE_CONTROL", DEFAULT_URL) if url is None else url
+    credentials = Credentials.resolve(token, ca_cert, client_cert, client_key)
+    return Client(ControlPlane(url, _check_timeout(timeout), credentials))
 
 
 class _ProgressLine:
