@@ -25,11 +25,8 @@ export async function get(path, parameters, signal) {
   }
   const body = parsed(text);
   if (answer.ok && body) return body;
-  if (typeof body?.detail === "string") throw new CallError(answer.status, body.detail);
-  throw new CallError(
-    answer.status,
-    `The control plane does not answer: something else did, with HTTP ${answer.status}.`,
-  );
+  const foreign = `The control plane does not answer: something else did, with HTTP ${answer.status}.`;
+  throw new CallError(answer.status, typeof body?.detail === "string" ? body.detail : foreign);
 }
 
 function parsed(text) {

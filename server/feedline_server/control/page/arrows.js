@@ -7,10 +7,9 @@ export function moveWithArrows(group, items) {
   const inOrder = items.toSorted((a, b) => a.y - b.y || a.x - b.x);
   const placeOf = (element) => inOrder.findIndex((item) => item.element === element);
   let stop = inOrder[0]?.element;
-  for (const { element } of inOrder) element.setAttribute("tabindex", element === stop ? 0 : -1);
-
-  // On each item, because a listener for focus on an SVG element makes that a stop of its own in Chromium.
   for (const { element } of inOrder) {
+    element.setAttribute("tabindex", element === stop ? 0 : -1);
+    // On each item, because a listener for focus on an SVG element makes that a stop of its own in Chromium.
     element.addEventListener("focus", () => {
       stop.setAttribute("tabindex", -1);
       (stop = element).setAttribute("tabindex", 0);

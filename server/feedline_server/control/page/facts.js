@@ -33,9 +33,7 @@ function classes(names) {
   return html("details", {}, html("summary", {}, whole(names.length)), html("ol", { start: 0 }, items), more);
 }
 
-function tensor(value) {
-  return html("span", { class: "tensor" }, code(value.name), " ", quiet(typeOf(value)));
-}
+const tensor = (value) => html("span", { class: "tensor" }, code(value.name), " ", quiet(typeOf(value)));
 
 /** As in "float16 [3, 224, 224] CHW", with ? for an extent that differs. What is not known is left out. */
 export function typeOf({ dtype, shape, ndim, layout }) {

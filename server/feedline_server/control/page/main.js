@@ -3,8 +3,7 @@
 import { CallError, get } from "./api.js";
 import { byId, update } from "./dom.js";
 import { showLoaders } from "./sections/loaders.js";
-import { showPipeline } from "./sections/pipeline.js";
-import { showPipelines } from "./sections/pipelines.js";
+import { showPipeline, showPipelines } from "./sections/pipeline.js";
 import { showWorkers } from "./sections/workers.js";
 import { linkTo, selection } from "./selection.js";
 import { askForToken } from "./token.js";

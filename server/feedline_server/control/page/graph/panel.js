@@ -1,9 +1,8 @@
-// The graph's panel: the level of detail, zooming, finding a node and choosing one.
+// The graph's panel: the level of detail, zooming, widening, finding a node and choosing one.
 
 import { moveWithArrows } from "../arrows.js";
 import { byId, html, update } from "../dom.js";
 import { whole } from "../format.js";
-import { onWidening } from "../panels.js";
 import { quiet } from "../widgets.js";
 import { draw } from "./drawing.js";
 import { viewsOf } from "./model.js";
@@ -16,6 +15,7 @@ const [LEAST_SCALE, MOST_SCALE, ZOOM_STEP] = [0.1, 2, 1.3];
 const HINT = "Choose a node for its arguments. A dashed edge is an argument that differs for each sample.";
 
 const [canvas, about, detail, find] = ["canvas", "node", "detail", "find"].map(byId);
+const wideners = document.querySelectorAll(".widen");
 let views = [];
 let drawing = null;
 let chosen = null;
@@ -98,20 +98,27 @@ function goToMatch(after) {
   else if (find.value.trim()) update(about, html("p", {}, quiet("No node has that in its operator, name or line.")));
 }
 
+/** Gives the samples and the graph each the whole width, or puts them side by side again. */
+function toggleWide({ currentTarget }) {
+  const isWide = byId("panels").classList.toggle("wide");
+  for (const button of wideners) button.ariaPressed = String(isWide);
+  if (drawing) {
+    fit();
+    reveal(chosen ?? drawing.boxes[0]);
+  }
+  currentTarget.closest("section").scrollIntoView({ block: "nearest" });
+}
+
 function listen(target, type, react) {
   target.addEventListener(type, (event) => drawing && react(event));
 }
 
+for (const button of wideners) button.addEventListener("click", toggleWide);
 listen(detail, "change", () => showView(detail.selectedIndex));
 listen(find, "input", () => goToMatch(null));
 listen(find, "keydown", ({ key }) => key === "Enter" && goToMatch(chosen));
 listen(byId("zoom-in"), "click", () => zoomTo(scale * ZOOM_STEP));
 listen(byId("zoom-out"), "click", () => zoomTo(scale / ZOOM_STEP));
-onWidening(() => {
-  if (!drawing) return;
-  fit();
-  reveal(chosen ?? drawing.boxes[0]);
-});
 listen(about, "click", ({ target }) => {
   if ("unfold" in target.dataset) showView(detail.selectedIndex - 1);
   else if ("box" in target.dataset) choose(drawing.boxes[target.dataset.box]);

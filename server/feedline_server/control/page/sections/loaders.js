@@ -90,6 +90,6 @@ const toneOf = (limit) => (limit === "trainer" ? "good" : limit ? "warn" : "bad"
 function verdict({ limit, advice, wait_share }) {
   const words = limit ? `Limited by ${LIMITS[limit] ?? limit}` : "Stalled";
   const waits = html("span", { class: "waits" }, `waits ${percent(wait_share)} of the time`);
-  const finding = html("div", {}, badge(toneOf(limit), words), waits);
+  const finding = html("div", { class: "controls" }, badge(toneOf(limit), words), waits);
   return html("div", { class: "verdict" }, finding, html("p", { class: "quiet" }, advice ?? STALL_ADVICE));
 }

@@ -1,17 +1,39 @@
-// The chosen version of a pipeline. Its graph and samples are fetched when it is chosen, and not on each refresh.
+// The list of pipelines, and the chosen version. Its graph and samples are fetched once, and not on each refresh.
 
 import { CallError, get, pipelinePath } from "../api.js";
 import { byId, html, update } from "../dom.js";
 import { facts } from "../facts.js";
-import { moment } from "../format.js";
+import { counted, moment } from "../format.js";
 import { clearGraph, showGraph } from "../graph/panel.js";
 import { linkTo, selection } from "../selection.js";
-import { code, empty, note, statusBadge } from "../widgets.js";
+import { code, empty, note, quiet, statusBadge } from "../widgets.js";
 import { showSamples } from "./samples.js";
 
 // `key` changes with the version and its status. `description` comes later, and `fetching` ends the wait for it.
 let shown = {};
 let roles = null; // of the operators, by name
+
+export function showPipelines(pipelines) {
+  byId("pipelines").hidden = !pipelines.length;
+  update(byId("pipelines"), pipelines.map(entry));
+}
+
+function entry(pipeline) {
+  const { name, status, warnings } = pipeline;
+  return html(
+    "a",
+    { href: linkTo(name), "data-key": name, "aria-current": name === selection().name && "true" },
+    html("strong", {}, name),
+    status === "ready"
+      ? quiet(extent(pipeline), warnings.length > 0 && `, ${counted(warnings.length, "warning")}`)
+      : statusBadge(status),
+  );
+}
+
+function extent({ samples, inputs }) {
+  if (inputs.length) return "takes your samples";
+  return samples === null ? "an endless stream" : counted(samples, "sample");
+}
 
 export async function showPipeline(pipelines, signal) {
   const { name, version } = selection();
