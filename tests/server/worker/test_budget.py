@@ -10,7 +10,7 @@ from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
 from feedline_server.engine.device import Gpu
-from feedline_server.engine.memory.cgroup import memory_limits
+from feedline_server.engine.memory.batch_limit import memory_limits
 from feedline_server.worker.memory import budget as budgets
 from feedline_server.worker.memory.budget import Account, Budget
 from feedline_server.worker.memory.cost import BatchSizes

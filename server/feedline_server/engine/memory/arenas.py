@@ -10,6 +10,7 @@ import mmap
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -47,15 +48,10 @@ def host_block(nbytes: int) -> Block:
     return Block(np.frombuffer(memory, np.uint8).ctypes.data, nbytes, memory)
 
 
-class _View:
-    def __init__(self, owner: object, address: int, nbytes: int) -> None:
-        self._owner = owner
-        self.__array_interface__ = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 3}
-
-
 def host_array(owner: object, address: int, nbytes: int) -> np.ndarray:
     """Bytes that keep `owner` alive for as long as any view of them lives."""
-    return np.asarray(_View(owner, address, nbytes))
+    interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 class Arenas:

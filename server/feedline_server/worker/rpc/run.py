@@ -45,7 +45,7 @@ def serve_run(requests: Requests, state: WorkerState, caller: str, chunk_bytes: 
                 raise ArgumentError(f"pipeline '{call.pipeline}' takes no inputs. Read it with Feed, as a loader does.")
             run = _Run(call, programs, state, state.queue_of(caller))
             with state.call_buffers.using() as buffers:
-                run.reserve(buffers)
+                buffers.reserve(BatchSizes(inputs=run.inputs.nbytes, tables=run.inputs.table_bytes))
                 yield _ACCEPTED
                 try:
                     batch, outputs = run.answer(IncomingChunks(requests), buffers)
@@ -60,19 +60,16 @@ def serve_run(requests: Requests, state: WorkerState, caller: str, chunk_bytes: 
 
 class _Run:
     def __init__(self, call: wire.Call, programs: ProgramsWithInputs, state: WorkerState, queue: FairQueue) -> None:
-        self._inputs = RunInputs(programs.graph, call.inputs)
-        self._rows = _rows_of(call, self._inputs.rows, programs.graph)
+        self.inputs = RunInputs(programs.graph, call.inputs)
+        self._rows = _rows_of(call, self.inputs.rows, programs.graph)
         self._suspicion = call.suspicion
         self._programs = programs
         self._state = state
         self._queue = queue
 
-    def reserve(self, buffers: CallBuffers) -> None:
-        buffers.reserve(BatchSizes(inputs=self._inputs.nbytes, tables=self._inputs.table_bytes))
-
     def answer(self, chunks: IncomingChunks, buffers: CallBuffers) -> tuple[wire.Batch, list[np.ndarray]]:
         """The batch, and each output's bytes. Its working memory is free again on return."""
-        fed = self._inputs.receive(chunks, buffers.inputs.room_for(self._inputs.nbytes))
+        fed = self.inputs.receive(chunks, buffers.inputs.room_for(self.inputs.nbytes))
         task = replace(task_for([self._rows]), fed=fed)
         program = self._programs.program_for(task, self._state.engine)
         batch = self._prepare(program, task, buffers)
@@ -88,7 +85,7 @@ class _Run:
         return answer, [destination[offset:][: output.nbytes] for _, output, offset in batch.places]
 
     def _prepare(self, program: Program, task: Task, buffers: CallBuffers) -> Prepared:
-        engine, inputs, workspace = self._state.engine, self._inputs, buffers.workspace._replace(queue=self._queue)
+        engine, inputs, workspace = self._state.engine, self.inputs, buffers.workspace._replace(queue=self._queue)
         buffers.reserve(BatchSizes(tables=inputs.table_bytes + inputs.rows * row_bytes(program)))
         self._state.check_batch(program, task, self._suspicion)
         batch = engine.prepare(program, task, workspace, lambda claimed: buffers.reserve(BatchSizes(host=claimed)))
