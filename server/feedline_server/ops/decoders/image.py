@@ -6,16 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from feedline_server.graph.context import Batch, refuse_rows
-from feedline_server.graph.declaration import (
-    Arg,
-    Ignored,
-    Input,
-    KernelOperator,
-    Needs,
-    Output,
-    Plan,
-    operator,
-)
+from feedline_server.graph.declaration import Arg, Ignored, Input, KernelOperator, Needs, Output, Plan, operator
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.ops.common.axes import shown, with_rank

@@ -15,10 +15,11 @@ import feedline
 from feedline import fn
 from feedline_server.graph.context import SampleError
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.decoders import codecs, library, on_cpu
+from feedline_server.ops.decoders import codecs, on_cpu
 from feedline_server.ops.decoders.headers import read_headers
 from feedline_server.ops.decoders.jpeg.cpu.window import decode_jpegs
 from feedline_server.ops.decoders.jpeg.verdicts import DAMAGED
+from feedline_server.ops.decoders.on_cpu import decode_window
 from feedline_server.ops.decoders.pictures import Pictures
 from feedline_server.recipe import PHOTOS
 from tests.server.ops.decoders.image_files import ONE, SAMPLINGS, chunk, encode, pillow
@@ -47,7 +48,7 @@ def left_to_library(monkeypatch):
 
     def noted(pictures, files, row, target):
         rows.append(row)
-        library.decode_window(pictures, files, row, target)
+        decode_window(pictures, files, row, target)
 
     monkeypatch.setattr(on_cpu, "decode_window", noted)
     return rows
@@ -154,7 +155,7 @@ def library_agrees_on_a_picture(pictures, files, out):
         # The library may let this pass. jpeg/fuzz.py holds these verdicts against the kernels'.
         assert "corrupt or ends early" in outcome(lambda: on_cpu.decode_on_cpu(pictures, files, out))
         return False
-    want = outcome(lambda: [library.decode_window(pictures, files, row, out[row]) for row in range(len(files))])
+    want = outcome(lambda: [decode_window(pictures, files, row, out[row]) for row in range(len(files))])
     assert outcome(lambda: on_cpu.decode_on_cpu(pictures, files, out)) == want
     return isinstance(want, bytes)
 
