@@ -6,13 +6,12 @@ from feedline.errors import DataError
 from feedline_server.graph.context import SampleError
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.decoders import codecs
-from feedline_server.ops.decoders.colours import PIXELS_AT_ONCE, recolour
+from feedline_server.ops.decoders.colours import PIXELS_AT_ONCE, recolour, require_held, require_scalable
 from feedline_server.ops.decoders.formats.source import OWN_CHANNELS
 from feedline_server.ops.decoders.jpeg.cpu.window import decode_jpegs
 from feedline_server.ops.decoders.jpeg.verdicts import COMPLETE, refuse_damaged
 from feedline_server.ops.decoders.pictures import PLAIN_PNG, Pictures
 from feedline_server.ops.decoders.png import decode_pngs
-from feedline_server.ops.decoders.ranges import require_held, require_scalable
 
 
 def decode_on_cpu(pictures: Pictures, files: Ragged, out: Ragged) -> None:

@@ -4,18 +4,28 @@ libsndfile takes a file that is cut short, or whose header is wrong, for a short
 be given is decided here. This code reads bytes from anyone, and always checks its indices.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import int64
 
-from feedline_server.graph.context import refuse_rows
+from feedline_server.graph.context import SampleError, refuse_rows
 from feedline_server.graph.ragged import Ragged
 from feedline_server.native.fields import big, checked, checked_entry, little
-from feedline_server.ops.audio.decoding.coded import CUT_SHORT, NO_SOUND, examine
-from feedline_server.ops.audio.decoding.containers import UNKNOWN_SIZE
+from feedline_server.ops.audio.decoding import library, mpeg
+from feedline_server.ops.audio.decoding.containers import UNKNOWN_SIZE, container_of, foreign_format
 from feedline_server.ops.audio.decoding.mpeg import ID3, after_id3
 
+_CUT_SHORT = "the file is cut short: it ends before its headers say that it does."
+_NO_SOUND = "the file holds no sound: its length is 0."
+
+_MPEG_FAULTS = {
+    mpeg.CUT: _CUT_SHORT,
+    mpeg.BROKEN: "the MP3 file is damaged: there are other bytes between its frames.",
+    mpeg.MIXED: "the MP3 file changes its rate, layer or channels. Put each part in a file of its own.",
+}
+# The library would round these to integers without scaling them, or let them wrap.
+_FLOAT_CODINGS = ("FLOAT", "DOUBLE", "VORBIS", "OPUS", "MPEG")
 # A header's columns. For a plain WAV file, WIDTH is the size of its values in bytes and OFFSET is where they start.
 # For the other kinds, the last three are a `library.Part`.
 KIND, FRAMES, CHANNELS, RATE, WIDTH, OFFSET, END, PADDED = range(8)
@@ -25,7 +35,7 @@ INTEGER_WAV, FLOAT_WAV, CODED_INTEGERS, CODED_FLOATS, _UNEXAMINED = range(5)
 _EMPTY, _CUT, _BAD_WAV, _LONG_WAV, _BAD_FLAC, _UNSIZED_FLAC, _BAD_OGG, _CHAINED = range(-8, 0)
 _FAULTS = {
     _EMPTY: "the file is empty.",
-    _CUT: CUT_SHORT,
+    _CUT: _CUT_SHORT,
     _BAD_WAV: "the WAV header is damaged: its format is missing, or contradicts itself.",
     _LONG_WAV: "the WAV header is damaged: the sound goes on beyond the length that it states.",
     _BAD_FLAC: "the FLAC file is cut short or damaged: its frames do not have the length and format in its header.",
@@ -46,6 +56,59 @@ _MOST_FRAMES_A_PACKET = 5760
 _ANY_LENGTH = 1 << 48
 
 
+class CodedSound(NamedTuple):
+    part: library.Part
+    frames: int
+    channels: int
+    rate: int
+    has_floats: bool
+
+
+def _examine(file: np.ndarray, row: int, first: int) -> CodedSound:
+    """What libsndfile gets of a file that is not plain WAV, and the sound's extents.
+
+    `first` is where the file's tags end. Raises SampleError for a bad file, or one of another format.
+    """
+    contents = file[first:].data
+    if foreign := foreign_format(contents):
+        raise library.cannot_decode(row, foreign)
+    container = container_of(contents)
+    if container is None:
+        return _as_mpeg(file, row, first, len(file)) or _as_other(file, row, first)
+    if max(container.start, container.end) > len(contents):
+        raise SampleError(row, _CUT_SHORT)
+    if container.is_misread:
+        raise library.cannot_decode(row, container.name)
+    end = first + container.end if container.end else len(file)
+    if container.is_mpeg and (coded := _as_mpeg(file, row, first + container.start, end)):
+        return coded
+    return _opened(file, row, library.Part(first, end if container.is_last else len(file)), container.name)
+
+
+def _as_mpeg(file: np.ndarray, row: int, start: int, end: int) -> CodedSound | None:
+    verdict, first, last, padded, frames = mpeg.survey(file[start:end])
+    if verdict == mpeg.ABSENT:
+        return None
+    if verdict != mpeg.WHOLE or frames == 0:
+        raise SampleError(row, _MPEG_FAULTS.get(verdict, _NO_SOUND))
+    coded = _opened(file, row, library.Part(start + first, start + last, padded), "MP3")
+    return coded if frames == mpeg.STATED else coded._replace(frames=frames)
+
+
+def _as_other(file: np.ndarray, row: int, first: int) -> CodedSound:
+    """A format that states no length, such as IRCAM, or one that the library does not know either."""
+    name = f"unknown (it starts with {file[first : first + 8].tobytes()!r})"
+    if file[first] == 0xFF:  # the library would take it for MPEG
+        raise library.cannot_decode(row, name)
+    return _opened(file, row, library.Part(first, len(file)), name)
+
+
+def _opened(file: np.ndarray, row: int, part: library.Part, name: str) -> CodedSound:
+    with library.opened(file, row, part, name) as sound:
+        has_floats = sound.subtype.startswith(_FLOAT_CODINGS)
+        return CodedSound(part, sound.frames, sound.channels, sound.samplerate, has_floats)
+
+
 def _crc_table(polynomial: int, bits: int) -> np.ndarray:
     table = np.arange(256) << bits - 8
     for _ in range(8):
@@ -63,11 +126,11 @@ def read_headers(files: Ragged) -> np.ndarray:
     refuse_rows(headers[:, KIND] < 0, lambda row: _FAULTS[headers[row, KIND]])
     most = headers[:, FRAMES].copy()
     for row in np.flatnonzero(headers[:, KIND] == _UNEXAMINED).tolist():
-        coded = examine(files[row], row, int(headers[row, OFFSET]))
+        coded = _examine(files[row], row, int(headers[row, OFFSET]))
         kind = CODED_FLOATS if coded.has_floats else CODED_INTEGERS
         headers[row] = kind, coded.frames, coded.channels, coded.rate, 0, *coded.part
     frames = headers[:, FRAMES]
-    refuse_rows(frames <= 0, lambda row: NO_SOUND)
+    refuse_rows(frames <= 0, lambda row: _NO_SOUND)
     refuse_rows(frames > most, lambda row: f"the file is damaged: it is too small for its {frames[row]:,} frames.")
     return headers
 

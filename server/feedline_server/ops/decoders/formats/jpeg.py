@@ -1,9 +1,12 @@
 """JPEG by libjpeg-turbo. simplejpeg reports its warnings, Pillow takes more kinds of file, and imagecodecs 12 bits.
 
 libjpeg makes up whatever a file lacks. So a file gets its missing end marker only if its coded data proves whole.
+Section numbers are those of ITU-T T.81.
 """
 
+import re
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import imagecodecs
 import numpy as np
@@ -11,7 +14,6 @@ import simplejpeg
 from PIL import Image
 
 from feedline.errors import DataError
-from feedline_server.ops.decoders.formats.jpeg_markers import outline
 from feedline_server.ops.decoders.formats.pillow import PillowSource
 from feedline_server.ops.decoders.formats.source import OWN_CHANNELS, Source, damaged, unsupported, white_of
 
@@ -22,6 +24,12 @@ _FILLERS = [
     b"".join(noise * 8 + bytes([0xFF, 0xD0 + number % 8]) for number in range(9))
     for noise in (b"\xb6\x5d\xe3", b"\x6b\x95\x2e", b"\xfa\xc7\x59")
 ]
+# Not a stuffed zero, a restart marker or a fill byte, so a search also steps over coded data.
+_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
+_SOI, _EOI, _SOS = 0xD8, 0xD9, 0xDA
+_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_PROGRESSIVE = (0xC2, 0xCA)
+_COEFFICIENTS = range(64)
 
 
 def open_jpeg(encoded: bytes, output_type: str) -> Source:
@@ -114,3 +122,39 @@ class _DeepJpeg(Source):
         # imagecodecs hides libjpeg's warnings, so even a file with an end marker must prove whole.
         pixels = _read_whole_data(self.encoded, lambda data: _unless_it_reads_on(data, imagecodecs.jpeg8_decode))
         return np.atleast_3d(pixels)
+
+
+@dataclass
+class Outline:
+    frame: bytes = b""  # the frame header's fields (B.2.2)
+    data_start: int = 0  # of the last scan
+    data_end: int = 0  # with any padding
+    has_every_scan: bool = False  # a scan has begun for the last bit of every coefficient
+    has_end_marker: bool = False
+
+
+def outline(encoded: bytes, frame_only: bool = False) -> Outline:
+    """Finds the frame and the end of the coded data."""
+    found, at, is_progressive = Outline(), 2, False
+    missing: set[tuple[int, int]] = set()  # components and their coefficients
+    while (match := _MARKER.search(encoded, at)) and (marker := match[0][1]) != _SOI:
+        if marker == _EOI:
+            found.has_end_marker = True
+            break
+        at = match.end() + max(2, int.from_bytes(encoded[match.end() : match.end() + 2]))
+        if at > len(encoded):
+            break
+        fields = encoded[match.end() + 2 : at]
+        if marker in _FRAMES:
+            found.frame, is_progressive = fields, marker in _PROGRESSIVE
+            if frame_only:
+                break
+            missing = {(component, k) for component in fields[6::3] for k in _COEFFICIENTS}
+        elif marker == _SOS and found.frame:
+            first, last, bits = fields[-3:] if is_progressive else (0, 63, 0)
+            if not bits & 15:
+                missing -= {(component, k) for component in fields[1:-3:2] for k in range(first, last + 1)}
+            found.data_start, following = at, _MARKER.search(encoded, at)
+            found.data_end = at = following.start() if following else len(encoded)
+            found.has_every_scan = not missing
+    return found

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline_server.graph.ragged import Ragged
-from feedline_server.native.fields import big, checked, checked_entry, starts_with, text
-from feedline_server.ops.decoders.jpeg.orientation import ABSENT, UNCLEAR, exif_orientation, xmp_orientation
+from feedline_server.native.fields import big, checked, checked_entry, little, starts_with, text
 
 # How much is known of a file.
 OTHER = 0  # nothing
@@ -47,6 +46,13 @@ _MAX_SIDE = 65500  # libjpeg's
 _MAX_BLOCKS_AN_MCU = 10
 # A block takes at least 2 bits, and the kernels count blocks in 32 bits.
 _BLOCKS_A_BYTE, _MAX_SCAN_BYTES = 4, 1 << 28
+_ABSENT, _UNCLEAR = -1, -2  # of an orientation. Wherever Pillow might read it otherwise, Pillow gets to decide
+_BIG_ENDIAN, _LITTLE_ENDIAN = text(b"MM\0*"), text(b"II*\0")
+_TAG, _SHORT, _ENTRY_BYTES = 0x0112, 3, 12
+# By TIFF field type.
+_ITEM_BYTES = np.array([0, 1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4, 0, 0, 8])
+_XMP_NAME, _AS_ATTRIBUTE, _AS_ELEMENT = text(b"tiff:Orientation"), text(b'="'), text(b">")
+_ZERO = ord("0")
 
 
 def parse_jpegs(files: Ragged) -> np.ndarray:
@@ -70,7 +76,7 @@ def _parse(file: np.ndarray, jpeg: Any, tables: np.ndarray) -> int:
     if not starts_with(file, _START):
         return OTHER
     at, sequential, jfif, adobe_transform = 2, False, False, -1
-    has_exif, by_exif, by_xmp = False, ABSENT, ABSENT
+    has_exif, by_exif, by_xmp = False, _ABSENT, _ABSENT
     while at + 4 <= len(file) and file[at] == 0xFF:
         marker, length = file[at + 1], big(file, at + 2, 2)
         if marker == 0xFF:  # a fill byte
@@ -81,9 +87,9 @@ def _parse(file: np.ndarray, jpeg: Any, tables: np.ndarray) -> int:
         begin, at = at + 4, at + 2 + length
         segment = file[begin:at]
         if marker == _SOS:
-            if not jpeg.frame or by_exif == UNCLEAR:
+            if not jpeg.frame or by_exif == _UNCLEAR:
                 return OTHER
-            orientation = by_xmp if by_exif == ABSENT else by_exif
+            orientation = by_xmp if by_exif == _ABSENT else by_exif
             jpeg.orientation, jpeg.scan = orientation if 1 <= orientation <= 8 else 1, at
             # Some encoders close the last interval with a restart marker too.
             jpeg.end_marker = file[-3] if file[-4] == 0xFF and _RST0 <= file[-3] <= _RST7 else _EOI
@@ -105,9 +111,9 @@ def _parse(file: np.ndarray, jpeg: Any, tables: np.ndarray) -> int:
         elif marker == _APP14 and len(segment) >= 12 and starts_with(segment, _ADOBE):
             adobe_transform = segment[11]
         elif marker == _APP1 and starts_with(segment, _EXIF):
-            has_exif, by_exif = True, UNCLEAR if has_exif else exif_orientation(segment[len(_EXIF) :])
-        elif marker == _APP1 and by_exif == ABSENT and starts_with(segment, _XMP):
-            by_xmp = xmp_orientation(segment)
+            has_exif, by_exif = True, _UNCLEAR if has_exif else _exif_orientation(segment[len(_EXIF) :])
+        elif marker == _APP1 and by_exif == _ABSENT and starts_with(segment, _XMP):
+            by_xmp = _xmp_orientation(segment)
         elif not (_APP0 <= marker <= _APP15 or marker == _COM):
             return OTHER
     return OTHER
@@ -202,3 +208,46 @@ def _is_sound(table: np.ndarray, for_dc: bool) -> bool:
         if table[17 + i] > 15:
             return False
     return True
+
+
+@checked
+def _number(tiff: np.ndarray, place: int, count: int, is_big: bool) -> int:
+    return big(tiff, place, count) if is_big else little(tiff, place, count)
+
+
+@checked
+def _exif_orientation(tiff: np.ndarray) -> int:
+    is_big = starts_with(tiff, _BIG_ENDIAN)
+    if len(tiff) < 8 or not (is_big or starts_with(tiff, _LITTLE_ENDIAN)):
+        return _UNCLEAR
+    directory = _number(tiff, 4, 4, is_big)
+    if directory + 2 > len(tiff):
+        return _UNCLEAR
+    end = directory + 2 + _ENTRY_BYTES * _number(tiff, directory, 2, is_big)
+    if end > len(tiff):
+        return _UNCLEAR
+    found = _ABSENT
+    for at in range(directory + 2, end, _ENTRY_BYTES):
+        kind, count = _number(tiff, at + 2, 2, is_big), _number(tiff, at + 4, 4, is_big)
+        if _number(tiff, at, 2, is_big) == _TAG:
+            value = _number(tiff, at + 8, 2, is_big)
+            if kind != _SHORT or count != 1 or found not in (_ABSENT, value):
+                return _UNCLEAR
+            found = value
+        elif found == _ABSENT and kind < len(_ITEM_BYTES):
+            size = count * _ITEM_BYTES[kind]
+            if size > 4 and _number(tiff, at + 8, 4, is_big) + size > len(tiff):
+                return _UNCLEAR  # Pillow may give up at such an entry
+    return found
+
+
+@checked
+def _xmp_orientation(packet: np.ndarray) -> int:
+    for at in range(len(packet) - len(_XMP_NAME)):
+        # The colon is the name's rarest letter.
+        if packet[at + 4] == _XMP_NAME[4] and starts_with(packet[at:], _XMP_NAME):
+            after = at + len(_XMP_NAME)
+            digit = after + 2 * starts_with(packet[after:], _AS_ATTRIBUTE) + starts_with(packet[after:], _AS_ELEMENT)
+            if after < digit < len(packet) and _ZERO <= packet[digit] <= _ZERO + 9:
+                return packet[digit] - _ZERO
+    return _ABSENT
