@@ -179,14 +179,16 @@ def operator(name: str, syntax: str | None = None) -> Callable[[_Declared], _Dec
         members: dict[str, Any] = {}
         for base in cls.__mro__:
             members |= {key: value for key, value in vars(base).items() if key not in members}
-        inputs, outputs, args = (_of_type(members, kind) for kind in (Input, Output, ArgSchema))
+        inputs = {key: item for key, item in members.items() if isinstance(item, Input)}
+        outputs = {key: item for key, item in members.items() if isinstance(item, Output)}
+        args = [replace(item, name=key) for key, item in members.items() if isinstance(item, ArgSchema)]
         cls.declared_inputs = list(inputs.values())
         cls.schema = OperatorSchema(
             name,
             inspect.getdoc(cls) or "",
             [InputSchema(key, item.doc, item.optional, item.most) for key, item in inputs.items()],
             [OutputSchema(key, item.doc, item.only_if, item.for_each) for key, item in outputs.items()],
-            sorted((replace(item, name=key) for key, item in args.items()), key=lambda arg: arg.ignored),
+            sorted(args, key=lambda arg: arg.ignored),
             syntax,
             cls.role,
         )
@@ -194,10 +196,6 @@ def operator(name: str, syntax: str | None = None) -> Callable[[_Declared], _Dec
         return cls
 
     return register
-
-
-def _of_type(members: Mapping[str, Any], kind: type) -> dict[str, Any]:
-    return {key: value for key, value in members.items() if isinstance(value, kind)}
 
 
 def _bind(arg: ArgSchema, value: Any) -> Any:

@@ -7,14 +7,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from feedline._transport.chunks import INPUT_CHUNK_BYTES
-from feedline.v1 import worker_pb2 as wire
 from feedline_server.net.access import Access
 from feedline_server.net.addresses import host_and_port, listen
 from feedline_server.net.tls import ServerTls
 from feedline_server.worker.rpc.auth import TokenInterceptor
-from feedline_server.worker.rpc.service import MAX_LOADERS, MAX_RUNS, WorkerService
+from feedline_server.worker.rpc.service import MAX_LOADERS, MAX_RUNS, SERVICE_NAME, WorkerService
 
-_SERVICE = wire.DESCRIPTOR.services_by_name["WorkerService"].full_name
 # A loader takes one for its stream and up to four for reads. They are started only when needed.
 _CALL_THREADS = 5 * MAX_LOADERS + MAX_RUNS + 16
 _GRPC_OPTIONS = {
@@ -42,7 +40,7 @@ class GrpcServer:
 
     def __init__(self, service: WorkerService, host: str, port: int, access: Access) -> None:
         self._health = health.HealthServicer()
-        self._health.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        self._health.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
         calls = concurrent.futures.ThreadPoolExecutor(_CALL_THREADS, "feedline-call")
         self._server = grpc.server(
             calls,
@@ -52,7 +50,7 @@ class GrpcServer:
         )
         service.add_to(self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
         address, tls = host_and_port(host, port), ServerTls(access) if access.tls_cert else None
         self.tls_name = tls.name if tls else None
         self.port: int = (

@@ -23,6 +23,7 @@ from feedline_server.worker.stats.trainers import Trainer, trainers_of
 
 log = logging.getLogger("feedline.worker")
 
+SERVICE_NAME = wire.DESCRIPTOR.services_by_name["WorkerService"].full_name
 MAX_LOADERS = 256
 MAX_RUNS = 128
 # On loopback with 2 cores, no size beat 1 MiB. With 16, where the GIL is the limit, bare grpcio was 29% faster with
@@ -69,8 +70,7 @@ class WorkerService:
                 self._run_serialized, functools.partial(parse_run_message, wire.RunRequest)
             ),
         }
-        name = wire.DESCRIPTOR.services_by_name["WorkerService"].full_name
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, methods)])
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, methods)])
 
     def Feed(self, requests: Iterator[wire.FeedRequest], context: grpc.ServicerContext) -> Iterator[wire.FeedResponse]:
         with (
