@@ -37,8 +37,19 @@ _registered_here: dict[str, dict[str, Wanted]] = {}  # by URL and name
 class Client:
     """Registers pipelines and opens loaders and runners. Get one from `connect`."""
 
-    def __init__(self, control: ControlPlane) -> None:
-        self._control = control
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        timeout: float = 60.0,
+        token: str | None = None,
+        ca_cert: PathLike | None = None,
+        client_cert: PathLike | None = None,
+        client_key: PathLike | None = None,
+    ) -> None:
+        url = os.environ.get("FEEDLINE_CONTROL", DEFAULT_URL) if url is None else url
+        credentials = Credentials.resolve(token, ca_cert, client_cert, client_key)
+        self._control = ControlPlane(url, _check_timeout(timeout), credentials)
         self._own: dict[str, Wanted] = {}  # the version that it last registered under each name
 
     @property
@@ -298,9 +309,7 @@ def connect(
         client_cert: A PEM file with the certificate to show for mutual TLS. The default is `FEEDLINE_CLIENT_CERT`.
         client_key: Its key, if that is in another file. The default is `FEEDLINE_CLIENT_KEY`.
     """
-    url = os.environ.get("FEEDLINE_CONTROL", DEFAULT_URL) if url is None else url
-    credentials = Credentials.resolve(token, ca_cert, client_cert, client_key)
-    return Client(ControlPlane(url, _check_timeout(timeout), credentials))
+    return Client(url, timeout=timeout, token=token, ca_cert=ca_cert, client_cert=client_cert, client_key=client_key)
 
 
 class _ProgressLine:
