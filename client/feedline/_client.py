@@ -147,26 +147,8 @@ class Client:
                 batches over "grpc".
             timeout: The seconds to wait for the service or for one batch. The default is the client's.
         """
-        trainer = self._rank(
-            name,
-            version,
-            rank=rank,
-            world_size=world_size,
-            batch_size=batch_size,
-            seed=seed,
-            last_batch=last_batch,
-            on_error=on_error,
-            max_bad_share=max_bad_share,
-            ragged=ragged,
-            transport=transport,
-            framework=framework,
-            device=device,
-            zero_copy=zero_copy,
-            workers=workers,
-            helper=helper,
-            timeout=timeout,
-        )
-        return Loader(trainer)
+        arguments = {key: value for key, value in locals().items() if key != "self"}
+        return Loader(self._rank(**arguments))
 
     def runner(
         self,
@@ -305,7 +287,7 @@ class Client:
 
 def client_for(url: str) -> Client:
     """For a plugin that is given a URL. Its own versions are those that any client of this process has registered."""
-    client = Client(url)
+    client = connect(url)
     client._own = _registered_here.setdefault(client.url, {})
     return client
 
