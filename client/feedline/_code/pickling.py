@@ -11,6 +11,7 @@ import random
 import re
 import sys
 import threading
+from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import IO, Any
 
@@ -55,7 +56,7 @@ class Pickler(cloudpickle.Pickler):
         if kind is str:  # or the bytes would depend on which equal strings are one object
             return self._strings.setdefault(obj, obj)
         if kind is set or kind is frozenset:
-            describe = _described_set
+            describe: Callable[[Any], list[Any] | None] = _described_set
         elif kind in self._generators:
             describe = _described_generator
         elif issubclass(kind, self._tensor):
@@ -72,6 +73,8 @@ class Pickler(cloudpickle.Pickler):
             return _LOCKS[type(obj)], ()
         if type(obj) is _CACHED_FUNCTION and (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__):
             return operator.call, (_Call(functools.lru_cache, *obj.cache_parameters().values()), obj.__wrapped__)
+        if isinstance(obj, CodeType) and obj.co_filename:  # cloudpickle would drop the name, which errors give
+            return operator.methodcaller("replace", co_filename=obj.co_filename), (obj.replace(co_filename=""),)
         if isinstance(obj, np.ndarray) and (mapped := _reopened(obj)):
             return mapped
         reduced = super().reducer_override(obj)
