@@ -151,6 +151,7 @@ def reference(schemas: list[OperatorSchema]) -> str:
     ]
     for schema in (schema for schema in schemas if schema not in arithmetic):
         lines += ["", f"## {schema.name}", "", schema.doc, ""]
+        lines += [f"In Python: `{schema.syntax}`.", ""] * bool(schema.syntax)
         lines += [f"- Input `{item.name}`{' (optional)' * item.optional}: {item.doc}" for item in schema.inputs]
         for output in schema.outputs:
             when = f" (with `{output.only_if}`)" * bool(output.only_if)

@@ -22,7 +22,8 @@ def decode_on_cpu(pictures: Pictures, files: Ragged, out: Ragged) -> None:
             shapes[:, 2] = 3
         pixels = Extents.of(Spec(np.dtype(np.uint8), (), out.layout), shapes).on_host()
     verdicts = decode_jpegs(pictures, files, pixels)
-    refuse_damaged(verdicts, np.arange(len(files)))
+    if not pictures.as_pillow:
+        refuse_damaged(verdicts, np.arange(len(files)))
     done = verdicts == COMPLETE
     if len(pngs := np.flatnonzero(pictures.headers[:, PLAIN_PNG])):
         done[decode_pngs(files, pngs, pictures.corners, pixels)] = True
@@ -44,7 +45,8 @@ def _recolour_all(source: np.ndarray, output_type: str, target: np.ndarray) -> N
 def decode_window(pictures: Pictures, files: Ragged, row: int, target: np.ndarray) -> None:
     """The last resort, for any file: the libraries decode all of it, and NumPy cuts out the window."""
     try:
-        numbers, white, narrows_to_high_byte = codecs.decode(files[row], pictures.header(row), pictures.output_type)
+        decoded = codecs.decode(files[row], pictures.header(row), pictures.output_type, pictures.as_pillow)
+        numbers, white, narrows_to_high_byte = decoded
         if pictures.output_type == "raw":
             require_held(numbers, target.dtype)
         else:

@@ -19,6 +19,7 @@ class Pictures(RowParams):
     jpegs: np.ndarray  # of JPEG
     headers: np.ndarray  # a column for each field of codecs.Header
     corners: np.ndarray  # the top and left of the window to keep, in the upright picture
+    as_pillow: bool = False  # Pillow alone gets the files that the quick ways leave, and judges damage
 
     def header(self, row: int) -> codecs.Header:
         return codecs.Header(*self.headers[row].tolist())
