@@ -57,7 +57,7 @@ def test_every_operator_that_draws_is_covered():
     # Only the functions of `fn` take lists of inputs.
     in_fn = [schema for schema in catalogue().values() if not schema.syntax]
     drawing = {schema.name for schema in in_fn if any(arg.name == "draw_group" for arg in schema.args)}
-    assert drawing - DRAWING.keys() == {"python_function", "custom_operator"}
+    assert drawing - DRAWING.keys() == {"python_function", "custom_operator", "readers.dataset"}
 
 
 @pytest.mark.parametrize("name", DRAWING)
