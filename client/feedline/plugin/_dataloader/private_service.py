@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import importlib.util
 import json
+import logging
 import os
 import secrets
 import subprocess
@@ -18,6 +19,8 @@ from feedline._client import Client
 from feedline._code.files import is_users
 from feedline._core.error_codes import decode_error
 from feedline.errors import ArgumentError, UnavailableError
+
+log = logging.getLogger("feedline")
 
 _STOP_SECONDS = 10
 
@@ -40,7 +43,7 @@ class PrivateService:
                 "without service=URL the DataLoader starts a service of its own, and only Feedline's client is "
                 "installed. Install the whole package, or pass the address of a service."
             )
-        self._token, self._owner = secrets.token_hex(32), os.getpid()
+        self._token, self._owner, self._gpu = secrets.token_hex(32), os.getpid(), gpu
         self._started: Started | None = None
         self._waiting = threading.Lock()
         answers, theirs = os.pipe()
@@ -87,6 +90,9 @@ class PrivateService:
                 "`feedline doctor` tests this machine."
             )
         client = Client(answer["url"], token=self._token, ca_cert="", client_cert="", client_key="")
+        for worker in client.workers() if self._gpu is not None else ():
+            if worker["device"] == "cpu":
+                log.warning("the DataLoader's native path runs on %s", worker["device_reason"])
         return Started(client, answer["threads"])
 
 
