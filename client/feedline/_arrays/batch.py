@@ -17,6 +17,8 @@ class _NoSuchOutput(NotFoundError, KeyError):
 class Batch:
     """One step's outputs. It unpacks like a tuple, and takes an output's position or name as an index.
 
+    `model(**batch)` passes the outputs by their names.
+
     Attributes:
         names: The outputs' names.
         indices: Each row's index in the data set, or -1 for padding. Without a data set, its position.
@@ -55,6 +57,17 @@ class Batch:
         if key not in self.names:
             raise _NoSuchOutput(f"the batch has no output '{key}'. {suggestion(key, self.names)}")
         return self._outputs[self.names.index(key)]
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self.names
+
+    def keys(self) -> tuple[str, ...]:
+        """The outputs' names. `**batch` needs this; a batch is no Mapping, since iterating gives the outputs."""
+        return self.names
+
+    def as_dict(self) -> dict[str, Any]:
+        """The outputs by their names, which are the pipeline's `output_names`."""
+        return dict(zip(self.names, self._outputs, strict=True))
 
     def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
         """This batch with its outputs on `device`, such as "cuda:0". `indices` and `mask` stay in NumPy.

@@ -11,6 +11,7 @@ from feedline._core.order import Place
 from feedline._core.warning import warn_once
 from feedline._fetch.bad_samples import BadSample
 from feedline._fetch.fetcher import Share
+from feedline._loader.misuse import RefusesMisuse
 from feedline._loader.position import Loop, Position
 from feedline._loader.progress import Progress
 from feedline._loader.rank import Rank
@@ -25,7 +26,7 @@ _ONLY_PADDING = (
 )
 
 
-class Loader:
+class Loader(RefusesMisuse):
     """Get one from `Client.loader`. Threads that share it take turns.
 
     Attributes:

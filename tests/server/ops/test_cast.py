@@ -6,7 +6,8 @@ import pytest
 
 from feedline import fn
 from feedline._core.schema import ENUMS
-from tests.support import apply, assert_same
+from feedline.errors import FeedlineError
+from tests.support import apply, assert_same, compute
 
 TYPES = [np.dtype(name) for name in ENUMS["dtype"]]
 EDGES = [sign * 2**bits + step for bits in (0, 7, 8, 15, 16, 31, 32, 63, 64) for sign in (1, -1) for step in (-1, 0, 1)]
@@ -58,3 +59,23 @@ def test_a_batch_larger_than_one_run_or_block(device):
     values = np.linspace(-300, 300, 200_001, dtype=np.float32) + np.float32(0.0001)
     got = apply(device, lambda x: fn.cast(x, dtype="int8"), [values], layout=None)
     assert_same(got, [np.trunc(values.astype(float) + np.copysign(0.5, values)).clip(-128, 127).astype(np.int8)])
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("int32", (1,)), ("int64", (1,)), ("int64", ()), ("int16", (1, 1))])
+def test_scalar_labels(device, dtype, shape):
+    got = compute(device, fn.scalar_labels, [np.full(shape, label, dtype) for label in (3, -100, 999)])
+    assert_same(got, [np.array(label, np.int64) for label in (3, -100, 999)])
+
+
+@pytest.mark.parametrize(
+    ("graph", "samples", "message"),
+    [
+        (fn.scalar_labels, [np.float32([1])], "is float32.*fn.cast"),
+        (fn.scalar_labels, [np.int32([1]), np.int32([1, 2])], "has 2 elements"),
+        (fn.scalar_labels, [np.uint8([51]), np.uint8([51])], "run of bytes.*'numbers'"),
+        (lambda x: fn.scalar_labels(fn.reshape(x, shape=[2])), [np.int32([1, 2])], r"shape \[2\].*labels\[0\]"),
+    ],
+)
+def test_scalar_labels_takes_only_one_integer(graph, samples, message):
+    with pytest.raises(FeedlineError, match=message):
+        compute("cpu", graph, samples)
