@@ -45,7 +45,10 @@ def main() -> None:
 
     set_seed(0)  # for the new head
     model = AutoModelForImageClassification.from_pretrained(
-        options.model, id2label=dict(enumerate(train.classes)), label2id=train.class_to_idx, ignore_mismatched_sizes=True
+        options.model,
+        id2label=dict(enumerate(train.classes)),
+        label2id=train.class_to_idx,
+        ignore_mismatched_sizes=True,
     )
     arguments = TrainingArguments(
         options.output,

@@ -80,6 +80,7 @@ __all__ = [
     "roi_random_crop",
     "rotate",
     "saturation",
+    "scalar_labels",
     "segmentation",
     "shapes",
     "slice",
@@ -2144,6 +2145,31 @@ def saturation(
         result: The adjusted images. Integers are rounded, halves away from zero, and saturate.
     """
     return call_operator("saturation", locals())
+
+
+def scalar_labels(
+    labels: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Beyond DALI: make each sample's one label an int64 scalar, so that a batch of them has the shape [B].
+
+    That is what PyTorch's losses take. A reader's labels have the shape [B, 1], which broadcasts against [B].
+
+    Args:
+        labels: One integer for each sample.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        scalars: int64 without axes.
+    """
+    return call_operator("scalar_labels", locals())
 
 
 def shapes(

@@ -58,7 +58,9 @@ class ScalarLabels(CompositeOperator):
     def infer(self, labels: Spec) -> Spec:
         require_type(labels.dtype, INTEGERS)
         if labels.dtype == np.uint8 and None in labels.shape:
-            raise ArgumentError("the input is a run of bytes, not a label. For a tar's `cls`, give the reader 'numbers'.")
+            raise ArgumentError(
+                "the input is a run of bytes, not a label. For a tar's `cls`, give the reader 'numbers'."
+            )
         if any(extent not in (1, None) for extent in labels.shape):
             raise ArgumentError(
                 f"the input has the shape {list(labels.shape)}, and must hold one label. Choose one, as in labels[0]."

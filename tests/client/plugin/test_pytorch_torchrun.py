@@ -2,27 +2,14 @@
 
 import json
 import re
-import subprocess
-import sys
-import tempfile
 
 import numpy as np
 import pytest
 import torch
 
-from tests.client.plugin.launching import trainer_environment
-from tests.support import ROOT
+from tests.client.plugin.launching import torchrun
 
 pytestmark = pytest.mark.frameworks
-
-
-def torchrun(ranks, script, *arguments):
-    with tempfile.TemporaryDirectory() as folder:
-        meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/rendezvous"]
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
-        return subprocess.check_output(
-            [*command, *meeting, ROOT / script, *map(str, arguments)], text=True, env=trainer_environment()
-        )
 
 
 def test_two_ranks_train_and_one_resumes(service, client, tmp_path):

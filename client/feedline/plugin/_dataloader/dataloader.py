@@ -16,6 +16,7 @@ from feedline._core.schema import brief, check_value
 from feedline._core.warning import warn_once
 from feedline._fetch.bad_samples import BadSample
 from feedline._fetch.options import LoaderOptions
+from feedline._loader.misuse import RefusesMisuse
 from feedline._service.checkpoint import Checkpoint
 from feedline.errors import ArgumentError, StateError
 from feedline.plugin._dataloader.agreement import Agreement, store_of
@@ -41,7 +42,7 @@ _OTHER_SAMPLES = (
 )
 
 
-class DataLoader(Generic[T_co]):
+class DataLoader(RefusesMisuse, Generic[T_co]):
     """PyTorch's DataLoader for a map-style data set, with its batches made by a Feedline service.
 
     It divides each epoch among the ranks itself. It is no subclass of PyTorch's, from which accelerate would build a

@@ -18,7 +18,7 @@ _STATE_FILE = "feedline_loaders.json"
 
 
 def skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
-    """The loader without the first batches of its next epoch. A Feedline loader never computes them."""
+    """The loader without the first batches of its epoch. A Feedline loader never computes them."""
     if not isinstance(dataloader, LOADERS):
         return accelerate.skip_first_batches(dataloader, num_batches)
     if not isinstance(dataloader, PreparedLoader):
@@ -39,7 +39,9 @@ class Accelerator(accelerate.Accelerator):
                 prepared[position] = self.prepare_data_loader(item, placement)
         return super().prepare(*prepared, device_placement=device_placement)
 
-    def prepare_data_loader(self, data_loader: Any, device_placement: bool | None = None, *args: Any, **kwargs: Any) -> Any:
+    def prepare_data_loader(
+        self, data_loader: Any, device_placement: bool | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
         if not isinstance(data_loader, LOADERS):
             return super().prepare_data_loader(data_loader, device_placement, *args, **kwargs)
         loader = data_loader.loader if isinstance(data_loader, PreparedLoader) else data_loader

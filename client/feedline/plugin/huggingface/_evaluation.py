@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from accelerate.utils import gather_object, recursively_apply
+from transformers.trainer_pt_utils import find_batch_size
 
 from feedline.errors import ArgumentError, DataError
 from feedline.plugin.huggingface._gathering import gather_samples
@@ -13,6 +14,7 @@ from feedline.plugin.huggingface._prepared import Pass, PreparedLoader
 
 class Evaluation(Loading):
     _counted_all_ranks = False  # the latest loss was divided by the items of all ranks
+    _loss_is_next = False  # to be gathered, repeated for each row of a full batch
 
     def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataloader, PreparedLoader):
@@ -43,6 +45,7 @@ class Evaluation(Loading):
         if loss is not None and self._counted_all_ranks and current and current.end_of_dataloader:
             # Each rank has a part of the step's loss, which must not be weighted by its rows again.
             loss = self.accelerator.reduce(loss * current.weight, "mean")
+        self._loss_is_next = loss is not None
         return loss, *rest
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
@@ -53,15 +56,17 @@ class Evaluation(Loading):
     def _gather_samples(self, data: Any) -> Any:
         current = Pass.active()
         assert current is not None
-        return gather_samples(data, current.mask, self.args.eval_batch_size, self.args.eval_use_gather_object)
+        repeats, self._loss_is_next = self.args.eval_batch_size if self._loss_is_next else None, False
+        return gather_samples(data, current.mask, repeats, self.args.eval_use_gather_object)
 
     def _in_order(self, output: Any, indices: np.ndarray) -> Any:
         if (np.diff(indices) >= 0).all() or output.predictions is None:
             return output
-        if not self.args.eval_do_concat_batches or self.args.eval_use_gather_object:
+        is_joined = self.args.eval_do_concat_batches and not self.args.eval_use_gather_object
+        if not is_joined or find_batch_size(output.predictions) != len(indices):
             raise ArgumentError(
-                "the loader is shuffled, and with eval_do_concat_batches=False or eval_use_gather_object=True its "
-                "predictions cannot be put in the data set's order. Evaluate without shuffling."
+                "the loader is shuffled, and its predictions are no arrays with a row for each sample, so they cannot "
+                "be put in the data set's order. Evaluate without shuffling."
             )
         order = np.argsort(indices, kind="stable")
         predictions, labels = recursively_apply(

@@ -14,8 +14,8 @@ def gather_uneven(data: Any) -> Any:
     return recursively_apply(_gather_tensor, data, error_on_other_type=True)
 
 
-def gather_samples(data: Any, mask: np.ndarray, batch_size: int, as_objects: bool) -> Any:
-    """Only the rows that are True in each rank's `mask`."""
+def gather_samples(data: Any, mask: np.ndarray, batch_size: int | None, as_objects: bool) -> Any:
+    """Only the rows that are True in each rank's `mask`. `batch_size` is how often a loss may have been repeated."""
     if as_objects or not _holds_only_tensors(data):
         return gather_object(_unmasked(data, mask, batch_size))
     return gather_uneven(recursively_apply(_unmasked, data, mask, batch_size))
@@ -40,7 +40,7 @@ def _gather_tensor(tensor: Any) -> Any:
     return torch.cat([part[:length] for part, length in zip(gather(padded).split(longest), lengths, strict=True)])
 
 
-def _unmasked(rows: Any, mask: np.ndarray, batch_size: int) -> Any:
+def _unmasked(rows: Any, mask: np.ndarray, batch_size: int | None) -> Any:
     if torch.is_tensor(rows):
         if not rows.ndim:  # one value for this rank
             return rows[None][: int(mask.any())]
@@ -53,13 +53,13 @@ def _unmasked(rows: Any, mask: np.ndarray, batch_size: int) -> Any:
     if len(rows) != len(mask) or isinstance(rows, dict):
         raise ArgumentError(
             f"gather_for_metrics must leave out the stand-ins for bad samples among the batch's {len(mask)} rows, but "
-            f"was given a {type(rows).__name__} of {len(rows)} items. Gather tensors or lists with an item for each row."
+            f"was given a {type(rows).__name__} of {len(rows)} items. Gather tensors or lists with one for each row."
         )
     kept = np.flatnonzero(mask).tolist()
     return [rows[row] for row in kept] if isinstance(rows, list | tuple) else rows[kept]
 
 
-def _is_repeated(tensor: Any, batch_size: int, rows: int) -> bool:
+def _is_repeated(tensor: Any, batch_size: int | None, rows: int) -> bool:
     """Whether it is `loss.repeat(batch_size)`, by which scripts weight a batch's loss, for a batch of another size."""
     if tensor.shape != (batch_size,) or rows == batch_size:
         return False

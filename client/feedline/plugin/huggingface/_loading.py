@@ -1,7 +1,7 @@
 """The Trainer's loaders."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -20,11 +20,19 @@ _TAKEN_OPTIONS = {
     "collate_fn": "data_collator",
     "drop_last": "dataloader_drop_last",
     "num_workers": "dataloader_num_workers",
+    "persistent_workers": "dataloader_persistent_workers",
+    "prefetch_factor": "dataloader_prefetch_factor",
     "sampler": "train_sampling_strategy",
     "seed": "data_seed",
     "service": "service",
     "shuffle": "train_sampling_strategy",
 }
+
+
+class _OwnLoader(NamedTuple):
+    loader: DataLoader
+    source: object  # equal for an evaluation that may use it again
+    held: object  # what `source` has the ids of
 
 
 class Loading(transformers.Trainer):
@@ -35,7 +43,7 @@ class Loading(transformers.Trainer):
         for option in self._loader_options.keys() & _TAKEN_OPTIONS.keys():
             raise ArgumentError(f"'loader_options' cannot set '{option}'. Use '{_TAKEN_OPTIONS[option]}'.")
         self._service = service
-        self._own_loaders: dict[str, tuple[Any, DataLoader]] = {}  # by their use, each with its data set
+        self._own_loaders: dict[str, _OwnLoader] = {}  # by their use
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -55,17 +63,23 @@ class Loading(transformers.Trainer):
         if isinstance(dataset, LOADERS):
             return self.accelerator.prepare_data_loader(dataset)
         use = f"{description} {dataloader_key}"
-        source, loader = self._own_loaders.get(use, (None, None))
-        # Otherwise it is sent again, since the data set may have been changed.
-        if source is not dataset or is_training or not self.args.dataloader_persistent_workers:
-            earlier, loader = loader, self._open(dataset, description, batch_size, sampler_fn, is_training)
-            self._own_loaders[use] = dataset, loader
-            if earlier is not None:  # only now, so that the workers keep an unchanged version's processes
-                self._close(earlier)
-        return self.accelerator.prepare_data_loader(loader)
+        # A loader notices changes to its data set, but of Hugging Face's it has a copy without the unused columns.
+        source = id(dataset), getattr(dataset, "_fingerprint", None), id(self.data_collator), batch_size
+        earlier = self._own_loaders.get(use)
+        if earlier is None or earlier.source != source or is_training:
+            loader = self._open(dataset, description, batch_size, sampler_fn, is_training)
+            self._own_loaders[use] = _OwnLoader(loader, source, (dataset, self.data_collator))
+            if earlier is not None:
+                self._close(earlier.loader)
+        return self.accelerator.prepare_data_loader(self._own_loaders[use].loader)
 
     def _open(
-        self, dataset: Any, description: str, batch_size: int, sampler_fn: Callable[[Any], Any] | None, is_training: bool
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Callable[[Any], Any] | None,
+        is_training: bool,
     ) -> DataLoader:
         args, collator = self.args, self.data_collator
         if hasattr(dataset, "column_names") and hasattr(dataset, "remove_columns") and hasattr(dataset, "__len__"):
@@ -74,6 +88,8 @@ class Loading(transformers.Trainer):
             collator = None  # which lets an ImageFolder run natively
         elif args.remove_unused_columns:
             collator = RemoveColumnsCollator(collator, self._accepted_columns())
+        # A GPU worker's batches then never pass through the host.
+        placement = {"device": args.device} if args.device.type == "cuda" else {}
         return DataLoader(
             dataset,
             batch_size=batch_size,
@@ -82,9 +98,10 @@ class Loading(transformers.Trainer):
             drop_last=is_training and args.dataloader_drop_last,
             num_workers=args.dataloader_num_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
+            persistent_workers=args.dataloader_persistent_workers,
             seed=args.seed if args.data_seed is None else args.data_seed,
             service=self._service,
-            **self._loader_options,
+            **(placement | self._loader_options),
         )
 
     def _close(self, loader: DataLoader) -> None:
@@ -140,7 +157,7 @@ class Loading(transformers.Trainer):
 
 
 def _has_default_collation(loader: DataLoader) -> bool:
-    return loader.collate_fn in (None, torch.utils.data.default_collate)
+    return loader.collate_fn is torch.utils.data.default_collate
 
 
 def _gives_pairs(dataset: Any) -> bool:

@@ -49,7 +49,7 @@ class PreparedLoader:
 
     @property
     def total_batch_size(self) -> int:
-        return self.loader.batch_size * self.loader.world_size
+        return (self.loader.batch_size or 1) * self.loader.world_size
 
     @property
     def last_batch(self) -> str:
@@ -64,6 +64,8 @@ class PreparedLoader:
         return True
 
     def __iter__(self) -> "Pass":
+        if hasattr(self.dataset, "set_epoch"):  # as accelerate tells a data set its epoch
+            self.dataset.set_epoch(self.place().epoch)
         return Pass(self, iter(self.loader))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -75,19 +77,17 @@ class PreparedLoader:
         return Place(state["epoch"], state["offset"])
 
     def after(self, batches: int) -> Iterator[Any]:
-        """The next epoch without its first batches, which are never computed."""
+        """The loader's epoch without its first batches, which are never computed."""
         if self.dataset is not None and batches >= len(self):
             return iter(())
-        whole = iter(self)  # from now on, the place is the start of that epoch
         start, offset = self.place(), batches * self.total_batch_size
-        if not batches or offset == start.offset:
-            return whole
-        if start == self._loaded:
+        if batches and start != self._loaded:
+            self.loader.load_state_dict(self.loader.state_dict() | {"offset": offset})
+        elif batches and offset != start.offset:
             raise StateError(
                 f"the checkpoint goes on after {start.offset} samples of epoch {start.epoch}, but skipping {batches} "
                 f"batches would go on after {offset}. Leave out skip_first_batches: the loader is in place already."
             )
-        self.loader.load_state_dict(self.loader.state_dict() | {"offset": offset})
         return iter(self)
 
     def deliver(self, batch: Any, current: "Pass") -> Any:

@@ -31,7 +31,7 @@ class Training(Loading):
             )
         to_inputs = self._model_inputs(dataloader)
         dataloader.convert = lambda batch, _: to_inputs(batch)
-        self.train_loader, self._train_batch_size = dataloader, dataloader.batch_size
+        self.train_loader, self._train_batch_size = dataloader, dataloader.batch_size or 1
         return super().set_initial_training_values(args, dataloader)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
@@ -70,7 +70,10 @@ class Training(Loading):
             # First, so that no checkpoint that can be resumed lacks it.
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
             folder.mkdir(parents=True, exist_ok=True)
-            saved = {"samples_per_step": self.get_total_train_batch_size(self.args), "loader": self._loader_states[step]}
+            saved = {
+                "samples_per_step": self.get_total_train_batch_size(self.args),
+                "loader": self._loader_states[step],
+            }
             (folder / _STATE_FILE).write_text(json.dumps(saved))
         super()._save_checkpoint(model, trial)
 
@@ -106,4 +109,6 @@ class Training(Loading):
         try:
             loader.load_state_dict(saved["loader"])
         except (NotFoundError, StateError) as error:
-            raise type(error)(f"{error} The state is 'loader' in the checkpoint's {_STATE_FILE}. {_OR_AFRESH}") from None
+            raise type(error)(
+                f"{error} The state is 'loader' in the checkpoint's {_STATE_FILE}. {_OR_AFRESH}"
+            ) from None

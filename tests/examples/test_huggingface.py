@@ -1,0 +1,36 @@
+import json
+import runpy
+import shutil
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+pytestmark = pytest.mark.torchvision
+
+
+def test_the_example_learns_and_resumes(data_root, tmp_path, monkeypatch):
+    """In this process, since importing transformers takes longer than the training."""
+    import transformers
+
+    model, output = tmp_path / "model", tmp_path / "output"
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.set_seed(0)
+    transformers.ViTForImageClassification(transformers.ViTConfig(image_size=32, **sizes)).save_pretrained(model)
+    transformers.ViTImageProcessor().save_pretrained(model)
+    for split in ("train", "val"):
+        (tmp_path / split).symlink_to(data_root / "train")
+
+    def run(*arguments):
+        settings = "--epochs=8", "--size=32", "--learning-rate=0.01", f"--model={model}", f"--output={output}"
+        monkeypatch.setattr(sys, "argv", ["finetune", str(tmp_path), *settings, *arguments])
+        runpy.run_path(str(ROOT / "examples/finetune_huggingface.py"), run_name="__main__")
+        return (output / "model.safetensors").read_bytes()
+
+    weights = run()
+    history = json.loads((output / "checkpoint-32/trainer_state.json").read_text())["log_history"]
+    assert len(history) == 8 and history[-1]["eval_accuracy"] > 0.8
+    shutil.rmtree(output / "checkpoint-32")
+    (output / "model.safetensors").unlink()
+    assert run("--resume") == weights
