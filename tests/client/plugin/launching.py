@@ -1,4 +1,4 @@
-"""The environment of the trainers that tests launch."""
+"""How tests launch trainers."""
 
 import os
 import subprocess
