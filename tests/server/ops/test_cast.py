@@ -72,7 +72,7 @@ def test_scalar_labels(device, dtype, shape):
     [
         (fn.scalar_labels, [np.float32([1])], "is float32.*fn.cast"),
         (fn.scalar_labels, [np.int32([1]), np.int32([1, 2])], "has 2 elements"),
-        (fn.scalar_labels, [np.uint8([51]), np.uint8([51])], "run of bytes.*'numbers'"),
+        (fn.scalar_labels, [np.uint8([51]), np.uint8([49, 50])], "run of bytes.*'numbers'"),
         (lambda x: fn.scalar_labels(fn.reshape(x, shape=[2])), [np.int32([1, 2])], r"shape \[2\].*labels\[0\]"),
     ],
 )

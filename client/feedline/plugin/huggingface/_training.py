@@ -43,7 +43,7 @@ class Training(Loading):
         self._loader_states = {step: before, step + 1: current.prepared.state_dict()}
         if items is None and current.end_of_dataloader:
             # The loss is a mean over this rank's rows, and the ranks' gradients are averaged.
-            rows = torch.tensor([0.0 if current.is_padding else len(current.indices)], device=device)
+            rows = torch.tensor([0.0 if current.is_padding else float(len(current.indices))], device=device)
             current.weight = (rows / self.accelerator.gather(rows).mean()).item()
         return batches, items
 
