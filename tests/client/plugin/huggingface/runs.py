@@ -1,4 +1,7 @@
-"""Tiny training runs that report what they saw. Every rank makes the same calls."""
+"""Tiny training runs that report what they saw. Every rank makes the same calls.
+
+Data sets go to the private service, and pipelines to the one at `url`.
+"""
 
 import functools
 
@@ -13,6 +16,14 @@ from feedline.plugin.pytorch import DataLoader
 from tests.client.plugin.huggingface.samples import Numbered
 
 EPOCHS = 2
+# The private service shares a version's processes while a loader has it, and they take seconds to start.
+_kept = []
+
+
+def keep(loader):
+    loader.close()
+    _kept.append(loader)
+    return loader
 
 
 class Mean(nn.Module):
@@ -54,7 +65,7 @@ def source(url, kind, batch_size, shuffle=True, **options):
     if kind == "dataset":
         return Numbered()
     if kind == "dataloader":
-        return DataLoader(Numbered(), batch_size, shuffle, seed=5, service=url, **options)
+        return keep(DataLoader(Numbered(), batch_size, shuffle, seed=5, **options))
     register(url)
     return feedline.connect(url).loader("numbered", batch_size=batch_size, **{"framework": "torch"} | options)
 
@@ -66,10 +77,10 @@ def arguments(folder, batch_size=4, accumulation=2, cls=transformers.TrainingArg
     return cls(str(folder), **settings | {"ddp_find_unused_parameters": False} | changes)
 
 
-def train(url, folder, kind="dataset", resume=None, model=Mean, callbacks=None, **changes):
+def train(url, folder, kind="dataset", resume=None, model=Mean, callbacks=None, service=None, **changes):
     args = arguments(folder, **changes)
     data = source(url, kind, args.train_batch_size)
-    trainer = Trainer(model(), args, train_dataset=data, service=url, callbacks=callbacks)
+    trainer = Trainer(model(), args, train_dataset=data, service=service, callbacks=callbacks)
     trainer.train(resume and str(resume))
     if distributed.is_initialized():
         distributed.barrier()  # for the last checkpoint
@@ -78,6 +89,7 @@ def train(url, folder, kind="dataset", resume=None, model=Mean, callbacks=None, 
         "weights": trainer.model.layer.weight.tolist(),
         "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
         "fetched": trainer.train_loader.stats()["batches"],
+        "where": keep(trainer.train_loader).explain() if kind != "loader" else url,
     }
 
 
@@ -89,7 +101,7 @@ def evaluate(url, folder, kind="dataset", model=Mean, **changes):
     def metrics(result):
         return {"numbers": sorted(result.predictions[1].tolist()), "labels": result.label_ids.sum()}
 
-    trainer = Trainer(model(), args, eval_dataset=data, compute_metrics=metrics, service=url)
+    trainer = Trainer(model(), args, eval_dataset=data, compute_metrics=metrics)
     scores, (logits, numbers), labels = trainer.evaluate(), *trainer.predict(data)[:2]
     loss = nn.functional.cross_entropy(torch.tensor(logits), torch.tensor(labels)).item()
     return scores | {"order": numbers.tolist(), "labels": labels.tolist(), "loss": loss}
@@ -120,10 +132,10 @@ def accelerated(url, folder, kind, batch_size, resume=None, skips=False):
     return {"seen": model.seen, "weights": model.layer.weight.tolist(), "steps": steps, "gathered": gathered}
 
 
-def gather_last_step(url, batch_size, bad=None):
+def gather_last_step(batch_size, bad=None):
     """What each way of gathering gives there."""
     accelerator = Accelerator(cpu=True)
-    loader = accelerator.prepare(DataLoader(Numbered(bad=bad), batch_size, on_error="skip", service=url))
+    loader = accelerator.prepare(keep(DataLoader(Numbered(bad=bad), batch_size, on_error="skip")))
     for batch in loader:
         numbers = batch["number"]
         results = {

@@ -28,7 +28,7 @@ def test_it_trains_as_the_stock_trainer_does(runs, unbroken, tmp_path):
     settings = {"num_train_epochs": 1, "train_sampling_strategy": "sequential", "lr_scheduler_type": "constant"}
     args = runs.arguments(tmp_path, save_strategy="no", **settings)
     runs.transformers.Trainer(model, args, train_dataset=samples[:COUNT]).train()
-    ours = runs.Trainer(runs.Mean(), args, train_dataset=samples[:COUNT])  # on a private service
+    ours = runs.Trainer(runs.Mean(), args, train_dataset=samples[:COUNT])
     ours.train()
     assert ours.model.seen == model.seen and torch.equal(ours.model.layer.weight, model.layer.weight)
 
@@ -51,9 +51,7 @@ def test_max_steps_with_a_short_last_step_in_each_epoch(runs, url, tmp_path):
 
 def test_a_checkpoint_made_after_reading_a_step_and_before_taking_it(runs, url, unbroken, tmp_path):
     """As enable_jit_checkpoint makes one."""
-    trainer = runs.Trainer(
-        runs.Mean(), runs.arguments(tmp_path, save_strategy="no"), train_dataset=Numbered(), service=url
-    )
+    trainer = runs.Trainer(runs.Mean(), runs.arguments(tmp_path, save_strategy="no"), train_dataset=Numbered())
 
     class Saves(runs.transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
@@ -76,7 +74,7 @@ def test_an_epoch_that_a_callback_ended_is_not_read_again(runs, url, tmp_path):
 def test_evaluating_on_the_way_changes_nothing(runs, url, unbroken, tmp_path):
     args = runs.arguments(tmp_path, eval_strategy="steps", eval_steps=2, save_strategy="no")
     sets = {"a": Numbered(), "b": runs.source(url, "loader", 4)}
-    trainer = runs.Trainer(runs.Mean(), args, train_dataset=Numbered(), eval_dataset=sets, service=url)
+    trainer = runs.Trainer(runs.Mean(), args, train_dataset=Numbered(), eval_dataset=sets)
     trainer.train()
     assert trainer.model.layer.weight.tolist() == unbroken["dataset"]["weights"]
     last = {name: value for entry in trainer.state.log_history for name, value in entry.items() if "eval" in name}
@@ -110,6 +108,7 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(runs, url, two_ranks, u
     whole, checkpoint = unbroken["dataset"], two_ranks["folder"] / "dataset/checkpoint-4"
     alone = runs.train(url, tmp_path, resume=checkpoint)
     assert rows(alone) == rows(whole)[COUNT + 8 :] and rows(*two_ranks["from one rank"]) == rows(whole)[8:]
+    assert url in two_ranks["from one rank"][0]["where"] and "private" in alone["where"]
     assert_close(alone, whole, "weights")
     assert_close(two_ranks["from one rank"][0], whole, "weights")
     with pytest.raises(StateError, match=r"had 8 samples, and these would have 4.*product is 8"):
@@ -137,18 +136,18 @@ def test_metrics_are_exact_and_predictions_in_order(runs, url, two_ranks, tmp_pa
         assert result["eval_loss"] == pytest.approx(result["loss"], abs=1e-5)
 
 
-def test_a_skipped_sample_is_in_no_metric_and_stops_a_prediction(runs, url, tmp_path):
+def test_a_skipped_sample_is_in_no_metric_and_stops_a_prediction(runs, tmp_path):
     options = {
         "loader_options": {"on_error": "skip"},
         "compute_metrics": lambda result: {"rows": len(result.label_ids)},
     }
-    trainer = runs.Trainer(runs.Mean(), runs.arguments(tmp_path), service=url, **options)
+    trainer = runs.Trainer(runs.Mean(), runs.arguments(tmp_path), **options)
     assert trainer.evaluate(Numbered(bad=17))["eval_rows"] == COUNT - 1
     with pytest.raises(DataError, match="1 of the 21 samples have no prediction, such as sample 17"):
         trainer.predict(Numbered(bad=17))
 
 
-def test_seq2seq_with_a_hugging_face_data_set_and_a_tokenizer(runs, url, tmp_path):
+def test_seq2seq_with_a_hugging_face_data_set_and_a_tokenizer(runs, tmp_path):
     import datasets
     import transformers
 
@@ -161,11 +160,11 @@ def test_seq2seq_with_a_hugging_face_data_set_and_a_tokenizer(runs, url, tmp_pat
     settings = {"predict_with_generate": True, "generation_max_length": 4, "train_sampling_strategy": "sequential"}
     args = runs.arguments(tmp_path, cls=transformers.Seq2SeqTrainingArguments, save_strategy="no", **settings)
     results = []
-    for cls, options in ((transformers.Seq2SeqTrainer, {}), (Seq2SeqTrainer, {"service": url})):
+    for cls in (transformers.Seq2SeqTrainer, Seq2SeqTrainer):
         torch.manual_seed(0)
         config.dropout_rate = 0
         model = transformers.T5ForConditionalGeneration(config)
-        trainer = cls(model, args, transformers.DataCollatorForSeq2Seq(tokenizer), data, **options)
+        trainer = cls(model, args, transformers.DataCollatorForSeq2Seq(tokenizer), data)
         results.append((trainer.train().training_loss, *trainer.predict(data)[:2]))
     np.testing.assert_equal(*results)
 
@@ -186,7 +185,7 @@ def test_arguments_that_cannot_be_honoured(runs, url, tmp_path, kind, changes, m
 
 def test_other_refusals(runs, url, tmp_path):
     def trainer(cls=runs.Trainer, **options):
-        return cls(runs.Mean(), runs.arguments(tmp_path), service=url, **options)
+        return cls(runs.Mean(), runs.arguments(tmp_path), **options)
 
     class OwnSampler(runs.Trainer):
         def _get_train_sampler(self, dataset=None):

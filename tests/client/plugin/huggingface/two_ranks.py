@@ -22,7 +22,7 @@ for kind in ("dataset", "loader"):
         results[f"resume {kind} {step}"] = runs.train(
             url, scratch, kind, folder / kind / f"checkpoint-{step}", batch_size=2
         )
-results["from one rank"] = runs.train(url, scratch, resume=one_rank / "checkpoint-1", batch_size=2)
+results["from one rank"] = runs.train(url, scratch, resume=one_rank / "checkpoint-1", batch_size=2, service=url)
 results["unequal rows"] = runs.train(url, scratch, batch_size=4, accumulation=1)
 results["counted"] = runs.train(url, scratch, model=runs.Counted, batch_size=2)
 
@@ -35,9 +35,9 @@ for kind in ("dataloader", "loader"):
     for done in (4, 6, 10):
         results[f"accelerate {kind} {done}"] = runs.accelerated(url, folder / f"accelerate-{kind}", kind, 2, done, True)
 results["gather"] = [
-    runs.gather_last_step(url, 2),
-    runs.gather_last_step(url, 4),
-    runs.gather_last_step(url, 4, bad=17),
+    runs.gather_last_step(2),
+    runs.gather_last_step(4),
+    runs.gather_last_step(4, bad=17),
 ]
 results["gradient"] = runs.gradient_of_last_step(url)
 
