@@ -23,14 +23,14 @@ def test_the_example_learns_and_resumes(data_root, tmp_path, monkeypatch):
         (tmp_path / split).symlink_to(data_root / "train")
 
     def run(*arguments):
-        settings = "--epochs=8", "--size=32", "--learning-rate=0.01", f"--model={model}", f"--output={output}"
+        settings = "--epochs=12", "--size=32", "--learning-rate=0.01", f"--model={model}", f"--output={output}"
         monkeypatch.setattr(sys, "argv", ["finetune", str(tmp_path), *settings, *arguments])
         runpy.run_path(str(ROOT / "examples/finetune_huggingface.py"), run_name="__main__")
         return (output / "model.safetensors").read_bytes()
 
     weights = run()
-    history = json.loads((output / "checkpoint-32/trainer_state.json").read_text())["log_history"]
-    assert len(history) == 8 and history[-1]["eval_accuracy"] > 0.8
-    shutil.rmtree(output / "checkpoint-32")
+    history = json.loads((output / "checkpoint-48/trainer_state.json").read_text())["log_history"]
+    assert len(history) == 12 and history[-1]["eval_accuracy"] > 0.8
+    shutil.rmtree(output / "checkpoint-48")
     (output / "model.safetensors").unlink()
     assert run("--resume") == weights

@@ -61,13 +61,17 @@ class Accelerator(accelerate.Accelerator):
     def backward(self, loss: Any, **kwargs: Any) -> Any:
         """A rank that has only a row of padding adds nothing to the gradients."""
         weight = self.loss_weight()
+        if current := Pass.active():
+            current.note_backward()
         return super().backward(loss if weight == 1 else loss * weight, **kwargs)
 
     def loss_weight(self) -> float:
         """The factor that `backward` puts on the present batch's loss."""
-        current = Pass.active()
-        # Only an epoch's last batch has a weight, and the gradients are synchronised after it.
-        return current.weight if current and (self.sync_gradients or not current.is_read_ahead) else 1.0
+        if (current := Pass.active()) is None:
+            return 1.0
+        # A loop may take several batches before it trains on the first, and the weight is the latest one's.
+        is_latest = self.sync_gradients if current.is_trainers else current.waiting <= 1
+        return current.weight if is_latest else 1.0
 
     def gather(self, tensor: Any) -> Any:
         """In an epoch's last step, and after it, ranks may hold unequally many rows."""

@@ -120,7 +120,8 @@ class Pass(Iterator[Any]):
     Attributes:
         indices, mask: The latest batch's.
         weight: The factor on that batch's loss.
-        is_read_ahead: Whether the batches of an optimizer step are all taken first, as the Trainer takes them.
+        is_trainers: Whether the Trainer reads it, which takes all the batches of an optimizer step first.
+        waiting: How many of the latest batches, taken one after another, have had no backward pass.
     """
 
     remainder = -1  # accelerate then cuts nothing from what it gathers
@@ -128,9 +129,9 @@ class Pass(Iterator[Any]):
     def __init__(self, prepared: PreparedLoader, batches: Iterator[Any]) -> None:
         self._state: GradientState | None = None
         self.prepared, self._batches = prepared, batches
-        self.end_of_dataloader = self.is_read_ahead = False
+        self.end_of_dataloader = self.is_trainers = self._had_backward = False
         self.indices, self.mask = np.empty(0, np.int64), np.empty(0, np.bool_)
-        self.weight = 1.0
+        self.weight, self.waiting = 1.0, 0
 
     @classmethod
     def active(cls) -> Self | None:
@@ -155,7 +156,11 @@ class Pass(Iterator[Any]):
         self.indices, self.mask = np.asarray(rows.indices), np.asarray(rows.mask)
         self.end_of_dataloader = self.prepared.place().offset == 0
         self.weight = 0.0 if self.is_padding else 1.0
+        self.waiting, self._had_backward = 1 if self._had_backward else self.waiting + 1, False
         return self.prepared.deliver(batch, self)
+
+    def note_backward(self) -> None:
+        self.waiting, self._had_backward = self.waiting - 1, True
 
     def __del__(self) -> None:
         self._leave()

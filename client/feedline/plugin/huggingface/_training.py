@@ -38,7 +38,7 @@ class Training(Loading):
         if not isinstance(epoch_iterator, Pass):
             return super().get_batch_samples(epoch_iterator, num_batches, device)
         current, step = epoch_iterator, self.state.global_step
-        current.is_read_ahead, before = True, current.prepared.state_dict()
+        current.is_trainers, before = True, current.prepared.state_dict()
         batches, items = super().get_batch_samples(current, num_batches, device)
         self._loader_states = {step: before, step + 1: current.prepared.state_dict()}
         if items is None and current.end_of_dataloader:
@@ -67,12 +67,15 @@ class Training(Loading):
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         step = self.state.global_step
         if self.args.should_save and step in self._loader_states:
+            state = self._loader_states[step]
+            if self.control.should_epoch_stop and state["offset"]:
+                state = {**state, "epoch": state["epoch"] + 1, "offset": 0}
             # First, so that no checkpoint that can be resumed lacks it.
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
             folder.mkdir(parents=True, exist_ok=True)
             saved = {
                 "samples_per_step": self.get_total_train_batch_size(self.args),
-                "loader": self._loader_states[step],
+                "loader": state,
             }
             (folder / _STATE_FILE).write_text(json.dumps(saved))
         super()._save_checkpoint(model, trial)

@@ -29,15 +29,15 @@ def keep(loader):
 class Mean(nn.Module):
     """Its loss is the mean over the batch."""
 
+    accepts_loss_kwargs = False
+
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
         self.layer, self.seen = nn.Linear(3, 3), []
 
-    def forward(self, features, number, labels):
-        return self.outputs(features, number, labels, len(labels))
-
-    def outputs(self, features, number, labels, items):
+    def forward(self, features, number, labels, num_items_in_batch=None):
+        items = len(labels) if num_items_in_batch is None else num_items_in_batch
         if self.training:
             self.seen.append(list(zip(number.tolist(), features[:, 2].tolist(), strict=True)))
         logits = self.layer(features)
@@ -48,8 +48,7 @@ class Mean(nn.Module):
 class Counted(Mean):
     """Its loss is divided by the items of the whole step, as a language model's is."""
 
-    def forward(self, features, number, labels, **kwargs):
-        return self.outputs(features, number, labels, kwargs["num_items_in_batch"])
+    accepts_loss_kwargs = True
 
 
 @functools.cache
@@ -103,6 +102,8 @@ def evaluate(url, folder, kind="dataset", model=Mean, **changes):
 
     trainer = Trainer(model(), args, eval_dataset=data, compute_metrics=metrics)
     scores, (logits, numbers), labels = trainer.evaluate(), *trainer.predict(data)[:2]
+    if kind == "dataset":
+        keep(trainer.get_eval_dataloader())
     loss = nn.functional.cross_entropy(torch.tensor(logits), torch.tensor(labels)).item()
     return scores | {"order": numbers.tolist(), "labels": labels.tolist(), "loss": loss}
 
@@ -150,10 +151,14 @@ def gather_last_step(batch_size, bad=None):
     return results
 
 
-def gradient_of_last_step(url):
-    """Each rank's loss has the gradient 1."""
+def gradients_of_last_batches(url, together, passes):
+    """Of a loop that takes batches `together`, and makes so many backward passes for each. Each has the gradient 1."""
     accelerator, weight = Accelerator(cpu=True), torch.ones((), requires_grad=True)
-    for _ in accelerator.prepare(source(url, "dataloader", 2)):
-        weight.grad = None
-        accelerator.backward(weight * 1)
-    return weight.grad.item()
+    batches = iter(accelerator.prepare(source(url, "dataloader", 2)))
+    for _ in range(6 // together):
+        gradients = []
+        for _ in [next(batches) for _ in range(together)] * passes:
+            weight.grad = None
+            accelerator.backward(weight * 1)
+            gradients.append(weight.grad.item())
+    return gradients

@@ -50,8 +50,8 @@ def test_what_is_gathered_in_the_last_step(two_ranks):
     assert with_a_bad_sample["rows"] == list(map(int, with_a_bad_sample["objects"])) == [16, 18, 19, 20]
 
 
-def test_padding_has_no_gradient(two_ranks):
-    assert two_ranks["gradient"] == (1, 0)
+def test_only_padding_has_no_gradient(two_ranks):
+    assert two_ranks["gradients"] == ([[1], [1, 1], [1, 1, 1]], [[0], [0, 0], [1, 1, 0]])
 
 
 @pytest.mark.parametrize("kind", KINDS)

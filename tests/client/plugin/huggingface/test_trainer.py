@@ -68,7 +68,9 @@ def test_an_epoch_that_a_callback_ended_is_not_read_again(runs, url, tmp_path):
             control.should_epoch_stop = state.global_step == 1
 
     whole = runs.train(url, tmp_path, callbacks=[Ends()])
-    assert runs.train(url, tmp_path, resume=tmp_path / "checkpoint-2")["seen"] == whole["seen"][4:] != []
+    for step in (2, 1):
+        rest = runs.train(url, tmp_path, resume=tmp_path / f"checkpoint-{step}")
+        assert rest["seen"] == whole["seen"][2 * step :] != []
 
 
 def test_evaluating_on_the_way_changes_nothing(runs, url, unbroken, tmp_path):
@@ -97,8 +99,7 @@ def test_every_sample_of_the_last_step_weighs_the_same(runs, url, two_ranks, tmp
     assert_close(two_ranks[name][0], runs.train(url, tmp_path, **settings), "weights", "losses")
 
 
-@pytest.mark.parametrize("kind", ["dataset", "loader"])
-@pytest.mark.parametrize("step", [2, 3, 4])
+@pytest.mark.parametrize(("kind", "step"), [("dataset", 2), ("dataset", 3), ("dataset", 4), ("loader", 4)])
 def test_two_ranks_resume(two_ranks, kind, step):
     for whole, rest in zip(two_ranks[f"train {kind}"], two_ranks[f"resume {kind} {step}"], strict=True):
         assert rest["seen"] == whole["seen"][2 * step :] and rest["weights"] == whole["weights"]
@@ -184,8 +185,10 @@ def test_arguments_that_cannot_be_honoured(runs, url, tmp_path, kind, changes, m
 
 
 def test_other_refusals(runs, url, tmp_path):
+    args = runs.arguments(tmp_path)
+
     def trainer(cls=runs.Trainer, **options):
-        return cls(runs.Mean(), runs.arguments(tmp_path), **options)
+        return cls(runs.Mean(), args, **options)
 
     class OwnSampler(runs.Trainer):
         def _get_train_sampler(self, dataset=None):

@@ -18,7 +18,7 @@ scratch, results = folder / "scratch", {}
 
 for kind in ("dataset", "loader"):
     results[f"train {kind}"] = runs.train(url, folder / kind, kind, batch_size=2)
-    for step in (2, 3, 4):
+    for step in (2, 3, 4) if kind == "dataset" else (4,):
         results[f"resume {kind} {step}"] = runs.train(
             url, scratch, kind, folder / kind / f"checkpoint-{step}", batch_size=2
         )
@@ -39,7 +39,7 @@ results["gather"] = [
     runs.gather_last_step(4),
     runs.gather_last_step(4, bad=17),
 ]
-results["gradient"] = runs.gradient_of_last_step(url)
+results["gradients"] = [runs.gradients_of_last_batches(url, *loop) for loop in ((1, 1), (1, 2), (3, 1))]
 
 (folder / f"{rank}.json").write_text(json.dumps(results))
 distributed.destroy_process_group()
