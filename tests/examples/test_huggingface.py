@@ -15,10 +15,10 @@ def test_the_example_learns_and_resumes(data_root, tmp_path, monkeypatch):
     import transformers
 
     model, output = tmp_path / "model", tmp_path / "output"
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[16], depths=[1], layer_type="basic")
     transformers.set_seed(0)
-    transformers.ViTForImageClassification(transformers.ViTConfig(image_size=32, **sizes)).save_pretrained(model)
-    transformers.ViTImageProcessor().save_pretrained(model)
+    transformers.ResNetForImageClassification(config).save_pretrained(model)
+    transformers.ConvNextImageProcessor().save_pretrained(model)
     for split in ("train", "val"):
         (tmp_path / split).symlink_to(data_root / "train")
 
