@@ -5,6 +5,8 @@ from types import FunctionType
 from typing import Any
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+# transformers gives this to every torch.nn.Module, and no transform calls it.
+_ADDED = ("smart_apply",)
 
 
 class NotNativeError(Exception):
@@ -31,7 +33,7 @@ def require_unpatched(thing: object) -> None:
 def is_replacement(member: object, name: str) -> bool:
     """Whether it is a function that torch did not write. Python adds special methods of its own to some classes."""
     function = getattr(member, "__func__", member)
-    if not isinstance(function, FunctionType):
+    if not isinstance(function, FunctionType) or name in _ADDED:
         return False
     is_used = not name.startswith("__") or name in ("__call__", "__getitem__", "__getitems__", "__len__")
     return is_used and not _is_torchs(function.__globals__.get("__name__", ""))
