@@ -1,6 +1,7 @@
 """accelerate's `Accelerator`, for Feedline's loaders too."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class Accelerator(accelerate.Accelerator):
     # It has no attributes of its own, since the Trainer gives this class to an accelerator that exists already.
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
-        placements = device_placement or [None] * len(args)
+        placements: Sequence[bool | None] = [None] * len(args) if device_placement is None else device_placement
         prepared = list(args)
         for position, (item, placement) in enumerate(zip(args, placements, strict=False)):
             if isinstance(item, LOADERS):
