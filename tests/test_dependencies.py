@@ -21,9 +21,9 @@ from packaging.version import Version
 from feedline import fn, tfrecord, types
 from feedline_server.data.storage.stores import connections
 from tests.harness.environments import CLIENT, PROJECT, first_batches, run
-from tests.harness.imports import imported_names
 from tests.harness.service import Daemon
 from tests.harness.stores import no_cloud, store  # noqa: F401
+from tests.imports import imported_names
 from tests.server.data.formats.shard_files import example, integers, pipeline_of, write_records
 from tests.server.ops.decoders.image_files import encode, pillow
 from tests.support import ROOT, noise
@@ -61,12 +61,12 @@ def declared(pyproject, extras):
 
 def test_the_client_declares_what_it_imports():
     # A plugin imports the framework that its user already has.
-    frameworks = {"jax", "tensorflow", "torch"}
-    assert imported(ROOT.glob("client/**/*.py")) - frameworks == declared(CLIENT, ["cuda13"]).keys()
+    frameworks = {"accelerate", "datasets", "jax", "tensorflow", "torch", "torchvision", "transformers"}
+    assert imported(ROOT.glob("client/**/*.py")) - frameworks == declared(CLIENT, ["code", "cuda13"]).keys()
 
 
 def test_the_whole_project_declares_what_it_imports():
-    used = imported(ROOT.glob("server/**/*.py")) | declared(CLIENT, ["cuda13"]).keys()
+    used = imported(ROOT.glob("server/**/*.py")) | declared(CLIENT, ["code", "cuda13"]).keys()
     assert used == declared(PROJECT, [*EXTRAS, "cuda13"]).keys()
 
 

@@ -15,7 +15,7 @@ from feedline._client import Client
 from feedline._core.schema import brief
 from feedline.errors import ArgumentError
 from feedline.plugin._dataloader.dataloader import DataLoader
-from feedline.plugin.base_iterator import BaseIterator, LastBatchPolicy, Pipelines, as_pipelines
+from feedline.plugin.base_iterator import BaseIterator, EpochOptions, LastBatchPolicy, Pipelines, as_pipelines
 
 __all__ = [
     "DALIClassificationIterator",
@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 
-class FeedlineGenericIterator(BaseIterator):
+class FeedlineGenericIterator(BaseIterator[list[dict[str, torch.Tensor]]]):
     """Yields, at each step, a list with a dictionary of tensors for each pipeline.
 
     Args:
@@ -73,21 +73,8 @@ class FeedlineGenericIterator(BaseIterator):
             warnings.warn("'fill_last_batch' is deprecated. Pass last_batch_policy.", DeprecationWarning, stacklevel=2)
             last_batch_policy = LastBatchPolicy.FILL if fill_last_batch else LastBatchPolicy.PARTIAL
         self._wanted_device = device
-        super().__init__(
-            as_pipelines(pipelines),
-            output_map,
-            size,
-            reader_name,
-            auto_reset,
-            last_batch_padded,
-            last_batch_policy,
-            prepare_first_batch,
-            service,
-            options,
-        )
-
-    def __next__(self) -> list[dict[str, torch.Tensor]]:
-        return super().__next__()
+        epochs = EpochOptions(size, reader_name, auto_reset, last_batch_padded, last_batch_policy, prepare_first_batch)
+        super().__init__(as_pipelines(pipelines), output_map, epochs, service, options)
 
     def _devices(self, position: int, device_id: int | None, hints: Sequence[bool]) -> list[Any]:
         if self._wanted_device is not None:
@@ -118,21 +105,8 @@ class FeedlineClassificationIterator(FeedlineGenericIterator):
         device: Any = None,
         **options: Any,
     ) -> None:
-        super().__init__(
-            pipelines,
-            ["data", "label"],
-            size,
-            reader_name,
-            auto_reset,
-            fill_last_batch,
-            dynamic_shape,
-            last_batch_padded,
-            last_batch_policy,
-            prepare_first_batch,
-            service=service,
-            device=device,
-            **options,
-        )
+        arguments = {key: value for key, value in locals().items() if key not in ("self", "__class__", "options")}
+        super().__init__(output_map=["data", "label"], **arguments, **options)
 
 
 DALIGenericIterator = FeedlineGenericIterator

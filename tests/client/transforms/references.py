@@ -39,7 +39,7 @@ def distances(got, want):
 
 def assert_near(got, want, mean, most):
     for distance in distances(got, want):
-        assert distance.mean() <= mean and distance.max() <= most
+        assert distance.mean() <= mean and distance.max() <= most, (distance.mean(), distance.max())
 
 
 def assert_distributed_alike(ours, theirs):

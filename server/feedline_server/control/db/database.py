@@ -21,6 +21,7 @@ import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol
 
 import sqlalchemy as sa
 from alembic import command
@@ -28,8 +29,6 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from feedline.errors import StateError, UnavailableError
-from feedline_server.control.db.backend import Backend
-from feedline_server.control.db.backlog import Backlog
 from feedline_server.control.db.postgres import Postgres
 from feedline_server.control.db.sqlite import Sqlite
 
@@ -45,12 +44,32 @@ class DiskFullError(UnavailableError):
     """A write was rolled back for lack of room. Clients see an UnavailableError, under the status 507."""
 
 
+class Backend(Protocol):
+    """What differs between the kinds of database that can keep the registry."""
+
+    engine: sa.Engine
+    name: str  # how messages name the database; never holds a password
+    flag: str  # the flag that chose it
+    shared: bool  # whether other control planes may be writing to it
+
+    def begin_reading(self, connection: sa.Connection) -> None:
+        """Make the transaction see one state throughout, without waiting for writers."""
+
+    def begin_writing(self, connection: sa.Connection, subject: str) -> None:
+        """Wait for any other writer of `subject`, so that a look-up and the write after it are one step."""
+
+    def now(self, connection: sa.Connection) -> float:
+        """Seconds since 1970, by a clock that all users of the database share."""
+
+    def lacks_room(self, error: BaseException) -> bool:
+        """Whether the driver's error says that the disk took no more."""
+
+
 class Database:
     def __init__(self, state_dir: Path, url: str | None = None) -> None:
         """With a `url`, the state folder is not touched."""
         self._backend: Backend = Sqlite(state_dir) if url is None else Postgres(url)
         self.shared, self.now = self._backend.shared, self._backend.now
-        self.backlog = Backlog()
         self._shortage: str | None = None
         self._shortage_ends = self._next_warning = -math.inf
         name = self._backend.name

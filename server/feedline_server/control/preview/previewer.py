@@ -10,7 +10,7 @@ from feedline._core.order import Schedule, Sharding
 from feedline._fetch.fetcher import Share
 from feedline.errors import ArgumentError, NotFoundError, StateError
 from feedline_server.control.fleet import Fleet
-from feedline_server.control.preview.depiction import Depiction, depict
+from feedline_server.control.preview.depiction import Depicter, Depiction
 from feedline_server.control.preview.labels import class_name
 from feedline_server.control.preview.lettering import as_unicode
 from feedline_server.control.preview.lineage import trace_outputs
@@ -38,18 +38,18 @@ class Preview:
     sheet: Sheet
 
 
+@dataclass(frozen=True)
 class Previewer:
-    def __init__(self, registry: Registry, fleet: Fleet, directory: SampleDirectory, access: Access) -> None:
-        self._registry = registry
-        self._fleet = fleet
-        self._directory = directory
-        self._access = access
+    registry: Registry
+    fleet: Fleet
+    directory: SampleDirectory
+    access: Access
 
     def make(self, wanted: Wanted, deadline: Deadline) -> Preview:
-        description = self._registry.describe(wanted.name, wanted.version, with_graph=False)
+        description = self.registry.describe(wanted.name, wanted.version, with_graph=False)
         _require_samples(description)
         selection, version = _select(description, wanted), description["version"]
-        if not (graph := self._registry.graph(version)):
+        if not (graph := self.registry.graph(version)):
             raise NotFoundError(f"pipeline '{wanted.name}' has just been deleted.")
         outputs = trace_outputs(graph, description)
 
@@ -57,11 +57,11 @@ class Previewer:
             if sample.fault:
                 fault = f"bad sample: {sample.fault}"
                 return Tile(sample.index, None, Depiction(label=fault), fault)
-            return Tile(sample.index, None, depict(outputs, sample, selection.stop - selection.start))
+            return Tile(sample.index, None, Depicter(outputs, sample).depict(selection.stop - selection.start))
 
-        tiles = map_samples(tile_of, selection, self._fleet.live_workers, self._access, deadline)
+        tiles = map_samples(tile_of, selection, self.fleet.live_workers, self.access, deadline)
         if description["samples"] is not None:
-            entries = self._directory.look_up(wanted.name, version, ",".join(str(tile.index) for tile in tiles))
+            entries = self.directory.look_up(wanted.name, version, ",".join(str(tile.index) for tile in tiles))
             tiles = [_named(tile, entry, description["classes"]) for tile, entry in zip(tiles, entries, strict=True)]
         return Preview(version, tiles, draw_sheet(tiles))
 

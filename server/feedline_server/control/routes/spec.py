@@ -6,7 +6,7 @@ The models only describe. Routes answer with plain JSON, and the tests hold that
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from feedline._core.json_formats import PIPELINE_FORMAT
 from feedline._core.schema import DEVICES
@@ -66,10 +66,8 @@ class Output(BaseModel):
     shape: list[int | None] | None = Field(description="Of one sample, with null for an extent that can differ.")
 
 
-class VersionSummary(BaseModel):
-    # So that a key added to the answers and not to the spec fails the tests.
-    model_config = ConfigDict(extra="forbid")
-
+# Other keys are forbidden, so that one added to the answers and not to the spec fails the tests.
+class VersionSummary(BaseModel, extra="forbid"):
     name: str
     version: str
     digest: str | None = Field(description="Equal for versions of the same graph, files and code, in any registry.")
@@ -140,14 +138,16 @@ def pipeline_body() -> dict[str, Any]:
     return {"required": True, "content": content}
 
 
-def add_security(spec: dict[str, Any]) -> None:
+def add_security(spec: dict[str, Any], is_required: bool) -> None:
     """The token is checked before the routes, so FastAPI knows nothing of it. Routes that can answer 401 take it."""
     description = "The service's --token, or its read-only token for GET. A service without one asks for none."
     spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer", "description": description}}
     for path in spec["paths"].values():
         for operation in path.values():
             if "401" in operation["responses"]:
-                operation["security"] = [{"token": []}, {}]
+                operation["security"] = [{"token": []}] if is_required else [{"token": []}, {}]
+            elif is_required:
+                operation["security"] = []
 
 
 def _object(required: Iterable[str], **properties: Any) -> dict[str, Any]:

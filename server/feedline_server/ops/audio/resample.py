@@ -1,22 +1,22 @@
 """audio_resample"""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
-from feedline_server.graph.declaration import Arg, Input, KernelOperator, Output, Plan, operator
-from feedline_server.graph.kernel import Kernel, Stream, grid_for, table_of
+from feedline_server.graph.declaration import Arg, Input, Output, Plan, operator
+from feedline_server.graph.kernel import Kernel, Stream, grid_for
 from feedline_server.graph.lowering import CompositeOperator, Lowering
-from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
+from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec, refuse_oversize
 from feedline_server.ops.audio import sinc
 from feedline_server.ops.cast import as_type
 from feedline_server.ops.common.axes import require_type
 from feedline_server.ops.common.groups import THREADS
-from feedline_server.ops.constant import Const
-from feedline_server.ops.elementwise.arithmetic import Apply
+from feedline_server.ops.common.owned import OwnedKernel
+from feedline_server.ops.common.pieces import Pieces
+from feedline_server.ops.elementwise.arithmetic import apply
 
 _TYPES = ["float32", "int8", "uint8", "int16", "uint16", "int32", "uint32"]
 # Enough that loading the filter's table is a small part of a block's work.
@@ -58,24 +58,20 @@ class AudioResample(CompositeOperator):
         require_type(source.dtype, _TYPES)
         if source.ndim not in (1, 2):
             raise ArgumentError(f"the input has {source.ndim} axes, but must be [time] or [time, channels].")
-        dtype = source.dtype if self.dtype is None else self.dtype
-        return Spec.from_extents(dtype, self.geometry(None, source.extents())[0], source.layout)
+        return Spec.from_extents(self.dtype or source.dtype, self.geometry(None, source.extents())[0], source.layout)
 
     def lower(self, parts: Lowering, source: str) -> None:
-        def apply(function: str, value: str, number: float) -> str:
-            return parts.add(Apply, value, parts.add(Const, numbers=np.array(number, np.float32)), function=function)
-
         before, after = (parts.specs[name].dtype for name in (source, self.node.outputs[0]))
         (low, high), (new_low, new_high) = _range_of(before), _range_of(after)
         gain = (new_high - new_low) / (high - low)
         signal = as_type(parts, source, "float32")
         # The shift comes first, where it is exact.
         if shift := new_low * (high - low) / (new_high - new_low) - low:
-            signal = apply("add", signal, shift)
+            signal = apply(parts, "add", signal, shift)
         if gain != 1:
-            signal = apply("mul", signal, gain)
+            signal = apply(parts, "mul", signal, gain)
         filters = sinc.filters_for(self.quality, self.antialias, silence=(new_low + new_high) / 2)
-        as_type(parts, parts.add(_Resample, signal, *self.node.reads[1:], owner=self, filters=filters), after)
+        as_type(parts, parts.add(_Resample, signal, owner=self, filters=filters), after)
 
     def geometry(self, batch: Batch | None, source: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The results' shapes, and the distance between their values in the input."""
@@ -99,37 +95,28 @@ def _range_of(dtype: np.dtype) -> tuple[float, float]:
     return 0 if dtype.kind == "u" else -high, high
 
 
-class _Resample(KernelOperator):
-    """The inputs after the first are those that the owner reads for its rates."""
-
+class _Resample(OwnedKernel):
     owner: AudioResample
     filters: sinc.Filters
 
-    def host_reads(self) -> list[str]:
-        return self.node.inputs[1:]
-
-    def infer(self, *inputs: Spec) -> Spec:
-        return replace(self.owner.infer(inputs[0]), dtype=inputs[0].dtype)
-
-    def plan(self, batch: Batch, *inputs: Extents) -> Plan:
-        return Plan(*self.owner.geometry(batch, inputs[0].shapes))
-
-    def cpu(self, params: np.ndarray, inputs: Sequence[Ragged], out: Ragged) -> None:
-        source, channels, filters = inputs[0], out.shapes[:, 1:].prod(axis=1), self.filters
-        sinc.resample_run(source.data, source.starts, source.counts, channels, params, filters, out.data, out.offsets)
-
-    def gpu(self, stream: Stream, params: np.ndarray, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
-        table, low_pass, antialias, silence = self.filters
-        samples = table_of(
-            source=inputs[0].addresses,
-            length=inputs[0].shapes[:, 0],
-            channels=out.shapes[:, 1:].prod(axis=1),
-            step=np.minimum(params, sinc.LONGEST_STEP),
-            is_filtered=(params > 1) & antialias,
-            silence=np.full(len(params), silence),
-            target=out.addresses,
-            count=out.counts,
+    def plan(self, batch: Batch, source: Extents) -> Plan:
+        shapes, steps = self.owner.geometry(batch, source.shapes)
+        refuse_oversize(shapes, source.dtype)
+        pieces = Pieces.of_samples(
+            length=source.shapes[:, 0],
+            channels=source.shapes[:, 1:].prod(axis=1),
+            step=np.minimum(steps, sinc.LONGEST_STEP),
+            is_filtered=(steps > 1) & self.filters.antialias,
+            silence=np.full(len(steps), self.filters.silence),
+            count=shapes.prod(axis=1).astype(np.int64),
         )
+        return Plan(shapes, pieces)
+
+    def cpu(self, params: Pieces, inputs: Sequence[Ragged], out: Ragged) -> None:
+        sinc.resample_run(params.placed(inputs[0], out), self.filters)
+
+    def gpu(self, stream: Stream, params: Pieces, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
+        samples, table, low_pass = params.placed(inputs[0], out), self.filters.table, self.filters.low_pass
         kernel = Kernel.of(
             "audio/sinc.cu",
             "resample",

@@ -1,17 +1,17 @@
 """Where each element of a result comes from."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline_server.ops.common.axes import dense_strides, with_rank
+from feedline_server.ops.common.axes import dense_strides, require_one_for_each_channel, with_rank
 from feedline_server.ops.common.borders import CONSTANT
+from feedline_server.ops.common.pieces import RowParams
 
 
 @dataclass(frozen=True)
-class Window:
+class Window(RowParams):
     """Along each axis, position p of the result is position `starts + p` of a line through the source.
 
     The arrays are int64, with a row for each sample and a column for each of at least one axis. Offsets and strides
@@ -42,10 +42,6 @@ class Window:
             return whole
         return replace(whole, starts=starts.astype(np.int64), extents=extents.astype(np.int64))
 
-    def __getitem__(self, rows: slice) -> "Window":
-        parts: dict[str, Any] = {name: part[rows] for name, part in vars(self).items() if isinstance(part, np.ndarray)}
-        return replace(self, **parts)
-
     @property
     def leaves_source(self) -> np.ndarray:
         """For each sample."""
@@ -58,3 +54,10 @@ def channel_axis(count: int, layout: str, argument: str) -> int:
     if count != 1 and "C" not in layout:
         raise ArgumentError(f"'{argument}' has {count} values, which needs a layout with C, not {layout!r}. Give one.")
     return max(layout.find("C"), 0)
+
+
+def fill_axis(count: int, shapes: np.ndarray, layout: str) -> int:
+    """`channel_axis` for the argument `fill_value`, which must suit these shapes."""
+    axis = channel_axis(count, layout, "fill_value")
+    require_one_for_each_channel("fill_value", count, shapes[:, axis])
+    return axis

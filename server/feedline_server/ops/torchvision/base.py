@@ -9,7 +9,7 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.declaration import Arg, Input, Operator, Output, operator
 from feedline_server.graph.lowering import CompositeOperator
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.common.axes import assumed_layout
+from feedline_server.ops.common.axes import assumed_layout, require_one_for_each_channel
 
 
 def step(name: str) -> Callable[..., Any]:
@@ -30,6 +30,11 @@ def require_count(op: Operator, name: str, *allowed: int) -> None:
     values = getattr(op, name)
     if values is not None and len(values) not in allowed:
         raise ArgumentError(f"'{name}' has {len(values)} values. Give {' or '.join(map(str, allowed))}.")
+
+
+def require_for_channels(name: str, values: list[float], source: Spec) -> None:
+    layout = image_layout(source.layout, source.ndim)
+    require_one_for_each_channel(name, len(values), source.extents()[:, layout.index("C")])
 
 
 def image_layout(layout: str, ndim: int) -> str:

@@ -10,15 +10,24 @@ from feedline_server.graph.context import Batch, refuse_rows
 from feedline_server.graph.declaration import Arg, Plan
 from feedline_server.graph.lowering import Lowering
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.common.axes import with_rank
+from feedline_server.ops.common.axes import require_one_for_each_channel, with_rank
 from feedline_server.ops.common.borders import CLAMP, REFLECT_101, REFLECT_1001
 from feedline_server.ops.common.convert import truncate
 from feedline_server.ops.gather.base import Gather
 from feedline_server.ops.gather.window import Window
-from feedline_server.ops.image.base import ImageOperator, Stage, refuse_huge, require_one_for_each_channel
+from feedline_server.ops.image.base import ImageOperator, Stage, refuse_huge
 from feedline_server.ops.image.mapping import CHANNEL, HEIGHT, Mapping
 from feedline_server.ops.random.base import RandomOperator
-from feedline_server.ops.torchvision.base import Size, Step, require_count, side_axes, sides_of, step, with_sides
+from feedline_server.ops.torchvision.base import (
+    Size,
+    Step,
+    require_count,
+    require_for_channels,
+    side_axes,
+    sides_of,
+    step,
+    with_sides,
+)
 from feedline_server.ops.torchvision.boxes import placed
 
 # For images of these heights and widths, each window's top left corner and its size.
@@ -43,7 +52,7 @@ class MappedCrop(ImageOperator):
         corners, sizes = self.windows(batch, mapping.extents[:, HEIGHT:CHANNEL])
         mapping.crop(with_rank(corners, 3) * [0, 1, 1], with_rank(sizes, 3))
         if self.fill is not None:
-            require_one_for_each_channel("fill", len(self.fill), mapping.extents)
+            require_one_for_each_channel("fill", len(self.fill), mapping.extents[:, CHANNEL])
             mapping.tone.fill = truncate(np.array(self.fill), mapping.tone.sampled).astype(np.float32)
 
 
@@ -104,6 +113,10 @@ class RandomCrop(RandomOperator, _Crop):
     def check(self) -> None:
         super().check()
         require_count(self, "padding", 4)
+
+    def infer(self, source: Spec) -> Spec:
+        require_for_channels("fill", self.fill, source)
+        return super().infer(source)
 
     def lower(self, parts: Lowering, source: str) -> None:
         if not any(self.padding) and not self.pad_if_needed:

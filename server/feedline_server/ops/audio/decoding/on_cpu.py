@@ -1,6 +1,6 @@
 """Decodes a run of sound files on the calling thread: plain WAV natively, and the rest by the library."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,29 +9,18 @@ from numba import float32, float64, int16, int32, uint8
 from feedline_server.graph.ragged import Ragged
 from feedline_server.native.primitives import copy_bytes, inner, native, pointer, round_half_away
 from feedline_server.ops.audio.decoding import library
-from feedline_server.ops.audio.decoding.headers import (
-    CHANNELS,
-    CODED_FLOATS,
-    FLOAT_WAV,
-    FRAMES,
-    INTEGER_WAV,
-    KIND,
-    OFFSET,
-    WIDTH,
-)
+from feedline_server.ops.audio.decoding.headers import CHANNELS, CODED_FLOATS, FLOAT_WAV, FRAMES, KIND, OFFSET, WIDTH
 from feedline_server.ops.audio.sinc import Filters, resample
+from feedline_server.ops.common.pieces import RowParams
 
 _FLOATS = 0  # in place of the size of the result's integers
 
 
 @dataclass(frozen=True)
-class Sounds:
+class Sounds(RowParams):
     headers: np.ndarray
     steps: np.ndarray  # the file's rate over the result's
     filters: Filters
-
-    def __getitem__(self, rows: slice) -> "Sounds":
-        return replace(self, headers=self.headers[rows], steps=self.steps[rows])
 
 
 def decode_sounds(sounds: Sounds, files: Ragged, out: Ragged) -> None:
@@ -69,7 +58,7 @@ def _read_wav(address: int, header: Any, target: int, size: int) -> None:
     data, floats = pointer(source, uint8), pointer(target, float32)
     if width == size or (header[KIND] == FLOAT_WAV and width == 4):
         copy_bytes(target, source, count * width)
-    elif header[KIND] != INTEGER_WAV:
+    elif header[KIND] == FLOAT_WAV:
         aligned = np.empty(count, np.float64)
         copy_bytes(aligned.ctypes.data, source, 8 * count)
         for i in range(count):
