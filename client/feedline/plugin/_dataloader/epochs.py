@@ -46,9 +46,9 @@ class Epochs:
         self._resumed: Place | None = None  # a loaded checkpoint that no loop has gone on from
         self._newest: Pass | None = None  # the last to begin, since the place was set
         self._latest: Pass | None = None  # the last to give a batch, likewise
-        self._sampler, self._seen = sampler, None
-        if sampler is not None:
-            self._follow_sampler()
+        self._sampler = sampler
+        self._seen: int | None = None
+        self._follow_sampler()
 
     def set_epoch(self, epoch: int, may_go_back: bool = True) -> None:
         """After a checkpoint from an epoch's last step, Lightning names that epoch once more, and may not go back."""

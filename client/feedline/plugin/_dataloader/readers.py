@@ -22,7 +22,8 @@ class Readers:
                 "this process is a fork of one in which a DataLoader was reading, and gRPC does not survive that. "
                 "Call close() on every loader that has been read before the fork, or start processes with 'spawn'."
             )
-        self.version, self.options, self._pid = version, options, os.getpid()
+        self.version, self.options = version, options
+        self._pid: int = os.getpid()
         name, wanted = version.description["name"], Wanted.of(version.description)
         self._all = [Loader(version.client._rank(name, wanted, **options))]
         self._free = list(self._all)

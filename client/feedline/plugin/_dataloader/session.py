@@ -42,7 +42,7 @@ class Session:
         self._latest: Loader | None = None
 
     def register(self, work: Work) -> None:
-        present = self.registration and self.registration.version
+        present = self.registration.version if self.registration else None
         self.registration = self._registrar.register(work, present) if work.order.samples else None
 
     def read(self, registration: Registration, loop: Pass, seed: int) -> "Reading":
