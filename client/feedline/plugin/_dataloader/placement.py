@@ -29,7 +29,7 @@ def _mapped(value: Any, change: Callable[[Any], Any], method: str, *arguments: A
     if isinstance(value, tuple):
         return value if type(value) is torch.Size else tuple.__new__(type(value), map(inner, value))
     if isinstance(value, dict | collections.UserDict | list | collections.UserList):
-        changed = copy.copy(value)
+        changed: Any = copy.copy(value)
         for key in list(value) if isinstance(value, dict | collections.UserDict) else range(len(value)):
             changed[key] = inner(value[key])
         return changed
