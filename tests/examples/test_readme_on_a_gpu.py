@@ -30,7 +30,9 @@ def test_the_recipe_arrives_over_cuda_as_it_does_from_a_cpu_worker(kind, data_ro
 
     images, scope = Path(os.environ.get("TEST_IMAGES", data_root / "train")).resolve(), {}
     (tmp_path / "train").symlink_to(images)
-    exec(re.search(r"```python\n(import feedline.*?)^client = ", (ROOT / "README.md").read_text(), re.S | re.M)[1], scope)
+    exec(
+        re.search(r"```python\n(import feedline.*?)^client = ", (ROOT / "README.md").read_text(), re.S | re.M)[1], scope
+    )
     with emulated_gpu() if kind == "emulated" else contextlib.nullcontext():
         got = first_batches(kind, framework="cupy")
     for (indices, pixels, labels), want in zip(got, first_batches("cpu"), strict=True):
