@@ -27,7 +27,7 @@ def users_module(tmp_path, monkeypatch):
 
 def computed():
     graph, engine = CheckedGraph(json.loads((FOLDER / "pipeline.json").read_text())), Engine(None)
-    restore_code(graph, Packages(["tests"]), (FOLDER / "snapshot.npz").read_bytes())
+    restore_code(graph, Packages(["tests"]), (FOLDER / "snapshot.npz").read_bytes(), pool=None)
     batch = engine.prepare(Program(graph, False), task_for([Rows(7, 2, 100, 8)]))
     engine.start(batch, memory := np.empty(batch.nbytes, np.uint8)).wait()
     return [value.on_host(memory[offset:]).data.tolist() for _, value, offset in batch.places]

@@ -154,7 +154,7 @@ def test_each_kind_of_pipeline_points_to_its_own_call(service, client):
         client.loader("serving")
     with pytest.raises(feedline.ArgumentError, match=r"client.loader\('train'\)"):
         client.runner("train")
-    with pytest.raises(feedline.ArgumentError, match="cannot call into your program"):
+    with pytest.raises(feedline.ArgumentError, match="cannot keep a place of its own"):
         client.register("calls-back", echo(source=lambda: [1]))
     with Endpoint(service.address).channel() as channel:
         opening = wire.FeedRequest(open=wire.Open(pipeline="echo", version=client.describe("echo")["version"]))
@@ -260,7 +260,8 @@ def test_a_runner_stays_on_its_version_and_in_its_process(client, monkeypatch):
 
 
 def test_programs_are_kept_for_the_latest_kinds_of_input():
-    programs, engine = ProgramsWithInputs(CheckedGraph(echo().to_dict()), Roots(), Packages()), Engine(None, 1)
+    programs = ProgramsWithInputs(CheckedGraph(echo().to_dict()), Roots(), Packages(), pool=None)
+    engine = Engine(None, 1)
 
     def program(number):
         fed = {"data_0": Ragged.from_samples([np.zeros(99)], chr(65 + number))}

@@ -12,7 +12,7 @@ from cuda.bindings import driver
 
 import feedline
 from feedline import errors
-from feedline.plugin.base_iterator import BaseIterator, LastBatchPolicy
+from feedline.plugin.base_iterator import BaseIterator, EpochOptions, LastBatchPolicy
 from tests.emulation import emulated_gpu, fake_driver, memory
 from tests.harness.service import contents, eventually, to_numpy
 from tests.support import assert_same, recipe, whole_images
@@ -167,8 +167,8 @@ class CuPyIterator(BaseIterator):
     _framework = "cupy"
 
     def __init__(self, pipeline, service):
-        arguments = -1, "Reader", False, False, LastBatchPolicy.DROP, True, service, {}
-        super().__init__([pipeline], ["images", "labels"], *arguments)
+        epochs = EpochOptions(-1, "Reader", False, False, LastBatchPolicy.DROP, True)
+        super().__init__([pipeline], ["images", "labels"], epochs, service, {})
 
     def _devices(self, position, device_id, hints):
         return ["cuda:0" if hint else "cpu" for hint in hints]

@@ -58,7 +58,7 @@ def test_host_stages_overlap_unless_they_are_serial(serial):
         assert serial or last_has_ended.wait(60)
         raise feedline.DataError(ticket)
 
-    prefetcher = Prefetcher(Engine(None, 1), Admission(QueueDepth(3, 1), None, serial))
+    prefetcher = Prefetcher(Engine(None, 1), Admission(QueueDepth(3, 1), None, 1 if serial else 3))
     for ticket in range(3):
         prefetcher.admission.add(LocalJob(lambda ticket=ticket: prepare(ticket)))
     for ticket in range(3):

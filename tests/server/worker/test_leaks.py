@@ -18,7 +18,8 @@ KILLED_TRAINERS = """
 import os, signal, sys, feedline
 for number in range(int(sys.argv[2])):
     if (child := os.fork()) == 0:
-        loader = feedline.connect(sys.argv[1]).loader("train", transport=sys.argv[3:][number % len(sys.argv[3:])])
+        client = feedline.connect(sys.argv[1], timeout=300)  # the first batch may wait for the compiler
+        loader = client.loader("train", transport=sys.argv[3:][number % len(sys.argv[3:])])
         held = [batch for _, batch in zip(range(number % 5), loader)]
         os.kill(os.getpid(), signal.SIGKILL)
     assert os.waitpid(child, 0)[1] == signal.SIGKILL
