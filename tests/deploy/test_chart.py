@@ -58,8 +58,8 @@ def test_the_chart_has_the_packages_version():
 
 def test_workers_run_uploaded_code_only_if_asked():
     for variant, values in VARIANTS.items():
-        flags = [flag for each in workloads(rendered(variant)) for one in containers(each) for flag in one["args"]]
-        assert ("--allow-code" in flags) == values.get("worker", {}).get("allowCode", False)
+        arguments = [one.get("args", []) for each in workloads(rendered(variant)) for one in containers(each)]
+        assert any("--allow-code" in own for own in arguments) == values.get("worker", {}).get("allowCode", False)
 
 
 def test_the_manual_names_every_value():
