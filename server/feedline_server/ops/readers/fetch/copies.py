@@ -88,7 +88,7 @@ def _have_like_tags(listed: Status, seen: Status) -> np.ndarray:
 def _most(roots: Roots, folder: str, files: Listing, test: Callable[[Status, Status], bool]) -> bool:
     """Whether most of a few files pass."""
     votes = 0
-    for entry in some_of(len(files), _PROBED_FILES).tolist():
+    for entry in some_of(len(files.name_ends), _PROBED_FILES).tolist():  # a table of labels alone names none
         try:
             found = roots.status(roots.resolve(roots.join(folder, files.name(entry))))
             votes += 1 if test(files.status(entry), found) else -1
