@@ -67,8 +67,8 @@ def test_a_version_covers_its_code(tmp_path, caplog, monkeypatch):
         eventually(lambda: len(client.workers()) == 1)
         install(tmp_path / "old", -1)
         assert client.register("scaled", pipeline)["version"] != first["version"]
-        with pytest.raises(feedline.StateError, match=r"imported beside\.py before that was changed\. Restart"):
-            client.loader("scaled")
+        with client.loader("scaled") as loader:  # each version's functions have processes of their own
+            assert sorted(-value for value in values(loader)) == want
         with client.loader("scaled", version=first["version"]) as loader:
             assert sorted(values(loader)) == want
 
@@ -163,3 +163,23 @@ def test_a_copy_with_other_times_is_used_and_a_file_that_all_lack_is_a_bad_sampl
     with two_copies.client.loader("holed", on_error="skip") as loader:
         assert set(range(200)) - set(values(loader)) == {7}
     assert "has other files" not in caplog.text
+
+
+def test_a_process_that_imported_a_file_before_it_changed_asks_for_a_restart(tmp_path, monkeypatch):
+    """As a worker does with an operator's code, which runs in no pool."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    packages = Packages(["stall"])
+
+    def load(factor):
+        (tmp_path / "stall.py").write_text(f"def scale(x): return x * {factor}")
+        importlib.invalidate_caches()
+        with packages.importing(["stall:scale"], code_files(["stall"], ["stall"])):
+            return packages.find("stall:scale", "x")
+
+    try:
+        assert load(2)(3) == 6
+        with pytest.raises(feedline.StateError, match=r"imported stall\.py before that was changed\. Restart"):
+            load(-2)
+    finally:
+        del sys.modules["stall"]
