@@ -41,7 +41,6 @@ class Header(NamedTuple):
     channels: int  # under RAW or ANY_DATA: 1 gray, 2 gray and alpha, 3 colour, 4 colour and alpha, or any bands
     orientation: int  # the EXIF number that `decode` must apply
     plain_jpeg: bool  # libjpeg-turbo alone gives Pillow's pixels
-    plain_png: bool = False  # and so does libpng
 
 
 class Decoded(NamedTuple):

@@ -8,7 +8,6 @@ from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.decoders import codecs
 from feedline_server.ops.decoders.formats.source import MAX_PIXELS, MAX_VALUES
 from feedline_server.ops.decoders.jpeg.header import OTHER, parse_jpegs
-from feedline_server.ops.decoders.pictures import PLAIN_PNG
 from feedline_server.ops.decoders.png import png_shapes
 
 
@@ -19,14 +18,13 @@ def read_headers(
     jpegs = parse_jpegs(files)
     if not adjust_orientation:
         jpegs["orientation"] = 1
-    headers = np.ones((len(files), 6), np.int64)
-    headers[:, PLAIN_PNG] = False
+    headers = np.ones((len(files), 5), np.int64)
     for column, field in enumerate(("height", "width", "components", "orientation")):
         headers[:, column] = jpegs[field]
     if (turned := jpegs["orientation"] > 4).any():
         headers[turned, :2] = headers[turned, 1::-1]
     if len(others := np.flatnonzero(jpegs["kind"] == OTHER)):
-        headers[others, :3], headers[others, 3:] = png_shapes(files, others), (1, False, True)
+        headers[others, :3], headers[others, 3:] = png_shapes(files, others), (1, False)
     for row in np.flatnonzero(headers[:, 0] == 0).tolist():
         try:
             headers[row] = codecs.read_header(files[row], adjust_orientation, raw, as_pillow)

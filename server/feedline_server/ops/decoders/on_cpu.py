@@ -1,4 +1,4 @@
-"""Decodes a run of samples on the calling thread: by the quick ways where they are sure of the result."""
+"""Decodes a run of samples on the calling thread: natively where that is sure of the result, else by the libraries."""
 
 import numpy as np
 
@@ -9,8 +9,9 @@ from feedline_server.ops.decoders import codecs
 from feedline_server.ops.decoders.colours import PIXELS_AT_ONCE, recolour, require_held, require_scalable
 from feedline_server.ops.decoders.formats.source import OWN_CHANNELS
 from feedline_server.ops.decoders.jpeg.cpu.window import decode_jpegs
+from feedline_server.ops.decoders.jpeg.header import OTHER
 from feedline_server.ops.decoders.jpeg.verdicts import COMPLETE, refuse_damaged
-from feedline_server.ops.decoders.pictures import PLAIN_PNG, Pictures
+from feedline_server.ops.decoders.pictures import Pictures
 from feedline_server.ops.decoders.png import decode_pngs
 
 
@@ -25,8 +26,8 @@ def decode_on_cpu(pictures: Pictures, files: Ragged, out: Ragged) -> None:
     if not pictures.as_pillow:
         refuse_damaged(verdicts, np.arange(len(files)))
     done = verdicts == COMPLETE
-    if len(pngs := np.flatnonzero(pictures.headers[:, PLAIN_PNG])):
-        done[decode_pngs(files, pngs, pictures.corners, pixels)] = True
+    if len(others := np.flatnonzero(pictures.jpegs["kind"] == OTHER)):
+        done[others] = decode_pngs(files, others, pictures.corners, pixels)
     if pixels is not out and done.any():
         _recolour_all(pixels.data, pictures.output_type, out.data)
     for row in np.flatnonzero(~done).tolist():

@@ -10,8 +10,6 @@ from feedline_server.ops.common.pieces import RowParams
 from feedline_server.ops.decoders import codecs
 from feedline_server.ops.decoders.formats.source import OWN_CHANNELS
 
-PLAIN_PNG = 5  # its column of `headers`
-
 
 @dataclass(frozen=True)
 class Pictures(RowParams):

@@ -1,4 +1,4 @@
-"""The CPU's quick ways for JPEG and PNG against the general one, which decodes all of a file and then crops it."""
+"""The CPU's own JPEG and PNG decoders against the libraries, which decode all of a file and then crop it."""
 
 import contextlib
 import itertools
@@ -134,10 +134,9 @@ def test_damage_below_the_window_is_found():
 
 def test_irregular_pngs_are_left_to_pillow(left_to_library):
     random = np.random.default_rng(0)
-    for options in ({"filters": 6}, {"spare_lines": -1}, {"notes": chunk(b"tEXt", b"a\0b")}):
+    for options in ({"filters": 6}, {"spare_lines": -1}, {"spare_lines": 1}, {"notes": chunk(b"tEXt", b"a\0b")}):
         library_agrees_on_a_picture(*planned(random, [made_up_png(random, 12, 5, 2, **options)]))
-    assert len(left_to_library) == 3
-    assert library_agrees_on_a_picture(*planned(random, [made_up_png(random, 12, 5, 2, spare_lines=1)]))
+    assert len(left_to_library) == 4
 
 
 def library_agrees_on_a_picture(pictures, files, out):

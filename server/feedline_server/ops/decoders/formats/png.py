@@ -7,7 +7,7 @@ from feedline_server.ops.decoders.formats.pillow import PillowSource
 from feedline_server.ops.decoders.formats.source import white_of
 
 _DEPTH, _COLOUR_TYPE = 24, 25
-CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # by colour type
+_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # by colour type
 
 
 class Png(PillowSource):
@@ -15,7 +15,7 @@ class Png(PillowSource):
         super().__init__(encoded, output_type)
         self._bits = encoded[_DEPTH]
         if self._bits == 16:
-            self.channels, self.white = CHANNELS[encoded[_COLOUR_TYPE]], white_of(16, False)
+            self.channels, self.white = _CHANNELS[encoded[_COLOUR_TYPE]], white_of(16, False)
             self.narrows_to_high_byte = self.channels > 1
 
     def read(self) -> np.ndarray:
