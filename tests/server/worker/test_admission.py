@@ -211,7 +211,9 @@ def test_a_batch_is_made_again_while_later_ones_are_paused_on_every_host_thread(
     small, large = 10 * KIB, 1000 * KIB
     sizes = [small, small, *[large] * 4, *[small] * 90]
     worker = start(sizes, 4, bad={1}, memory=minimum_for(large) + 20 * small)
-    start_kernels = worker.state.engine.start
+    start_kernels, begun = worker.state.engine.start, set()
+    for position in range(2, 6):  # none may pause before all have begun, since no batch overtakes a paused one
+        worker.checks[position] = lambda position=position: begun.add(position) or eventually(lambda: len(begun) == 4)
 
     def start_late(batch, destination):
         if batch.task.positions[0] == 1:
