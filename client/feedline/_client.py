@@ -137,7 +137,8 @@ class Client:
             max_bad_share: Skipping gives up when more than this share of the latest 1,000 samples is bad. The default
                 is 0.1, or 8 samples if that is more.
             ragged: The outputs, by name or position, to give as lists of samples; True for all.
-            transport: "auto" takes the best of "cuda", "shm" and "grpc" that works. A named one never falls back.
+            transport: "auto" takes the best of "cuda", "shm", "tcp" and "grpc" that works. A named one never falls
+                back.
             framework: "numpy", "cupy", "torch" or "jax".
             device: Where the arrays should be, such as "cpu" or "cuda:1". By default they stay where they arrive,
                 but CuPy's and JAX's go to the current device. JAX also takes a Device or a Sharding.

@@ -143,9 +143,11 @@ class Service(contextlib.ExitStack):
 
     def add_worker_behind_proxy(self):
         """Returns the worker, whose `proxy` is the only way to it that loaders know."""
-        proxy = self.enter_context(contextlib.closing(Proxy()))
-        proxy.target = free_port()
-        worker = self.add_worker("cpu", "--port", proxy.target, "--advertise", proxy.address)
+        port, tcp_port = free_port(), free_port()
+        proxy = self.enter_context(contextlib.closing(Proxy(port, tcp_port)))
+        advertised = f"127.0.0.1:{proxy.ports[port]},{proxy.ports[tcp_port]}"
+        worker = self.add_worker("cpu", "--port", port, "--tcp-port", tcp_port, "--advertise", advertised)
+        worker.tcp_port = tcp_port
         worker.proxy = proxy
         return worker
 

@@ -21,6 +21,7 @@ WORKERS = 3
 # For each rank.
 OPTIONS = [
     {"transport": "shm"},
+    {"transport": "tcp"},
     {"transport": "grpc", "helper": False, "workers": 3},
     {"transport": "grpc", "helper": True, "workers": 1},
 ]

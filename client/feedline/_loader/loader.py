@@ -137,7 +137,7 @@ class Loader(RefusesMisuse):
 
     @property
     def transport(self) -> str:
-        """The transport in use: "cuda", "shm" or "grpc"."""
+        """The transport in use: "cuda", "shm", "tcp" or "grpc"."""
         return self._fetcher.stats()["transport"]
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from feedline._arrays.cuda_driver import CudaDevice, DeviceMemory
 from feedline._service.endpoint import Endpoint
+from feedline.errors import TransportError
 from feedline.v1 import worker_pb2 as wire
 
 if TYPE_CHECKING:  # a helper process starts sooner without it
@@ -21,6 +22,10 @@ if TYPE_CHECKING:  # a helper process starts sooner without it
 
 # An array is the receiver's own copy. The others are a slot, which is lent until it is released.
 Memory = np.ndarray | mmap.mmap | DeviceMemory
+
+
+class NoAnswerError(TransportError):
+    """A transport's test has timed out. Its way may be blocked for good, or the worker may only be frozen."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +77,10 @@ class Transport(abc.ABC):
     def receiver(self, handshake: Handshake, offer: wire.Offer) -> Receiver:
         """Raises TransportError or DeviceError with the reason, if it does not work with this worker."""
 
-    def wants_helper(self, batch_bytes: float) -> bool:
+    def wants_helper(self, endpoint: Endpoint, batch_bytes: float) -> bool:
         """Whether such batches are worth a helper process. Their size is infinite if it depends on the data."""
         return False
 
-    def helper_reader(self, endpoint: Endpoint, timeout: float) -> HelperReader | None:
+    def helper_reader(self, handshake: Handshake, offer: wire.Offer) -> HelperReader | None:
         """What copies batches in a helper process. Without one, a helper passes only the messages on."""
         return None

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from feedline._arrays.cuda_driver import CudaDevice, DeviceMemory
-from feedline._arrays.span import aligned_bytes
+from feedline._arrays.recycling import Recycler
 from feedline._core.deadline import Deadline
 from feedline._service.endpoint import Endpoint
-from feedline._transport.base import Handshake, Memory, Receiver, Transport
+from feedline._transport.base import Handshake, Memory, NoAnswerError, Receiver, Transport
 from feedline._transport.helper_link import HelperLink
 from feedline._transport.link import DirectLink, Link, ending_of
 from feedline._transport.upload import Uploader
@@ -22,6 +22,8 @@ from feedline.v1 import worker_pb2 as wire
 
 # A dying worker's socket may close a moment before its stream does.
 _DYING_SECONDS = 0.2
+# A trainer drops a batch for each that it takes, and the next one to arrive gets its memory.
+_IDLE_BATCHES = 2
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Connection:
         self.refusals: dict[str, str] = {}
         self.uploader: Uploader | None = None
         self._receiver = Receiver()  # until there is a transport
+        self._recycler = Recycler(_IDLE_BATCHES)
         helper = HelperLink(endpoint, timeout) if in_helper else None
         self._link: Link = helper or DirectLink(endpoint, lambda: self._receiver.cancel())
         self.responses = self._link.responses()
@@ -73,7 +76,7 @@ class Connection:
                 raise UnavailableError(f"the worker at {self.address} did not open a stream in time.")
             self.opened = response.opened
             uploader = Uploader(upload_to, self.opened.spare_slots) if upload_to else None
-            allocate = uploader.pinned if uploader else aligned_bytes
+            allocate = uploader.pinned if uploader else self._recycler.allocate
             handshake = Handshake(endpoint, timeout, self.opened, allocate, helper.claim if helper else None)
             self.transport, self._receiver = self._first_that_works(transports, handshake)
             self.uploader = None if self._receiver.gpu else uploader
@@ -137,6 +140,7 @@ class Connection:
         self.abort()
         self.responses.close()
         self._receiver.close()
+        self._recycler.close()
         if self.uploader:
             self.uploader.close()
 
@@ -149,9 +153,9 @@ class Connection:
                     raise TransportError(offer.refusal)
                 return transport, transport.receiver(handshake, offer)
             except (TransportError, DeviceError) as error:
-                self.refusals[transport.name] = str(error)
+                self.refusals[transport.name], may_pass = str(error), isinstance(error, NoAnswerError)
         self.next_response(_DYING_SECONDS)
-        raise TransportError(
+        raise (UnavailableError if may_pass else TransportError)(
             f"transport '{transport.name}' does not work with the worker at {self.address}: "
             f"{self.refusals[transport.name]} transport='auto' would take one that does."
         )

@@ -18,10 +18,11 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from feedline._arrays.span import aligned_bytes
 from feedline._core import timing
 from feedline._core.error_codes import encode_error
 from feedline._service.endpoint import Endpoint
-from feedline._transport.base import HelperReader
+from feedline._transport.base import Handshake, HelperReader
 from feedline._transport.helper_link import Frame, Kind, read_frames
 from feedline._transport.link import DirectLink, ending_of
 from feedline._transport.memfd import sealed_memfd
@@ -77,6 +78,7 @@ class _Helper:
         self._timeout = timeout
         self._messages = messages
         self._slots = _Slots(descriptors)
+        self._opened = wire.Opened()
         self._reader: HelperReader | None = None
         self._link = DirectLink(self._endpoint, self._cancel_reads)
         self._answers = queue.SimpleQueue[_Answer | Exception | None]()
@@ -87,8 +89,7 @@ class _Helper:
             request = wire.FeedRequest.FromString(frame.body)
             match request.WhichOneof("kind"):
                 case "start":
-                    (transport,) = (each for each in TRANSPORTS.values() if each.number == request.start.transport)
-                    self._reader = transport.helper_reader(self._endpoint, self._timeout)
+                    self._reader = self._reader_for(request.start.transport)
                 case "fetch":
                     self._next_ticket = request.fetch.ticket + 1
                 case "cancel":
@@ -103,6 +104,8 @@ class _Helper:
         try:
             for response, _ in self._link.responses():
                 batch = response.batch
+                if response.HasField("opened"):
+                    self._opened = response.opened
                 if not (self._reader and response.HasField("batch")):
                     self._answers.put(_Answer(response))
                 elif batch.ticket < self._first_wanted:
@@ -139,6 +142,11 @@ class _Helper:
             )
         finally:
             os._exit(0)
+
+    def _reader_for(self, number: wire.Transport) -> HelperReader | None:
+        (transport,) = (each for each in TRANSPORTS.values() if each.number == number)
+        (offer,) = (each for each in self._opened.offers if each.transport == number)
+        return transport.helper_reader(Handshake(self._endpoint, self._timeout, self._opened, aligned_bytes), offer)
 
     def _stream_error(self) -> Exception | None:
         """The stream's own error, if it ends with one, says why a batch has gone."""

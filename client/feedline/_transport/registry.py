@@ -4,5 +4,6 @@ from feedline._transport.base import Transport
 from feedline._transport.cuda import Cuda
 from feedline._transport.grpc import Grpc
 from feedline._transport.shm import Shm
+from feedline._transport.tcp.transport import Tcp
 
-TRANSPORTS: dict[str, Transport] = {transport.name: transport for transport in (Cuda(), Shm(), Grpc())}
+TRANSPORTS: dict[str, Transport] = {transport.name: transport for transport in (Cuda(), Shm(), Tcp(), Grpc())}

@@ -67,7 +67,8 @@ class TransportSelector:
         )
         connection = connect(self._usable)  # only this can tell the transport, and so whether a helper is due
         transport, refusals = connection.transport, self._unusable | connection.refusals
-        if self._helper or (self._helper is None and transport.wants_helper(batch_bytes) and not self._helper_fault):
+        is_due = transport.wants_helper(endpoint, batch_bytes) and not self._helper_fault
+        if is_due if self._helper is None else self._helper:
             connection.close()
             try:
                 connection = connect([transport], in_helper=True)

@@ -12,6 +12,7 @@ class Transport(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     TRANSPORT_CUDA: _ClassVar[Transport]
     TRANSPORT_SHM: _ClassVar[Transport]
     TRANSPORT_GRPC: _ClassVar[Transport]
+    TRANSPORT_TCP: _ClassVar[Transport]
 
 class OnError(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -28,6 +29,7 @@ TRANSPORT_UNSPECIFIED: Transport
 TRANSPORT_CUDA: Transport
 TRANSPORT_SHM: Transport
 TRANSPORT_GRPC: Transport
+TRANSPORT_TCP: Transport
 ON_ERROR_UNSPECIFIED: OnError
 ON_ERROR_SKIP: OnError
 ON_ERROR_LIST: OnError
@@ -88,14 +90,18 @@ class Opened(_message.Message):
     def __init__(self, offers: _Optional[_Iterable[_Union[Offer, _Mapping]]] = ..., socket_path: _Optional[str] = ..., gpu_uuid: _Optional[str] = ..., credits: _Optional[int] = ..., spare_slots: _Optional[int] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("transport", "probe", "refusal")
+    __slots__ = ("transport", "probe", "refusal", "port", "greeting")
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    GREETING_FIELD_NUMBER: _ClassVar[int]
     transport: Transport
     probe: Segment
     refusal: str
-    def __init__(self, transport: _Optional[_Union[Transport, str]] = ..., probe: _Optional[_Union[Segment, _Mapping]] = ..., refusal: _Optional[str] = ...) -> None: ...
+    port: int
+    greeting: bytes
+    def __init__(self, transport: _Optional[_Union[Transport, str]] = ..., probe: _Optional[_Union[Segment, _Mapping]] = ..., refusal: _Optional[str] = ..., port: _Optional[int] = ..., greeting: _Optional[bytes] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("transport",)

@@ -95,8 +95,12 @@ def worker(
     control: options.Control = DEFAULT_URL,
     host: options.Host = _LOOPBACK,
     port: options.Port = 0,
+    tcp_port: Annotated[
+        int, flag("tcp-port", "The port of the tcp transport; 0 takes any free one.", min=0, max=65535)
+    ] = 0,
     advertise: Annotated[
-        str | None, flag("advertise", "The address that trainers should use, if it differs.", metavar="HOST:PORT")
+        str | None,
+        flag("advertise", "The address that trainers should use, if it differs.", metavar="HOST:PORT[,TCP_PORT]"),
     ] = None,
     device_id: Annotated[int, flag("device-id", "Which of the visible GPUs to use.", min=0)] = 0,
     log_format: _Logs = "text",
@@ -112,6 +116,7 @@ def worker(
             data_root,
             host=host,
             port=port,
+            tcp_port=tcp_port,
             advertise=advertise,
             device_id=device_id,
             settings=settings,

@@ -109,6 +109,7 @@ def _work(request: dict[str, Any]) -> NoReturn:
         ["/"],
         host=_LOOPBACK,
         port=0,
+        tcp_port=0,
         advertise=None,
         device_id=gpu or 0,
         settings=settings.shared_by(request["ranks"], 1),

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from feedline._arrays.recycling import Recycler
 from feedline._code.bundle import Bundle
 from feedline._core.order import Rows
 from feedline._core.settings import DEFAULT_DEPTH
@@ -27,7 +28,7 @@ from feedline_server.engine.job import Job
 from feedline_server.engine.parallel_source import ParallelSourceReader
 from feedline_server.engine.prefetch import Prefetcher
 from feedline_server.engine.read_threads import MOST_HOST_THREADS
-from feedline_server.engine.recycling import GpuRecycler, Recycler
+from feedline_server.engine.recycling import GpuRecycler
 from feedline_server.engine.self_test import choose_gpu
 from feedline_server.engine.user_code import declare_types, learn_types, load_code, pool_setup, typed_for
 from feedline_server.graph.document import blaming

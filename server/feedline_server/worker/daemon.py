@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import re
 import secrets
 import socket
 import time
@@ -26,6 +27,7 @@ from feedline_server.worker.rpc.server import GrpcServer, check_listening
 from feedline_server.worker.rpc.service import WorkerService
 from feedline_server.worker.settings import WorkerSettings
 from feedline_server.worker.state import WorkerState
+from feedline_server.worker.transport.tcp_server import TcpServer
 
 log = logging.getLogger("feedline.worker")
 
@@ -46,30 +48,29 @@ class Worker:
         *,
         host: str,
         port: int,
+        tcp_port: int,
         advertise: str | None,
         device_id: int,
         settings: WorkerSettings,
         access: Access,
     ) -> None:
         roots, control = Roots(data_roots), ControlPlane(control_url, _CONTROL_SECONDS, access.credentials())
-        if advertise is not None and not advertise.rpartition(":")[2].isdecimal():
-            raise ArgumentError(f"--advertise must be HOST:PORT, not {advertise!r}.")
+        advertised, advertised_tcp_port = _parse_advertise(advertise)
         settings.check(access)
         if settings.allow_code:
             hide_process()
         check_listening(host, port, access)
-        if settings.metrics_port is not None:
-            if settings.metrics_port == port != 0:
-                raise ArgumentError(f"--port and --metrics-port are both {port}. Change one.")
-            bind(host, settings.metrics_port, "--metrics-port").close()  # before there is anything to take down
+        _check_other_ports(host, port, {"--tcp-port": tcp_port, "--metrics-port": settings.metrics_port})
         crash_check = CrashCheck(roots, packages := Packages(settings.allow_package), settings.threads, device_id)
         gpu, reason = choose_gpu(settings.device, device_id)
         self._state = WorkerState(control, roots, gpu, settings, crash_check.check)
         self._service = WorkerService(self._state)
+        listener = bind(host, tcp_port, "--tcp-port")
+        self._tcp = TcpServer(self._state.transports.tcp, listener, advertised_tcp_port, access)
         self._server = GrpcServer(self._service, host, port, access)
         name = socket.gethostname() if host in WILDCARDS else host
         self._identity = {
-            "address": advertise or host_and_port(name, self._server.port),
+            "address": advertised or host_and_port(name, self._server.port),
             "tls_name": self._server.tls_name,
             "host": socket.gethostname(),
             "device": "gpu" if gpu else "cpu",
@@ -80,6 +81,7 @@ class Worker:
             "allows_code": settings.allow_code,
         }
         log.info("worker at %s computes on %s", self._identity["address"], reason)
+        log.info("the tcp transport listens at %s", host_and_port(name, self._tcp.port))
         self._has_left = False
         self._heartbeat = Heartbeat(
             control, roots, secrets.token_hex(6), self._status, crash_check, settings.allow_code
@@ -113,6 +115,7 @@ class Worker:
     def stop(self) -> None:
         self._leave()
         self._server.stop()
+        self._tcp.stop()
         self._state.close()
         if self._http:
             self._http.stop()
@@ -131,3 +134,22 @@ class Worker:
     def _status(self) -> dict[str, Any]:
         trainers = [dataclasses.asdict(trainer) for trainer in self._service.trainers()]
         return self._identity | {"loaders": self._service.loaders, "usage": self._state.usage(), "trainers": trainers}
+
+
+def _parse_advertise(advertise: str | None) -> tuple[str | None, int | None]:
+    if advertise is None:
+        return None, None
+    found = re.fullmatch(r"([^,]+:([0-9]{1,5}))(?:, *([0-9]{1,5}))?", advertise)
+    if not found or not all(0 < int(port) < 1 << 16 for port in found.groups()[1:] if port):
+        raise ArgumentError(f"--advertise must be HOST:PORT or HOST:PORT,TCP_PORT, not {advertise!r}.")
+    return found[1], int(found[3]) if found[3] else None
+
+
+def _check_other_ports(host: str, port: int, by_flag: dict[str, int | None]) -> None:
+    """Raise what would stop the worker from listening there, before there is anything to take down."""
+    flags = {port: "--port"}
+    for flag, number in by_flag.items():
+        if number:
+            if flags.setdefault(number, flag) != flag:
+                raise ArgumentError(f"{flags[number]} and {flag} are both {number}. Change one.")
+            bind(host, number, flag).close()

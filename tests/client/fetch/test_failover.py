@@ -19,6 +19,7 @@ slow = pytest.mark.slow
 
 ROUTES = {
     "shm": {"transport": "shm"},
+    "tcp": {"transport": "tcp"},
     "grpc": {"transport": "grpc", "helper": False},
     "helper": {"transport": "grpc", "helper": True},
 }
@@ -40,9 +41,9 @@ def undisturbed(service):
 
 
 @pytest.fixture(autouse=True)
-def _short_waits_with_a_helper(request):
-    """The same cases run without a helper, and there with the default waits."""
-    if hasattr(request.node, "callspec") and request.node.callspec.params.get("route") == "helper":
+def _short_waits_on_some_routes(request):
+    """The same cases run on the others, and there with the default waits."""
+    if hasattr(request.node, "callspec") and request.node.callspec.params.get("route") in ("helper", "grpc"):
         request.getfixturevalue("short_waits")
 
 
@@ -115,6 +116,18 @@ def test_the_only_connection_is_made_anew(own_service, undisturbed, fault, route
         seen = take(batches, 3)
         FAULTS[fault][0](worker)
         assert seen + contents(batches) == undisturbed
+
+
+@slow
+def test_tcp_connections_that_fail_beside_a_sound_stream_are_made_anew(own_service, undisturbed, short_waits, caplog):
+    (worker,) = start(own_service, 1)
+    with own_service.client.loader("train", transport="tcp") as loader:
+        batches, seen = from_the_start(loader), []
+        for harm in (worker.proxy.cut, worker.proxy.silence):
+            seen += take(batches, 12)
+            harm(only=worker.tcp_port)
+        assert seen + contents(batches) == undisturbed
+    assert caplog.text.count("broke off in a batch") >= 2
 
 
 @pytest.mark.parametrize("route", ["shm", pytest.param("helper", marks=slow)])

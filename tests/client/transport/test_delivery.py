@@ -13,7 +13,7 @@ from feedline._transport import segments
 from tests.harness.service import contents, eventually, indices
 from tests.support import assert_same, recipe, whole_images
 
-TRANSPORTS = ["shm", "grpc"]
+TRANSPORTS = ["shm", "tcp", "grpc"]
 
 
 def test_every_sample_comes_once_an_epoch_with_its_label(client, data_root):
@@ -51,9 +51,10 @@ def test_another_seed_gives_another_order(client, two_epochs):
         assert contents(loader)[0][0] != two_epochs[0][0][0]
 
 
-def test_a_batch_large_enough_to_be_striped(client):
+@pytest.mark.parametrize("transport", ["tcp", "grpc"])
+def test_a_batch_large_enough_to_be_striped(client, transport):
     client.register("large", recipe(size=301, batch_size=27))
-    with client.loader("large", transport="shm") as shared, client.loader("large", transport="grpc") as streamed:
+    with client.loader("large", transport="shm") as shared, client.loader("large", transport=transport) as streamed:
         assert contents(shared) == contents(streamed)
 
 
@@ -127,7 +128,7 @@ def test_without_the_socket_auto_falls_back_and_says_why(own_service, two_epochs
     (socket,) = (name for name in os.listdir(own_service.folder) if name.endswith(".sock"))
     os.unlink(os.path.join(own_service.folder, socket))
     with own_service.client.loader("train") as loader:
-        assert (loader.transport, contents(loader)) == ("grpc", two_epochs[0])
+        assert (loader.transport, contents(loader)) == ("tcp", two_epochs[0])
         assert f"{socket} is not visible here" in loader.stats()["transport_reason"]
     with pytest.raises(feedline.TransportError, match=f"'shm' does not work .*{socket}"):
         own_service.client.loader("train", transport="shm")
@@ -179,7 +180,7 @@ def test_a_forked_loader_raises_and_releases_nothing(client, two_epochs):
     ("options", "message"),
     [
         ({"last_batch": "fill"}, "'partial', 'pad', 'drop'"),
-        ({"transport": "tcp"}, "'auto', 'cuda', 'shm', 'grpc'"),
+        ({"transport": "udp"}, "'auto', 'cuda', 'shm', 'tcp', 'grpc'"),
         ({"framework": "keras"}, "'numpy', 'cupy', 'torch'"),
         ({"device": "cuda:0"}, "NumPy arrays cannot"),
         ({"batch_size": 0}, "'batch_size' must be"),

@@ -49,7 +49,9 @@ def _nothing_is_left(service):
     eventually(lambda: not helpers() and set(threading.enumerate()) <= threads)
 
 
-@pytest.mark.parametrize("transport", ["grpc", pytest.param("shm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "transport", ["grpc", pytest.param("tcp", marks=pytest.mark.slow), pytest.param("shm", marks=pytest.mark.slow)]
+)
 def test_batches_stay_intact_and_slots_are_used_again(client, two_epochs, transport):
     with client.loader("train", transport=transport, helper=True, timeout=20) as loader:
         kept = list(loader)
@@ -58,7 +60,7 @@ def test_batches_stay_intact_and_slots_are_used_again(client, two_epochs, transp
             assert contents(itertools.islice(loader, 3)) == two_epochs[epoch][:3]
         (helper,) = helpers()
         assert (
-            (transport == "grpc")
+            (transport != "shm")
             <= sum("memfd:feedline" in area.path for area in helper.memory_maps(grouped=False))
             <= 12
         )
@@ -75,6 +77,7 @@ def test_only_large_grpc_batches_get_one_unasked(client):
     for options in (
         {"transport": "grpc", "batch_size": 70},
         {"batch_size": 80},
+        {"transport": "tcp"},
         {"transport": "grpc", "helper": False},
     ):
         assert receiver(**{"batch_size": 80} | options) == ("this process", 0)

@@ -9,7 +9,6 @@ from feedline._core import timing
 from feedline._service.endpoint import Endpoint
 from feedline._transport.base import Transport
 from feedline._transport.connection import Connection
-from feedline._transport.grpc import ChunkReader
 from feedline._transport.registry import TRANSPORTS
 from feedline.v1 import worker_pb2 as wire
 from tests.harness.service import contents
@@ -23,7 +22,7 @@ class Added(Transport):
     def receiver(self, handshake, offer):
         if self.refusal:
             raise feedline.TransportError(self.refusal)
-        return ChunkReader(handshake.endpoint, handshake.timeout, handshake.allocate)
+        return TRANSPORTS["grpc"].receiver(handshake, offer)
 
 
 def test_a_new_transport_is_one_class_and_one_entry(client, two_epochs, monkeypatch):
@@ -32,7 +31,7 @@ def test_a_new_transport_is_one_class_and_one_entry(client, two_epochs, monkeypa
         assert (loader.transport, contents(loader)) == ("added", two_epochs[0])
     added.refusal = "its port is closed."
     with client.loader("train") as loader:
-        assert loader.transport == "grpc"
+        assert loader.transport == "tcp"
         assert loader.stats()["transport_reason"].endswith("Not added: its port is closed.")
 
 

@@ -17,7 +17,7 @@ from tests.emulation import emulated_gpu, fake_driver, memory
 from tests.harness.service import contents, eventually, to_numpy
 from tests.support import assert_same, recipe, whole_images
 
-both_transports = pytest.mark.parametrize("transport", ["grpc", "shm"])
+host_transports = pytest.mark.parametrize("transport", ["tcp", "grpc", "shm"])
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def held(earlier):
     return len(set(fake_driver.allocated.copy().values()) - earlier), len(memory.pinned)
 
 
-@both_transports
+@host_transports
 @pytest.mark.parametrize("zero_copy", [None, True])
 def test_uploaded_batches_stay_intact(client, two_epochs, on_gpu, transport, zero_copy):
     with client.loader("train", transport=transport, zero_copy=zero_copy, **on_gpu) as loader:
@@ -63,7 +63,7 @@ def test_uploaded_batches_stay_intact(client, two_epochs, on_gpu, transport, zer
     assert contents(kept) == two_epochs[0]
 
 
-@both_transports
+@host_transports
 def test_uploads_run_ahead_and_wait_for_no_kernel(client, two_epochs, cupy, uploads, transport):
     kernels = []
     with cupy.cuda.Stream() as stream, client.loader("train", framework="cupy", transport=transport) as loader:
@@ -76,7 +76,7 @@ def test_uploads_run_ahead_and_wait_for_no_kernel(client, two_epochs, cupy, uplo
         assert contents([first, second]) == two_epochs[0][:2]
 
 
-@both_transports
+@host_transports
 def test_epochs_that_are_broken_off_give_their_buffers_back(client, two_epochs, on_gpu, transport):
     with client.loader("train", transport=transport, timeout=20, **on_gpu) as loader:
         for epoch in (0, 1, 0, 1, 0, 1):
@@ -84,7 +84,7 @@ def test_epochs_that_are_broken_off_give_their_buffers_back(client, two_epochs, 
             assert contents(itertools.islice(loader, 2)) == two_epochs[epoch][:2]
 
 
-@both_transports
+@host_transports
 def test_batches_outgrow_their_buffers(client, data_root, on_gpu, transport):
     client.register("whole", whole_images())
     local = whole_images(data_root / "train", batch_size=53).run()[0]
@@ -97,7 +97,7 @@ def test_batches_outgrow_their_buffers(client, data_root, on_gpu, transport):
                 next(batches)
 
 
-@both_transports
+@host_transports
 @pytest.mark.parametrize("ending", [pytest.param("closed", marks=pytest.mark.slow), "dropped"])
 def test_memory_is_bounded_and_freed(client, uploads, transport, ending):
     client.register("deep", recipe(prefetch_queue_depth=6))
@@ -188,7 +188,7 @@ def test_an_iterator_leaves_labels_on_the_host(client, data_root, two_epochs, cu
 
 
 @pytest.mark.gpu
-@both_transports
+@host_transports
 def test_a_busy_stream_reads_what_was_uploaded(client, two_epochs, transport):
     options = {"framework": "torch", "device": "cuda", "transport": transport}
     with torch.cuda.stream(torch.cuda.Stream()), client.loader("train", **options) as loader:

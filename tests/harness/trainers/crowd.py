@@ -30,7 +30,7 @@ def train(number, url, all_open, results):
                 os.kill(os.getpid(), [signal.SIGKILL, signal.SIGSTOP][number % 4])
             yield batch
 
-    transport = "grpc" if number % 5 == 0 else "shm"
+    transport = ["grpc", "tcp", "shm", "shm", "shm"][number % 5]
     try:
         with feedline.connect(url).loader("train", seed=number % 3, transport=transport, timeout=120) as loader:
             results.put((number, digest(disturbed(loader))))

@@ -26,7 +26,8 @@ def with_status(checks, status):
 def test_a_machine_without_a_gpu_works():
     status, checks = doctor(CUDA_VISIBLE_DEVICES="")
     assert status == 0
-    assert with_status(checks, "ok") == {"versions", "worker", "transport shm", "transport grpc", "rate"}
+    transports = {"transport shm", "transport tcp", "transport grpc"}
+    assert with_status(checks, "ok") == {"versions", "worker", "rate", *transports}
     assert checks["rate"]["images_per_second"] > 0 and {"python", "numba"} < checks["versions"]["versions"].keys()
 
 
@@ -35,7 +36,7 @@ def test_what_is_asked_for_or_does_not_work_fails_and_the_rest_goes_on(tmp_path)
     (tmp_path / "sitecustomize.py").write_text("from feedline._transport import memfd\nmemfd._libc = None")
     search = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
     status, checks = doctor("--device", "gpu", CUDA_VISIBLE_DEVICES="", PYTHONPATH=search)
-    assert (status, with_status(checks, "failed")) == (1, {"gpu", "transport shm"})
+    assert (status, with_status(checks, "failed")) == (1, {"gpu", "transport shm", "transport tcp"})
     assert "no memfd" in checks["transport shm"]["detail"] and checks["rate"]["transport"] == "grpc"
 
 

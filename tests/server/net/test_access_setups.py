@@ -184,7 +184,8 @@ def test_tokens_without_tls(site):
     with site.serve(token=TOKEN, read_token=READ_TOKEN) as daemon:
         url = daemon.wait_for(r"serving at (http://\S+);")[1]
         feedline.connect(url, token=TOKEN).register("files", GRAPH)
-        assert read(feedline.connect(url, token=READ_TOKEN), transport="grpc") == FILES
+        for transport in ("tcp", "grpc"):
+            assert read(feedline.connect(url, token=READ_TOKEN), transport=transport) == FILES
         with pytest.raises(feedline.AccessError):
             feedline.connect(url).workers()
 
@@ -204,7 +205,8 @@ def test_a_chain_and_its_key_in_one_file_as_windows_saves_it(site):
     with site.serve(token=TOKEN, tls_cert=server, client_ca=site.tls["ca_cert"]) as daemon:
         site.url = daemon.wait_for(r"serving at (\S+);")[1]
         site.connect().register("files", GRAPH)
-        assert read(site.connect(), transport="grpc") == FILES
+        for transport in ("tcp", "grpc"):
+            assert read(site.connect(), transport=transport) == FILES
 
 
 @pytest.mark.slow
@@ -227,4 +229,5 @@ def test_the_certificate_that_the_manual_makes(site):
     with site.serve(token=TOKEN, tls_cert=site.tls["ca_cert"], tls_key=site.folder / "feedline.key") as daemon:
         site.url = daemon.wait_for(r"serving at (\S+);")[1]
         site.connect().register("files", GRAPH)
-        assert read(site.connect(), transport="grpc") == FILES
+        for transport in ("tcp", "grpc"):
+            assert read(site.connect(), transport=transport) == FILES

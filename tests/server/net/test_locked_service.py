@@ -30,7 +30,9 @@ def locked(tmp_path_factory):
         yield locked
 
 
-@pytest.mark.parametrize(("transport", "helper"), [("shm", False), ("grpc", False), ("grpc", True)])
+@pytest.mark.parametrize(
+    ("transport", "helper"), [("shm", False), ("tcp", False), ("tcp", True), ("grpc", False), ("grpc", True)]
+)
 def test_a_trainer_reads_with_the_read_only_token(locked, transport, helper):
     assert read(locked.connect(READ_TOKEN), transport=transport, helper=helper) == FILES
 

@@ -37,7 +37,9 @@ def test_numpy_batches(gpu_service, want, transport, used):
         assert (loader.transport, contents(list(loader))) == (used, want)
 
 
-@pytest.mark.parametrize(("transport", "zero_copy"), [("auto", None), ("auto", True), ("shm", None), ("grpc", None)])
+@pytest.mark.parametrize(
+    ("transport", "zero_copy"), [("auto", None), ("auto", True), ("shm", None), ("tcp", None), ("grpc", None)]
+)
 def test_gpu_batches_stay_intact(gpu_service, want, framework, transport, zero_copy):
     options = {"framework": framework, "transport": transport, "zero_copy": zero_copy, "device": "cuda:0"}
     with gpu_service.client.loader("train", **options) as loader:

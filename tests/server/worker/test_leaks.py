@@ -26,7 +26,7 @@ for number in range(int(sys.argv[2])):
 """
 
 
-def killed_trainers(service, count, transports=("shm", "grpc"), env=None):
+def killed_trainers(service, count, transports=("shm", "tcp", "grpc"), env=None):
     command = [sys.executable, "-c", KILLED_TRAINERS, service.url, str(count), *transports]
     subprocess.run(command, check=True, env=os.environ | (env or {}))
 
@@ -39,7 +39,7 @@ def abandoned_iterators(service, count):
 
 def abandoned_loaders(service, count):
     for number in range(count):
-        next(iter(service.client.loader("train", transport=["shm", "grpc"][number % 2])))
+        next(iter(service.client.loader("train", transport=["shm", "tcp", "grpc"][number % 3])))
 
 
 @pytest.mark.parametrize("count", COUNTS)
@@ -66,5 +66,5 @@ def test_the_worker_stays_flat(own_service, misuse, count):
 def test_a_gpu_worker_gets_its_gpu_memory_back_from_killed_trainers(own_service, kind):
     own_service.add_worker(kind)
     own_service.client.register("train", recipe())
-    killed_trainers(own_service, 15, ("cuda", "shm", "grpc"), environment() if kind == "emulated" else {})
+    killed_trainers(own_service, 15, ("cuda", "shm", "tcp", "grpc"), environment() if kind == "emulated" else {})
     gpu_memory_falls_to(own_service, 0, batches=4)

@@ -74,7 +74,7 @@ def _gpu(device: str) -> Finding:
 def _transports(client: feedline.Client, on_gpu: bool) -> Iterator[Finding]:
     """All must give the bytes that the first one does."""
     first: tuple[str, bytes] | None = None
-    for transport in ("cuda", "shm", "grpc"):
+    for transport in ("cuda", "shm", "tcp", "grpc"):
         name = f"transport {transport}"
         if transport == "cuda" and not on_gpu:
             yield Finding(name, "skipped", "it needs a worker on a GPU.")

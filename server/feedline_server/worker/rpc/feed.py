@@ -61,7 +61,7 @@ def serve_feed(requests: Iterator[wire.FeedRequest], state: WorkerState) -> Gene
         with contextlib.ExitStack() as probes:
             yield wire.FeedResponse(
                 opened=wire.Opened(
-                    offers=[transports.offer(kind, probes) for kind in dict.fromkeys(first.open.transports)],
+                    offers=[transports.offer(kind, probes, stack) for kind in dict.fromkeys(first.open.transports)],
                     socket_path=transports.fd_server.socket_path,
                     gpu_uuid=engine.gpu.driver.uuid if engine.gpu else "",
                     credits=depth.total,

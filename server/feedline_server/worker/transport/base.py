@@ -39,8 +39,8 @@ class Transport(Protocol):
     def cost(self, segments: Sequence[int], batch_bytes: int) -> tuple[int, int]:
         """The bytes on the host and on the GPU for segments of these sizes, and for sending one such batch."""
 
-    def offer(self, probes: contextlib.ExitStack) -> wire.Offer:
-        """What a loader needs to test whether it can use the transport. It lasts until `probes` is closed."""
+    def offer(self, probes: contextlib.ExitStack, stream: contextlib.ExitStack) -> wire.Offer:
+        """What a loader needs to test the transport. `probes` closes when it has chosen, and `stream` when it goes."""
         probe = self.allocate(mmap.PAGESIZE)
         probes.callback(probe.close)
         return wire.Offer(probe=wire.Segment(size=probe.size, secret=probe.secret))

@@ -29,7 +29,7 @@ class GrpcTransport(Transport):
     def cost(self, segments: Sequence[int], batch_bytes: int) -> tuple[int, int]:
         return rounded_sum(segments) + min(2 * batch_bytes, _MOST_CHUNK_BYTES), 0
 
-    def offer(self, probes: contextlib.ExitStack) -> wire.Offer:
+    def offer(self, probes: contextlib.ExitStack, stream: contextlib.ExitStack) -> wire.Offer:
         return wire.Offer()  # the stream itself is the test
 
     def read(self, request: wire.ReadRequest) -> np.ndarray:

@@ -10,15 +10,18 @@ from feedline_server.worker.transport.cuda import CudaTransport
 from feedline_server.worker.transport.fd_server import FdServer
 from feedline_server.worker.transport.grpc import GrpcTransport
 from feedline_server.worker.transport.shm import ShmTransport
+from feedline_server.worker.transport.tcp import TcpTransport
 
 
 class Transports:
     def __init__(self, gpu: Gpu | None, socket_dir: str) -> None:
         self.fd_server = FdServer(socket_dir)
+        self.tcp = TcpTransport(gpu)
         self.grpc = GrpcTransport(gpu)
         self._by_number: dict[int, Transport] = {
             wire.TRANSPORT_CUDA: CudaTransport(gpu, self.fd_server),
             wire.TRANSPORT_SHM: ShmTransport(gpu, self.fd_server),
+            wire.TRANSPORT_TCP: self.tcp,
             wire.TRANSPORT_GRPC: self.grpc,
         }
 
@@ -29,9 +32,9 @@ class Transports:
             raise TransportError(transport.refusal if transport else f"the worker does not know transport {number}.")
         return transport
 
-    def offer(self, number: wire.Transport, probes: contextlib.ExitStack) -> wire.Offer:
+    def offer(self, number: wire.Transport, probes: contextlib.ExitStack, stream: contextlib.ExitStack) -> wire.Offer:
         try:
-            offer = self.get(number).offer(probes)
+            offer = self.get(number).offer(probes, stream)
         except FeedlineError as error:
             offer = wire.Offer(refusal=str(error))
         offer.transport = number
