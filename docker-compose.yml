@@ -41,6 +41,7 @@ x-worker: &worker
     <<: *daemon-environment
     FEEDLINE_PORT: 8401
     FEEDLINE_METRICS_PORT: 8402
+    FEEDLINE_TCP_PORT: 8403
     FEEDLINE_DATA_ROOT: /data
     FEEDLINE_SOCKET_DIR: /run/feedline
     # These two come from your shell, if it sets them.

@@ -42,6 +42,7 @@ spec:
             - --host=$(POD_IP)
             - --port=8401
             - --metrics-port=8402
+            - --tcp-port=8403
             - --device=gpu
             # The rest is the trainer's.
             - --gpu-memory=2GiB
@@ -66,6 +67,7 @@ spec:
           ports:
             - {name: grpc, containerPort: 8401}
             - {name: metrics, containerPort: 8402}
+            - {name: tcp, containerPort: 8403}
           # Holds the trainer back until this worker has joined, or its loader would begin on another.
           startupProbe:
             httpGet:

@@ -159,12 +159,12 @@ def test_the_network_policy_admits_only_those_who_must_call():
     control, worker = daemons(objects)
 
     def open_to(labels, *namespace):
-        ports = (control, 8400), (worker, 8401), (worker, 8402)
+        ports = (control, 8400), (worker, 8401), (worker, 8402), (worker, 8403)
         return {port for target, port in ports if may_call(objects, target, port, labels, *namespace)}
 
-    assert open_to({"role": "trainer"}, "elsewhere") == {8400, 8401}
+    assert open_to({"role": "trainer"}, "elsewhere") == {8400, 8401, 8403}
     assert open_to({}, "monitoring") == {8400, 8402}
-    assert all(open_to(pod_labels(own)) == {8400, 8401} for own in workloads(objects))
+    assert all(open_to(pod_labels(own)) == {8400, 8401, 8403} for own in workloads(objects))
     assert open_to({}) == open_to(pod_labels(control), "elsewhere") == set()
 
     objects = render({"networkPolicy": {"trainers": [], "prometheus": []}})
@@ -176,6 +176,7 @@ def test_the_default_policy_admits_the_examples_and_does_not_close_their_ports(n
     objects, job = rendered("sqlite"), find(example(name), "Job")
     control, worker = daemons(objects)
     assert may_call(objects, control, 8400, pod_labels(job)) and may_call(objects, worker, 8401, pod_labels(job))
+    assert may_call(objects, worker, 8403, pod_labels(job))
     assert not may_call(objects, worker, 8401, pod_labels(job), "elsewhere")
     assert may_call(objects, job, 8401, pod_labels(control)) and may_call(objects, job, 29500, pod_labels(job))
 

@@ -116,7 +116,7 @@ def test_the_read_token_only_reads(release):
 
 def test_the_bench_job_is_fed_over_the_network(release):
     (pod,) = release.run(example("bench-job.yaml"))
-    assert_fed(pod, "grpc", release.pods_of("feedline-worker"))
+    assert_fed(pod, "tcp", release.pods_of("feedline-worker"))
 
 
 def test_the_training_job_learns_on_two_ranks(release, tmp_path):
@@ -173,7 +173,7 @@ def test_replicas_on_postgresql_feed_a_trainer_under_mutual_tls(tmp_path, data_r
         cluster.run(
             render(MONITORED | {"control": POSTGRESQL, "tls": TLS | {"mutual": True}, "worker": {"replicas": 1}})
         )
-        assert_fed(*cluster.run(job), "grpc", cluster.pods_of("feedline-worker"))
+        assert_fed(*cluster.run(job), "tcp", cluster.pods_of("feedline-worker"))
         assert sorted(name for name, _ in scrape(cluster)) == ["feedline-control"] * 2 + ["feedline-worker"]
         with pytest.raises(feedline.AccessError, match="client certificate"):
             reader(cluster, ca_cert=authority.path).workers()
@@ -200,7 +200,7 @@ def test_a_pool_on_ipv6_reads_a_bucket_with_credentials_from_a_secret(tmp_path, 
         cluster.run([secret("bucket", credentials), *render(values)])
         with reader(cluster).loader("train") as loader:
             assert [images.shape for images, _ in loader] == [(53, 3, 224, 224)]
-            assert loader.stats()["worker"].startswith("[::1]:") and loader.transport == "grpc"
+            assert loader.stats()["worker"].startswith("[::1]:") and loader.transport == "tcp"
     assert all(KEY_ID in request.headers["Authorization"] for request in store.requests)
 
 
@@ -222,4 +222,4 @@ def test_the_sidecar_feeds_its_trainer_on_their_gpu(tmp_path, data_root, tls):
         # Other trainers use it as they do the pool, so it must be open to them.
         with reader(cluster, ca_cert=authority.path if tls else None).loader("train") as loader:
             eventually(lambda: next(iter(loader)) and from_two(loader.stats()))
-            assert pod.address("grpc") in loader.stats()["workers"] and loader.transport == "grpc"
+            assert pod.address("grpc") in loader.stats()["workers"] and loader.transport == "tcp"

@@ -72,9 +72,9 @@ def test_the_socket_folder_is_all_that_shm_needs(machine, user):
         assert not theirs & set(result["namespaces"])
 
 
-def test_without_the_folder_it_is_grpc_and_one_warning_says_what_to_mount(machine):
+def test_without_the_folder_it_is_tcp_and_one_warning_says_what_to_mount(machine):
     result, log = machine.train()
-    assert result["transport"] == "grpc"
+    assert result["transport"] == "tcp"
     (warning,) = [line for line in log if line.startswith("WARNING")]
     for text in (warning, result["transport_reason"]):
         assert "Not shm: the worker is on this machine" in text
@@ -84,7 +84,7 @@ def test_without_the_folder_it_is_grpc_and_one_warning_says_what_to_mount(machin
 def test_a_worker_on_another_machine_is_no_cause_for_a_warning(machine, tmp_path):
     (tmp_path / "boot_id").write_text("0b0e5f0c-7c57-4d0e-9d56-0d7f0a4c1e11\n")
     result, log = machine.train((tmp_path / "boot_id", "/proc/sys/kernel/random/boot_id", False))
-    assert result["transport"] == "grpc"
+    assert result["transport"] == "tcp"
     assert log and all(line.startswith("INFO") and "another host" in line for line in log)
 
 
@@ -94,7 +94,7 @@ def test_a_folder_that_the_trainer_may_not_enter_is_named(machine):
         result, log = machine.train((machine.sockets, SOCKETS, False), user=20002)
     finally:
         machine.sockets.chmod(0o755)
-    assert result["transport"] == "grpc"
+    assert result["transport"] == "tcp"
     assert log[0].startswith("WARNING") and f"let that user enter {SOCKETS}" in log[0] and "user 20002" in log[0]
 
 

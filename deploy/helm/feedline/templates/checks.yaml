@@ -53,7 +53,7 @@
   {{- $setBy := dict "--device" "worker.device" "--drain-seconds" "worker.drainSeconds" "--data-root" "data" }}
   {{- if hasKey $setBy $flag }}
     {{- fail (printf "worker.args has %s. Use the value %s for that." $flag (get $setBy $flag)) }}
-  {{- else if has $flag (list "--host" "--port" "--metrics-port" "--control") }}
+  {{- else if has $flag (list "--host" "--port" "--tcp-port" "--metrics-port" "--control") }}
     {{- fail (printf "worker.args has %s, which the chart sets to match its probes and policies. Remove it." $flag) }}
   {{- end }}
 {{- end }}

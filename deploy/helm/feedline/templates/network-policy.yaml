@@ -28,7 +28,7 @@ spec:
       {{- include "feedline.selector" (list $ "worker") | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: 8401}]
+    - ports: [{port: 8401}, {port: 8403}]
       from:
         # The control plane, for previews, and commands that are run in the release's pods.
         - podSelector:

@@ -58,6 +58,7 @@ spec:
             - --host=$(POD_IP)
             - --port=8401
             - --metrics-port=8402
+            - --tcp-port=8403
             - --device={{ $worker.device }}
             - --drain-seconds={{ int $worker.drainSeconds }}
             {{- if $worker.allowCode }}
@@ -81,6 +82,7 @@ spec:
           ports:
             - {name: grpc, containerPort: 8401}
             - {name: metrics, containerPort: 8402}
+            - {name: tcp, containerPort: 8403}
           {{- include "feedline.probes" (list . "metrics") | nindent 10 }}
           resources:
             {{- toYaml $resources | nindent 12 }}
