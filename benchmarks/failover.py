@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--transports", nargs="+", default=["shm", "grpc"])
+    parser.add_argument("--transports", nargs="+", default=["shm", "tcp"])
     options = parser.parse_args(arguments)
     logging.getLogger("feedline").setLevel(logging.ERROR)
     print("| | Longest wait, undisturbed | After the fault | In the worst round |\n|---|---|---|---|")

@@ -70,7 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             for name, tile in zip(files, pixels, strict=True):
                 Image.fromarray(tile).save(name, quality=90)
             graph = partial(recipe, files * -(-_EPOCH // len(files)), options.batch_size)
-            with race.served(graph, Path(folder), ["shm", "grpc"]) as contenders:
+            with race.served(graph, Path(folder), ["shm", "tcp"]) as contenders:
                 race.run(graph, contenders)
 
 

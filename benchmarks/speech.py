@@ -71,7 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         folder = Path(name).resolve()
         files = write_clips(folder, options.clips, options.longest) * -(-_LEAST_EPOCH // options.clips)
         graph = partial(front_end, files, options.batch_size, options.antialias)
-        with race.served(graph, folder, ["cuda"] * on_gpu + ["shm", "grpc"]) as contenders:
+        with race.served(graph, folder, ["cuda"] * on_gpu + ["shm", "tcp"]) as contenders:
             race.run(graph, contenders, "clips")
 
 

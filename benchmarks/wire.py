@@ -1,9 +1,10 @@
-"""Times the grpc transport beside bare grpcio streaming, with an idle trainer and with one that holds the GIL.
+"""Times `tcp` beside a bare socket and `grpc` beside bare grpcio, with an idle trainer and one that holds the GIL.
 
-The batches are ready-made: the worker computes each of its slots once, and then sends it again and again. Bare grpcio
-streams raw bytes from one buffer into another, with the helper's settings for malloc, and at the best of several chunk
-sizes and connection counts. The busy trainer has a thread that spins in pure Python all the time. Every server and
-every trainer is a process of its own. Contenders take turns, and a ratio is the median of those within each round.
+The batches are ready-made: the worker computes each of its slots once, and then sends it again and again. The bare
+peers stream one buffer into another without any messages, at the best of several settings. The socket uses sendfile and
+one recv_into for each batch, and grpcio has the helper's settings for malloc. The busy trainer has a thread that spins
+in pure Python all the time. Every server and every trainer is a process of its own. Contenders take turns, and a ratio
+is the median of those within each round.
 """
 
 import argparse
@@ -11,9 +12,13 @@ import concurrent.futures
 import contextlib
 import functools
 import itertools
+import mmap
 import multiprocessing
 import os
+import socket
+import ssl
 import statistics
+import subprocess
 import sys
 import tempfile
 import threading
@@ -29,19 +34,22 @@ import numpy as np
 
 import feedline
 from feedline._transport.helper_link import KEEP_FREED_MEMORY
+from feedline._transport.memfd import sealed_memfd
 from feedline_server import cli
 from feedline_server.control.server import ControlServer
 from feedline_server.engine.core import Engine, Work
 from feedline_server.engine.cpu import usable_cores
+from feedline_server.net.access import Access
 
 SAMPLE = [3, 224, 224]
 SAMPLE_BYTES = 3 * 224 * 224 * 2
-BARE = "Bare grpcio"
-LOADERS: dict[str, dict[str, Any]] = {
-    "`grpc`": {"transport": "grpc"},
-    "`grpc`, `helper=False`": {"transport": "grpc", "helper": False},
-    "`shm`": {"transport": "shm"},
-    "`shm`, `helper=True`": {"transport": "shm", "helper": True},
+SOCKET, GRPCIO = "Bare socket", "Bare grpcio"
+# Each with its peer.
+LOADERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "`tcp`": (SOCKET, {"transport": "tcp"}),
+    "`grpc`": (GRPCIO, {"transport": "grpc"}),
+    "`shm`": (SOCKET, {"transport": "shm"}),
+    "`shm`, `helper=True`": (SOCKET, {"transport": "shm", "helper": True}),
 }
 # More than a loader prefetches, so that every slot has been touched and nothing that is counted came early.
 SKIPPED_BATCHES = 8
@@ -54,7 +62,7 @@ BARE_OPTIONS = {
 servers: list[grpc.Server] = []
 
 
-def serve_ready_made(url: str, folder: str) -> None:
+def serve_ready_made(url: str, folder: str, pem: str | None) -> None:
     """Be a worker that leaves a slot as it is, once it has been filled."""
     start = Engine.start
     filled: dict[int, Work] = {}
@@ -67,11 +75,46 @@ def serve_ready_made(url: str, folder: str) -> None:
 
     sys.argv[1:] = ["worker", "--quiet", "--device", "cpu", "--control", url, "--data-root", folder]
     sys.argv += ["--batch-cache", "0"]  # every case reads the same batches, and a cached one is copied
+    sys.argv += ["--tls-cert", pem, "--ca-cert", pem] if pem else []
     with mock.patch.object(Engine, "start", start_once):
         cli.main()
 
 
-def serve_bare(nbytes: int) -> int:
+def make_certificate(folder: str) -> str:
+    """A file with a key and its certificate, which is its own authority."""
+    names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1"]
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", "-", *names]
+    (pem := Path(folder, "wire.pem")).write_bytes(subprocess.run(command, capture_output=True, check=True).stdout)
+    return str(pem)
+
+
+def serve_socket(nbytes: int, pem: str | None) -> int:
+    """Start a server in this process, and return its port."""
+    batch = mmap.mmap(descriptor := sealed_memfd(nbytes, "the benchmark"), nbytes)
+    batch.write(b"\1" * nbytes)
+    listener = socket.create_server(("127.0.0.1", 0))
+    if pem:
+        (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
+        listener = context.wrap_socket(listener, server_side=True)
+
+    def stream(connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            sent = 0
+            while True:
+                if pem:
+                    connection.sendall(batch)
+                else:
+                    sent += os.sendfile(connection.fileno(), descriptor, sent % nbytes, nbytes - sent % nbytes)
+
+    def accept() -> None:
+        while True:
+            threading.Thread(target=stream, args=[listener.accept()[0]], daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+    return listener.getsockname()[1]
+
+
+def serve_grpcio(nbytes: int, pem: str | None) -> int:
     """Start a server in this process, and return its port."""
     batch = memoryview(np.ones(nbytes, np.uint8).data)
 
@@ -82,7 +125,10 @@ def serve_bare(nbytes: int) -> int:
     server = grpc.server(concurrent.futures.ThreadPoolExecutor(16))
     methods = {"Stream": grpc.unary_stream_rpc_method_handler(stream)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Bare", methods)])
-    port = server.add_insecure_port("127.0.0.1:0")
+    if pem:
+        port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([[Path(pem).read_bytes()] * 2]))
+    else:
+        port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     servers.append(server)
     return port
@@ -103,9 +149,34 @@ def trainer(busy: bool) -> Iterator[None]:
         thread.join()
 
 
-def bare_rate(port: int, nbytes: int, busy: bool, chunk: int, connections: int, seconds: float) -> float:
+def socket_rate(port: int, nbytes: int, pem: str | None, busy: bool, seconds: float, connections: int) -> float:
+    def pull(target: memoryview) -> float:
+        connection = socket.create_connection(("127.0.0.1", port))
+        if pem:
+            connection = ssl.create_default_context(cafile=pem).wrap_socket(connection, server_hostname="localhost")
+        with connection:
+            received, flags = 0, 0 if pem else socket.MSG_WAITALL
+            for duration in (seconds / 4, seconds):
+                started, before = time.perf_counter(), received
+                while (elapsed := time.perf_counter() - started) < duration:
+                    received += connection.recv_into(target[received % len(target) :], 0, flags)
+            return (received - before) / elapsed
+
+    stripes = [stripe.data for stripe in np.array_split(np.ones(nbytes, np.uint8), connections)]
+    with trainer(busy), concurrent.futures.ThreadPoolExecutor(connections) as pool:
+        return sum(pool.map(pull, stripes))
+
+
+def grpcio_rate(
+    port: int, nbytes: int, pem: str | None, busy: bool, seconds: float, connections: int, chunk: int
+) -> float:
+    def connect(address: str, options: list[tuple[str, int]]) -> grpc.Channel:
+        if pem:
+            return grpc.secure_channel(address, grpc.ssl_channel_credentials(Path(pem).read_bytes()), options)
+        return grpc.insecure_channel(address, options)
+
     def pull(target: np.ndarray) -> float:
-        with grpc.insecure_channel(f"127.0.0.1:{port}", list(BARE_OPTIONS.items())) as channel:
+        with connect(f"127.0.0.1:{port}", list(BARE_OPTIONS.items())) as channel:
             messages, received = channel.unary_stream("/Bare/Stream")(b"%d" % chunk), 0
             for duration in (seconds / 4, seconds):  # flow control takes a moment to open up
                 started, before = time.perf_counter(), received
@@ -120,8 +191,8 @@ def bare_rate(port: int, nbytes: int, busy: bool, chunk: int, connections: int, 
         return sum(pool.map(pull, [target] * connections))
 
 
-def loader_rate(url: str, options: dict[str, Any], busy: bool, seconds: float) -> float:
-    with feedline.connect(url).loader("ready", **options) as loader, trainer(busy):
+def loader_rate(url: str, pem: str | None, options: dict[str, Any], busy: bool, seconds: float) -> float:
+    with feedline.connect(url, ca_cert=pem).loader("ready", **options) as loader, trainer(busy):
         batches = iter(loader)
         for _ in range(SKIPPED_BATCHES):
             next(batches)
@@ -141,6 +212,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--batch-size", type=int, default=256, help="float16 images of 224 x 224")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2, help="for each contender in each round")
+    parser.add_argument("--tls", action="store_true", help="encrypt everything; needs the openssl program")
     options = parser.parse_args(arguments)
     nbytes, seconds = options.batch_size * SAMPLE_BYTES, options.seconds
     print(f"Batches of {nbytes / 1e6:.1f} MB over loopback; servers and trainer share {usable_cores()} cores")
@@ -150,9 +222,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     context = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        control = ControlServer(Path(folder), "127.0.0.1", 0)
+        pem = make_certificate(folder) if options.tls else None
+        control = ControlServer(Path(folder), "127.0.0.1", 0, Access(tls_cert=pem))
         stack.callback(control.stop)
-        worker = context.Process(target=serve_ready_made, args=(control.url, folder))
+        worker = context.Process(target=serve_ready_made, args=(control.url, folder, pem))
         worker.start()
         stack.callback(worker.join)
         stack.callback(worker.terminate)
@@ -160,20 +233,29 @@ def main(arguments: Sequence[str] | None = None) -> None:
         bare_server, bare_trainer, our_trainer = pools
         with mock.patch.dict(os.environ, KEEP_FREED_MEMORY):  # a pool starts its process at the first call
             bare_trainer.submit(int)
-            port = bare_server.submit(serve_bare, nbytes).result()
-        feedline.connect(control.url).register("ready", pipeline)
+            socket_port = bare_server.submit(serve_socket, nbytes, pem).result()
+            grpcio_port = bare_server.submit(serve_grpcio, nbytes, pem).result()
+        feedline.connect(control.url, ca_cert=pem).register("ready", pipeline)
 
+        # The settings are a count of connections, and for grpcio the size of a chunk.
+        peers: dict[str, tuple[Callable[..., float], list[tuple[int, ...]]]] = {
+            SOCKET: (functools.partial(socket_rate, socket_port), [(1,), (2,), (4,)]),
+            GRPCIO: (
+                functools.partial(grpcio_rate, grpcio_port),
+                list(itertools.product([1, 2, 4, 8], [1 << 18, 1 << 20, 1 << 22])),
+            ),
+        }
         turns: dict[tuple[str, bool], Callable[[], concurrent.futures.Future[float]]] = {}
         for busy in (False, True):
-            bare = functools.partial(bare_rate, port, nbytes, busy)
-            settings = itertools.product([1 << 18, 1 << 20, 1 << 22], [1, 2, 4, 8])
-            tried = {pair: bare_trainer.submit(bare, *pair, seconds / 4).result() for pair in settings}
-            chunk, count = max(tried, key=tried.__getitem__)
-            print(f"{BARE} is best for {'a busy' if busy else 'an idle'} trainer with {count} x {chunk >> 10} KiB")
-            turns[BARE, busy] = functools.partial(bare_trainer.submit, bare, chunk, count, seconds)
-            for name, loader in LOADERS.items():
+            for name, (rate, settings) in peers.items():
+                bare = functools.partial(bare_trainer.submit, rate, nbytes, pem, busy)
+                tried = {setting: bare(seconds / 4, *setting).result() for setting in settings}
+                best = max(tried, key=tried.__getitem__)
+                print(f"{name} is best for {'a busy' if busy else 'an idle'} trainer with {' x '.join(map(str, best))}")
+                turns[name, busy] = functools.partial(bare, seconds, *best)
+            for name, (_, loader) in LOADERS.items():
                 turns[name, busy] = functools.partial(
-                    our_trainer.submit, loader_rate, control.url, loader, busy, seconds
+                    our_trainer.submit, loader_rate, control.url, pem, loader, busy, seconds
                 )
         rates: dict[tuple[str, bool], list[float]] = {key: [] for key in turns}
         for _ in range(options.rounds):
@@ -182,9 +264,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     print("| | Idle trainer, GB/s | Ratio to bare | Busy trainer, GB/s | Ratio to bare | Busy to idle |")
     print("|---|---|---|---|---|---|")
-    for name in [BARE, *LOADERS]:
+    for name in [*peers, *LOADERS]:
+        peer = LOADERS[name][0] if name in LOADERS else name
         cells = [
-            f"{statistics.median(rates[name, busy]):.2f} | {ratio(rates[name, busy], rates[BARE, busy])}"
+            f"{statistics.median(rates[name, busy]):.2f} | {ratio(rates[name, busy], rates[peer, busy])}"
             for busy in (False, True)
         ]
         print(f"| {name} | {' | '.join(cells)} | {ratio(rates[name, True], rates[name, False])} |")

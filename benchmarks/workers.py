@@ -60,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     where = f"on cores {rest}" if rest else "SHARES those cores, as there are no others"
     print(f"Batch {options.batch_size}; workers on cores {theirs}; the trainer {where}")
 
-    rates: dict[str, list[list[float]]] = {"shm": [], "grpc": []}
+    rates: dict[str, list[list[float]]] = {"shm": [], "tcp": []}
     with contextlib.ExitStack() as stack:
         state = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         settings = WorkerSettings("cpu", threads=1, batch_cache=0)  # each case reads the same batches

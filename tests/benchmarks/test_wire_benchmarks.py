@@ -7,10 +7,10 @@ from tests.support import ROOT
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("script", "rows"), [("wire.py", 5), ("workers.py", 2)])
+@pytest.mark.parametrize(("script", "rows"), [("wire.py", 6), ("workers.py", 2)])
 def test_every_row_has_its_figures(data_root, script, rows):
-    folder = [data_root / "train"] * (script == "workers.py")
-    arguments = ["--batch-size", "16", "--rounds", "1", "--seconds", "0.1", *folder]
+    own = [data_root / "train" if script == "workers.py" else "--tls"]
+    arguments = ["--batch-size", "16", "--rounds", "1", "--seconds", "0.1", *own]
     output = subprocess.check_output([sys.executable, ROOT / "benchmarks" / script, *arguments], text=True)
     table = [line.split("|")[2:-1] for line in output.splitlines() if line.startswith("|")][2:]
     assert len(table) == rows
