@@ -87,17 +87,13 @@ class _InTurn(Proxy):
     """Gives each connection to the next pod that is ready."""
 
     def __init__(self, pods, port):
-        self._pods, self._port, self._turns = pods, port, itertools.count()
-        super().__init__()
+        self._pods, self._turns = pods, itertools.count()
+        super().__init__(port)
+        self.address = f"127.0.0.1:{self.ports[port]}"
 
-    @property
-    def target(self):
+    def _port_for(self, target):
         ready = [pod for pod in self._pods if pod.ready] or self._pods
-        return ready[next(self._turns) % len(ready)].port(self._port)
-
-    @target.setter
-    def target(self, _):
-        pass
+        return ready[next(self._turns) % len(ready)].port(target)
 
 
 class Pod(contextlib.ExitStack):

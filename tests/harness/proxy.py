@@ -33,6 +33,9 @@ class Proxy:
         for end in (*self._listeners.values(), *self._ends_to(None)):
             end.close()
 
+    def _port_for(self, target):
+        return target
+
     def _ends_to(self, only):
         return [end for end, target in self._ends.copy().items() if only in (None, target)]
 
@@ -40,7 +43,7 @@ class Proxy:
         with contextlib.suppress(OSError):
             while near := self._listeners[target].accept()[0]:
                 try:
-                    far = socket.create_connection(("127.0.0.1", target))
+                    far = socket.create_connection(("127.0.0.1", self._port_for(target)))
                 except OSError:
                     near.close()
                     continue
