@@ -33,6 +33,19 @@ class _TimedStream(NamedTuple):
     ended: Any
 
 
+class _Mirror(NamedTuple):
+    """Device memory that has room for a pinned block, and how many bytes it is to get."""
+
+    address: int
+    filled: int
+
+
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[object, ...]
+    label: str
+
+
 class Gpu:
     """Raises DeviceError, with the reason, unless this GPU can be used."""
 
@@ -160,7 +173,8 @@ def _release(driver: CudaDevice, free: Callable[[int], None], address: int) -> N
 class GpuStream:
     """One batch's work. It keeps every buffer that the work touches until `wait` has returned.
 
-    From a call of `after` on, calls to CUDA are held back, and made by the thread that finishes the host's work.
+    From the first `upload` on, calls to CUDA are held back until `close`, so that one copy ahead of them takes all the
+    tables. Those that follow a call of `after` are made by the thread that finishes the host's work.
     """
 
     def __init__(self, gpu: Gpu, timed: _TimedStream, workspace: Workspace) -> None:
@@ -170,7 +184,9 @@ class GpuStream:
         self._scratch, self._tables = Arena(workspace.scratch), Arena(workspace.tables)
         self._in_use: list[object] = [self._scratch, self._tables]
         self._is_closed = False
-        self._held = collections.deque[Future[None] | Callable[[], object]]()
+        self._mirrors: dict[Block, _Mirror] = {}  # of each pinned block of tables; a warm workspace needs only one
+        self._held = collections.deque[Future[None] | _Call]()
+        self.label = ""  # of the node whose work is being queued, for the errors of calls that are held back
         self._all_queued = threading.Event()
         self._errors: list[FeedlineError] = []  # of calls that were held back
         gpu._call(timed.began.record, timed.stream)
@@ -185,11 +201,12 @@ class GpuStream:
 
     def upload(self, array: np.ndarray) -> int:
         """For small tables. The array is staged in pinned memory, so the call does not wait for the stream."""
-        staged, target = self._tables.allocate(array.nbytes), self.allocate(array.nbytes)
+        block, start = self._tables.place(array.nbytes)
         # Through a memoryview, which unlike NumPy keeps the GIL: getting it back takes longer than the copy.
-        host_array(None, staged, array.nbytes).data[:] = array.tobytes()
-        self.copy(target, staged, array.nbytes)
-        return target
+        host_array(None, block.address + start, array.nbytes).data[:] = array.tobytes()
+        address = self._mirrors[block].address if block in self._mirrors else self.allocate(block.nbytes)
+        self._mirrors[block] = _Mirror(address, start + array.nbytes)
+        return address + start
 
     def copy(self, target: int | np.ndarray, source: int | np.ndarray, nbytes: int) -> None:
         """Each side is a device address or a contiguous host array."""
@@ -198,7 +215,7 @@ class GpuStream:
         self._in_use += [target, source]
         to = target if isinstance(target, int) else target.ctypes.data
         start = source if isinstance(source, int) else source.ctypes.data
-        self._queue(self._runtime.memcpyAsync, to, start, nbytes, self._runtime.memcpyDefault, self._stream.ptr)
+        self._queue(self._copy, to, start, nbytes)
 
     def clear(self, target: int, nbytes: int) -> None:
         self._queue(self._runtime.memsetAsync, target, 0, nbytes, self._stream.ptr)
@@ -219,8 +236,9 @@ class GpuStream:
     def close(self) -> None:
         """Nothing more will be queued. Without this, the time until `wait` is called counts as the GPU's."""
         if not self._is_closed:
-            self._queue(self._timed.ended.record, self._stream)
             self._is_closed = True
+            for block, (address, filled) in self._mirrors.items():
+                self._held.appendleft(_Call(self._copy, (address, block.address, filled), ""))
             self._queue_held()
 
     def wait(self) -> float:
@@ -240,9 +258,12 @@ class GpuStream:
             raise self._errors.pop(0)
         return elapsed / 1000
 
+    def _copy(self, target: int, source: int, nbytes: int) -> None:
+        self._runtime.memcpyAsync(target, source, nbytes, self._runtime.memcpyDefault, self._stream.ptr)
+
     def _queue(self, function: Callable[..., Any], *args: object) -> None:
-        if self._held:
-            self._held.append(functools.partial(self._gpu._call, function, *args))
+        if self._held or self._mirrors:
+            self._held.append(_Call(function, args, self.label))
         else:
             self._gpu._call(function, *args)
 
@@ -253,8 +274,14 @@ class GpuStream:
                 if item.done():
                     continue
                 return item.add_done_callback(self._queue_held)
-            try:
-                item()
-            except FeedlineError as error:  # the last call is still made, so that `wait` waits for what was queued
-                self._errors.append(type(error)(*error.args))
+            if not self._errors:  # or a kernel would read what was never written
+                self._make(item)
+        # Even after an error, so that `wait` waits for what was queued.
+        self._make(_Call(self._timed.ended.record, (self._stream,), ""))
         self._all_queued.set()
+
+    def _make(self, call: _Call) -> None:
+        try:
+            self._gpu._call(call.function, *call.args)
+        except FeedlineError as error:
+            self._errors.append(type(error)(f"{call.label}: {error}" if call.label else str(error)))

@@ -7,6 +7,9 @@ from feedline_server.engine.device import Gpu, GpuStream
 from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged
 
+# A value of up to this many bytes travels with the tables. The CPU copies that in about the time of a call to CUDA.
+_MOST_AMONG_TABLES = 1 << 15
+
 
 class GpuWork:
     """A batch's kernels, in flight from the moment this is made. `seconds` is how long the GPU took."""
@@ -60,8 +63,10 @@ def queue_work(stream: GpuStream, batch: Prepared, destination: np.ndarray | int
         place(name)
     for step in batch.steps:
         node = step.op.node
+        stream.label = node.label
         with batch.branches.locating(node.outputs[0]), blaming(node.label):
             step.op.gpu(stream, step.params, [place(name) for name in node.inputs], place(node.outputs[0]))
+    stream.label = ""
     for name, value, offset in batch.places:
         if isinstance(destination, int):
             if destination + offset != (pointer := place(name).pointer):
@@ -78,6 +83,8 @@ def _bring(stream: GpuStream, value: Extents, wanted_at: int | None) -> int:
         return value.pointer
     if isinstance(value, Ragged) and value.repeated:
         return stream.resident(value.data)
+    if isinstance(value, Ragged) and not wanted_at and value.nbytes <= _MOST_AMONG_TABLES:
+        return stream.upload(value.data)
     pointer = wanted_at or stream.allocate(value.nbytes)
     if isinstance(value, Ragged):
         stream.copy(pointer, value.data, value.nbytes)

@@ -100,6 +100,11 @@ class Arena:
         self._lock = threading.Lock()
 
     def allocate(self, nbytes: int) -> int:
+        block, start = self.place(nbytes)
+        return block.address + start
+
+    def place(self, nbytes: int) -> tuple[Block, int]:
+        """Allocates, and returns the block and the offset in it."""
         nbytes += -nbytes % ALIGNMENT if nbytes else ALIGNMENT
         with self._lock:
             source, used = self._source, self._used + nbytes
@@ -114,7 +119,7 @@ class Arena:
                 block, start = source.make(max(nbytes, min(allowed, nbytes + _MOST_SPARE_BYTES))), 0
             self._filled[block], self._used = start + nbytes, used
             source.largest = max(source.largest, used)
-            return block.address + start
+            return block, start
 
     def array(self, nbytes: int) -> np.ndarray:
         """For host memory."""
