@@ -2,6 +2,7 @@
 
 import collections
 import importlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ import feedline
 from feedline import fn, types
 from feedline.auto_aug import augmentations, auto_augment, mixing, rand_augment, trivial_augment
 from feedline.auto_aug.core import Policy, augmentation, signed_bin
+from feedline_server.engine.compile import program
+from feedline_server.ops.augment.round import Augment
 from feedline_server.recipe import PHOTOS
 from tests.support import assert_same, compute, noise, outputs_of
 
@@ -158,6 +161,26 @@ def test_a_sample_is_augmented_alike_in_any_batch_and_on_any_device(device, sche
     # A level that is rounded the other way can grow in the second step.
     for one, other in zip(got, compute("cpu", SCHEMES[scheme], images[:29], layout="HWC"), strict=False):
         assert np.abs(one.astype(int) - other).mean() <= (0 if device == "cpu" else 0.1)
+
+
+EVERY = [*rand_augment.get_rand_augment_suite(True), augmentations.invert, augmentations.solarize_add]
+FUSED = SCHEMES | {
+    "every": lambda x: trivial_augment.apply_trivial_augment(EVERY, x, shape=(40, 33)),
+    "nearest": lambda x: rand_augment.rand_augment(x, 1, 20, fill_value=7, interp_type=types.INTERP_NN),
+}
+
+
+@pytest.mark.parametrize("scheme", FUSED)
+def test_fusing_the_rounds_changes_no_byte(device, scheme, monkeypatch):
+    def graph(x):
+        return FUSED[scheme](fn.color_space_conversion(x, image_type=types.RGB, output_type=types.BGR))
+
+    images = [*IMAGES, *noise([(1, 9, 3), (11, 1, 3), (2, 2, 3), (0, 4, 3), (30, 41, 3)])] * 16
+    with mock.patch.object(Augment, "plan", side_effect=Augment.plan, autospec=True) as plan:
+        fused = compute(device, graph, images, layout="HWC", prefetch_queue_depth=1)
+    assert plan.called
+    monkeypatch.setattr(program, "fuse_switches", lambda operators, *_: operators)
+    assert_same(fused, compute(device, graph, images, layout="HWC", prefetch_queue_depth=1))
 
 
 @pytest.mark.parametrize(

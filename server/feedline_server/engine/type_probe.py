@@ -105,8 +105,8 @@ class _ForcedBranches(Scopes):
             self._instead.setdefault(condition._replace(holds=not condition.holds), nobody)
         super().__init__(graph.operators, [])
 
-    def _conditions(self, op: Branching) -> list[Condition]:
-        return [self._instead.get(condition, condition) for condition in super()._conditions(op)]
+    def conditions(self, op: Branching) -> list[Condition]:
+        return [self._instead.get(condition, condition) for condition in super().conditions(op)]
 
 
 def _forced_to(graph: CheckedGraph, op: UserCode) -> CheckedGraph:

@@ -87,6 +87,12 @@ def round_half_away(typing: Any, value: Any) -> Any:
     return value(value), generate
 
 
+@intrinsic
+def multiply_add(typing: Any, factor: Any, other: Any, addend: Any) -> Any:
+    """With one rounding, on every CPU."""
+    return addend(addend, addend, addend), lambda context, builder, signature, args: builder.fma(*args)
+
+
 # Numba has no float16, so these two work on its bits. They have no branches, and so vectorise.
 @native
 def from_half(bits: Any) -> Any:

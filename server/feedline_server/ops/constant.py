@@ -32,7 +32,7 @@ class Const(HostOperator):
     def infer(self) -> Spec:
         shape = self._shape
         small = math.prod(max(extent, 1) for extent in shape) <= _MOST_SHOWN_TO_THE_GRAPH and len(shape) < 32
-        value = self._filled().reshape(shape) if small else None
+        value = self.tensor() if small else None
         return Spec(self.numbers.dtype, shape, fitting_layout(self.layout, len(shape)), value)
 
     def compute(self, batch: Batch) -> Ragged:
@@ -45,6 +45,9 @@ class Const(HostOperator):
                 data = self._filled() if self._last is None else self._last.data
                 self._last = Ragged(extents.dtype, self.layout, shapes, extents.offsets, True, data)
             return self._last
+
+    def tensor(self) -> np.ndarray:
+        return self._filled().reshape(self._shape)
 
     @property
     def _shape(self) -> tuple[int, ...]:

@@ -15,6 +15,8 @@ from PIL import Image
 
 from feedline import DataNode, FeedlineError, fn, types
 from feedline._graph.nodes import add_node
+from feedline.auto_aug import augmentations
+from feedline.auto_aug.core import select
 from feedline_server.cli.doctor.finding import Finding
 from feedline_server.engine.cpu import usable_cores
 from feedline_server.engine.device import Gpu
@@ -41,6 +43,14 @@ def _blur(side: int) -> np.ndarray:
     return np.full((side, side), 1 / side**2, np.float32)
 
 
+def _every_augmentation(pixels: DataNode) -> list[DataNode]:
+    """The four samples take them in turn. The conversion shows the graph that they have three channels."""
+    images = fn.color_space_conversion(pixels, image_type=types.RGB, output_type=types.BGR)
+    a, turn = augmentations, pixels.shape()[0] % 4
+    suites = (a.rotate, a.sharpness, a.color, a.solarize), (a.brightness, a.contrast, a.auto_contrast, a.equalize)
+    return [select(suite, turn, images, magnitude_bin=1, num_magnitude_bins=3) for suite in suites]
+
+
 FAMILIES = {
     "jpeg": Family(lambda x: [fn.decoders.image(x)], 0, takes_files=True),
     "resize": Family(lambda x: [fn.resize(x, size=[48, 160]), fn.crop_mirror_normalize(x, crop=[32, 32], mirror=1)], 1),
@@ -54,6 +64,7 @@ FAMILIES = {
     "gather": Family(lambda x: [x[::-1]], 0),
     "join": Family(lambda x: [fn.cat(x, x), fn.stack(x, x, axis=-1)], 0),
     "paste": Family(lambda x: [fn.grid_mask(x, tile=16), fn.multi_paste(x, x)], 0),
+    "augmentations": Family(_every_augmentation, 1),
     "torchvision": Family(lambda x: [add_node("torchvision.rand_augment", [x], {"num_ops": 8})], 1),
 }
 

@@ -13,6 +13,7 @@ from feedline.errors import DataError
 from feedline_server.engine.compile.branches import Branches
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.fusion import fuse_decoder_crops, fuse_expressions, fuse_image_chains
+from feedline_server.engine.compile.switches import fuse_switches
 from feedline_server.engine.memory.arenas import ALIGNMENT, Block, Workspace
 from feedline_server.graph.context import Batch, MismatchError, PythonTime, SampleError, StorageError, Task
 from feedline_server.graph.declaration import KernelOperator, Operator, Plan, ViewOperator
@@ -49,13 +50,15 @@ class Program:
         self.graph = graph
         self.on_gpu = on_gpu
         self.specs = graph.infer(fed) if fed else dict(graph.specs)
-        regrouped = graph.scopes.regrouped(graph.operators, graph.document.outputs)
+        written, outputs = graph.operators, graph.document.outputs
+        fused = fuse_switches(written, outputs, self.specs, graph.scopes) if fuse else written
+        regrouped = graph.scopes.regrouped(fused, outputs)
         self.operators = [part for op in regrouped for part in lowered(op, self.specs)]
         self._viewed: dict[str, str] = {}
         for op in self.operators:
             if isinstance(op, ViewOperator):
                 self._viewed[op.node.outputs[0]] = self.storage(op.node.inputs[0])
-        self.outputs = self._deliverable(graph.document.outputs)
+        self.outputs = self._deliverable(outputs)
         if fuse:
             for rewrite in (fuse_decoder_crops, fuse_image_chains, fuse_expressions):
                 self.operators = rewrite(self.operators, self.outputs)

@@ -87,7 +87,7 @@ class Scopes:
             label, name = op.node.label, op.node.outputs[0]
             if isinstance(op, Split):
                 wanted = (value for value in op.node.outputs if value in needed)
-                result += [Regroup(label, [Piece(self._origin(value), self.of(value))], value) for value in wanted]
+                result += [Regroup(label, [Piece(self.origin(value), self.of(value))], value) for value in wanted]
             elif isinstance(op, Merge):
                 pieces = self._pieces(op, inner)
                 if readers[name] == 1 and name in merged:
@@ -100,13 +100,13 @@ class Scopes:
 
     def _pieces(self, op: Merge, inner: Mapping[str, list[Piece]]) -> list[Piece]:
         pieces = []
-        for value, condition in zip(op.node.inputs, self._conditions(op), strict=True):
+        for value, condition in zip(op.node.inputs, self.conditions(op), strict=True):
             scope = (*self.of(op.node.outputs[0]), condition)
             if value in inner:
                 # If that merge was outside this branch, its pieces reach beyond it.
                 pieces += [Piece(part, (*scope, *own[len(self.of(value)) :])) for part, own in inner[value]]
             else:
-                pieces.append(Piece(self._origin(value), scope))
+                pieces.append(Piece(self.origin(value), scope))
         return pieces
 
     def _place(self, op: Operator) -> None:
@@ -115,11 +115,11 @@ class Scopes:
         if isinstance(op, Split):
             if len(outer := _innermost(scopes)) == _DEEPEST:
                 raise LimitError(f"branches may be nested {_DEEPEST} deep, and this is one more.")
-            for value, condition in zip(node.outputs, self._conditions(op), strict=True):
-                self._scopes[value], self._origins[value] = (*outer, condition), self._origin(node.inputs[0])
+            for value, condition in zip(node.outputs, self.conditions(op), strict=True):
+                self._scopes[value], self._origins[value] = (*outer, condition), self.origin(node.inputs[0])
             return
         if isinstance(op, Merge):
-            for place, condition in enumerate(self._conditions(op)):
+            for place, condition in enumerate(self.conditions(op)):
                 if scopes[place][-1:] == (condition,):
                     scopes[place] = scopes[place][:-1]
         elif len(set(scopes)) > 1:
@@ -127,11 +127,13 @@ class Scopes:
         if scope := _innermost(scopes):
             self._scopes |= dict.fromkeys(node.outputs, scope)
 
-    def _origin(self, value: str) -> str:
+    def origin(self, value: str) -> str:
+        """The value that splits have taken it from, or itself."""
         return self._origins.get(value, value)
 
-    def _conditions(self, op: Branching) -> list[Condition]:
-        return [Condition(self._origin(op.node.refs["predicate"]), op.equals, holds) for holds in (True, False)]
+    def conditions(self, op: Branching) -> list[Condition]:
+        """That of the true branch, and of the false one."""
+        return [Condition(self.origin(op.node.refs["predicate"]), op.equals, holds) for holds in (True, False)]
 
 
 def _innermost(scopes: Sequence[Scope]) -> Scope:

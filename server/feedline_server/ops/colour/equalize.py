@@ -1,5 +1,6 @@
 """equalize"""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,11 +19,11 @@ from feedline_server.ops.common.axes import one_of, require_type
 from feedline_server.ops.common.pieces import PieceCutter, Pieces
 
 _LAYOUTS = ("HW", "HWC", "CHW", "FHW", "FHWC", "FCHW")
-_LEVELS = 256
+LEVELS = 256
 _MOST_PIXELS = 2**31 - 1
 # Neighbouring elements that the CPU counts in histograms of their own, so that equal ones do not wait for each other.
 # It is a whole number of pixels of 1, 2, 3 or 4 channels.
-_PERIOD = 12
+PERIOD = 12
 # What a block takes at a time.
 _PIXELS_A_JOB, _CHANNELS_A_JOB = 8192, 4
 
@@ -48,9 +49,7 @@ class Equalize(KernelOperator):
         shapes, cutter = source.shapes, PieceCutter(batch, source)
         first = _layout(source.layout, shapes.shape[1]).index("H")
         planes, pixels, channels = (part.prod(axis=1) for part in np.split(shapes, [first, first + 2], axis=1))
-        refuse_rows(
-            pixels > _MOST_PIXELS, lambda row: f"the image has {pixels[row]:,} pixels; the limit is {_MOST_PIXELS:,}."
-        )
+        refuse_uncountable(pixels)
         planes, pixels, channels = planes[cutter.samples], pixels[cutter.samples], channels[cutter.samples]
         histograms = np.cumsum(planes * channels) - planes * channels
         return Plan(shapes, cutter.pieces(planes=planes, pixels=pixels, channels=channels, histogram=histograms))
@@ -64,14 +63,33 @@ class Equalize(KernelOperator):
     def gpu(self, stream: Stream, params: Pieces, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
         if not len(table := params.placed(inputs[0], out)):
             return
-        nbytes = _histogram_bytes(table)
-        stream.clear(histograms := stream.allocate(nbytes), nbytes)
-        jobs = table["planes"] * -(-table["pixels"] // _PIXELS_A_JOB) * -(-table["channels"] // _CHANNELS_A_JOB)
-        sizes = {"LEVELS": _LEVELS, "PIXELS": _PIXELS_A_JOB, "CHANNELS": _CHANNELS_A_JOB}
-        arguments = [stream.upload(table), histograms]
-        for name in ("count_levels", "spread_levels"):
-            kernel = Kernel.of("colour/equalize.cu", name, Piece=table.dtype, **sizes)
-            stream.launch(kernel, grid_for(jobs), _LEVELS, arguments)
+        arguments = count_on_gpu(stream, table)
+        stream.launch(_kernel("spread_levels", table.dtype), _grid(table), LEVELS, arguments)
+
+
+def refuse_uncountable(pixels: np.ndarray) -> None:
+    refuse_rows(
+        pixels > _MOST_PIXELS, lambda row: f"the image has {pixels[row]:,} pixels; the limit is {_MOST_PIXELS:,}."
+    )
+
+
+def count_on_gpu(stream: Stream, table: np.ndarray) -> tuple[int, int]:
+    """For a table as Equalize's. Returns its address, and that of the histograms, each of LEVELS int32."""
+    nbytes = _histogram_bytes(table)
+    arguments = stream.upload(table), stream.allocate(nbytes)
+    stream.clear(arguments[1], nbytes)
+    stream.launch(_kernel("count_levels", table.dtype), _grid(table), LEVELS, arguments)
+    return arguments
+
+
+@functools.cache
+def _kernel(name: str, piece: np.dtype) -> Kernel:
+    sizes = {"LEVELS": LEVELS, "PIXELS": _PIXELS_A_JOB, "CHANNELS": _CHANNELS_A_JOB}
+    return Kernel.of("colour/equalize.cu", name, Piece=piece, **sizes)
+
+
+def _grid(table: np.ndarray) -> tuple[int, int]:
+    return grid_for(table["planes"] * -(-table["pixels"] // _PIXELS_A_JOB) * -(-table["channels"] // _CHANNELS_A_JOB))
 
 
 def _layout(given: str, ndim: int) -> str:
@@ -83,55 +101,68 @@ def _layout(given: str, ndim: int) -> str:
 
 
 def _histogram_bytes(table: np.ndarray) -> int:
-    return int((table["planes"] * table["channels"]).sum()) * _LEVELS * 4
+    return int((table["planes"] * table["channels"]).sum()) * LEVELS * 4
 
 
 @inner
-def _fill_tables(tables: np.ndarray, counts: np.ndarray, first: int, step: int, pixels: int) -> None:
+def fill_equalizing(tables: np.ndarray, counts: np.ndarray, first: int, step: int, pixels: int) -> None:
     """For the channel that has every `step`th row from `first` on."""
     darkest, brighter, scale = 0, 0, np.float32(0)
-    for level in range(_LEVELS):
+    for level in range(LEVELS):
         count = 0
-        for row in range(first, _PERIOD, step):
+        for row in range(first, PERIOD, step):
             count += counts[row, level]
         if darkest:
             brighter += count
         elif count:
             darkest, scale = count, np.float32(255) / np.float32(pixels - count)
         value = level if darkest == pixels else np.int64(np.rint(np.float32(brighter) * scale))
-        for row in range(first, _PERIOD, step):
+        for row in range(first, PERIOD, step):
             tables[row, level] = value
+
+
+@jit(inline="always")
+def count_run(source: Any, count: int, stride: int, counts: np.ndarray) -> None:
+    """`count` elements that lie `stride` apart take turns among the PERIOD rows of `counts`."""
+    whole = count - count % PERIOD
+    counts.fill(0)
+    for first in range(0, whole, PERIOD):
+        for row in range(PERIOD):
+            counts[row, source[(first + row) * stride]] += 1
+    for row in range(count - whole):
+        counts[row, source[(whole + row) * stride]] += 1
+
+
+@jit(inline="always")
+def look_up_run(target: Any, source: Any, count: int, stride: int, tables: np.ndarray) -> None:
+    """They take turns among the rows of `tables` in the same way."""
+    whole = count - count % PERIOD
+    for first in range(0, whole, PERIOD):
+        for row in range(PERIOD):
+            target[(first + row) * stride] = tables[row, source[(first + row) * stride]]
+    for row in range(count - whole):
+        target[(whole + row) * stride] = tables[row, source[(whole + row) * stride]]
 
 
 @jit(inline="always")
 def _equalize_run(
     target: Any, source: Any, count: int, stride: int, channels: int, counts: np.ndarray, tables: np.ndarray
 ) -> None:
-    """`count` elements that lie `stride` apart, of `channels` that take turns."""
-    whole = count - count % _PERIOD
-    counts.fill(0)
-    for first in range(0, whole, _PERIOD):
-        for row in range(_PERIOD):
-            counts[row, source[(first + row) * stride]] += 1
-    for row in range(count - whole):
-        counts[row, source[(whole + row) * stride]] += 1
+    """The elements are of `channels` that take turns."""
+    count_run(source, count, stride, counts)
     for channel in range(channels):
-        _fill_tables(tables, counts, channel, channels, count // channels)
-    for first in range(0, whole, _PERIOD):
-        for row in range(_PERIOD):
-            target[(first + row) * stride] = tables[row, source[(first + row) * stride]]
-    for row in range(count - whole):
-        target[(whole + row) * stride] = tables[row, source[(whole + row) * stride]]
+        fill_equalizing(tables, counts, channel, channels, count // channels)
+    look_up_run(target, source, count, stride, tables)
 
 
 @native
 def _equalize(pieces: np.ndarray) -> None:
-    counts, tables = np.empty((_PERIOD, _LEVELS), np.uint32), np.empty((_PERIOD, _LEVELS), np.uint8)
+    counts, tables = np.empty((PERIOD, LEVELS), np.uint32), np.empty((PERIOD, LEVELS), np.uint8)
     for piece in pieces:
         channels, size = piece.channels, piece.pixels * piece.channels
         for start in range(0, piece.planes * size, size):
             target, source = piece.target + start, piece.source + start
-            if _PERIOD % channels == 0:
+            if PERIOD % channels == 0:
                 _equalize_run(pointer(target, uint8), pointer(source, uint8), size, 1, channels, counts, tables)
                 continue
             for channel in range(channels):

@@ -63,7 +63,7 @@ class ColourMatrix(KernelOperator):
         (source,) = inputs
         loops = converter(source.dtype, SINGLE), converter(SINGLE, out.dtype)
         sizes = source.dtype.itemsize, out.dtype.itemsize
-        _transform(params.placed(source, out), *(self.channels or (1, 1)), *loops, *sizes)
+        transform_pixels(params.placed(source, out), *(self.channels or (1, 1)), *loops, *sizes)
 
     def gpu(self, stream: Stream, params: Pieces, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
         (source,) = inputs
@@ -114,7 +114,9 @@ _THREE_TO_ONE, _THREE_TO_THREE = _multiplier(3, 1), _multiplier(3, 3)
 
 
 @native
-def _transform(pieces: np.ndarray, before: int, after: int, read: int, write: int, size: int, result_size: int) -> None:
+def transform_pixels(
+    pieces: np.ndarray, before: int, after: int, read: int, write: int, size: int, result_size: int
+) -> None:
     values, results = np.zeros(_RUN, np.float32), np.zeros(_RUN, np.float32)
     matrix, ends = np.zeros(12, np.float32), np.empty(2, np.int64)
     run = _RUN // max(before, after)

@@ -31,8 +31,8 @@ class Subscript(Gather):
 
     def check(self) -> None:
         self._numbers = [PerSample.of_input("an index", value, many=False) for value in self.node.inputs[1:]]
-        self._items = [[part.strip() for part in item.split(":")] for item in self.index.split(",")]
-        for item in self._items:
+        self.items = [[part.strip() for part in item.split(":")] for item in self.index.split(",")]
+        for item in self.items:
             if item == [""] or len(item) > 3 or not all(map(_PART.fullmatch, item)):
                 raise ArgumentError(f"{brief(':'.join(item))} in 'index' is neither an integer nor a slice.")
             for part in item:
@@ -41,8 +41,8 @@ class Subscript(Gather):
 
     def infer(self, *inputs: Spec) -> Spec:
         source = inputs[0]
-        if len(self._items) > source.ndim:
-            raise ArgumentError(f"there are {len(self._items)} indices, but the samples have {source.ndim} axes.")
+        if len(self.items) > source.ndim:
+            raise ArgumentError(f"there are {len(self.items)} indices, but the samples have {source.ndim} axes.")
         for numbers, spec in zip(self._numbers, inputs[1:], strict=True):
             if spec.dtype.kind not in "iu" or spec.ndim:
                 raise ArgumentError(
@@ -63,12 +63,12 @@ class Subscript(Gather):
         return Plan(counts[:, kept], window)
 
     def _kept(self, ndim: int) -> list[bool]:
-        return [axis >= len(self._items) or len(self._items[axis]) > 1 for axis in range(ndim)]
+        return [axis >= len(self.items) or len(self.items[axis]) > 1 for axis in range(ndim)]
 
     def _ranges(self, batch: Batch | None, lengths: np.ndarray) -> np.ndarray:
         """The starts, the steps and the counts."""
         ranges = np.stack([np.zeros_like(lengths), np.ones_like(lengths), lengths])
-        for axis, item in enumerate(self._items):
+        for axis, item in enumerate(self.items):
             parts = [self._number(batch, part, len(lengths)) for part in item]
             if len(parts) > 1:
                 ranges[:, :, axis] = _slice(axis, lengths[:, axis], *parts)
@@ -82,12 +82,13 @@ class Subscript(Gather):
         return np.full(rows, float(part)) if part else None
 
 
+def outside_axis(index: float, axis: int, length: float) -> str:
+    return f"the index {index:.0f} is outside axis {axis}, whose extent is {length:.0f}."
+
+
 def _position(axis: int, length: np.ndarray, index: np.ndarray | None) -> np.ndarray:
     assert index is not None
-    refuse_rows(
-        (index < -length) | (index >= length),
-        lambda row: f"the index {index[row]:.0f} is outside axis {axis}, whose extent is {length[row]:.0f}.",
-    )
+    refuse_rows((index < -length) | (index >= length), lambda row: outside_axis(index[row], axis, length[row]))
     return np.where(index < 0, index + length, index)
 
 
