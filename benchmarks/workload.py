@@ -7,6 +7,7 @@ from typing import Any
 
 import feedline
 from feedline import fn, types
+from feedline.auto_aug.rand_augment import rand_augment
 from feedline_server.recipe import MEAN, STD
 
 
@@ -23,11 +24,15 @@ def jpeg_files(folder: Path, least: int = 1) -> list[str]:
     return sorted(names) * -(-least // max(len(names), 1))
 
 
-def recipe(files: list[str] | None, size: int, layout: str = "CHW", **settings: Any) -> feedline.Pipeline:
+def recipe(
+    files: list[str] | None, size: int, layout: str = "CHW", augments: bool = False, **settings: Any
+) -> feedline.Pipeline:
     """Without `files`, it reads the class folders of the data root."""
     labelled: Any = {"files": files, "labels": [i % 1000 for i in range(len(files))]} if files else {"file_root": "."}
     jpegs, labels = fn.readers.file(**labelled, random_shuffle=True)
     images = fn.resize(fn.decoders.image_random_crop(jpegs, device="mixed"), size=[size, size])
+    if augments:
+        images = rand_augment(images, n=2, m=9, shape=(size, size))
     images = fn.crop_mirror_normalize(
         images, dtype=types.FLOAT16, output_layout=layout, mirror=fn.random.coin_flip(), mean=MEAN, std=STD
     )

@@ -162,7 +162,7 @@ class Recogniser:
         return Element(self._scopes.origin(value), place)
 
     def _arguments(self, op: Operator) -> tuple[Lookup, Batch] | None:
-        """For an operator with at most one per-sample argument: that, and a batch with a row for each of its entries."""
+        """If it has at most one per-sample argument: that, and a batch with a row for each of its entries."""
         refs = list(op.node.refs.values())
         lookup = self._lookup(refs[0]) if refs else _NO_PARAMETER
         return (lookup, _batch_of(refs, lookup.values)) if lookup and len(refs) < 2 else None

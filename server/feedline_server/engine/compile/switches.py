@@ -32,8 +32,12 @@ def fuse_switches(
         if op not in seen and (merges := _chain_from(op, producers, scopes)):
             seen.update(merges)
             stand_ins |= _fused(merges, producers, specs, scopes)
+    return _leading_to(outputs, [part for op in operators for part in stand_ins.get(op, [op])])
+
+
+def _leading_to(outputs: Sequence[str], operators: Sequence[Operator]) -> list[Operator]:
     needed, kept = set(outputs), []
-    for op in reversed([part for op in operators for part in stand_ins.get(op, [op])]):
+    for op in reversed(operators):
         if not needed.isdisjoint(op.node.outputs):
             needed.update(op.node.reads)
             kept.append(op)
