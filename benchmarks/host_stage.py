@@ -139,7 +139,9 @@ def main() -> None:
         PEER: python_loop(options.folder, files, rows),
         "Feedline, reads only": worker(engine, options.folder, reading, real),
         "Feedline, host stage and launches": worker(engine, options.folder, recipe(files, 224, **settings), real),
-        "Feedline, with RandAugment": worker(engine, options.folder, recipe(files, 224, augments=True, **settings), real),
+        "Feedline, with RandAugment": worker(
+            engine, options.folder, recipe(files, 224, augments=True, **settings), real
+        ),
     }
     for run in contenders.values():
         run(4 * options.depth)

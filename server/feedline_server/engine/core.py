@@ -86,33 +86,33 @@ class Engine:
         batch = Batch(task, partial(read, len(task.positions)), claim, Arena(workspace.host).array, queue.submit)
         branches, steps = Branches(program.graph.scopes, batch.values, len(batch)), []
         delivered = set(map(program.storage, program.outputs))
-        for op in program.operators:
-            name = op.node.outputs[0]
-            with program.naming_samples(task):
+        with program.naming_samples(task):
+            for op in program.operators:
+                name = op.node.outputs[0]
                 rows = branches.rows_for(op)
-            if not len(rows):
-                continue
-            own = batch
-            if len(rows) < len(batch):
-                own = replace(batch, task=task.part(rows), read=partial(read, len(rows)))
-            with program.naming_samples(task), branches.locating(name), blaming(op.node.label):
-                if isinstance(op, Regroup):
-                    step = _regroup(program, own, op, branches)
-                else:
-                    step = self._visit(program, own, op, queue)
-                if not step:
+                if not len(rows):
                     continue
-                whole = program.on_gpu or name in delivered
-                for_kernels.claim(nbytes := step.result.nbytes if whole else self._cpu.bytes_at_once(step.result))
-                if program.on_gpu:
-                    inputs = [batch.values[value] for value in step.op.node.inputs]
-                    params, scratch = step.op.plan_for_gpu(own, step.params, inputs, step.result)
-                    for_kernels.claim(scratch)
-                    step = replace(step, params=params)
-                    kernel_bytes += nbytes + scratch
-                elif not whole:
-                    kernel_bytes += nbytes
-                steps.append(step)
+                own = batch
+                if len(rows) < len(batch):
+                    own = replace(batch, task=task.part(rows), read=partial(read, len(rows)))
+                with branches.locating(name), blaming(op.node.label):
+                    if isinstance(op, Regroup):
+                        step = _regroup(program, own, op, branches)
+                    else:
+                        step = self._visit(program, own, op, queue)
+                    if not step:
+                        continue
+                    whole = program.on_gpu or name in delivered
+                    for_kernels.claim(nbytes := step.result.nbytes if whole else self._cpu.bytes_at_once(step.result))
+                    if program.on_gpu:
+                        inputs = [batch.values[value] for value in step.op.node.inputs]
+                        params, scratch = step.op.plan_for_gpu(own, step.params, inputs, step.result)
+                        for_kernels.claim(scratch)
+                        step = PlannedKernel(step.op, params, step.result)
+                        kernel_bytes += nbytes + scratch
+                    elif not whole:
+                        kernel_bytes += nbytes
+                    steps.append(step)
         uploads = host_bytes if self.gpu else 0
         planned = program, task, batch.values, sum(waits)
         return Prepared(*planned, steps, branches, workspace, kernel_bytes + uploads, python_times=batch.python_times)

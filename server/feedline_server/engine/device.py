@@ -185,7 +185,7 @@ class GpuStream:
         self._in_use: list[object] = [self._scratch, self._tables]
         self._is_closed = False
         self._mirrors: dict[Block, _Mirror] = {}  # of each pinned block of tables; a warm workspace needs only one
-        self._held = collections.deque[Future[None] | _Call]()
+        self._held: collections.deque[Future[None] | _Call] = collections.deque()
         self.label = ""  # of the node whose work is being queued, for the errors of calls that are held back
         self._all_queued = threading.Event()
         self._errors: list[FeedlineError] = []  # of calls that were held back

@@ -35,7 +35,7 @@ class MismatchError(SampleError):
 
 def refuse_rows(bad: np.ndarray, explain: Callable[[int], str]) -> None:
     """Raise SampleError for the first row of `bad` that holds a True."""
-    if bad.any():
+    if np.count_nonzero(bad):  # in a fraction of the time of `any`
         row = int(np.argwhere(bad)[0][0])
         raise SampleError(row, explain(row))
 
@@ -216,8 +216,11 @@ class PerSample:
         return source.spread()
 
     def _refuse_out_of_range(self, source: Ragged) -> None:
+        is_bounded = self._low > -np.inf or self._high < np.inf
+        if not self._schema.finite or (source.dtype.kind != "f" and not is_bounded):
+            return
         bad = ~np.isfinite(source.data) | (source.data < self._low) | (source.data > self._high)
-        if self._schema.finite and bad.any():
+        if bad.any():
             first = int(bad.argmax())
             row = int(np.searchsorted(source.offsets, first, side="right")) - 1
             rule = f"a finite number from {self._low} to {self._high}"

@@ -120,7 +120,7 @@ def _filled(table: np.ndarray, columns: Mapping[str, np.ndarray | int]) -> np.nd
 
 def copied(table: np.ndarray) -> np.ndarray:
     # As bytes, since NumPy copies a struct field by field.
-    return table.view(np.uint8).copy().view(table.dtype)
+    return np.frombuffer(bytearray(table.tobytes()), table.dtype)
 
 
 def _declare(name: str, value: int | np.dtype) -> str:

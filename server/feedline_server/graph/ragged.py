@@ -5,6 +5,7 @@ run of samples is a batch. The exception is a `repeated` batch, such as a consta
 stored once. So whatever reads a batch finds its samples by `starts` or `addresses`. Offsets count elements.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -15,6 +16,7 @@ from feedline.errors import LimitError
 
 MAX_BATCH_BYTES = 1 << 35
 MAX_AXES = 16
+_MOST_ROWS_KEPT = 4096
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Spec:
 
 def refuse_oversize(shapes: np.ndarray, dtype: np.dtype, what: str = "one batch") -> None:
     """`shapes` may hold NaN for an unknown extent."""
-    side = float(shapes.max(initial=1))
+    side = float(np.maximum.reduce(shapes, axis=None, initial=1))
     if side < 1e9 and len(shapes) * side ** shapes.shape[1] * dtype.itemsize <= MAX_BATCH_BYTES:
         return
     # In floats, which cannot wrap round.
@@ -70,8 +72,13 @@ class Extents:
         refuse_oversize(shapes[:1] if repeated else shapes, spec.dtype)
         shapes = np.ascontiguousarray(shapes, np.int64)
         offsets = np.zeros(len(shapes) + 1, np.int64)
-        np.cumsum(shapes.prod(axis=1), out=offsets[1:])
+        np.add.accumulate(np.multiply.reduce(shapes, axis=1), out=offsets[1:])
         return Extents(spec.dtype, spec.layout, shapes, offsets, repeated)
+
+    @staticmethod
+    def dense(dtype: np.dtype, shape: tuple[int, ...]) -> "Extents":
+        """Those of an array with a sample in each row."""
+        return (_dense if shape[0] <= _MOST_ROWS_KEPT else _dense.__wrapped__)(dtype, shape)
 
     def __len__(self) -> int:
         return len(self.shapes)
@@ -111,6 +118,12 @@ class Extents:
         return DeviceRagged(self.dtype, self.layout, self.shapes, self.offsets, self.repeated, pointer, owner)
 
 
+# Labels and random numbers have the same extents in every batch.
+@functools.lru_cache(maxsize=64)
+def _dense(dtype: np.dtype, shape: tuple[int, ...]) -> Extents:
+    return Extents.of(Spec(dtype, ()), np.full((shape[0], len(shape) - 1), shape[1:], np.int64))
+
+
 @dataclass(frozen=True)
 class Ragged(Extents):
     """A batch in host memory."""
@@ -119,8 +132,7 @@ class Ragged(Extents):
 
     @staticmethod
     def from_dense(array: np.ndarray) -> "Ragged":
-        shapes = np.full((len(array), array.ndim - 1), array.shape[1:], np.int64)
-        return Ragged.from_flat(array.reshape(-1), shapes)
+        return Extents.dense(array.dtype, array.shape).on_host(np.ascontiguousarray(array).reshape(-1))
 
     @staticmethod
     def from_samples(samples: Sequence[np.ndarray], layout: str) -> "Ragged":

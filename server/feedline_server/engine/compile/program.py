@@ -167,12 +167,13 @@ class Computed(Planned):
 
 
 def task_for(parts: Sequence[Rows]) -> Task:
-    epochs, positions, mask = [], [], []
+    total, end = sum(rows.count + rows.padding for rows in parts), 0
+    epochs, positions, mask = np.empty(total, np.int64), np.empty(total, np.int64), np.zeros(total, bool)
     for rows in parts:
-        epochs.append(np.full(rows.count + rows.padding, rows.epoch))
-        positions += [np.arange(rows.start, rows.start + rows.count), np.full(rows.padding, rows.pad_position)]
-        mask.append(np.arange(rows.count + rows.padding) < rows.count)
-    return Task(parts[0].seed, np.concatenate(epochs), np.concatenate(positions), np.concatenate(mask))
+        start, middle, end = end, end + rows.count, end + rows.count + rows.padding
+        epochs[start:end], mask[start:middle] = rows.epoch, True
+        positions[start:middle], positions[middle:end] = np.arange(rows.count) + rows.start, rows.pad_position
+    return Task(parts[0].seed, epochs, positions, mask)
 
 
 def _are_equal(one: np.ndarray, other: np.ndarray) -> bool:

@@ -1,6 +1,6 @@
 """crop, crop_mirror_normalize and flip"""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from feedline_server.graph.declaration import Arg, operator
 from feedline_server.ops.common.axes import require_one_for_each_channel
 from feedline_server.ops.common.convert import convert
 from feedline_server.ops.image.base import ImageOperator, Stage
-from feedline_server.ops.image.mapping import CHANNEL, SPATIAL, Mapping
+from feedline_server.ops.image.mapping import CHANNEL, SPATIAL, Mapping, Tone
 from feedline_server.ops.image.window import CropWindow, require_fit
 
 
@@ -78,6 +78,8 @@ class CropMirrorNormalize(Crop):
     pad_output: bool = Arg("bool", "Add channels, up to a power of two. They hold 0, or a single fill value.", False)
     dtype: np.dtype = Arg("dtype", "The type of the result.", "float32")
 
+    _last_tone: tuple[object, tuple[Any, ...]] | None = None
+
     @property
     def first_stage(self) -> Stage:
         """An earlier operator's padding becomes a normalised fill value, and a Mapping has one for the batch."""
@@ -97,15 +99,27 @@ class CropMirrorNormalize(Crop):
 
     def edit(self, batch: Batch, mapping: Mapping) -> None:
         super().edit(batch, mapping)
-        mapping.flip(np.outer(self.mirror.values(batch) != 0, [False, False, True]))
-        mean, std = self._statistics(batch, mapping.extents)
-        with np.errstate(over="ignore"):
-            mapping.tone.mean, mapping.tone.gain = mean.astype(np.float32), (self.scale / std).astype(np.float32)
-        mapping.tone.shift = np.float32(self.shift)
-        if self.first_stage == Stage.FINISH:
-            mapping.tone.fill = mapping.tone.normalised(convert(mapping.tone.fill, mapping.tone.sampled), 0)
+        flipped = np.zeros((len(batch), 3), bool)
+        flipped[:, 2] = self.mirror.values(batch)
+        mapping.flip(flipped)
+        self._normalise(batch, mapping.tone, mapping.extents)
         self._pad_channels(mapping.extents)
         mapping.layout = self.output_layout or mapping.layout
+
+    def _normalise(self, batch: Batch, tone: Tone, extents: np.ndarray) -> None:
+        # With constant statistics nothing else decides on the tone, or on whether they suit the images.
+        given = tone.sampled, tone.fill.tobytes(), extents[:, CHANNEL].tobytes()
+        if (last := self._last_tone) and last[0] == given:
+            tone.mean, tone.gain, tone.shift, tone.fill = last[1]
+            return
+        mean, std = self._statistics(batch, extents)
+        with np.errstate(over="ignore"):
+            tone.mean, tone.gain = mean.astype(np.float32), (self.scale / std).astype(np.float32)
+        tone.shift = np.float32(self.shift)
+        if self.first_stage == Stage.FINISH:
+            tone.fill = tone.normalised(convert(tone.fill, tone.sampled), 0)
+        if not self.mean.ref and not self.std.ref:
+            self._last_tone = given, (tone.mean, tone.gain, tone.shift, tone.fill)
 
     def _statistics(self, batch: Batch | None, extents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # A constant stays one row, so that the whole batch shares one lookup table.

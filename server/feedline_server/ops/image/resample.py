@@ -9,6 +9,7 @@ from feedline_server.ops.image.base import ImageOperator, MappedOperator, Stage
 from feedline_server.ops.image.mapping import CUBIC, GAUSSIAN, LANCZOS, NEAREST, SPATIAL, TRIANGLE, Mapping
 
 _INPUT_TYPES = ("uint8", "int16", "uint16", "float32")
+_INPUT_DTYPES = frozenset(map(np.dtype, _INPUT_TYPES))
 # Indexed by DALIInterpType. With antialiasing, LINEAR and TRIANGULAR are one filter.
 _FILTERS = np.array([NEAREST, TRIANGLE, CUBIC, LANCZOS, TRIANGLE, GAUSSIAN])
 # The work for a pixel grows with the region, even where that lies outside the image.
@@ -26,7 +27,7 @@ class Resampling(MappedOperator):
     temp_buffer_hint = Ignored("int", 0)
 
     def result_type(self, dtype: np.dtype) -> np.dtype:
-        if dtype.name not in _INPUT_TYPES:
+        if dtype not in _INPUT_DTYPES:
             raise ArgumentError(f"cannot resample {dtype}. Cast to one of {', '.join(_INPUT_TYPES)} first.")
         if self.dtype is not None and self.dtype not in (dtype, np.float32):
             raise ArgumentError(f"'dtype' must be the input's ({dtype}) or float32, not {self.dtype}. Cast afterwards.")

@@ -39,7 +39,10 @@ class ShapedDraws(RandomOperator, HostOperator):
         return Spec(dtype, like[0].shape) if like else Spec.from_extents(dtype, shapes_from(self.shape, None))
 
     def room(self, batch: Batch, dtype: np.dtype, like: Sequence[Extents]) -> Ragged:
-        extents = Extents.of(Spec(dtype, ()), like[0].shapes if like else shapes_from(self.shape, batch))
+        if like or self.shape.given:
+            extents = Extents.of(Spec(dtype, ()), like[0].shapes if like else shapes_from(self.shape, batch))
+        else:
+            extents = Extents.dense(dtype, (len(batch),))
         batch.claim(extents.size * self.bytes_a_draw)
         return extents.on_host()
 
