@@ -1,5 +1,6 @@
 """Times what a GPU worker's cores do for the ResNet-50 recipe, beside a plain Python loop that only reads the files.
 
+The last row adds two of RandAugment's operations for each image.
 With --device cpu no GPU is needed: every call to CUDA returns at once, so the rate is the most that the host side
 allows, and leaves out the time inside those calls. With --device gpu they are real, and the GPU may be the limit.
 The contenders take turns, round after round. Figures are medians, and a ratio is the median of the rounds' own ratios.

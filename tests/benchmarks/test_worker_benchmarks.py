@@ -27,6 +27,7 @@ def table_of(request, data_root):
 def test_the_host_stage(table_of):
     table = table_of("host_stage.py", "--batch-size 32 --rounds 1 --batches 4")
     assert all(float(cell) > 0 for cell in table["Feedline, host stage and launches"])
+    assert all(float(cell) > 0 for cell in table["Feedline, with RandAugment"])
 
 
 def test_the_neighbour(table_of):

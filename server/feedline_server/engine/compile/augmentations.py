@@ -23,7 +23,7 @@ from feedline_server.ops.transforms.operators import Shear, Translation
 from feedline_server.ops.warp.affine import Rotate, WarpAffine
 
 _BYTE = np.dtype(np.uint8)
-_MOST_NUMBERS = 1 << 16  # in a table of parameters
+_MOST_NUMBERS = 4096  # in a table of parameters
 _NO_PARAMETER = Lookup(np.zeros(1), {})
 _WARP_ARGUMENTS = {"matrix", "inverse_map", "angle", "keep_size", "fill_value", "interp_type"}
 
