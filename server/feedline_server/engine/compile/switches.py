@@ -32,7 +32,9 @@ def fuse_switches(
         if op not in seen and (merges := _chain_from(op, producers, scopes)):
             seen.update(merges)
             stand_ins |= _fused(merges, producers, specs, scopes)
-    return _leading_to(outputs, [part for op in operators for part in stand_ins.get(op, [op])])
+    # A trial for the types of users' code has no outputs, and runs for the sake of its last operator.
+    wanted = [*outputs, *operators[-1].node.outputs]
+    return _leading_to(wanted, [part for op in operators for part in stand_ins.get(op, [op])])
 
 
 def _leading_to(outputs: Sequence[str], operators: Sequence[Operator]) -> list[Operator]:

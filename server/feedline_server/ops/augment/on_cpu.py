@@ -108,7 +108,7 @@ def _summary(counts: np.ndarray, channel: int) -> tuple[int, int, int]:
     for row in range(channel, PERIOD, 3):
         for level in range(LEVELS):
             if counts[row, level]:
-                least, most, total = min(least, level), max(most, level), total + level * np.int64(counts[row, level])
+                least, most, total = min(least, level), max(most, level), total + level * int(counts[row, level])
     return least, most, total
 
 

@@ -27,7 +27,7 @@ def augment_on_gpu(stream: Stream, plan: Round, inputs: Sequence[DeviceRagged], 
         _, histograms = count_on_gpu(stream, table_of(source=sources, target=sources, **columns))
     is_linear, border, fill = plan.sampling
     kernel = _kernel(is_linear, border, is_narrow=int(pixels.max()) < 1 << 29)
-    arguments = [stream.upload(table), histograms, np.float32(fill)]
+    arguments = stream.upload(table), histograms, np.float32(fill)
     stream.launch(kernel, grid_for(-(-pixels // _PIXELS_A_JOB)), LEVELS, arguments)
 
 
