@@ -26,7 +26,7 @@ from feedline._fetch.pool import WorkerPool
 from feedline._fetch.stats import Reporter
 from feedline._fetch.stream import WorkerStream
 from feedline._fetch.worker_watcher import LEFT_OUT, WorkerWatcher
-from feedline._service.readiness import POLL_SECONDS
+from feedline._service.readiness import POLL_SECONDS, id_for_workers
 from feedline._service.worker_list import Directory
 from feedline._service.worker_ranking import MOST_BY_DEFAULT, Preference, Worker, job_number, kind_to_use
 from feedline._transport.selection import ON_DEMAND, TransportSelector
@@ -79,7 +79,10 @@ class Connector:
         gpu_uuid, version = self._transports.gpu_uuid, description["version"]
         place = schedule.rank, schedule.world_size, self._options.workers, job_number(version, share.seed)
         request = wire.Open(
-            pipeline=description["name"], version=version, digest=description["digest"], on_error=self._on_error
+            pipeline=description["name"],
+            version=id_for_workers(description),
+            digest=description["digest"],
+            on_error=self._on_error,
         )
         open_stream = functools.partial(self._open, request, _sample_bytes(description) * schedule.batch_size)
         why = lost.ending if lost else None

@@ -20,7 +20,7 @@ from feedline._graph.inputs import pack_inputs
 from feedline._runner.call import Attempt
 from feedline._runner.connections import Connections
 from feedline._service.checkpoint import check_counter
-from feedline._service.readiness import POLL_SECONDS, Wanted, wait_until_ready
+from feedline._service.readiness import POLL_SECONDS, Wanted, id_for_workers, wait_until_ready
 from feedline._service.rest import ControlPlane
 from feedline.errors import (
     AccessError,
@@ -105,7 +105,7 @@ class Runner:
         headers, pieces = pack_inputs(self._merged(inputs, named), self._description["inputs"], self._layouts)
         header = wire.Call(
             pipeline=self.name,
-            version=self.version,
+            version=id_for_workers(self._description),
             digest=self._description["digest"],
             seed=self._description["seed"] if seed is None else check_seed(seed),
             epoch=check_counter("epoch", epoch),

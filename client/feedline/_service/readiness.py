@@ -30,6 +30,14 @@ class Wanted(NamedTuple):
         return cls(description["version"], description["digest"], is_fixed, settings=settings)
 
 
+def id_for_workers(description: Mapping[str, Any]) -> str:
+    """A version with user code has another id for each registration, and a worker shares nothing between two ids.
+
+    No version holds all that such code reads, so a job must get no batch or process from before it registered.
+    """
+    return description.get("registration") or description["version"]
+
+
 def describe(control: ControlPlane, name: str, wanted: Wanted, graph: bool, timeout: float | None = None) -> Any:
     asked = {"version": wanted.version, "digest": wanted.digest, "graph": graph}
     return control.json("GET", f"/v1/pipelines/{name}", timeout, params=asked) | (wanted.settings or {})

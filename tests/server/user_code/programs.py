@@ -67,3 +67,27 @@ def until(end):
         return np.array([info.idx_in_epoch, info.idx_in_batch, info.iteration, info.epoch_idx]), np.random.random(1)
 
     return source
+
+
+class Labels:
+    """Sample i is line i of a file. With `keeps`, each process reads that only once."""
+
+    def __init__(self, path, keeps):
+        self.path, self.keeps, self.lines = str(path), keeps, None
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        if not (self.keeps and self.lines):
+            self.lines = np.fromfile(self.path, np.int64, sep="\n").tolist()
+        return self.lines[index]
+
+    def __call__(self, *_):
+        return self[1]
+
+
+def write_labels(path, second):
+    """Registering does not look at the second sample."""
+    path.write_text("\n".join(map(str, [0, second, *range(2, 40)])))
+    return path

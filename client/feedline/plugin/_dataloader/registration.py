@@ -96,9 +96,6 @@ class Registrar:
         key = client, work.name, plan.key, str(depth)
         if present and present.key == key:
             return present
-        # Not a native one, whose files may have been rewritten since they were listed.
-        if is_python and not self._client and (shared := next((one for one in _in_use if one.key == key), None)):
-            return shared
         description = client.register(work.name, plan.pipeline(work.batch_size or 1, depth))
         del description["graph"]
         version = Version(client, description, key, is_private=not self._client)

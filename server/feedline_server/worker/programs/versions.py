@@ -4,6 +4,7 @@ import contextlib
 import math
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -29,7 +30,8 @@ from feedline_server.worker.programs.with_inputs import ProgramsWithInputs
 _MOST_IDLE_VERSIONS = 16
 _LONGEST_ID = 80
 
-_Key = tuple[str, str, str]  # a pipeline's name, and a version's id and digest
+# A pipeline's name, and a version's id and digest. With user code each registration has an id, and so an entry.
+_Key = tuple[str, str, str]
 
 
 def fetch_graph(control: ControlPlane, name: str, version: str, digest: str = "") -> tuple[CheckedGraph, Any]:
@@ -49,6 +51,7 @@ class _Entry:
         # Ranks start together: one of them loads the version, and the rest wait.
         self.loading = threading.Lock()
         self.program: Program | ProgramsWithInputs | None = None
+        self.version = ""  # its own id
         self.pool: Pool | None = None
         self.account = Account()
         self.users = 0
@@ -79,6 +82,8 @@ class Versions:
         self._budget = budget
         self._entries: dict[_Key, _Entry] = {}
         self._idle_since: dict[_Key, float] = {}  # oldest first
+        # By version and reader. These files were checked against the listing, so all of its entries share them.
+        self._partitions = weakref.WeakValueDictionary[tuple[str, int], CachePartition]()
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -104,6 +109,10 @@ class Versions:
                 if reader.cache_partition:
                     stack.enter_context(reader.cache_partition.in_use())
             yield entry.program
+
+    def own_id(self, name: str, version: str, digest: str) -> str:
+        """Of a version that is in use under this id."""
+        return self._entries[name, version, digest].version
 
     def unload_oldest(self, idle_before: float = math.inf) -> bool:
         """Whether there was an idle version to unload."""
@@ -134,7 +143,8 @@ class Versions:
 
     def _load(self, name: str, version: str, digest: str, entry: _Entry) -> Program | ProgramsWithInputs:
         graph, found = fetch_graph(self._control, name, version, digest)
-        snapshot = self._control.request("GET", f"/internal/v1/versions/{found['version']}/snapshot").content
+        entry.version = found["version"]
+        snapshot = self._control.request("GET", f"/internal/v1/versions/{entry.version}/snapshot").content
         registered = time_of(found["created"]) + 10**9  # which is cut to whole seconds
         listings = [replace(listing, registered=registered) for listing in load_snapshot(snapshot)]
         nbytes = sum(listing.nbytes for listing in listings)
@@ -146,8 +156,10 @@ class Versions:
             setup = pool_setup(calls, packages.allowed, code_in(snapshot), self._roots.resolve(""))
             entry.pool = Pool(setup, self._code.processes, BudgetedPoolMemory(self._budget, name))
         restore_code(graph, packages, snapshot, entry.pool)
-        for reader in graph.readers:
-            reader.cache_partition = CachePartition(self._cache, reader.listing.sizes) if self._cache else None
+        for number, reader in enumerate(graph.readers):
+            reader.cache_partition = self._cache and self._partitions.setdefault(
+                (entry.version, number), CachePartition(self._cache, reader.listing.sizes)
+            )
         return (
             ProgramsWithInputs(graph, self._roots, packages, entry.pool)
             if graph.external_sources

@@ -84,6 +84,9 @@ class WorkerService:
                     self._require_gpu(response.failure.message)
                 if self.leaving and response.HasField("batch"):
                     response.batch.leaving = True
+                if response.HasField("opened"):
+                    opened = stats.opened
+                    opened.version = self._state.versions.own_id(opened.pipeline, opened.version, opened.digest)
                 stats.sending(response)
                 yield response
 

@@ -11,7 +11,7 @@ class StreamStats:
     """Requests and responses pass on different threads, so each counter has one writer.
 
     Attributes:
-        opened: What the loader asked for.
+        opened: What the loader asked for. Once it is answered, with the version's own id.
         reported: Its latest report, and when that came.
     """
 

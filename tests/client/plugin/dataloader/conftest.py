@@ -9,11 +9,8 @@ from tests.client.plugin.dataloader.samples import Draws
 
 @pytest.fixture(scope="package")
 def shuffled():
-    """Makes loaders of `Draws`. They share one version and its processes, which take seconds to start."""
-    make = functools.partial(DataLoader, Draws(), batch_size=4, shuffle=True, num_workers=2, seed=5)
-    with make() as keeper:
-        next(iter(keeper))
-        yield make
+    """Makes loaders of `Draws`."""
+    return functools.partial(DataLoader, Draws(), batch_size=4, shuffle=True, num_workers=2, seed=5)
 
 
 @pytest.fixture(scope="package")

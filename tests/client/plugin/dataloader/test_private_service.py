@@ -21,6 +21,7 @@ from feedline.v1 import worker_pb2 as wire
 from tests.client.plugin.dataloader.samples import Draws
 from tests.client.plugin.launching import trainer_environment
 from tests.harness.service import eventually
+from tests.server.user_code.programs import Labels, write_labels
 
 # Each would break a service, or a client, that took it.
 MEANT_FOR_OTHERS = {"FEEDLINE_TOKEN": "other", "FEEDLINE_CA_CERT": "/missing", "FEEDLINE_MEMORY": "1"}
@@ -74,6 +75,15 @@ def test_it_keeps_only_the_versions_that_are_in_use():
         list(loader)
     names = {pipeline["name"] for pipeline in private_service().started().client.pipelines()}
     assert "Draws-7" in names and "Draws-5" not in names
+
+
+def test_a_second_loader_reads_an_edited_file_while_the_first_is_open(tmp_path):
+    dataset = Labels(write_labels(tmp_path / "labels", 1), keeps=True)
+    with DataLoader(dataset, 4, num_workers=1) as first:
+        assert next(iter(first))[1] == 1
+        write_labels(tmp_path / "labels", 77)
+        with DataLoader(dataset, 4, num_workers=1) as second:
+            assert next(iter(second))[1] == 77
 
 
 def test_it_answers_no_one_without_its_token():
