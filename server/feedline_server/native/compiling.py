@@ -16,11 +16,19 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.ccallback import CFunc
 from numba.extending import register_jitable
 
-from feedline_server.native.lifetimes import Compiler
+from feedline_server.native import lifetimes
+from feedline_server.native.collector import rare_collections
+from feedline_server.native.libraries import lean_libraries
 
 _PACKAGE = Path(__file__).parents[1]
 # Parsing would slow every start. The package imports itself in this form only.
 _IMPORT = re.compile(rb"^ *from feedline_server([\w.]*) import (\([^)]*|.*)", re.MULTILINE)
+
+
+class Compiler(lifetimes.Compiler):
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        with rare_collections(), lean_libraries(self.state.targetctx.codegen()):
+            return super().compile_extra(function)
 
 
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -38,7 +46,7 @@ def cached_jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """`njit`, for what Python calls."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        dispatcher = njit(pipeline_class=Compiler, **options)(function)
+        dispatcher = njit(pipeline_class=Compiler, no_cfunc_wrapper=True, **options)(function)
         dispatcher._cache = _Cache(function)
         return dispatcher
 
@@ -60,6 +68,10 @@ class _Cache(FunctionCache):
         super().__init__(function)
         stamp = _stamp(Path(function.__code__.co_filename))
         self._cache_file = _LabelledEntries(self.cache_path, self._impl.filename_base, stamp)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with rare_collections():  # a process's first call imports the rest of Numba
+            return super().load_overload(signature, context)
 
 
 class _LabelledEntries(IndexDataCacheFile):

@@ -42,7 +42,7 @@ print(*[loop(eval(value)) for value in sys.argv[1:]], "loaded", sum(loop.stats.c
 def package(tmp_path):
     folder = tmp_path / "feedline_server"
     (folder / "native").mkdir(parents=True)
-    for name in ("__init__.py", "compiling.py", "lifetimes.py"):
+    for name in ("__init__.py", "collector.py", "compiling.py", "libraries.py", "lifetimes.py"):
         shutil.copy(SERVER / "native" / name, folder / "native")
     for name, source in (MODULES | {"__init__": ""}).items():
         (folder / f"{name}.py").write_text(source)

@@ -219,7 +219,7 @@ def _read_rows(
     return done, max(0.0, _idle_seconds(spare) - idle) if _sleeps_so_far(spare) > sleeps else 0.0
 
 
-@native
+@inner
 def _idle_seconds(spare: int) -> Any:
     # Not in Python: asking for CPU time invites the scheduler to switch, which must not happen under the GIL.
     _clock_gettime(_CLOCK_THREAD_CPUTIME, spare)
@@ -228,13 +228,13 @@ def _idle_seconds(spare: int) -> Any:
     return times[2] - times[0] + (times[3] - times[1]) * 1e-9
 
 
-@native
+@inner
 def _sleeps_so_far(spare: int) -> Any:
     _getrusage(_RUSAGE_THREAD, spare)
     return pointer(spare, int64)[_VOLUNTARY_SWITCHES]
 
 
-@native
+@inner
 def _is_inside(prefixes: np.ndarray, address: int, length: int) -> bool:
     """Whether a path starts with one of the prefixes, each ended by a zero, and has no way up."""
     path = pointer(address, prefixes)
@@ -252,14 +252,14 @@ def _is_inside(prefixes: np.ndarray, address: int, length: int) -> bool:
     return False
 
 
-@native
+@inner
 def _open_without_links(path: int, spare: int) -> Any:
     how = pointer(spare, int64)
     how[0], how[1], how[2] = _FLAGS, 0, _RESOLVE_NO_SYMLINKS
     return _syscall(_OPENAT2, _AT_FDCWD, path, spare, 24)
 
 
-@native
+@inner
 def _real_path(file: int, path: int, spare: int) -> Any:
     """Write the path of an open file to `path`, and return its length, or -1."""
     link, start, digits = pointer(spare, _OPEN_FILES), len(_OPEN_FILES), 1
@@ -273,7 +273,7 @@ def _real_path(file: int, path: int, spare: int) -> Any:
     return _readlink(spare, path, _PATH_MAX)
 
 
-@native
+@inner
 def _is_as_listed(file: int, status: int, size: int) -> bool:
     """Whether it is a regular file of this size."""
     if _syscall(_FSTAT, file, status, 0, 0) or pointer(status, int64)[_SIZE] != size:
@@ -281,7 +281,7 @@ def _is_as_listed(file: int, status: int, size: int) -> bool:
     return pointer(status + _MODE_OFFSET, int32)[0] & _FILE_TYPE == stat.S_IFREG
 
 
-@native
+@inner
 def _write_status(file: int, spare: int, target: int) -> bool:
     if _syscall(_FSTAT, file, spare, 0, 0):
         return False
@@ -291,7 +291,7 @@ def _write_status(file: int, spare: int, target: int) -> bool:
     return True
 
 
-@native
+@inner
 def _read_range(file: int, start: int, target: int, size: int) -> bool:
     done = 0
     while done < size:
