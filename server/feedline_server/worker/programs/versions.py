@@ -157,9 +157,9 @@ class Versions:
             entry.pool = Pool(setup, self._code.processes, BudgetedPoolMemory(self._budget, name))
         restore_code(graph, packages, snapshot, entry.pool)
         for number, reader in enumerate(graph.readers):
-            reader.cache_partition = self._cache and self._partitions.setdefault(
-                (entry.version, number), CachePartition(self._cache, reader.listing.sizes)
-            )
+            if self._cache:
+                new = CachePartition(self._cache, reader.listing.sizes)
+                reader.cache_partition = self._partitions.setdefault((entry.version, number), new)
         return (
             ProgramsWithInputs(graph, self._roots, packages, entry.pool)
             if graph.external_sources
