@@ -102,12 +102,16 @@ def measure(root: Path, kind: str, samples: int) -> str:
         listing_seconds, peak = time.perf_counter() - began, memory_of(worker, "VmHWM") - before
         assert found["samples"] == samples
         began = time.perf_counter()
+        assert client.register("large", pipeline_for(kind, str(samples)))["version"] == found["version"]
+        again_seconds = time.perf_counter() - began
+        began = time.perf_counter()
         with client.loader("large") as loader:
             next(iter(loader))
             first_seconds = time.perf_counter() - began
         snapshot = httpx.get(f"{service.url}/internal/v1/versions/{found['version']}/snapshot", timeout=60).content
     each = (f"{nbytes / samples:.0f}" for nbytes in (load_snapshot(snapshot)[0].nbytes, peak, len(snapshot)))
-    return f"| {kind} | {samples:,} | {listing_seconds:.1f} s | {' | '.join(each)} | {first_seconds:.2f} s |"
+    times = f"{listing_seconds:.2f} s | {again_seconds:.2f} s"
+    return f"| {kind} | {samples:,} | {times} | {' | '.join(each)} | {first_seconds:.2f} s |"
 
 
 def measure_dali(root: Path, samples: int) -> str:
@@ -120,7 +124,7 @@ def measure_dali(root: Path, samples: int) -> str:
     pipeline.build()
     listing_seconds = time.perf_counter() - began
     pipeline.run()
-    return f"| folders, DALI | {samples:,} | {listing_seconds:.1f} s | | | | {time.perf_counter() - began:.2f} s |"
+    return f"| folders, DALI | {samples:,} | {listing_seconds:.2f} s | | | | | {time.perf_counter() - began:.2f} s |"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -134,7 +138,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     root.mkdir(parents=True, exist_ok=True)
     for samples in (CLASSES, *sizes):
         make_data(root / str(samples), samples, options.kinds)
-    print("| | Samples | Listing | Bytes a sample | At the worker's peak | Stored | First batch |\n" + "|---" * 7 + "|")
+    print("| | Samples | Listing | Listing again | Bytes a sample | At the worker's peak | Stored | First batch |")
+    print("|---" * 8 + "|")
     for kind in options.kinds:
         for samples in sizes:
             print(measure(root, kind, samples), flush=True)

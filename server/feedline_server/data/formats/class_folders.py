@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 
 from feedline.errors import DataError
 from feedline_server.data.listing.classes import Classes, numbering_warnings
+from feedline_server.data.listing.folder_files import Run, add_runs, runs_of
 from feedline_server.data.listing.folders import Filter, LeftOut
 from feedline_server.data.listing.listing import Listing, ListingBuilder, Progress
 from feedline_server.data.listing.splits import Names, is_split, split_warnings
@@ -34,30 +35,21 @@ class ClassFolders:
         self._top = entries_of(roots, self._folder)
         self._names = [name for name in self._top.folders if selection.is_class(name)]
         self._builder, self._unmatched = ListingBuilder(progress), LeftOut()
+        self._empty: list[str] = []
         self._nested: list[str] = []
         self._repeated: list[str] = []
         self._class_folders = {self._real(name) for name in self._names if selection.recursive}
 
     def listing(self) -> Listing:
         selection, builder, given = self._selection, self._builder, self._selection.classes
-        empty = []
-        with contextlib.closing(entries_of_each(self._roots, self._folder, self._names)) as each:
-            for place, (name, found) in enumerate(zip(self._names, each, strict=True)):
-                before, label = len(builder), given.find(name) if given else place
-                for folder, entries in self._walk(name, found, set()):
-                    self._add(entries, f"{folder}/", label or 0)
-                if len(builder) == before:
-                    empty.append(name)
-                elif given and label is None:
-                    raise DataError(
-                        f"{self._folder}: the folder {given.lacks(name)} Add it, or leave it out with 'dir_filters'."
-                    )
+        with contextlib.closing(self._runs_of_classes()) as runs:
+            add_runs(builder, runs)
         if len(builder):
             classes = given.names if given else self._names
             beside = list(filter(selection.is_sample, self._top.files))
             warnings = _warning("files beside the class folders are left out", beside)
             if not given:
-                warnings += _warning("class folders have a label but no samples", empty) + self._doubts()
+                warnings += _warning("class folders have a label but no samples", self._empty) + self._doubts()
         else:
             classes, warnings = [], []
             self._add_own_files()
@@ -65,15 +57,24 @@ class ClassFolders:
         warnings += _warning("folders that links lead to once more are not read again", self._repeated)
         return builder.finish(classes, warnings + self._unmatched.warnings(selection.left_out))
 
-    def _add(self, found: Entries, prefix: str, label: int) -> None:
-        for index, name in enumerate(found.files):
-            if self._selection.is_sample(name):
-                self._builder.add_file(prefix + name, label, found.status(index))
-            else:
-                self._unmatched.add(name)
+    def _runs_of_classes(self) -> Generator[Run, None, None]:
+        given = self._selection.classes
+        with contextlib.closing(entries_of_each(self._roots, self._folder, self._names)) as each:
+            for place, (name, found) in enumerate(zip(self._names, each, strict=True)):
+                has_samples, label = False, given.find(name) if given else place
+                for folder, entries in self._walk(name, found, set()):
+                    for run in runs_of(entries, f"{folder}/", label or 0, self._selection.is_sample, self._unmatched):
+                        has_samples = True
+                        yield run
+                if not has_samples:
+                    self._empty.append(name)
+                elif given and label is None:
+                    raise DataError(
+                        f"{self._folder}: the folder {given.lacks(name)} Add it, or leave it out with 'dir_filters'."
+                    )
 
     def _add_own_files(self) -> None:
-        self._add(self._top, "", 0)
+        add_runs(self._builder, runs_of(self._top, "", 0, self._selection.is_sample, self._unmatched))
         if not len(self._builder):
             raise DataError(self._explain_empty())
         if self._selection.classes:

@@ -1,7 +1,10 @@
 """Lists the files of a folder and then those of its sub-folders, without labels."""
 
+from collections.abc import Iterator
+
 from feedline._core.schema import brief
 from feedline.errors import DataError
+from feedline_server.data.listing.folder_files import Run, add_runs, runs_of
 from feedline_server.data.listing.folders import LeftOut, glob_filter
 from feedline_server.data.listing.listing import Listing, ListingBuilder, Progress
 from feedline_server.data.storage.entries import entries_of
@@ -17,18 +20,17 @@ def list_two_levels(roots: Roots, folder: str, pattern: str, progress: Progress)
     too_deep: list[str] = []
     unmatched: list[str] = []
 
-    def add_files(prefix: str) -> list[str]:
+    def runs_in(prefix: str) -> Iterator[Run]:
         found = entries_of(roots, roots.resolve(roots.join(folder, prefix)))
-        for index, name in enumerate(found.files):
-            if is_sample(name):
-                builder.add_file(prefix + name, None, found.status(index))
-            else:
-                left_out.add(name)
+        yield from runs_of(found, prefix, None, is_sample, left_out)
         unmatched.extend(prefix + name for name in found.files[:3])
-        return found.folders
+        for name in found.folders:
+            if prefix:
+                too_deep.append(prefix + name)
+            else:
+                yield from runs_in(f"{name}/")
 
-    for name in add_files(""):
-        too_deep += [f"{name}/{inner}" for inner in add_files(f"{name}/")]
+    add_runs(builder, runs_in(""))
     warnings = [f"folders inside sub-folders are not read: {brief(too_deep)}"] if too_deep else []
     if not len(builder):
         raise DataError(

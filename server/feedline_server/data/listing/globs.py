@@ -79,7 +79,7 @@ def _matches(roots: Roots, pattern: str) -> list[str]:
             if (real, place) in visited:  # links can form a loop
                 return
             visited.add((real, place))
-        files, folders, _ = entries_of(roots, real)
+        _, files, folders, _ = entries_of(roots, real)
         if is_last:
             yield from (folder + name for name in files if fnmatch.fnmatchcase(name, part))
         elif part in ("**", "", "."):
@@ -96,7 +96,7 @@ def _matches(roots: Roots, pattern: str) -> list[str]:
 def what_is_in(roots: Roots, folder: str) -> str:
     try:
         real = roots.resolve(folder)
-        files, folders, _ = entries_of(roots, real)
+        _, files, folders, _ = entries_of(roots, real)
     except DataError as error:
         return f" Nor is there a folder to look in: {error}"
     names = files + [f"{name}/" for name in folders]

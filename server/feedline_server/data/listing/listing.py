@@ -125,6 +125,19 @@ class ListingBuilder:
         self._inodes.append(inode)
         self.add(name, label, size)
 
+    def add_files(self, names: bytes, ends: np.ndarray, label: int | None, statuses: Status) -> None:
+        """As `add_file` for each. `names` has them one after another."""
+        if statuses.tag.any():
+            self._tags.frombytes(bytes(8 * (len(self._sizes) - len(self._tags))) + statuses.tag.tobytes())
+        if label is not None:
+            self._labels.extend(array("i", [label]) * len(ends))
+        self._name_ends.frombytes((ends + len(self._names)).tobytes())
+        self._names += names
+        self._sizes.frombytes(statuses.size.tobytes())
+        self._times.frombytes(statuses.time.tobytes())
+        self._inodes.frombytes(statuses.inode.astype(np.int32).tobytes())
+        self._progress(len(ends))
+
     def finish(self, classes: Sequence[str] = (), warnings: Sequence[str] = ()) -> Listing:
         ends, labels, sizes = (np.asarray(column) for column in (self._name_ends, self._labels, self._sizes))
         listing = Listing(np.frombuffer(self._names, np.uint8), ends, labels, sizes, list(classes), list(warnings))

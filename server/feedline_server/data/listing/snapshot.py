@@ -36,7 +36,13 @@ def dump_snapshot(listings: Sequence[Listing], compress: bool = True) -> bytes:
     for i, listing in enumerate(listings):
         arrays |= _dump_listing(listing, str(i))
     buffer = io.BytesIO()
-    (np.savez_compressed if compress else np.savez)(buffer, **arrays)  # type: ignore[arg-type]
+    # As np.savez_compressed does, but at the quickest level.
+    with zipfile.ZipFile(buffer, "w", compresslevel=1) as archive:
+        for name, array in arrays.items():
+            is_random = name.endswith(".identities")
+            archive.compression = zipfile.ZIP_DEFLATED if compress and not is_random else zipfile.ZIP_STORED
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
     return buffer.getvalue()
 
 

@@ -25,6 +25,7 @@ SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN", "System Vo
 
 
 class Entries(NamedTuple):
+    folder: str
     files: list[str]
     folders: list[str]
     status: Callable[[int], Status]  # of one of `files`, by its index. Raises DataError.
@@ -108,7 +109,8 @@ def _on_disk(roots: Roots, folder: str) -> Entries:
             if _is_visible(entry.name):
                 (folders if entry.is_dir() else files).append(entry.name)
     files.sort()
-    return Entries(files, sorted(folders), functools.partial(_status_on_disk, roots, os.path.join(folder, ""), files))
+    status_of = functools.partial(_status_on_disk, roots, os.path.join(folder, ""), files)
+    return Entries(folder, files, sorted(folders), status_of)
 
 
 def _status_on_disk(roots: Roots, prefix: str, files: list[str], index: int) -> Status:
@@ -143,4 +145,4 @@ def _in_bucket(roots: Roots, folder: str) -> Entries:
     def status_of(index: int) -> Status:
         return Status(*(column[order[index]] for column in (sizes, times, tags)))
 
-    return Entries([files[i] for i in order], sorted(folders), status_of)
+    return Entries(folder, [files[i] for i in order], sorted(folders), status_of)

@@ -127,5 +127,6 @@ class FileReader(Reader):
         return listing
 
     def _filter(self, *kinds: str) -> Filter:
-        endings = tuple(f".{extension}" for kind in kinds for extension in _EXTENSIONS[kind])
-        return lambda name: (name if self.case_sensitive_filter else name.lower()).endswith(endings)
+        endings = {f".{extension}" for kind in kinds for extension in _EXTENSIONS[kind]}
+        as_compared = str if self.case_sensitive_filter else str.lower
+        return lambda name: as_compared(name[name.rfind(".") :]) in endings

@@ -14,7 +14,7 @@ import pytest
 import feedline
 from feedline._core.order import Rows
 from feedline_server.data.order import rng
-from feedline_server.data.storage import retries
+from feedline_server.data.storage import retries, system_calls
 from feedline_server.engine.compile.program import task_for
 from feedline_server.engine.read_threads import ReadThreads
 from feedline_server.graph.context import MismatchError, StorageError
@@ -127,6 +127,7 @@ def test_a_lost_mount_is_not_a_bad_sample(tmp_path, monkeypatch, number, kind):
 @pytest.mark.parametrize(("call", "options"), [("scandir", {}), ("lstat", {}), ("lstat", {"files": ["a.jpg"]})])
 def test_a_listing_outlasts_a_passing_error(tmp_path, monkeypatch, call, options):
     monkeypatch.setattr(retries, "_FIRST_PAUSE", 0)
+    monkeypatch.setattr(system_calls, "_FSTATAT", 0)  # as after any error there, Python asks
     left = failing(monkeypatch, call, [errno.ESTALE] * 100)
     assert listing_of(write(tmp_path, "a.jpg"), file_root=".", **options).sizes.tolist() == [5] and not list(left)
 

@@ -10,9 +10,6 @@ cannot run, Python reads every row.
 import ctypes
 import errno
 import os
-import platform
-import stat
-import sys
 import time
 from typing import Any
 
@@ -23,33 +20,25 @@ from feedline.errors import DataError
 from feedline_server.data.listing.listing import Listing
 from feedline_server.data.storage.retries import StoreError, passing, with_retries
 from feedline_server.data.storage.roots import OPEN_FILES, Roots
-from feedline_server.data.storage.status import Status, inode_hash, local_status
+from feedline_server.data.storage.status import Status, local_status
+from feedline_server.data.storage.system_calls import FSTAT as _FSTAT
+from feedline_server.data.storage.system_calls import SIZE, close_file, is_regular, open_file, syscall, write_status
 from feedline_server.graph.context import MismatchError, SampleError, StorageError
 from feedline_server.graph.ragged import Ragged
 from feedline_server.native.primitives import copy_bytes, inner, native, pointer
 
-# The number of fstat, which glibc exports only from 2.33 on, and the offset of st_mode in its result.
-_ABIS = {("linux", "x86_64"): (5, 24), ("linux", "aarch64"): (80, 16)}
-_FSTAT, _MODE_OFFSET = _ABIS.get((sys.platform, platform.machine()), (0, 0))
-# Other fields of that result, counted in int64s.
-_DEVICE, _INODE, _SIZE, _MTIME, _CTIME = 0, 1, 6, 11, 13
 _OPENAT2, _AT_FDCWD, _RESOLVE_NO_SYMLINKS = 437, -100, 4
 _RUSAGE_THREAD, _VOLUNTARY_SWITCHES = 1, 16
 _CLOCK_MONOTONIC, _CLOCK_THREAD_CPUTIME = 1, 3
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
-_FILE_TYPE = 0o170000
 _PATH_MAX = 4096
 _SLASH, _DOT, _ZERO = b"/.0"
 _OPEN_FILES = np.frombuffer(f"{OPEN_FILES}/".encode(), np.uint8)
 
-_syscall = types.ExternalFunction("syscall", int64(int64, int64, int64, int64, int64))
-_open = types.ExternalFunction("open", int32(int64, int32))
 _pread = types.ExternalFunction("pread", int64(int32, int64, int64, int64))
 _readlink = types.ExternalFunction("readlink", int64(int64, int64, int64))
 _getrusage = types.ExternalFunction("getrusage", int32(int32, int64))
 _clock_gettime = types.ExternalFunction("clock_gettime", int32(int32, int64))
-_close = types.ExternalFunction("close", int32(int32))
-_inode_hash = inner(inode_hash)
 
 
 class LocalFiles:
@@ -185,7 +174,7 @@ def _read_rows(
             continue
         if entry != opened:
             if file >= 0:
-                _close(file)
+                close_file(file)
             file, opened = -1, entry
             name = names[name_ends[entry - 1] if entry else 0 : name_ends[entry]]
             before = 0 if len(name) and name[0] == _SLASH else len(folder)
@@ -200,7 +189,7 @@ def _read_rows(
                 without_links = file >= 0
             is_allowed = file >= 0 or not len(prefixes)
             if file < 0:
-                file = _open(path, _FLAGS)
+                file = open_file(path, _FLAGS)
             # Ask about the open file, since a link can be swapped in between a check and the opening.
             if file < 0 or not (is_allowed or _is_inside(prefixes, path, _real_path(file, path, spare))):
                 break
@@ -212,7 +201,7 @@ def _read_rows(
             break
         done += 1
     if file >= 0:
-        _close(file)
+        close_file(file)
     if done < len(wanted):
         return done, 0.0
     # A thread that never slept has waited only for a core.
@@ -256,38 +245,37 @@ def _is_inside(prefixes: np.ndarray, address: int, length: int) -> bool:
 def _open_without_links(path: int, spare: int) -> Any:
     how = pointer(spare, int64)
     how[0], how[1], how[2] = _FLAGS, 0, _RESOLVE_NO_SYMLINKS
-    return _syscall(_OPENAT2, _AT_FDCWD, path, spare, 24)
+    return syscall(_OPENAT2, _AT_FDCWD, path, spare, 24)
 
 
 @inner
 def _real_path(file: int, path: int, spare: int) -> Any:
     """Write the path of an open file to `path`, and return its length, or -1."""
-    link, start, digits = pointer(spare, _OPEN_FILES), len(_OPEN_FILES), 1
-    for i in range(start):
+    link, end, unit = pointer(spare, _OPEN_FILES), len(_OPEN_FILES), 1
+    for i in range(end):
         link[i] = _OPEN_FILES[i]
-    while file >= 10**digits:
-        digits += 1
-    for i in range(digits):
-        link[start + i] = _ZERO + file // 10 ** (digits - 1 - i) % 10
-    link[start + digits] = 0
+    while file >= 10 * unit:
+        unit *= 10
+    while unit:
+        link[end] = _ZERO + file // unit % 10
+        end, unit = end + 1, unit // 10
+    link[end] = 0
     return _readlink(spare, path, _PATH_MAX)
 
 
 @inner
 def _is_as_listed(file: int, status: int, size: int) -> bool:
     """Whether it is a regular file of this size."""
-    if _syscall(_FSTAT, file, status, 0, 0) or pointer(status, int64)[_SIZE] != size:
+    if syscall(_FSTAT, file, status, 0, 0) or pointer(status, int64)[SIZE] != size:
         return False
-    return pointer(status + _MODE_OFFSET, int32)[0] & _FILE_TYPE == stat.S_IFREG
+    return is_regular(status)
 
 
 @inner
 def _write_status(file: int, spare: int, target: int) -> bool:
-    if _syscall(_FSTAT, file, spare, 0, 0):
+    if syscall(_FSTAT, file, spare, 0, 0):
         return False
-    found, status = pointer(spare, int64), pointer(target, int64)
-    status[0], status[1], status[2] = found[_SIZE], found[_MTIME] * 10**9 + found[_MTIME + 1], 0
-    status[3] = _inode_hash(found[_DEVICE], found[_INODE], found[_CTIME] * 10**9 + found[_CTIME + 1])
+    write_status(spare, target)
     return True
 
 

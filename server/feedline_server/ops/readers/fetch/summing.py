@@ -130,6 +130,9 @@ def _reuse(sums: np.ndarray, listing: Listing, identities: np.ndarray, earlier: 
     if not earlier.checks or len(earlier.checks.sums) != len(sums) or not len(earlier.checks.identities):
         return
     known = earlier.checks.identities
+    if np.array_equal(known, identities) and identities.all() and sums.shape == earlier.checks.sums.shape:
+        sums[:] = earlier.checks.sums  # as usual nothing has changed, and no file need be searched for
+        return
     order = np.argsort(known)
     for samples in _in_parts(len(listing)):
         entries = listing.packing.file[samples] if listing.packing else samples
