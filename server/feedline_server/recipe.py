@@ -18,10 +18,12 @@ def photo_files() -> list[Path]:
 def augment(jpegs: DataNode) -> tuple[DataNode, DataNode]:
     """The decoded crops, and what a model takes."""
     crops = fn.decoders.image_random_crop(jpegs, device="mixed")
+    return crops, to_model_input(crops)
+
+
+def to_model_input(crops: DataNode) -> DataNode:
     images = fn.resize(crops, size=[224, 224])
-    return crops, fn.crop_mirror_normalize(
-        images, dtype=types.FLOAT16, mirror=fn.random.coin_flip(), mean=MEAN, std=STD
-    )
+    return fn.crop_mirror_normalize(images, dtype=types.FLOAT16, mirror=fn.random.coin_flip(), mean=MEAN, std=STD)
 
 
 def recipe(batch_size: int, on_photos: bool) -> Pipeline:

@@ -1,3 +1,4 @@
+import os
 import re
 import runpy
 import subprocess
@@ -67,3 +68,10 @@ def test_the_listing_benchmark_has_both_sizes_of_each_kind(tmp_path):
     rows = re.findall(r"^\| (\w+) \| ([\d,]+) \| .+? \| (\d+) \|", printed, re.MULTILINE)
     assert [row[:2] for row in rows] == [(kind, size) for kind in ("table", "tars") for size in ("300", "3,000")]
     assert all(int(nbytes) < 150 for *_, nbytes in rows)
+
+
+@pytest.mark.slow
+def test_the_first_batch_is_timed():
+    """With the tests' own cache, since an empty one would compile the recipe once more."""
+    measure = runpy.run_path(str(ROOT / "benchmarks/first_batch.py"))["measure"]
+    assert min(measure(os.environ.get("NUMBA_CACHE_DIR", ""))) > 0

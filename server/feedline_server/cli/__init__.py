@@ -2,10 +2,13 @@
 
 import sys
 
+from feedline_server.native.collector import lasting_objects
+
 
 def main() -> None:
     try:
-        from feedline_server.cli.app import run
+        with lasting_objects():
+            from feedline_server.cli.app import run
 
         run()
     except KeyboardInterrupt:

@@ -19,6 +19,7 @@ from feedline_server.cli.access_options import access_settings
 from feedline_server.cli.logs import LogFormat, start_logging
 from feedline_server.cli.options import DEFAULT_STATE_DIR, flag, flag_group
 from feedline_server.cli.worker_options import worker_settings
+from feedline_server.native.collector import lasting_objects
 from feedline_server.net.access import Access
 from feedline_server.worker.settings import WorkerSettings
 
@@ -46,7 +47,8 @@ def serve(
 ) -> None:
     """Run a control plane and its workers, and restart a worker that dies."""
     with _as_daemon(log_format) as stack:
-        from feedline_server.cli.local_service import local_service
+        with lasting_objects():
+            from feedline_server.cli.local_service import local_service
 
         service = stack.enter_context(
             local_service(
@@ -78,7 +80,8 @@ def control(
 ) -> None:
     """Run a control plane, for workers to join."""
     with _as_daemon(log_format) as stack:
-        from feedline_server.control.server import ControlServer
+        with lasting_objects():
+            from feedline_server.control.server import ControlServer
 
         server = ControlServer(state_dir, host, port, access, database_url)
         stack.callback(server.stop)
@@ -109,7 +112,8 @@ def worker(
 ) -> None:
     """Run a worker, which joins a control plane and computes batches."""
     with _as_daemon(log_format, logging.ERROR if quiet else logging.INFO) as stack:
-        from feedline_server.worker.daemon import Worker
+        with lasting_objects():
+            from feedline_server.worker.daemon import Worker
 
         daemon = Worker(
             control,

@@ -1,5 +1,6 @@
 """`demo`: the main job from end to end, with nothing to set up."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from feedline_server.cli import options
 from feedline_server.cli.options import flag
 from feedline_server.cli.pipelines import count_samples, register_with_progress
 from feedline_server.cli.trial import endless, private_service, rate_of, unwind_on_signals
+from feedline_server.native.collector import lasting_objects
 from feedline_server.recipe import PHOTOS, photo_files, recipe
 
 _BATCH_SIZE = 64
@@ -31,7 +33,12 @@ def demo(
     Starts a service, registers the ResNet-50 input recipe, pulls batches and shows the rate.
     """
     unwind_on_signals()
-    with private_service(folder or PHOTOS, device) as client:
+    with contextlib.ExitStack() as stack:
+        with lasting_objects():
+            from feedline_server.cli.compile_ahead import compiling_ahead
+
+            wait_for_loops = stack.enter_context(compiling_ahead(device))
+            client = stack.enter_context(private_service(folder or PHOTOS, device))
         _say("Service", f"{client.url}, with a worker on {client.workers()[0]['device_reason']}")
         found = register_with_progress(client, "demo", recipe(_BATCH_SIZE, on_photos=folder is None))
         note = "" if folder else f" ({len(photo_files())} photographs, repeated)"
@@ -39,6 +46,7 @@ def demo(
         with client.loader("demo", rank=0, world_size=1) as loader:
             _say("Transport", f"{loader.transport}. {loader.stats()['transport_reason']}")
             _say("Compiling", "the kernels, if this is the first run")
+            wait_for_loops()
             images, labels = next(batches := endless(loader))
             _say("Batch", f"images {images.dtype} {images.shape}, labels {labels.dtype} {labels.shape}")
             _say("Rate", f"{rate_of(batches, seconds):,.0f} images/s")

@@ -26,6 +26,7 @@ from feedline._core.settings import MAX_QUEUE_DEPTH
 from feedline.errors import FeedlineError
 from feedline_server.cli.logs import start_logging
 from feedline_server.cli.supervisor import Supervisor
+from feedline_server.native.collector import lasting_objects
 from feedline_server.net.access import Access, hide_process
 from feedline_server.user_code.pool.launching import preload
 
@@ -63,8 +64,9 @@ def _serve(request: dict[str, Any]) -> NoReturn:
 
 
 def _start_control(request: dict[str, Any], folder: str, listener: socket.socket, workers: Supervisor) -> Any:
-    from feedline_server.control.server import ControlServer
-    from feedline_server.engine.cpu import usable_cores
+    with lasting_objects():
+        from feedline_server.control.server import ControlServer
+        from feedline_server.engine.cpu import usable_cores
 
     control = ControlServer(Path(folder), _LOOPBACK, 0, Access(request["token"]), listener=listener)
     while not control.worker_ids():
@@ -93,8 +95,9 @@ def _end(folder: str, workers: list[subprocess.Popen[bytes]]) -> NoReturn:
 def _work(request: dict[str, Any]) -> NoReturn:
     if request["gpu"] is None:
         preload(request["libraries"], request["for_python"])
-    from feedline_server.worker.daemon import Worker
-    from feedline_server.worker.settings import WorkerSettings
+    with lasting_objects():
+        from feedline_server.worker.daemon import Worker
+        from feedline_server.worker.settings import WorkerSettings
 
     folder, gpu = request["folder"], request["gpu"]
     settings = WorkerSettings(

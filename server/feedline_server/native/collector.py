@@ -18,3 +18,11 @@ def rare_collections() -> Iterator[None]:
     finally:
         if before[0] < _NEW_OBJECTS:  # or else another thread's block, which may have ended by now, has raised it
             gc.set_threshold(before[0])
+
+
+@contextlib.contextmanager
+def lasting_objects() -> Iterator[None]:
+    """For the imports of one of Feedline's own processes. No later collection looks at what there is by its end."""
+    with rare_collections():
+        yield
+        gc.freeze()

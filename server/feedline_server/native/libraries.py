@@ -1,4 +1,4 @@
-"""Leaves out the part of Numba's work with LLVM that no loop's machine code depends on.
+"""Spares Numba the machine code that would never run, and other needless work with LLVM.
 
 Numba makes a library for each function, also for each form of `np.empty` or `min`, and gives each its machine code. But
 a native caller links a copy of the callee's bitcode, so only a library that Python or C calls ever runs.

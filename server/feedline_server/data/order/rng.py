@@ -6,7 +6,7 @@ so golden tests freeze them.
 
 import numpy as np
 
-from feedline_server.native.compiling import cached_jit
+from feedline_server.native.compiling import cached_jit, jit
 
 # SplitMix64's increment and finaliser (Steele, Lea and Flood, 2014).
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -26,7 +26,7 @@ _SHUFFLE_ROUNDS = 64
 _compiled = cached_jit()
 
 
-@_compiled
+@jit()
 def hashed(key: np.uint64, counter: int | np.integer) -> np.uint64:
     z = key + (np.uint64(counter) + np.uint64(1)) * _GOLDEN
     z = (z ^ (z >> np.uint64(30))) * _MULTIPLIERS[0]

@@ -28,6 +28,7 @@ from feedline._core.error_codes import encode_error
 from feedline.errors import FeedlineError
 from feedline_server.graph.context import SampleError
 from feedline_server.graph.document import blaming
+from feedline_server.native.collector import rare_collections
 from feedline_server.user_code.bundles import Bundles
 from feedline_server.user_code.calls import Call, Context, FunctionCall, Request
 from feedline_server.user_code.collation import CollatingCall
@@ -142,7 +143,8 @@ def main(pool: Connection, renumbered: Mapping[int, int]) -> None:
     for node in setup["nodes"].values():
         node["bundle"] = renumbered.get(node["bundle"], node["bundle"])
     try:
-        code = _Code(setup)
+        with rare_collections():
+            code = _Code(setup)
     except FeedlineError as error:
         return pool.send_bytes(json.dumps(encode_error(error)).encode())
     sys.stdout.flush()

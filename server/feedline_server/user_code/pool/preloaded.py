@@ -12,6 +12,8 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 
+from feedline_server.native.collector import rare_collections
+
 # What Linux passes in one message.
 _MOST_DESCRIPTORS = 253
 _MOST_BYTES = 4096
@@ -21,7 +23,7 @@ def serve(requests: socket.socket, libraries: list[str], at_once: bool) -> None:
     if not at_once:
         select.select([requests], [], [])
     for name in ("feedline_server.user_code.pool.main", *libraries):
-        with contextlib.suppress(Exception):  # a template that needs it will say why
+        with rare_collections(), contextlib.suppress(Exception):  # a template that needs it will say why
             importlib.import_module(name)
     sys.stdout.flush()
     gc.freeze()
