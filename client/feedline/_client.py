@@ -99,7 +99,7 @@ class Client:
         if graph and any(call.code is not None for call in graph.calls):
             require_same_code(name, ready["code"])
         self._own[name] = _registered_here.setdefault(self.url, {})[name] = Wanted.of(ready)
-        return ready | {"graph": accepted["graph"]}
+        return _of_the_version(ready) | {"graph": accepted["graph"]}
 
     def loader(
         self,
@@ -211,7 +211,8 @@ class Client:
 
     def describe(self, name: str, version: str | None = None) -> dict[str, Any]:
         """The description of a pipeline's newest version, or of the one given."""
-        return self._control.json("GET", f"/v1/pipelines/{check_pipeline_name(name)}", params={"version": version})
+        path = f"/v1/pipelines/{check_pipeline_name(name)}"
+        return _of_the_version(self._control.json("GET", path, params={"version": version}))
 
     def samples(self, name: str, indices: Any, version: str | None = None) -> list[dict[str, Any] | None]:
         """The `index`, `name` (path or key), `file` (that it is part of) and `label` of each, or None for -1.
@@ -329,6 +330,11 @@ class _ProgressLine:
     def clear(self) -> None:
         if self._shown:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _of_the_version(description: dict[str, Any]) -> dict[str, Any]:
+    """Without the id that is only for workers, so that a version that is kept has the description that it had."""
+    return {key: value for key, value in description.items() if key != "registration"}
 
 
 def _check_timeout(timeout: Any) -> float:
