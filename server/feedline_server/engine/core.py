@@ -83,7 +83,8 @@ class Engine:
         queue = self._queue_of(workspace)
         on_host = BatchLimit(self.host_memory, "memory that this process may use")
         for_kernels = BatchLimit(self.gpu.memory, "GPU's memory") if self.gpu else on_host
-        batch = Batch(task, partial(read, len(task.positions)), claim, Arena(workspace.host).array, queue.submit)
+        allocate = Arena(workspace.host).array
+        batch = Batch(task, partial(read, len(task.positions)), claim, allocate, queue.submit, memo=program.memo)
         branches, steps = Branches(program.graph.scopes, batch.values, len(batch)), []
         delivered = set(map(program.storage, program.outputs))
         with program.naming_samples(task):

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -25,6 +26,7 @@ from feedline_server.engine.core import Engine
 from feedline_server.engine.cpu import usable_cores
 from feedline_server.engine.cursor import Cursor
 from feedline_server.engine.job import Job
+from feedline_server.engine.memory.batch_limit import usable_memory
 from feedline_server.engine.parallel_source import ParallelSourceReader
 from feedline_server.engine.prefetch import Prefetcher
 from feedline_server.engine.read_threads import MOST_HOST_THREADS
@@ -32,6 +34,7 @@ from feedline_server.engine.recycling import GpuRecycler
 from feedline_server.engine.self_test import choose_gpu
 from feedline_server.engine.user_code import declare_types, learn_types, load_code, pool_setup, typed_for
 from feedline_server.graph.document import blaming
+from feedline_server.graph.memo import MemoSpace
 from feedline_server.graph.ragged import DeviceRagged, Ragged, Spec, Stored
 from feedline_server.ops.external_source import spec_of
 from feedline_server.ops.user.function import PythonFunction
@@ -42,6 +45,15 @@ log = logging.getLogger("feedline")
 
 # The samples and the layout given with them, for each external source.
 SourceData = Mapping[str, tuple[Samples, str | None]]
+
+
+@functools.cache
+def _memo_space() -> MemoSpace:
+    """For all of the process's pipelines. It is small, since each of a host's ranks has one."""
+    return MemoSpace(usable_memory() // 64)
+
+
+os.register_at_fork(after_in_child=_memo_space.cache_clear)  # another thread may have held its lock
 
 
 @dataclass
@@ -94,8 +106,9 @@ class LocalRun:
         self._engine = Engine(gpu, threads)
         declare_types(graph)
         self._workspace = self._engine.workspace()
+        self._memo = _memo_space().memo()
         needs_a_batch = self.external_sources or any(op.results is None for op in graph.user_code)
-        self._program = None if needs_a_batch else Program(graph, gpu is not None)
+        self._program = None if needs_a_batch else Program(graph, gpu is not None, memo=self._memo)
         self._fed_specs: dict[str, Spec] = {}  # what `_program` was made for
         self._begin(0, None)
 
@@ -196,7 +209,7 @@ class LocalRun:
         if self._program is None or specs != self._fed_specs:
             task = replace(task, returned={})
             graph = typed_for(self._graph, self._engine, specs, task)
-            self._program, self._fed_specs = Program(graph, gpu is not None, specs), specs
+            self._program, self._fed_specs = Program(graph, gpu is not None, specs, memo=self._memo), specs
         for value, batch in fed.items():
             if isinstance(batch, DeviceRagged) and (
                 not gpu or gpu.ordinal != batch.owner.device.id or value in self._program.read_on_host

@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline._core.schema import ENUMS, ArgSchema, Ref
 from feedline.errors import ArgumentError
+from feedline_server.graph.memo import Memo
 from feedline_server.graph.ragged import Extents, Ragged, Spec, Stored
 from feedline_server.graph.runs import Runs, Submit
 
@@ -102,6 +103,7 @@ class Batch:
     in_background: Submit
     values: dict[str, Extents] = field(default_factory=dict)
     python_times: list[PythonTime] = field(default_factory=list)
+    memo: Memo | None = None  # None where samples are not expected to come again
 
     def __len__(self) -> int:
         return len(self.task.positions)

@@ -165,10 +165,10 @@ def steps(end: Value, step: int = 1) -> Iterator[Value]:
 
 
 class Total:
-    """A vector of float32 that starts as zeros, and can be added to within `steps`."""
+    """A vector that starts as zeros, and can be added to within `steps`."""
 
-    def __init__(self, beside: Value, lanes: int) -> None:
-        self._builder, self._dtype = beside.builder, np.dtype(np.float32)
+    def __init__(self, beside: Value, lanes: int, dtype: Any = np.float32) -> None:
+        self._builder, self._dtype = beside.builder, np.dtype(dtype)
         self._place = cgutils.alloca_once_value(self._builder, ir.Constant(_type(self._dtype, lanes), None))
 
     @property

@@ -18,6 +18,7 @@ from feedline_server.engine.core import Engine
 from feedline_server.engine.device import Gpu
 from feedline_server.engine.fair_share import FairQueue, LaunchLimit
 from feedline_server.graph.context import Task
+from feedline_server.graph.memo import MemoSpace
 from feedline_server.ops.readers.fetch.cache import FileCache
 from feedline_server.user_code.packages import Packages
 from feedline_server.worker.memory.budget import Budget, default_budget, mebibytes
@@ -35,6 +36,8 @@ CheckBatch = Callable[[Program, Task, wire.Suspicion], None]
 
 # 27 batches of the ResNet-50 recipe at 256 images. On a GPU, more would be taken from the trainers.
 _MOST_DEFAULT_BATCH_CACHE = 2 << 30
+# Memos take about 1% of the size of a data set's JPEG files.
+_MEMO_SHARE = 1 / 8
 # One batch's kernels run while the next one's files are uploaded.
 _LAUNCHES_AMONG_OTHERS = 2
 # Or the last trainer of a sweep would keep a full cache for nobody.
@@ -69,12 +72,14 @@ class WorkerState:
         code = CodeSettings(
             Packages(settings.allow_package), settings.allow_code, settings.processes or self.engine.threads
         )
-        self.versions = Versions(control, roots, gpu is not None, self.file_cache, self.memory, code)
+        memos = MemoSpace(int(self.memory.limit * _MEMO_SHARE), self.memory.lend)
+        self.versions = Versions(control, roots, gpu is not None, self.file_cache, memos, self.memory, code)
         self.memory.reclaimers.append(self.versions.unload_oldest)
         self._queues = weakref.WeakValueDictionary[str, FairQueue]()
         self._finding_queue = threading.Lock()
         self.transports = Transports(gpu, os.fspath(settings.socket_dir or tempfile.gettempdir()))
         self.call_buffers = CallBufferPool(self.engine, self.budgets, CostModel(gpu is not None, self.transports.grpc))
+        self.memory.reclaimers.append(memos.give_back)  # the last, since a byte of these saves the most work
         self._closed = threading.Event()
         threading.Thread(target=self._expire, args=[settings.idle_seconds], name="feedline-expiry", daemon=True).start()
 

@@ -11,6 +11,8 @@ import feedline
 from feedline._service.rest import ControlPlane
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.data.storage.roots import Roots
+from feedline_server.graph.memo import PAGE_BYTES
+from feedline_server.worker.memory.budget import Account
 from feedline_server.worker.rpc.feed import serve_feed
 from feedline_server.worker.settings import WorkerSettings
 from feedline_server.worker.state import WorkerState
@@ -84,3 +86,20 @@ def test_a_stalled_streams_batches_and_listing_go_without_a_garbage_collection(s
             del program
         assert state.versions.unload_oldest() and state.usage()["memory_used"] == 0
         eventually(lambda: listing() is None, 10)
+
+
+@pytest.mark.parametrize("is_needed", [False, True])
+def test_entry_points_count_against_the_budget_until_it_is_needed_or_their_version_goes(service, is_needed):
+    with Streams(service) as streams:
+        state, (fetch, answers), budget = streams.state, streams.open(), streams.state.memory
+        for start in range(4):
+            fetch(start)
+            assert answers.get(timeout=120).HasField("batch")
+    with state.versions.using("train", streams.version) as program:
+        assert len(program.memo) > 0 and budget.used > PAGE_BYTES
+        if is_needed:
+            account = Account()
+            budget.require(account, budget.limit - budget.used + PAGE_BYTES // 2, "a loader")
+            assert not program.memo.pages
+            budget.close(account)
+    assert state.versions.unload_oldest() and budget.used == 0

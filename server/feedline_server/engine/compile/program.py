@@ -18,6 +18,7 @@ from feedline_server.engine.memory.arenas import ALIGNMENT, Block, Workspace
 from feedline_server.graph.context import Batch, MismatchError, PythonTime, SampleError, StorageError, Task
 from feedline_server.graph.declaration import KernelOperator, Operator, Plan, ViewOperator
 from feedline_server.graph.lowering import Lowering, lowered
+from feedline_server.graph.memo import Memo
 from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.constant import Const
 from feedline_server.ops.gather.fill import Spread
@@ -44,9 +45,17 @@ class PlannedKernel:
 
 
 class Program:
-    """`fed` describes the external sources. Without `fuse` results are the same, only slower."""
+    """`fed` describes the external sources. Without `fuse` or `memo` results are the same, only slower."""
 
-    def __init__(self, graph: CheckedGraph, on_gpu: bool, fed: Mapping[str, Spec] | None = None, fuse: bool = True):
+    def __init__(
+        self,
+        graph: CheckedGraph,
+        on_gpu: bool,
+        fed: Mapping[str, Spec] | None = None,
+        fuse: bool = True,
+        memo: Memo | None = None,
+    ):
+        self.memo = memo
         self.graph = graph
         self.on_gpu = on_gpu
         self.specs = graph.infer(fed) if fed else dict(graph.specs)

@@ -69,7 +69,7 @@ class ImageDecoder(KernelOperator):
         corners, shapes[:, :2] = self.windows(batch, headers[:, :2])
         if channels := channels_of(self.output_type):
             shapes[:, 2] = channels
-        return Plan(shapes, Pictures(self.output_type, jpegs, headers, corners, self.as_pillow))
+        return Plan(shapes, Pictures(self.output_type, jpegs, headers, corners, self.as_pillow, batch.memo))
 
     def cpu(self, params: Pictures, inputs: Sequence[Ragged], out: Ragged) -> None:
         decode_on_cpu(params, inputs[0], out)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.errors import ArgumentError
+from feedline_server.graph.memo import Memo
 from feedline_server.graph.ragged import Spec
 from feedline_server.ops.common.pieces import RowParams
 from feedline_server.ops.decoders import codecs
@@ -18,6 +19,7 @@ class Pictures(RowParams):
     headers: np.ndarray  # a column for each field of codecs.Header
     corners: np.ndarray  # the top and left of the window to keep, in the upright picture
     as_pillow: bool = False  # Pillow alone gets the files that the quick ways leave, and judges damage
+    memo: Memo | None = None  # for the entry points of JPEG files
 
     def header(self, row: int) -> codecs.Header:
         return codecs.Header(*self.headers[row].tolist())

@@ -11,9 +11,11 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from feedline.errors import LimitError
-from feedline_server.engine.memory.arenas import Block
+
+_Lent = TypeVar("_Lent")
 
 # Time for others to shrink their prefetch, and for a loader that has just closed to be cleaned up.
 _WAIT_SECONDS = 2.0
@@ -122,7 +124,7 @@ class Budget:
             self.assign(account, 0, 0)
             self._accounts.discard(account)
 
-    def lend(self, nbytes: int, allocate: Callable[[int], Block]) -> Block | None:
+    def lend(self, nbytes: int, allocate: Callable[[int], _Lent]) -> _Lent | None:
         """What `allocate` makes, which counts for as long as it lives; or None if the bytes are not free."""
         with self._lock:
             if nbytes + sum(account.awaited for account in self._accounts) > self._free():

@@ -18,6 +18,7 @@ from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import attach_dataset
 from feedline_server.engine.compile.program import Program
 from feedline_server.engine.user_code import code_in, pool_setup, restore_code
+from feedline_server.graph.memo import MemoSpace
 from feedline_server.ops.readers.fetch.cache import CachePartition, FileCache
 from feedline_server.user_code.packages import Packages
 from feedline_server.user_code.pool.pool import Pool
@@ -71,6 +72,7 @@ class Versions:
         roots: Roots,
         on_gpu: bool,
         cache: FileCache | None,
+        memos: MemoSpace,
         budget: Budget,
         code: CodeSettings,
     ) -> None:
@@ -79,6 +81,7 @@ class Versions:
         self._roots = roots
         self._on_gpu = on_gpu
         self._cache = cache
+        self._memos = memos
         self._budget = budget
         self._entries: dict[_Key, _Entry] = {}
         self._idle_since: dict[_Key, float] = {}  # oldest first
@@ -124,6 +127,8 @@ class Versions:
             entry = self._entries.pop(key)
         if entry.pool:
             entry.pool.stop()
+        if isinstance(entry.program, Program) and entry.program.memo is not None:
+            entry.program.memo.clear()  # now, though a batch may still refer to the program
         entry.program = entry.pool = None
         self._budget.close(entry.account)
         return True
@@ -163,5 +168,5 @@ class Versions:
         return (
             ProgramsWithInputs(graph, self._roots, packages, entry.pool)
             if graph.external_sources
-            else Program(graph, self._on_gpu)
+            else Program(graph, self._on_gpu, memo=self._memos.memo())
         )

@@ -7,6 +7,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from feedline import fn
+from feedline_server.graph.ragged import Extents, Ragged, Spec
+from feedline_server.ops.decoders.headers import read_headers
+from feedline_server.ops.decoders.pictures import Pictures
 from tests.server.ops.decoders.jpeg.writer import FULL, GRAY, HALF_WIDTH, QUARTER
 from tests.support import DATA, apply, noise
 
@@ -44,6 +47,18 @@ def encode(pixels, format, orientation=None, **options):
 
 def pillow(file):
     return np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB"))
+
+
+def planned(random, samples, output_type="rgb", dtype=np.uint8):
+    """A window of each file, of which many touch an edge."""
+    files = Ragged.from_samples([np.frombuffer(file, np.uint8) for file in samples], "")
+    jpegs, headers = read_headers(files, True)
+    extents = headers[:, :2]
+    ends = random.integers(-extents // 3, extents * 4 // 3 + 1, (2, *extents.shape))
+    first, last = np.sort(np.clip(ends, 0, extents - 1), axis=0)
+    channels = {"gray": 1, "any_data": headers[:, 2]}.get(output_type, 3) + np.zeros(len(files), int)
+    out = Extents.of(Spec(np.dtype(dtype), ()), np.column_stack([last - first + 1, channels])).on_host()
+    return Pictures(output_type, jpegs, headers, first), files, out
 
 
 def saved(picture, **options):

@@ -14,15 +14,12 @@ from PIL import Image
 import feedline
 from feedline import fn
 from feedline_server.graph.context import SampleError
-from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.decoders import codecs, on_cpu
-from feedline_server.ops.decoders.headers import read_headers
 from feedline_server.ops.decoders.jpeg.cpu.window import decode_jpegs
 from feedline_server.ops.decoders.jpeg.verdicts import DAMAGED
 from feedline_server.ops.decoders.on_cpu import decode_window
-from feedline_server.ops.decoders.pictures import Pictures
 from feedline_server.recipe import PHOTOS
-from tests.server.ops.decoders.image_files import ONE, SAMPLINGS, chunk, encode, pillow
+from tests.server.ops.decoders.image_files import ONE, SAMPLINGS, chunk, encode, pillow, planned
 from tests.server.ops.decoders.jpeg.fuzz import mutate, seeds
 from tests.server.ops.decoders.jpeg.writer import FULL, GRAY, write_jpeg
 from tests.support import ROOT, apply, assert_same, noise
@@ -52,18 +49,6 @@ def left_to_library(monkeypatch):
 
     monkeypatch.setattr(on_cpu, "decode_window", noted)
     return rows
-
-
-def planned(random, samples, output_type="rgb", dtype=np.uint8):
-    """A window of each file, of which many touch an edge."""
-    files = Ragged.from_samples([np.frombuffer(file, np.uint8) for file in samples], "")
-    jpegs, headers = read_headers(files, True)
-    extents = headers[:, :2]
-    ends = random.integers(-extents // 3, extents * 4 // 3 + 1, (2, *extents.shape))
-    first, last = np.sort(np.clip(ends, 0, extents - 1), axis=0)
-    channels = {"gray": 1, "any_data": headers[:, 2]}.get(output_type, 3) + np.zeros(len(files), int)
-    out = Extents.of(Spec(np.dtype(dtype), ()), np.column_stack([last - first + 1, channels])).on_host()
-    return Pictures(output_type, jpegs, headers, first), files, out
 
 
 def assert_windows_are_pillows(random, file, count=50):
@@ -181,5 +166,6 @@ def test_a_damaged_file_gives_what_the_library_gives(format, left_to_library):
 def test_no_access_leaves_its_array(tmp_path):
     checked = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path), "FUZZ_ROUNDS": "15000"}
     others = ["tests/server/ops/image", "tests/server/engine/test_fusion.py"]
+    others += ["tests/server/ops/decoders/jpeg/test_entry_points.py"]
     command = [sys.executable, "-m", "pytest", "-qx", "-k", "not emulated", __file__, *others]
     subprocess.run(command, env=os.environ | checked, cwd=ROOT, check=True)

@@ -80,7 +80,7 @@ def _value(bits: Any, step: int) -> int:
 
 
 @inner
-def read_row(
+def read_mcus(
     file: np.ndarray,
     jpeg: Any,
     stream: np.ndarray,
@@ -88,17 +88,18 @@ def read_row(
     steps: np.ndarray,
     leaps: np.ndarray,
     state: np.ndarray,
-    mcus: int,
+    start: int,
+    stop: int,
     left: int,
     right: int,
     blocks: np.ndarray,
 ) -> int:
-    """Read a row of `mcus`, and keep those from `left` to `right` in `blocks`, which must hold zeros.
+    """Read a row's MCUs from `start` to `stop`, and keep those from `left` to `right` in `blocks`, which holds zeros.
 
-    The block behind the last of those takes what is not wanted. Rows are read in order, and no more than `ends` covers.
+    The block behind the last of those takes what is not wanted. `state` must be that at `start`, which `ends` covers.
     """
-    position, kept, spare = state[_POSITION], 0, len(blocks) - 64
-    for mcu in range(mcus):
+    position, kept, spare = state[_POSITION], 64 * jpeg.mcu_blocks * max(start - left, 0), len(blocks) - 64
+    for mcu in range(start, stop):
         wanted, end = left <= mcu < right, ends[state[_INTERVAL]]
         for component in range(jpeg.components):
             place = 2 * (component > 0)
@@ -149,6 +150,23 @@ def read_row(
             state[0] = state[1] = state[2] = state[_DONE] = 0
     state[_POSITION] = position
     return COMPLETE
+
+
+@inner
+def note_entry(entry: Any, state: np.ndarray) -> None:
+    entry.position = state[_POSITION]
+    for component in range(3):
+        entry.predictions[component] = state[component]
+
+
+@inner
+def enter(entry: Any, state: np.ndarray, mcu: int, restart_interval: int, ends: np.ndarray) -> None:
+    """Set `state` to what it was at this MCU of the picture. No entry takes it beyond the stream."""
+    state[_INTERVAL] = mcu // restart_interval if restart_interval else 0
+    state[_DONE] = mcu - state[_INTERVAL] * restart_interval
+    state[_POSITION] = min(int64(entry.position), ends[state[_INTERVAL]])
+    for component in range(3):
+        state[component] = entry.predictions[component]
 
 
 @inner

@@ -8,14 +8,15 @@ from numba import uint64
 from feedline_server.graph.ragged import Ragged
 from feedline_server.native.primitives import inner, native
 from feedline_server.ops.decoders.jpeg.cpu import colour, huffman, scan
+from feedline_server.ops.decoders.jpeg.cpu.entry_points import EntryPoints
 from feedline_server.ops.decoders.jpeg.cpu.transform import transform
 from feedline_server.ops.decoders.jpeg.header import BASELINE
 from feedline_server.ops.decoders.jpeg.layout import lay_out
 from feedline_server.ops.decoders.jpeg.verdicts import COMPLETE, IRREGULAR
 from feedline_server.ops.decoders.pictures import Pictures
 
-# The leaps' tables take as long to fill as they save on a scan of about this many bytes.
-_LEAST_BYTES_TO_LEAP = 1 << 14
+# The leaps' tables take as long to fill as they save on passing over about this many bytes.
+_LEAST_BYTES_TO_LEAP = 1 << 13
 _GRAY_CHROMA = 128
 _MOST_SCALE = (1 << 15) - 1  # already too large for any coefficient but 0
 
@@ -24,13 +25,23 @@ def decode_jpegs(pictures: Pictures, files: Ragged, out: Ragged) -> np.ndarray:
     """Fill `out`, which is uint8 with RGB or a gray file's one channel. Returns each row's verdict, or 0."""
     verdicts = np.zeros(len(files), np.int64)
     if len(rows := np.flatnonzero(pictures.jpegs["kind"] == BASELINE)):
-        _decode_all(lay_out(pictures, files, out, rows).images, rows, files.data, files.starts, out.data, verdicts)
+        images = lay_out(pictures, files, out, rows).images
+        points = EntryPoints(pictures.memo, images, files, rows)
+        _decode_all(images, rows, files.data, files.starts, points.visits, points.entries, out.data, verdicts)
+        points.keep(verdicts[rows])
     return verdicts
 
 
 @native
 def _decode_all(
-    images: np.ndarray, rows: np.ndarray, data: np.ndarray, starts: np.ndarray, target: np.ndarray, verdicts: np.ndarray
+    images: np.ndarray,
+    rows: np.ndarray,
+    data: np.ndarray,
+    starts: np.ndarray,
+    visits: np.ndarray,
+    entries: np.ndarray,
+    target: np.ndarray,
+    verdicts: np.ndarray,
 ) -> None:
     for number in range(len(rows)):
         image, row = images[number], rows[number]
@@ -38,14 +49,17 @@ def _decode_all(
         stride = image.kept_mcus[1] * 8 * image.across[0] + colour.SLACK
         size = image.kept_mcus[0] * 8 * image.down[0] * stride
         planes = np.empty(3 * (size + stride), np.uint8)
-        verdicts[row] = _fill_planes(data[starts[row] : starts[row] + image["size"]], image, planes, size, stride)
+        file = data[starts[row] : starts[row] + image["size"]]
+        verdicts[row] = _fill_planes(file, image, visits[number], entries, planes, size, stride)
         if verdicts[row] == COMPLETE:
             _write_pixels(image, planes, size, stride, target)
 
 
 @inner
-def _fill_planes(file: np.ndarray, jpeg: Any, planes: np.ndarray, size: int, stride: int) -> int:
-    """Read the whole scan, and transform the MCUs that the window needs."""
+def _fill_planes(
+    file: np.ndarray, jpeg: Any, visit: Any, entries: np.ndarray, planes: np.ndarray, size: int, stride: int
+) -> int:
+    """Transform the MCUs that the window needs. On a first visit, read the whole scan and note its entry points."""
     rows, columns = -(-jpeg.height // (8 * jpeg.down[0])), jpeg.mcus_a_row
     top, left = jpeg.first_mcu[0], jpeg.first_mcu[1]
     bottom, right = top + jpeg.kept_mcus[0], left + jpeg.kept_mcus[1]
@@ -57,7 +71,9 @@ def _fill_planes(file: np.ndarray, jpeg: Any, planes: np.ndarray, size: int, str
     verdict = COMPLETE
     steps = np.empty((4, 1 << huffman.LOOKUP_BITS), np.uint16)
     leaps = np.empty((2, 1 << huffman.LOOKUP_BITS), np.uint16)
-    leaping = len(stream) >= _LEAST_BYTES_TO_LEAP and (bottom - top) * (right - left) < rows * columns
+    spacing, is_known = visit.spacing, visit.is_known
+    passed = (bottom - top) * (left % spacing) if is_known else rows * columns - (bottom - top) * (right - left)
+    leaping = len(stream) * passed >= _LEAST_BYTES_TO_LEAP * rows * columns
     for place in range(4):
         huffman.fill_steps(steps, place, file, jpeg.huffman[place])
         if place % 2 and leaping:
@@ -73,11 +89,22 @@ def _fill_planes(file: np.ndarray, jpeg: Any, planes: np.ndarray, size: int, str
             at = table + 1 + (k << wide)
             scales[64 * component + scan.ZIGZAG[k]] = min(256 * wide * file[at] + file[at + wide], _MOST_SCALE)
     blocks, state = np.zeros(64 * (jpeg.mcu_blocks * (right - left) + 1), np.int16), np.zeros(scan.STATE_SIZE, np.int64)
-    for row in range(rows):
+    # The part of the picture that is read, in MCUs.
+    above, below, begin, end = (top, bottom, left - left % spacing, right) if is_known else (0, rows, 0, columns)
+    for row in range(above, below):
         kept = (right - left) * (top <= row < bottom)
-        found = scan.read_row(file, jpeg, stream, ends, steps, leaps, state, columns, left, left + kept, blocks)
-        if found != COMPLETE:
-            return found if has_end_marker else IRREGULAR  # the kernels may have no verdict on such a file
+        for start in range(begin, end, spacing):
+            entry = visit.first + row * -(-columns // spacing) + start // spacing
+            if is_known:
+                scan.enter(entries[entry], state, row * columns + start, jpeg.restart_interval, ends)
+            elif visit.count:
+                scan.note_entry(entries[entry], state)
+            stop = min(start + spacing, end)
+            found = scan.read_mcus(
+                file, jpeg, stream, ends, steps, leaps, state, start, stop, left, left + kept, blocks
+            )
+            if found != COMPLETE:
+                return found if has_end_marker else IRREGULAR  # the kernels may have no verdict on such a file
         at = 0
         for component in range(jpeg.components):
             across, down = jpeg.across[component], jpeg.down[component]
@@ -89,7 +116,7 @@ def _fill_planes(file: np.ndarray, jpeg: Any, planes: np.ndarray, size: int, str
                         if transform(blocks, block, scales, 64 * component, planes, to, stride):
                             verdict = IRREGULAR  # and yet go on, since damage may follow
                     at += 64
-    return verdict if scan.is_finished(state, ends) else IRREGULAR
+    return verdict if is_known or scan.is_finished(state, ends) else IRREGULAR
 
 
 @inner
