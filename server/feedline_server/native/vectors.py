@@ -141,6 +141,13 @@ class Memory:
     def store(self, index: Value | int, value: Value) -> None:
         self.builder.store(value.to(self.dtype).code, self._pointer(index, value.lanes), align=1)
 
+    def prefetch(self, index: Value) -> None:
+        """Start to bring an element into the caches. It is only a hint, so `index` may lie outside the array."""
+        address = self.builder.bitcast(self.builder.gep(self.array.data, [index.code]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        hint = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
+        self.builder.call(hint, [address, *map(cgutils.int32_t, (0, 3, 1))])  # to be read, kept near, and data
+
     def _pointer(self, index: Value | int, lanes: int) -> Any:
         size = Value(self.builder, self.array.nitems, _INDEX)
         first = size.like(index)

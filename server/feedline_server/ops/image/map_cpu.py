@@ -4,6 +4,8 @@
 all their arithmetic and conversions. Other types are finished by NumPy, a sample at a time.
 """
 
+import math
+
 import numpy as np
 
 from feedline_server.graph.ragged import Ragged
@@ -32,7 +34,7 @@ def map_on_cpu(params: MapParams, source: Ragged, target: Ragged) -> None:
             continue
         if params.resamples:
             values = map_loops.resample(source.data, samples, row, np.dtype(np.float32))
-            values = convert(values.reshape(valid), tone.sampled)
+            values = convert(values[: math.prod(valid[:3]), : valid[3] * channels].reshape(valid), tone.sampled)
         else:
             strides = sample["source_strides"].copy()
             offset = sample["source_offset"] + (sample["start"] + sample["direction"] * begin) @ strides[SPATIAL]

@@ -11,13 +11,25 @@ import numpy as np
 from numba import uint64
 
 from feedline_server.native.primitives import inner, native
-from feedline_server.native.vectors import Memory, Total, Value, joined, steps, vectorised
-from feedline_server.ops.image.mapping import CHANNEL, CUBIC, FRAME, GAUSSIAN, LANCZOS, NEAREST, WIDTH, support_of
+from feedline_server.native.vectors import Memory, Total, Value, interleaved, steps, vectorised
+from feedline_server.ops.image.mapping import (
+    CHANNEL,
+    CUBIC,
+    FRAME,
+    GAUSSIAN,
+    HEIGHT,
+    LANCZOS,
+    NEAREST,
+    WIDTH,
+    support_of,
+)
 
 _FILL, _ADDED_CHANNEL = 256, 257
-# Rows that the horizontal pass takes together, since they share its weights; and the channels that it takes together.
+# A band is so many rows, interleaved element by element. They share the weights of the horizontal pass, for which one
+# load then gives a tap of all of them in _CHANNELS channels.
 _ROWS, _CHANNELS = 4, 4
 _LANES = 32
+_WRITTEN = 16  # the elements of a row that are stored at once
 
 
 @inner
@@ -67,75 +79,75 @@ def _taps(sample: Any, axis: np.int64) -> tuple[np.ndarray, np.ndarray]:
 
 @vectorised
 def _blend_rows(
-    sums: Memory, to: Value, source: Memory, starts: Memory, weights: Memory, taps: Value, count: Value
+    sums: Memory, source: Memory, starts: Memory, weights: Memory, most: Value, taps: Memory, count: Value, ahead: Value
 ) -> None:
-    """The weighted sum of runs of `count` elements, at least _LANES. The last vector overlaps, to stay within them."""
+    """A band's weighted sums of runs of `count` elements, at least _LANES. The last vector overlaps to stay in them.
+
+    Each row has `most` places in `starts` and `weights`, of which its `taps` are used. The next band's source lies
+    `ahead`. It is prefetched, since the CPU does not see a stream in short pieces of many rows.
+    """
+    counts = [taps.load(row) for row in range(_ROWS)]
     for step in steps(count, _LANES):
-        i, total = step.at_most(count - _LANES), Total(count, _LANES)
-        for k in steps(taps):
-            total.add(source.load(starts.load(k) + i, _LANES).to(np.float32) * weights.load(k))
-        sums.store(to + i, total.value)
+        i, totals = step.at_most(count - _LANES), []
+        for row in range(_ROWS):
+            total = Total(count, _LANES)
+            for k in steps(counts[row]):
+                tap = most * row + k
+                source.prefetch(starts.load(tap) + i + ahead)
+                total.add(source.load(starts.load(tap) + i, _LANES).to(np.float32) * weights.load(tap))
+            totals.append(total.value)
+        sums.store(i * _ROWS, interleaved(totals))
 
 
 @inner
 def _blend_strided(
     sums: np.ndarray,
-    to: int,
     source: np.ndarray,
     starts: np.ndarray,
     weights: np.ndarray,
-    taps: int,
+    taps: np.ndarray,
     width: int,
     sample: Any,
 ) -> None:
     channels, strides = sample.source_extents[CHANNEL], sample.source_strides
-    for i in range(width * channels):
-        sums[uint64(to + i)] = 0
-    for k in range(taps):
-        for c in range(channels):
-            at, step, weight = starts[k] + c * strides[CHANNEL], strides[WIDTH], weights[k]
-            for x in range(width):
-                sums[uint64(to + x * channels + c)] += weight * np.float32(source[uint64(at + x * step)])
+    for i in range(width * channels * _ROWS):
+        sums[uint64(i)] = 0
+    for row in range(_ROWS):
+        for k in range(taps[row]):
+            for c in range(channels):
+                at, step, weight = starts[row, k] + c * strides[CHANNEL], strides[WIDTH], weights[row, k]
+                for x in range(width):
+                    sums[uint64((x * channels + c) * _ROWS + row)] += weight * np.float32(source[uint64(at + x * step)])
 
 
 @vectorised
 def _blend_columns(
-    lines: Memory,
-    line_stride: Value,
-    sums: Memory,
-    stride: Value,
-    firsts: Memory,
-    weights: Memory,
-    taps: Value,
-    width: Value,
-    channels: Value,
+    band: Memory, sums: Memory, firsts: Memory, weights: Memory, taps: Value, width: Value, channels: Value
 ) -> None:
-    """Filters _ROWS rows, which need room for _CHANNELS more elements than they have."""
+    """Both bands need room for _CHANNELS more elements than they have."""
     for group in steps(channels, _CHANNELS):
         c = ((channels - 1) & -_CHANNELS) - group  # from the last, which may reach into the next pixel's first
         for x in steps(width):
             first, total = firsts.load(x) + c, Total(width, _ROWS * _CHANNELS)
             for k in steps(taps):
-                rows = [sums.load(first + k * channels + stride * row, _CHANNELS) for row in range(_ROWS)]
-                total.add(joined(rows) * weights.load(x * taps + k))
-            for row in range(_ROWS):
-                lanes = range(row * _CHANNELS, (row + 1) * _CHANNELS)
-                lines.store(line_stride * row + x * channels + c, total.value.pick(lanes))
+                total.add(sums.load((first + k * channels) * _ROWS, _ROWS * _CHANNELS) * weights.load(x * taps + k))
+            band.store((x * channels + c) * _ROWS, total.value)
 
 
 @vectorised
-def _write_line(target: Memory, to: Value, lines: Memory, at: Value, count: Value) -> None:
-    """Rounds if the target holds bytes. Writes up to _LANES - 1 elements too many."""
-    for i in steps(count, _LANES):
-        values = lines.load(at + i, _LANES)
+def _write_rows(target: Memory, to: Value, band: Memory, stride: Value) -> None:
+    """Rounds if the target holds bytes. `stride` is a multiple of _WRITTEN."""
+    for i in steps(stride, _WRITTEN):
+        values = band.load(i * _ROWS, _WRITTEN * _ROWS)
         if target.dtype == np.uint8:
-            values = (values + 0.5).clip(0, 255).to(np.int32)
-        target.store(to + i, values)
+            values = (values + 0.5).clip(0, 255).to(np.int32).to(np.uint8)
+        for row in range(_ROWS):
+            target.store(to + stride * row + i, values.pick(range(row, values.lanes, _ROWS)))
 
 
 @native
 def resample(source: np.ndarray, samples: np.ndarray, row: int, dtype: Any) -> np.ndarray:
-    """The valid part of one sample, which is not empty, as flat FDHWC in uint8 or float32.
+    """The valid part of one sample, which is not empty, as FDH by WC in uint8 or float32. Both axes have a margin.
 
     The vertical pass comes first: it runs along whole rows, and when shrinking it leaves fewer for the slower one.
     """
@@ -151,33 +163,34 @@ def resample(source: np.ndarray, samples: np.ndarray, row: int, dtype: Any) -> n
         x_firsts[x] = (x_firsts[x] - left) * channels
     count, length, rows = (right - left) * channels, width * channels, sample.extents[FRAME] * depth * height
     dense = strides[WIDTH] == channels and (strides[CHANNEL] == 1 or channels == 1) and count >= _LANES
-    stride, line_stride, most_taps = count + _CHANNELS, length + _LANES, z_weights.shape[1] * y_weights.shape[1]
-    sums, lines = np.zeros(_ROWS * stride, np.float32), np.zeros(_ROWS * line_stride, np.float32)
-    starts, weights = np.empty(most_taps, np.int64), np.empty(most_taps, np.float32)
-    target = np.empty(rows * length + _LANES, dtype)
+    stride, most_taps = length + -length % _WRITTEN, z_weights.shape[1] * y_weights.shape[1]
+    sums = np.zeros(_ROWS * (count + _CHANNELS), np.float32)
+    band = np.zeros(_ROWS * (stride + _CHANNELS), np.float32)
+    starts, weights = np.empty((_ROWS, most_taps), np.int64), np.empty((_ROWS, most_taps), np.float32)
+    taps, target = np.empty(_ROWS, np.int64), np.empty((rows + -rows % _ROWS, stride), dtype)
+    ahead = round(sample.step[1] * _ROWS) * sample.direction[1] * strides[HEIGHT]
     base, z, y = sample.source_offset + left * strides[WIDTH], 0, 0
     for done in range(0, rows, _ROWS):
-        together = min(_ROWS, rows - done)
-        for i in range(together):
-            taps = np.int64(0)
-            for dz in range(z_weights.shape[1]):
+        for i in range(_ROWS):
+            used = 0
+            for dz in range(z_weights.shape[1] if done + i < rows else 0):
                 for dy in range(y_weights.shape[1]):
-                    starts[taps] = base + (z_firsts[z] + dz) * strides[1] + (y_firsts[y] + dy) * strides[2]
-                    weights[taps] = z_weights[z, dz] * y_weights[y, dy]
-                    taps += weights[taps] != 0
-            if dense:
-                _blend_rows(sums, i * stride, source, starts, weights, taps, count)
-            else:
-                _blend_strided(sums, i * stride, source, starts, weights, taps, right - left, sample)
+                    starts[i, used] = base + (z_firsts[z] + dz) * strides[1] + (y_firsts[y] + dy) * strides[2]
+                    weights[i, used] = z_weights[z, dz] * y_weights[y, dy]
+                    used += weights[i, used] != 0
+            taps[i] = used
             y += 1
             if y == height:
                 y, z = 0, z + 1
             if z == depth:
                 z, base = 0, base + strides[FRAME]
-        _blend_columns(lines, line_stride, sums, stride, x_firsts, x_weights, x_taps, width, channels)
-        for i in range(together):
-            _write_line(target, (done + i) * length, lines, i * line_stride, length)
-    return target[: rows * length]
+        if dense:
+            _blend_rows(sums, source, starts, weights, most_taps, taps, count, ahead)
+        else:
+            _blend_strided(sums, source, starts, weights, taps, right - left, sample)
+        _blend_columns(band, sums, x_firsts, x_weights, x_taps, width, channels)
+        _write_rows(target, done * stride, band, stride)
+    return target
 
 
 @vectorised
@@ -230,7 +243,12 @@ def _look_up(
                         continue
                     _fill_run(target, at, step, lookups, table + _FILL, left)
                     start = read + c * strides[CHANNEL]
-                    _look_up_run(target, at + left * step, step, source, start, read_step, lookups, table, right - left)
+                    if step == 1:  # as a constant it frees the registers that the addresses need
+                        _look_up_run(target, at + left, 1, source, start, read_step, lookups, table, right - left)
+                    else:
+                        _look_up_run(
+                            target, at + left * step, step, source, start, read_step, lookups, table, right - left
+                        )
                     _fill_run(target, at + right * step, step, lookups, table + _FILL, width - right)
 
 
@@ -251,10 +269,12 @@ def gather_bytes(source: np.ndarray, samples: np.ndarray, lookups: np.ndarray, t
 def resample_bytes(source: np.ndarray, samples: np.ndarray, lookups: np.ndarray, target: np.ndarray) -> None:
     for row in range(len(samples)):
         sample = samples[row]
+        count = sample.extents[FRAME] * sample.source_extents[CHANNEL]
+        for axis in range(3):
+            count *= sample.valid_end[axis] - sample.valid_begin[axis]
+        resized = resample(source, samples, row, np.uint8) if count else np.empty((0, 0), np.uint8)
         strides = np.empty(5, np.int64)
-        strides[CHANNEL], strides[WIDTH] = 1, sample.source_extents[CHANNEL]
-        for axis in (2, 1, 0):
+        strides[CHANNEL], strides[WIDTH], strides[HEIGHT] = 1, sample.source_extents[CHANNEL], resized.shape[1]
+        for axis in (1, 0):
             strides[axis] = strides[axis + 1] * (sample.valid_end[axis] - sample.valid_begin[axis])
-        is_empty = strides[FRAME] * sample.extents[FRAME] == 0
-        resized = np.empty(0, np.uint8) if is_empty else resample(source, samples, row, np.uint8)
         _look_up(resized, np.int64(0), strides, sample, lookups, row, target)
