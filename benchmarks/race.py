@@ -16,6 +16,7 @@ import statistics
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,6 +31,8 @@ from feedline_server.cli.trial import endless
 from feedline_server.engine.cpu import usable_cores
 from feedline_server.worker.rpc.feed import queue_depth
 from feedline_server.worker.settings import WorkerSettings
+
+_FIRST_EPOCH_BATCHES = 16
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Contender:
     # How many batches a source may have prefetched while it rested, and how many it finishes at the same moment.
     ahead: int
     together: int = 1
+    warm_up: int = 0  # batches before its first turn
+    most: int | None = None  # if given, each turn has new sources, and times no more batches than this
 
 
 def parser_for(description: str | None, batch_size: int, seconds: float) -> argparse.ArgumentParser:
@@ -73,13 +78,16 @@ def parser_for(description: str | None, batch_size: int, seconds: float) -> argp
 
 
 class Race:
-    def __init__(self, parser: argparse.ArgumentParser, options: argparse.Namespace, on_gpu: bool = False) -> None:
+    def __init__(
+        self, parser: argparse.ArgumentParser, options: argparse.Namespace, on_gpu: bool = False, warm_up: int = 0
+    ) -> None:
+        """`warm_up` is how many batches Feedline needs to have seen every file."""
         if options.cores is not None:
             allowed = sorted(os.sched_getaffinity(0))
             if not 1 <= options.cores <= len(allowed):
                 parser.error(f"--cores must be from 1 to {len(allowed)}, not {options.cores}")
             os.sched_setaffinity(0, allowed[: options.cores])  # which every process started from here inherits
-        self._options, self._on_gpu = options, on_gpu
+        self._options, self._on_gpu, self._warm_up = options, on_gpu, warm_up
         self._failed: list[str] = []
         self.cores = usable_cores()
         self._plain = Settings(self.cores, hardware_load=0.65 if on_gpu else None)
@@ -103,13 +111,42 @@ class Race:
         ):
             feedline.connect(service.url).register("race", graph(feedline, self._plain))
             ahead = queue_depth(None, self._on_gpu).total
-            yield [Contender(f"Feedline over {way}", partial(_loader, service.url, way), ahead) for way in transports]
+            starts = {f"Feedline over {way}": partial(_loader, service.url, way) for way in transports}
+            yield [Contender(name, start, ahead, warm_up=self._warm_up) for name, start in starts.items()]
             if hits := sum(worker["usage"]["cache_hits"] for worker in feedline.connect(service.url).workers()):
                 raise RuntimeError(f"the rates through the service are void: {hits} batches came from its cache")
 
+    @contextlib.contextmanager
+    def first_epoch(self, graph_of: Callable[[list[str]], Graph], jpegs: Sequence[str]) -> Iterator[list[Contender]]:
+        """A trainer whose worker sees every file for the first time.
+
+        A worker knows a file by its bytes, for each pipeline. So this reads copies that differ in a comment, and
+        registers a new pipeline for each turn.
+        """
+        name, ahead = "Feedline over shm, first epoch", queue_depth(None, self._on_gpu).total
+        if self._on_gpu or self._options.only not in name:  # a GPU decodes every epoch alike
+            yield []
+            return
+        # With those before the timed ones, and those that are prefetched meanwhile.
+        count = (_FIRST_EPOCH_BATCHES + 2 * ahead + 2) * self._options.batch_size
+        with tempfile.TemporaryDirectory() as state, tempfile.TemporaryDirectory() as folder:
+            copies = [f"{folder}/{number}.jpg" for number in range(count)]
+            for number, (copy, original) in enumerate(zip(copies, itertools.cycle(jpegs))):
+                data = Path(original).read_bytes()
+                Path(copy).write_bytes(
+                    data[:2] + b"\xff\xfe\0\x0a%08d" % number + data[2:] if data[:2] == b"\xff\xd8" else data
+                )
+            os.sync()  # or the system would write them during the race
+            with local_service(
+                [Path(folder)], Path(state), WorkerSettings("cpu", batch_cache=0), quiet=True
+            ) as service:
+                start = partial(_new_loader, service.url, graph_of(copies), self._plain)
+                yield [Contender(name, start, ahead, most=_FIRST_EPOCH_BATCHES)]
+
     def run(self, graph: Graph, others: Sequence[Contender] = (), unit: str = "images") -> None:
         """Print a table of the graph in-process, on Feedline and on DALI, and of the others."""
-        contenders = [*others, _in_process("Feedline in-process", "feedline", graph, self._plain)]
+        local = _in_process("Feedline in-process", "feedline", graph, self._plain)
+        contenders = [*others, replace(local, warm_up=self._warm_up)]
         contenders = [contender for contender in contenders if self._options.only in contender.name]
         if self.has_peer("nvidia.dali"):
             trials = [_in_process(f"DALI with {one}", "nvidia.dali", graph, one) for one in self._dali_settings()]
@@ -195,22 +232,29 @@ def _pipelines(package: str, graph: Graph, settings: Settings) -> list[Iterator[
     return [iter(graph(importlib.import_module(package), settings).run, None) for _ in range(settings.pipelines)]
 
 
-def _loader(url: str, transport: str) -> list[Iterator[Any]]:
+def _new_loader(url: str, graph: Graph, settings: Settings) -> list[Iterator[Any]]:
+    feedline.connect(url).register(name := f"race-{uuid.uuid4().hex}", graph(feedline, settings))
+    return _loader(url, "shm", name)
+
+
+def _loader(url: str, transport: str, name: str = "race") -> list[Iterator[Any]]:
     framework = "cupy" if transport == "cuda" else "numpy"
     client = feedline.connect(url, timeout=300)  # the first batch may wait for compiling, on one core
-    loader = client.loader("race", transport=transport, framework=framework, last_batch="drop")
+    loader = client.loader(name, transport=transport, framework=framework, last_batch="drop")
     return [endless(loader)]
 
 
 def _contend(contender: Contender, on_gpu: bool, referee: Connection) -> None:
     """Answers each number of seconds with the batches a second in such a turn, until the referee leaves."""
     sources = contender.start()
+    for batches, _ in itertools.product(sources, range(contender.warm_up)):
+        next(batches)
 
     def turn(seconds: float, batches: Iterator[Any]) -> float:
         for _ in range(contender.ahead + 2):
             next(batches)
         started, count = time.perf_counter(), 0
-        while not count or time.perf_counter() - started < seconds:
+        while not count or (time.perf_counter() - started < seconds and count != contender.most):
             for _ in range(contender.together):
                 next(batches)
             count += contender.together
@@ -222,4 +266,6 @@ def _contend(contender: Contender, on_gpu: bool, referee: Connection) -> None:
         while True:
             rate = sum(pool.map(partial(turn, referee.recv()), sources))
             time.sleep(contender.ahead * len(sources) / rate)  # its prefetching must not run into the next turn
+            if contender.most:
+                sources = contender.start()
             referee.send(rate)

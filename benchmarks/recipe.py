@@ -2,6 +2,10 @@
 
 With --rand-augment each image also gets two of RandAugment's operations. race.py says how they are timed.
 Peers that are not installed are left out.
+
+On the CPU a file's first visit costs more than later ones, which start from entry points into its scan. Feedline's
+rates are those from the second epoch on, except in the row for the first epoch. That one writes some 30 batches of
+copies of the files to a temporary folder. Every image is decoded every time.
 """
 
 import importlib
@@ -9,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from race import Contender, Race, Settings, parser_for
+from race import Contender, Graph, Race, Settings, parser_for
 from workload import folder_of_jpegs, jpeg_files
 
 from feedline_server.cli.trial import endless
@@ -17,6 +21,8 @@ from feedline_server.recipe import MEAN, STD
 
 # So that the end of an epoch is as rare as in training.
 _LEAST_EPOCH = 20_000
+# Where files are listed many times, this many draws for each leave 1 in 3,000 unseen.
+_DRAWS_A_FILE = 8
 
 
 def recipe(files: list[str], batch_size: int, augments: bool, package: Any, settings: Settings) -> Any:
@@ -71,13 +77,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     folder, on_gpu = options.folder, options.device == "gpu"
     files = [str(folder / name) for name in jpeg_files(folder, _LEAST_EPOCH)]
-    race = Race(parser, options, on_gpu)
-    graph = partial(recipe, files, options.batch_size, options.rand_augment)
-    with race.served(graph, folder, ["cuda"] * on_gpu + ["shm", "grpc"]) as contenders:
+    if not on_gpu:
+        files = files[:: len(files) // _LEAST_EPOCH]  # so that the second epoch comes soon
+    warm_up = 0 if on_gpu else -(-min(len(files), _DRAWS_A_FILE * len(set(files))) // options.batch_size)
+    race = Race(parser, options, on_gpu, warm_up)
+
+    def graph_of(files: list[str]) -> Graph:
+        return partial(recipe, files, options.batch_size, options.rand_augment)
+
+    graph = graph_of(files)
+    with (
+        race.first_epoch(graph_of, files) as first,
+        race.served(graph, folder, ["cuda"] * on_gpu + ["shm", "grpc"]) as contenders,
+    ):
         if not options.rand_augment and race.has_peer("torchvision"):
             start = partial(data_loader, files, options.batch_size, race.cores)
             contenders.append(Contender("PyTorch DataLoader", start, ahead=2 * race.cores, together=race.cores))
-        race.run(graph, contenders)
+        race.run(graph, first + contenders)
 
 
 if __name__ == "__main__":

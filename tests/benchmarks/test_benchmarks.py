@@ -9,6 +9,7 @@ import pytest
 from tests.support import ROOT
 
 WAYS = ["over shm", "over grpc", "in-process"]
+FIRST = "over shm, first epoch"
 
 
 @pytest.mark.many_kernels
@@ -24,7 +25,11 @@ def test_the_operator_table_has_a_time_for_every_row(device, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "ways"),
-    [("recipe.py", WAYS), ("recipe.py --rand-augment", WAYS), ("small_samples.py", [*WAYS, *WAYS, "in-process"])],
+    [
+        ("recipe.py", [FIRST, *WAYS]),
+        ("recipe.py --rand-augment", [FIRST, *WAYS]),
+        ("small_samples.py", [*WAYS, *WAYS, "in-process"]),
+    ],
 )
 def test_a_race_has_a_rate_for_every_contender(call, ways, data_root):
     script, *flags = call.split()
