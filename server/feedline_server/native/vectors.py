@@ -146,7 +146,9 @@ class Memory:
         address = self.builder.bitcast(self.builder.gep(self.array.data, [index.code]), cgutils.voidptr_t)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
         hint = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
-        self.builder.call(hint, [address, *map(cgutils.int32_t, (0, 3, 1))])  # to be read, kept near, and data
+        self.builder.call(
+            hint, [address, *map(cgutils.int32_t, (0, 2, 1))]
+        )  # to be read, in the second level, and data
 
     def _pointer(self, index: Value | int, lanes: int) -> Any:
         size = Value(self.builder, self.array.nitems, _INDEX)

@@ -1,17 +1,16 @@
 """Native loops that carry out a Mapping on the CPU, without the GIL.
 
-No fast-math: the order of every sum is fixed, so all CPU workers give the same bytes. Hot loops index
-with unsigned integers, which spares Numba's check for negative indices and lets them vectorise.
+No fast-math: the order of every sum is fixed, so all CPU workers give the same bytes.
 """
 
+import itertools
 import math
 from typing import Any
 
 import numpy as np
-from numba import uint64
 
 from feedline_server.native.primitives import inner, native
-from feedline_server.native.vectors import Memory, Total, Value, interleaved, steps, vectorised
+from feedline_server.native.vectors import Memory, Total, Value, interleaved, joined, steps, vectorised
 from feedline_server.ops.image.mapping import (
     CHANNEL,
     CUBIC,
@@ -29,6 +28,7 @@ _FILL, _ADDED_CHANNEL = 256, 257
 # load then gives a tap of all of them in _CHANNELS channels.
 _ROWS, _CHANNELS = 4, 4
 _LANES = 32
+_PIXELS = 4  # summed at once where they are not side by side
 _WRITTEN = 16  # the elements of a row that are stored at once
 
 
@@ -79,45 +79,52 @@ def _taps(sample: Any, axis: np.int64) -> tuple[np.ndarray, np.ndarray]:
 
 @vectorised
 def _blend_rows(
-    sums: Memory, source: Memory, starts: Memory, weights: Memory, most: Value, taps: Memory, count: Value, ahead: Value
+    sums: Memory, source: Memory, starts: Memory, weights: Memory, bounds: Memory, count: Value, ahead: Value
 ) -> None:
     """A band's weighted sums of runs of `count` elements, at least _LANES. The last vector overlaps to stay in them.
 
-    Each row has `most` places in `starts` and `weights`, of which its `taps` are used. The next band's source lies
-    `ahead`. It is prefetched, since the CPU does not see a stream in short pieces of many rows.
+    A row's taps lie between two of `bounds`. The next band's source lies `ahead`, and is prefetched, since the CPU does
+    not see a stream in short pieces of many rows.
     """
-    counts = [taps.load(row) for row in range(_ROWS)]
+    taps = [bounds.load(row) for row in range(_ROWS + 1)]
     for step in steps(count, _LANES):
         i, totals = step.at_most(count - _LANES), []
-        for row in range(_ROWS):
+        for first, end in itertools.pairwise(taps):
             total = Total(count, _LANES)
-            for k in steps(counts[row]):
-                tap = most * row + k
-                source.prefetch(starts.load(tap) + i + ahead)
-                total.add(source.load(starts.load(tap) + i, _LANES).to(np.float32) * weights.load(tap))
+            for k in steps(end - first):
+                at = starts.load(first + k) + i
+                source.prefetch(at + ahead)
+                total.add(source.load(at, _LANES).to(np.float32) * weights.load(first + k))
             totals.append(total.value)
         sums.store(i * _ROWS, interleaved(totals))
 
 
-@inner
+@vectorised
 def _blend_strided(
-    sums: np.ndarray,
-    source: np.ndarray,
-    starts: np.ndarray,
-    weights: np.ndarray,
-    taps: np.ndarray,
-    width: int,
-    sample: Any,
+    sums: Memory,
+    source: Memory,
+    starts: Memory,
+    weights: Memory,
+    bounds: Memory,
+    strides: Memory,
+    width: Value,
+    channels: Value,
 ) -> None:
-    channels, strides = sample.source_extents[CHANNEL], sample.source_strides
-    for i in range(width * channels * _ROWS):
-        sums[uint64(i)] = 0
-    for row in range(_ROWS):
-        for k in range(taps[row]):
-            for c in range(channels):
-                at, step, weight = starts[row, k] + c * strides[CHANNEL], strides[WIDTH], weights[row, k]
-                for x in range(width):
-                    sums[uint64((x * channels + c) * _ROWS + row)] += weight * np.float32(source[uint64(at + x * step)])
+    """The same sums, for rows whose elements are not side by side."""
+    step, channel_step = strides.load(WIDTH), strides.load(CHANNEL)
+    for row in steps(width.like(_ROWS)):
+        first, end = bounds.load(row), bounds.load(row + 1)
+        for c in steps(channels):
+            for x in steps(width, _PIXELS):
+                # The last pixel stands in for any beyond it.
+                columns = [(x + i).at_most(width - 1) for i in range(_PIXELS)]
+                total = Total(width, _PIXELS)
+                for k in steps(end - first):
+                    at, weight = starts.load(first + k) + c * channel_step, weights.load(first + k)
+                    values = joined([source.load(at + column * step, 1) for column in columns])
+                    total.add(values.to(np.float32) * weight)
+                for i, column in enumerate(columns):
+                    sums.store((column * channels + c) * _ROWS + row, total.value.pick([i]))
 
 
 @vectorised
@@ -166,28 +173,28 @@ def resample(source: np.ndarray, samples: np.ndarray, row: int, dtype: Any) -> n
     stride, most_taps = length + -length % _WRITTEN, z_weights.shape[1] * y_weights.shape[1]
     sums = np.zeros(_ROWS * (count + _CHANNELS), np.float32)
     band = np.zeros(_ROWS * (stride + _CHANNELS), np.float32)
-    starts, weights = np.empty((_ROWS, most_taps), np.int64), np.empty((_ROWS, most_taps), np.float32)
-    taps, target = np.empty(_ROWS, np.int64), np.empty((rows + -rows % _ROWS, stride), dtype)
-    ahead = round(sample.step[1] * _ROWS) * sample.direction[1] * strides[HEIGHT]
+    starts, weights = np.empty(_ROWS * most_taps, np.int64), np.empty(_ROWS * most_taps, np.float32)
+    bounds, target = np.empty(_ROWS + 1, np.int64), np.empty((rows + -rows % _ROWS, stride), dtype)
+    ahead = int(sample.step[1] * _ROWS) * sample.direction[1] * strides[HEIGHT]
     base, z, y = sample.source_offset + left * strides[WIDTH], 0, 0
     for done in range(0, rows, _ROWS):
+        taps = bounds[0] = 0
         for i in range(_ROWS):
-            used = 0
             for dz in range(z_weights.shape[1] if done + i < rows else 0):
                 for dy in range(y_weights.shape[1]):
-                    starts[i, used] = base + (z_firsts[z] + dz) * strides[1] + (y_firsts[y] + dy) * strides[2]
-                    weights[i, used] = z_weights[z, dz] * y_weights[y, dy]
-                    used += weights[i, used] != 0
-            taps[i] = used
+                    starts[taps] = base + (z_firsts[z] + dz) * strides[1] + (y_firsts[y] + dy) * strides[2]
+                    weights[taps] = z_weights[z, dz] * y_weights[y, dy]
+                    taps += weights[taps] != 0
+            bounds[i + 1] = taps
             y += 1
             if y == height:
                 y, z = 0, z + 1
             if z == depth:
                 z, base = 0, base + strides[FRAME]
         if dense:
-            _blend_rows(sums, source, starts, weights, most_taps, taps, count, ahead)
+            _blend_rows(sums, source, starts, weights, bounds, count, ahead)
         else:
-            _blend_strided(sums, source, starts, weights, taps, right - left, sample)
+            _blend_strided(sums, source, starts, weights, bounds, strides, right - left, channels)
         _blend_columns(band, sums, x_firsts, x_weights, x_taps, width, channels)
         _write_rows(target, done * stride, band, stride)
     return target
