@@ -28,7 +28,7 @@ from tests.server.ops.decoders.jpeg.writer import FULL, GRAY, QUARTER, write_jpe
 from tests.support import assert_same
 
 PHOTO = np.asarray(Image.open(PHOTOS / "astronaut.jpg"))
-FUZZ_ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "300"))
+FUZZ_ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1500")) // 5  # each decodes eight windows
 
 
 @pytest.fixture

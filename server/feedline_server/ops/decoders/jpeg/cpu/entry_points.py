@@ -25,6 +25,7 @@ VISIT = np.dtype(
         ("is_known", np.int64),  # or else the decoder fills them in
     ]
 )
+# On ImageNet, entries twice as close saved no measurable time.
 _BYTES_AN_ENTRY = 1024
 # A shorter scan is read in about the time that it takes to look it up.
 _LEAST_BYTES = 4096
