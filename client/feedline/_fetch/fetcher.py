@@ -21,7 +21,6 @@ from feedline._fetch.options import LoaderOptions
 from feedline._fetch.ownership import Ownership
 from feedline._fetch.pool import WorkerPool
 from feedline._fetch.stats import LoaderStats, Reporter
-from feedline._fetch.switch_interval import short_switch_interval
 from feedline._service.readiness import POLL_SECONDS
 from feedline._service.worker_list import Directory
 from feedline._transport.connection import Arrival
@@ -58,7 +57,6 @@ class Fetcher:
         self._share, self._names, self._ragged = share, names, ragged
         return self
 
-    @short_switch_interval()
     def fetch(self, upcoming: Iterator[Rows], step: int = 0, on_host: Collection[int] = ()) -> Batch:
         """The first of `upcoming`, with those after it on their way. The outputs in `on_host` stay off a GPU."""
         asked_at, fill = time.perf_counter(), self._pool.fill

@@ -97,6 +97,7 @@ class WorkerPool:
                 silence = f"the worker at {owner.address} sent nothing for {deadline.seconds:g} s."
                 advice = "If a batch can take that long, pass a larger timeout."
                 self._give_up(owner, UnavailableError(f"{silence} {advice}"))
+            owner.hurry()
             self._wakeup.wait(min(deadline.left, self._hedge_if_late(owner, due[owner], late, began)))
 
     def prefetch(self, window: Sequence[Rows]) -> None:

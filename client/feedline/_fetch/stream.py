@@ -15,6 +15,7 @@ from feedline._core.order import Rows
 from feedline._fetch.latency import Latency
 from feedline._fetch.ownership import Ownership
 from feedline._fetch.stats import Reporter
+from feedline._fetch.switch_interval import SWITCH_INTERVAL
 from feedline._transport.connection import Arrival, Connection
 from feedline._transport.link import ending_of
 from feedline.errors import FeedlineError, UnavailableError
@@ -109,11 +110,18 @@ class WorkerStream:
             self._fetches = [*self._fetches, fetch]
         self.connection.send(fetch=wire.Fetch(ticket=fetch.ticket, suspicion=suspicion, report=news, **asdict(rows)))
 
+    def hurry(self) -> None:
+        """The trainer has to wait. Until the worker owes nothing, other threads give up the GIL sooner."""
+        with self._lock:
+            if self.pending and not self.ending:
+                SWITCH_INTERVAL.shorten(self)
+
     def withdraw(self) -> None:
         """Give up all that was asked for. That frees every credit, and every slot that the trainer does not hold."""
         with self._lock:
             for fetch in self._fetches:
                 fetch.withdrawn = True
+            SWITCH_INTERVAL.restore(self)
         self.connection.send(cancel=wire.Cancel())
         for fetch in self._fetches:
             if fetch.answer is not None:
@@ -151,7 +159,9 @@ class WorkerStream:
                     self._record(response.failure.ticket, response.failure)
         except Exception as error:
             ending = ending_of(self.address, error)
-        self.ending = ending
+        with self._lock:
+            self.ending = ending
+            SWITCH_INTERVAL.restore(self)
         self.wakeup.set()
         self.connection.close()
 
@@ -179,6 +189,8 @@ class WorkerStream:
             else:
                 _discard(answer)
             self._fetches = [each for each in self._fetches if each.answer is not None or each.ticket > ticket]
+            if not self.pending:
+                SWITCH_INTERVAL.restore(self)
         self.wakeup.set()
 
     def _awaiting(self, ticket: int) -> Fetch | None:

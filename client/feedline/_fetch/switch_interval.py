@@ -1,45 +1,45 @@
-"""Lets the threads that receive batches have the GIL soon, while the trainer waits for one.
+"""Lets the threads that receive batches have the GIL soon, while a stream is behind its trainer.
 
 A thread that wants the GIL from running Python code waits for the switch interval, 5 ms by default. grpcio needs it
 about eight times for each batch, so one busy thread in the trainer would hold a loader to 25 batches a second.
 """
 
-import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
 
-# Linux lets a timer run 50 µs late, so less would gain little.
-_SHORT_SECONDS = 2e-5
+# Linux lets a timer run this late anyway, so less gains little.
+_SHORT_SECONDS = 50e-6
 
 
-class _Waiters:
+class SwitchInterval:
+    """It is short for as long as anyone asks for that. Any thread may call these, also twice."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._count = 0
+        self._askers: set[object] = set()
         self._usual = self._short = 0.0
 
-    def enter(self) -> None:
+    def shorten(self, asker: object) -> None:
         with self._lock:
-            if not self._count:
+            if not self._askers:
                 self._usual = sys.getswitchinterval()
                 _set(min(self._usual, _SHORT_SECONDS))
                 self._short = sys.getswitchinterval()
-            self._count += 1
+            self._askers.add(asker)
 
-    def leave(self) -> None:
+    def restore(self, asker: object) -> None:
         with self._lock:
-            self._count = max(0, self._count - 1)
-            if not self._count:
-                self._restore()
+            if self._askers == {asker}:
+                self._set_usual()
+            self._askers.discard(asker)
 
     def after_fork(self) -> None:
-        if self._count:
-            self._restore()
-        self._lock, self._count = threading.Lock(), 0
+        if self._askers:
+            self._set_usual()
+        self._lock, self._askers = threading.Lock(), set()
 
-    def _restore(self) -> None:
+    def _set_usual(self) -> None:
         if sys.getswitchinterval() == self._short:  # or the program has chosen another meanwhile
             _set(self._usual)
 
@@ -48,14 +48,5 @@ def _set(seconds: float) -> None:
     sys.setswitchinterval(seconds + 1e-7)  # it is cut to whole microseconds, and would otherwise lose one now and then
 
 
-_waiters = _Waiters()
-os.register_at_fork(after_in_child=_waiters.after_fork)
-
-
-@contextlib.contextmanager
-def short_switch_interval() -> Iterator[None]:
-    _waiters.enter()
-    try:
-        yield
-    finally:
-        _waiters.leave()
+SWITCH_INTERVAL = SwitchInterval()
+os.register_at_fork(after_in_child=SWITCH_INTERVAL.after_fork)

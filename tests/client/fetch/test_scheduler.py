@@ -123,6 +123,7 @@ class Simulation:
         for module in ("latency", "scheduler", "pool", "stream"):
             monkeypatch.setattr(f"feedline._fetch.{module}.time", types.SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(WorkerStream, "_receive_loop", lambda _: None)
+        monkeypatch.setattr(WorkerStream, "hurry", lambda _: None)  # no thread would end it
         self.watcher = mock.Mock(found=collections.deque(), chosen=[])
         for each in seconds:
             self.add(each)
