@@ -88,7 +88,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     graph = graph_of(files)
     with (
         race.first_epoch(graph_of, files) as first,
-        race.served(graph, folder, ["cuda"] * on_gpu + ["shm", "grpc"]) as contenders,
+        race.served(graph, folder, ["cuda"] * on_gpu + ["shm", "tcp", "grpc"]) as contenders,
     ):
         if not options.rand_augment and race.has_peer("torchvision"):
             start = partial(data_loader, files, options.batch_size, race.cores)

@@ -8,8 +8,8 @@ import pytest
 
 from tests.support import ROOT
 
-WAYS = ["over shm", "over grpc", "in-process"]
-FIRST = "over shm, first epoch"
+WAYS = ["over shm", "over tcp", "in-process"]
+RECIPE_WAYS = ["over shm, first epoch", "over shm", "over tcp", "over grpc", "in-process"]
 
 
 @pytest.mark.many_kernels
@@ -26,8 +26,8 @@ def test_the_operator_table_has_a_time_for_every_row(device, capsys):
 @pytest.mark.parametrize(
     ("call", "ways"),
     [
-        ("recipe.py", [FIRST, *WAYS]),
-        ("recipe.py --rand-augment", [FIRST, *WAYS]),
+        ("recipe.py", RECIPE_WAYS),
+        ("recipe.py --rand-augment", RECIPE_WAYS),
         ("small_samples.py", [*WAYS, *WAYS, "in-process"]),
     ],
 )
