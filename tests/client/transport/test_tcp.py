@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import itertools
 import random
+import signal
 import socket
 import ssl
 import threading
@@ -124,6 +125,19 @@ def test_the_memory_of_dropped_batches_is_used_again_and_that_of_kept_ones_is_no
         want = row.tobytes()
         blocks = [batch[0].base.base.obj for _ in range(2) for batch in loader if len(batch.mask) == 4]
         assert row.tobytes() == want and len(set(map(id, blocks))) < len(blocks) * 2 / 3
+
+
+def test_a_broken_connection_sends_the_trainer_no_sigpipe(client, two_epochs):
+    signals = []
+    before = signal.signal(signal.SIGPIPE, lambda *_: signals.append("SIGPIPE"))
+    try:
+        with client.loader("train", transport="tcp") as loader:
+            broken = loader._fetcher._pool.nearest
+            broken.connection._receiver.cancel()
+            assert contents(loader) == two_epochs[0] and "broke off" in str(broken.ending)
+    finally:
+        signal.signal(signal.SIGPIPE, before)
+    assert not signals
 
 
 def test_only_tls_that_would_take_the_gil_gets_a_helper(monkeypatch):

@@ -1,5 +1,6 @@
 """The trainer's end of the tcp transport."""
 
+import signal
 import socket
 import ssl
 
@@ -62,6 +63,8 @@ class _Connection:
     def read(self, secret: bytes, offset: int, target: np.ndarray) -> None:
         if not len(target):  # the slot would be released, and perhaps replaced, before the worker had read the request
             return
+        # Only Feedline's threads read. OpenSSL cannot write with MSG_NOSIGNAL, and SIGPIPE may have been made fatal.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         try:
             channel = self._channel or self._open()
             channel.send(READ.pack(secret, offset, len(target)))
