@@ -27,7 +27,8 @@ from feedline_server.user_code.pool.shared_file import REQUEST_START, SharedFile
 # A process may be killed from outside, so a sample is bad only once this many have died of it.
 _DEATHS_TO_BLAME = 3
 _MEASURE_SECONDS = 1.0
-# Measuring walks the processes' page tables, and may take this share of the time.
+# Measuring walks the processes' page tables, and may take this share of a core. A wait for the core does not count,
+# or a busy machine would leave a growing process unchecked for minutes.
 _MEASURING_SHARE = 0.01
 # What a new fork is expected to take, until others show more.
 _LEAST_PROCESS_BYTES = 16 << 20
@@ -190,13 +191,13 @@ class Pool:
 
     def _still_fits(self) -> bool:
         """If not, a process is ended. One that takes its place starts without what it had gathered."""
-        began = time.monotonic()
+        began, used = time.monotonic(), time.thread_time()
         if began < self._measure_at or not self._template:
             return True
         self._template_bytes = memory_of(self._template.pid)
         for process in self._processes:
             process.nbytes = memory_of(process.pid)
-        self._measure_at = began + max(_MEASURE_SECONDS, (time.monotonic() - began) / _MEASURING_SHARE)
+        self._measure_at = began + max(_MEASURE_SECONDS, (time.thread_time() - used) / _MEASURING_SHARE)
         return self._pay()
 
     def _pay(self, more: int = 0) -> bool:
