@@ -132,7 +132,7 @@ def test_the_training_job_learns_on_two_ranks(release, tmp_path):
 
     ranks = [pod.main for pod in release.run(objects)]
     assert all(f"--node-rank={number}" in rank.command for number, rank in enumerate(ranks))
-    assert all("images/s over grpc" in rank.log for rank in ranks)
+    assert all("images/s over tcp" in rank.log for rank in ranks)
     # Only rank 0 prints them, so two runs of one rank each would give twice as many.
     losses = [float(loss) for rank in ranks for loss in re.findall(r"loss (\S+)", rank.log)]
     assert len(losses) == 10 and losses[-1] < 0.8 * losses[0]

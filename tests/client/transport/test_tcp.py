@@ -15,6 +15,7 @@ import feedline
 from feedline._core import timing
 from feedline._service.credentials import Credentials
 from feedline._service.endpoint import Endpoint
+from feedline._transport import selection
 from feedline._transport.base import Handshake, NoAnswerError
 from feedline._transport.registry import TRANSPORTS
 from feedline._transport.tcp import openssl
@@ -110,7 +111,7 @@ def test_where_the_port_is_closed_auto_takes_grpc_and_says_why(own_service, two_
     port, closed = free_port(), free_port()
     own_service.add_worker("cpu", "--port", port, "--advertise", f"127.0.0.1:{port},{closed}")
     own_service.client.register("train", recipe(size=96))
-    monkeypatch.delitem(TRANSPORTS, "shm")
+    monkeypatch.setattr(selection, "TRANSPORTS", {name: TRANSPORTS[name] for name in ("tcp", "grpc")})
     with own_service.client.loader("train") as loader:
         assert (loader.transport, contents(loader)) == ("grpc", two_epochs[0])
         assert f"Not tcp: the worker cannot be reached at 127.0.0.1:{closed}" in loader.stats()["transport_reason"]

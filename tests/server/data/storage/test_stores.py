@@ -322,7 +322,7 @@ def test_a_bucket_is_listed_as_a_folder_is(store, tmp_path, scheme):
         far, near = listing_of(url, **options), listing_of(tmp_path, **options)
         assert (entries(far), far.classes, far.warnings) == (entries(near), near.classes, near.warnings)
         assert far.sizes.tolist() == near.sizes.tolist()
-    assert entries_of(Roots(), f"{url}/set")[:2] == entries_of(Roots(), f"{tmp_path}/set")[:2]
+    assert entries_of(Roots(), f"{url}/set")[1:3] == entries_of(Roots(), f"{tmp_path}/set")[1:3]
     for options in ({"file_root": "set/b"}, {"file_root": "set/6.jpg"}, {"file_root": "set/none"}):
         messages = []
         for root in (url, tmp_path):
