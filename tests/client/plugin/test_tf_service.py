@@ -16,6 +16,7 @@ import pytest
 
 import feedline
 from tests.client.plugin.tf_pipelines import SAMPLES, assert_an_error_loses_nothing, drawn, ids, numbered, three_files
+from tests.harness.processes import command_of
 from tests.harness.service import eventually
 from tests.support import ROOT, recipe
 
@@ -50,8 +51,7 @@ def test_a_helper_can_be_asked_for(make):
     elements = iter(make("train", workers=1, helper=True))
     next(elements)
     assert any(
-        "feedline._transport.helper_main" in " ".join(child.cmdline())
-        for child in set(psutil.Process().children()) - before
+        "feedline._transport.helper_main" in command_of(child) for child in set(psutil.Process().children()) - before
     )
 
 

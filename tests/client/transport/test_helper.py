@@ -15,6 +15,7 @@ import pytest
 
 import feedline
 from tests.emulation import emulated_gpu
+from tests.harness.processes import command_of, has_ended
 from tests.harness.service import contents, eventually
 from tests.support import ROOT, recipe
 
@@ -35,9 +36,13 @@ input()
 """
 
 
+def is_unreaped(child):
+    return has_ended(child) and child.is_running()
+
+
 def helpers(parent=None):
     children = psutil.Process(parent).children()
-    return [child for child in children if child.status() == "zombie" or "helper_main" in " ".join(child.cmdline())]
+    return [child for child in children if "helper_main" in command_of(child) or is_unreaped(child)]
 
 
 @pytest.fixture(autouse=True)
@@ -161,7 +166,7 @@ def test_it_ignores_ctrl_c_and_dies_with_a_killed_trainer(service, tmp_path):
             print(file=trainer.stdin, flush=True)
             assert trainer.stdout.readline() == "6\n" and helpers(trainer.pid) == [helper]
             trainer.kill()
-            eventually(lambda: not helper.is_running() or helper.status() == "zombie")
+            eventually(lambda: has_ended(helper))
         finally:
             trainer.kill()
             child.kill()

@@ -6,6 +6,7 @@ import socket
 import psutil
 import pytest
 
+from tests.harness.processes import has_ended
 from tests.harness.rest import GRAPH
 from tests.harness.service import Daemon, eventually, feedline_says
 
@@ -57,7 +58,7 @@ def test_serve_takes_its_workers_with_it(data_root, tmp_path_factory, stop):
         assert len(workers) == len(list(folder.glob("*.sock"))) == 2
         serve.process.send_signal(stop)
         assert serve.process.wait() == (-stop if stop == signal.SIGKILL else 0)
-        eventually(lambda: all(not w.is_running() or w.status() == psutil.STATUS_ZOMBIE for w in workers))
+        eventually(lambda: all(map(has_ended, workers)))
         assert not list(folder.glob("*.sock")) and "Traceback" not in serve.log
 
 

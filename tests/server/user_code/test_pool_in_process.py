@@ -6,11 +6,11 @@ import random
 
 import imagecodecs
 import numpy as np
-import psutil
 import pytest
 
 import feedline
 from feedline import fn
+from tests.harness.processes import has_ended
 from tests.harness.service import eventually
 from tests.server.user_code import programs
 from tests.support import noise
@@ -74,7 +74,7 @@ def test_a_parallel_function_leaves_this_process_alone_and_ends_with_its_pipelin
 
     def have_ended():
         gc.collect()
-        return not any(psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie" for pid in pids.tolist())
+        return all(map(has_ended, pids.tolist()))
 
     eventually(have_ended)
 

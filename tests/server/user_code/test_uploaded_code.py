@@ -18,6 +18,7 @@ import pytest
 import feedline
 from feedline import fn
 from feedline._code import bundle
+from tests.harness.processes import command_of, has_ended
 from tests.harness.service import Service, contents, eventually, feedline_says
 from tests.server.user_code import programs
 
@@ -51,7 +52,7 @@ def column(batches, place=0):
 
 def pools_of(worker):
     children = psutil.Process(worker.process.pid).children(recursive=True)
-    return [one for one in children if one.status() != "zombie" and "user_code.pool.main" in " ".join(one.cmdline())]
+    return [one for one in children if "user_code.pool.main" in command_of(one)]
 
 
 def test_draws_repeat_for_any_ranks_and_batch_size_and_equal_those_in_process(allowing):
@@ -266,7 +267,7 @@ def test_workers_without_the_flag_are_refused_or_left_out_and_a_killed_one_chang
             service.add_worker("cpu", "--allow-code")
             assert found + contents(batches) == want and without.address not in loader.stats()["workers"]
         assert pool
-        eventually(lambda: not any(one.is_running() and one.status() != "zombie" for one in pool))
+        eventually(lambda: all(map(has_ended, pool)))
 
 
 @pytest.mark.slow

@@ -20,17 +20,12 @@ from feedline.plugin.pytorch import DataLoader
 from feedline.v1 import worker_pb2 as wire
 from tests.client.plugin.dataloader.samples import Draws
 from tests.client.plugin.launching import trainer_environment
+from tests.harness.processes import command_of, has_ended
 from tests.harness.service import eventually
 from tests.server.user_code.programs import Labels, write_labels
 
 # Each would break a service, or a client, that took it.
 MEANT_FOR_OTHERS = {"FEEDLINE_TOKEN": "other", "FEEDLINE_CA_CERT": "/missing", "FEEDLINE_MEMORY": "1"}
-
-
-def has_ended(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_it_outlasts_ctrl_c_a_fork_and_its_worker_and_ends_with_a_killed_trainer(tmp_path_factory):
@@ -51,7 +46,7 @@ def test_it_outlasts_ctrl_c_a_fork_and_its_worker_and_ends_with_a_killed_trainer
         service = psutil.Process(facts["service"])
         (worker,), (folder,) = service.children(), temporary.glob("feedline-*")
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700 and facts["url"].startswith("http://127.0.0.1:")
-        assert not any(facts["token"] in " ".join(one.cmdline()) for one in [service, *service.children(True)])
+        assert not any(facts["token"] in command_of(one) for one in [service, *service.children(True)])
 
         os.killpg(trainer.pid, signal.SIGINT)
         started = service.children(True)
