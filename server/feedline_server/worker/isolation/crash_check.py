@@ -11,7 +11,6 @@ import signal
 import threading
 import weakref
 from dataclasses import replace
-from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ from feedline_server.graph.context import SampleError, Task
 from feedline_server.graph.document import blaming
 from feedline_server.user_code.faults import describe_exit
 from feedline_server.user_code.packages import Packages
-from feedline_server.worker.isolation.fork_server import ForkServer
+from feedline_server.worker.isolation.fork_server import Child, ForkServer
 from feedline_server.worker.isolation.trial_process import (
     GPU_BROKE,
     MOST_LEARNING_SECONDS,
@@ -53,7 +52,7 @@ class CrashCheck:
         self._fork_server = ForkServer(functools.partial(run_trials, roots, packages, threads, device_id))
         self._packages = packages
         self._lock = threading.Lock()
-        self._process: Connection | None = None
+        self._process: Child | None = None
         self._loaded: tuple[weakref.ref[Program], bool] | None = None
 
     def check(self, program: Program, task: Task, suspicion: wire.Suspicion) -> None:
@@ -80,7 +79,7 @@ class CrashCheck:
             self._process = self._fork_server.start()
             try:
                 with contextlib.suppress(EOFError, ConnectionError):
-                    return ask_about_code(self._process, graph, snapshot)
+                    return ask_about_code(self._process.connection, graph, snapshot)
             finally:
                 status = self._end_process()
         outcome = f"takes more than {MOST_LEARNING_SECONDS} s" if status == -signal.SIGALRM else describe_exit(status)
@@ -111,7 +110,7 @@ class CrashCheck:
         is_new = self._process is None
         process = self._process or self._start_process(program, with_gpu)
         with contextlib.suppress(EOFError, ConnectionError):
-            send_task(process, task)
+            send_task(process.connection, task)
             return None
         status = self._end_process()
         if status == 0 and not is_new:  # it had been idle for too long
@@ -122,16 +121,15 @@ class CrashCheck:
             return "breaks a CUDA context"
         return describe_exit(status)
 
-    def _start_process(self, program: Program, with_gpu: bool) -> Connection:
+    def _start_process(self, program: Program, with_gpu: bool) -> Child:
         self._process, self._loaded = self._fork_server.start(), (weakref.ref(program), with_gpu)
         try:
-            send_program(self._process, program, with_gpu)
+            send_program(self._process.connection, program, with_gpu)
         except (EOFError, ConnectionError):
             raise _InconclusiveError(f"the process ended with status {self._end_process()} as it started") from None
         return self._process
 
     def _end_process(self) -> int:
         assert self._process is not None
-        self._process.close()
-        self._process = None
-        return self._fork_server.wait()
+        process, self._process = self._process, None
+        return process.wait()
