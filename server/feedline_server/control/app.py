@@ -16,6 +16,7 @@ from feedline_server.control.fleet import Fleet
 from feedline_server.control.loaders import Loader
 from feedline_server.control.metrics import ControlMetrics
 from feedline_server.control.preview.previewer import Previewer
+from feedline_server.control.refusals import Refusals
 from feedline_server.control.registrar import Registrar
 from feedline_server.control.registry import Registry
 from feedline_server.control.routes.code import code_routes
@@ -24,7 +25,7 @@ from feedline_server.control.routes.pipelines import pipeline_routes
 from feedline_server.control.routes.previews import preview_routes
 from feedline_server.control.routes.ranks import rank_routes
 from feedline_server.control.routes.responses import Changes, Json
-from feedline_server.control.routes.spec import PLAIN_TEXT, add_security, refusals
+from feedline_server.control.routes.spec import PLAIN_TEXT, LastRefusal, add_security, refusals
 from feedline_server.control.routes.workers import Worker, worker_routes
 from feedline_server.control.samples import SampleDirectory
 from feedline_server.net.access import Access
@@ -34,12 +35,12 @@ from feedline_server.ops import operators
 def create_app(database: Database, fleet: Fleet, access: Access) -> FastAPI:
     registry, changes = Registry(database), Changes(database.shared)
     registrar = Registrar(database, registry)
-    directory = SampleDirectory(registry)
+    directory, refused = SampleDirectory(registry), Refusals(database)
     catalogue = [dataclasses.asdict(cls.schema) for cls in operators().values()]
     metrics = ControlMetrics(registry, fleet)
 
     app = FastAPI(title="Feedline", version=feedline.__version__, redoc_url=None)
-    app.include_router(pipeline_routes(registry, registrar, fleet, directory, changes))
+    app.include_router(pipeline_routes(registry, registrar, fleet, directory, refused, changes))
     app.include_router(code_routes(registry.code, fleet, access))
     app.include_router(rank_routes(database, registry))
     app.include_router(preview_routes(Previewer(registry, fleet, directory, access)))
@@ -47,6 +48,11 @@ def create_app(database: Database, fleet: Fleet, access: Access) -> FastAPI:
     app.include_router(page_routes())
     for kind in (FeedlineError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
+
+    @app.get("/v1/refusals", tags=["pipelines"], response_model=list[LastRefusal], responses=refusals(401, 403, 503))
+    def list_refusals() -> Response:
+        """The names whose last registration was refused, and why. The latest comes first."""
+        return Json(refused.latest())
 
     @app.get("/v1/workers", tags=["service"], response_model=list[Worker], responses=refusals(401, 403, 503))
     def list_workers() -> Response:

@@ -20,6 +20,10 @@ _PIECE_BYTES = 256 << 20
 _LONG_PARTS = ("classes", "column_classes", "code")
 
 
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
 class Registry:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -108,7 +112,7 @@ class Registry:
             "name": row.pipeline,
             "version": row.id,
             "digest": row.digest,
-            "created": datetime.fromtimestamp(row.created, UTC).isoformat(timespec="seconds"),
+            "created": iso_time(row.created),
             "status": row.status,
             "reason": None,
             "samples": None,

@@ -77,5 +77,5 @@ def test_generated_requests_get_no_server_error_and_no_answer_outside_the_spec(o
     options += ["--max-examples=100", "--seed=0", "--suppress-health-check=all", "--request-timeout=90"]
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{own_service.url}/openapi.json", *options]
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"no_proxy": "*"}, capture_output=True, text=True)
-    assert done.returncode == 0 and "Tested: 14" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "Tested: 15" in done.stdout, done.stdout + done.stderr
     assert "Traceback" not in own_service.control.log + own_service.worker.log

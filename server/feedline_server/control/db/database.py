@@ -12,6 +12,7 @@ versions   One row for each version. `summary` is what the graph shows and `outc
 contents   The large parts of a version: its graph and its snapshot.
 code       The pieces of uploaded code. Each lasts while `code_uses` gives it a version, or a time `until`.
 claims     What the ranks of recent jobs have asked for. See claims.py.
+refusals   Each name's last refused registration.
 workers    Each worker's last heartbeat.
 """
 
@@ -34,7 +35,7 @@ from feedline_server.control.db.sqlite import Sqlite
 
 log = logging.getLogger("feedline.control")
 
-_TABLES = ("versions", "contents", "workers", "claims", "code", "code_uses")
+_TABLES = ("versions", "contents", "workers", "claims", "code", "code_uses", "refusals")
 # Longer than a worker's pause between two tries to store a listing.
 _SHORTAGE_SECONDS = 10
 _WARNING_SECONDS = 60
@@ -74,7 +75,7 @@ class Database:
         self._shortage_ends = self._next_warning = -math.inf
         name = self._backend.name
         try:
-            self.versions, self.contents, self.workers, self.claims, self.code, self.code_uses = self._migrate()
+            tables = self._migrate()
         except CommandError as error:
             raise StateError(
                 f"{name} is from a later release of Feedline, or is another program's ({error}). "
@@ -83,6 +84,7 @@ class Database:
         except sa.exc.DBAPIError as error:
             remedy = "Make room on its disk" if self._lacks_room(error) else f"Check {self._backend.flag}"
             raise StateError(f"cannot open {name}: {_cause(error)}. {remedy}.") from None
+        self.versions, self.contents, self.workers, self.claims, self.code, self.code_uses, self.refusals = tables
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[sa.Connection]:

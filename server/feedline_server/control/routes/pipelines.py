@@ -1,5 +1,6 @@
 """/v1/pipelines"""
 
+import contextlib
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
@@ -10,9 +11,10 @@ from feedline._core.settings import PIPELINE_NAME, check_pipeline_name
 from feedline._graph.dali.wire import is_dali_pipeline
 from feedline._graph.serialized import load_pipeline_json
 from feedline._service.job import JOB_HEADER
-from feedline.errors import LimitError
+from feedline.errors import FeedlineError, LimitError, NotFoundError, UnavailableError
 from feedline_server.control.claims import Claimant
 from feedline_server.control.fleet import Fleet
+from feedline_server.control.refusals import Refusals
 from feedline_server.control.registrar import Registrar
 from feedline_server.control.registry import Registry
 from feedline_server.control.routes.limits import MAX_PIPELINE_BYTES, check_json_extent, parse_message, read_body
@@ -57,7 +59,12 @@ def _check(body: bytes) -> CheckedGraph:
 
 
 def pipeline_routes(
-    registry: Registry, registrar: Registrar, fleet: Fleet, directory: SampleDirectory, changes: Changes
+    registry: Registry,
+    registrar: Registrar,
+    fleet: Fleet,
+    directory: SampleDirectory,
+    refused: Refusals,
+    changes: Changes,
 ) -> APIRouter:
     router = APIRouter(prefix="/v1/pipelines", tags=["pipelines"], responses=refusals(401, 403, 503))
 
@@ -70,6 +77,17 @@ def pipeline_routes(
     ) -> Response:
         """Register a pipeline, given in its JSON form or as DALI serialized it."""
         check_pipeline_name(name)
+        try:
+            answer = await enter(name, request, refresh, wait)
+        except FeedlineError as error:
+            if not isinstance(error, UnavailableError):  # the client tries again
+                await run_in_threadpool(refused.record, name, error)
+            raise
+        with contextlib.suppress(UnavailableError):
+            await run_in_threadpool(refused.clear, name)
+        return answer
+
+    async def enter(name: str, request: Request, refresh: bool, wait: float) -> Response:
         who = parse_message(job, Claimant) if (job := request.headers.get(JOB_HEADER)) else None
         graph = await run_in_threadpool(_check, await read_body(request, MAX_PIPELINE_BYTES))
         version, is_new = await run_in_threadpool(registrar.register, name, graph, refresh, who)
@@ -108,6 +126,8 @@ def pipeline_routes(
     @router.delete("/{name}", status_code=204, responses=refusals(404, 422, 507))
     def delete(name: Name, version: Annotated[str | None, Query(description="Only this version.")] = None) -> None:
         """Delete a pipeline with all its versions. Running loaders go on while their workers do."""
-        registry.delete(name, version)
+        was_refused = version is None and refused.clear(name)
+        with contextlib.suppress(NotFoundError) if was_refused else contextlib.nullcontext():
+            registry.delete(name, version)
 
     return router

@@ -42,6 +42,11 @@ class Refusal(BaseModel):
     detail: str
 
 
+class LastRefusal(Refusal, extra="forbid"):
+    name: str
+    time: str = Field(json_schema_extra={"format": "date-time"})
+
+
 class Sharding(BaseModel):
     shard_id: int
     num_shards: int
