@@ -69,11 +69,11 @@ class Fetcher:
             arrival.release()
             raise
         outputs = ownership.take(arrival, spans)
-        self._pool.prefetch(window[1:])
         batch = Batch(outputs, self._names, arrival.batch, window[0].epoch, step, self._framework.name)
         samples, has_all = int(batch.mask.sum()), self._connector.has_all_workers(self._pool)
         self._stats.add(asked_at, samples, arrival)
         self._reporter.add(asked_at, samples, arrival, window[0].epoch, fill, has_all)
+        self._pool.prefetch(window[1:])  # last, so that it carries the report and no long step holds that back
         return batch
 
     @contextlib.contextmanager

@@ -57,9 +57,10 @@ def bench(
 
 
 def _report(stats: dict[str, Any]) -> str:
-    batches = stats["batches"]
+    batches, rate = stats["batches"], stats["samples_per_second"]
+    written = f"{rate:.2g}" if rate < 10 else f"{rate:,.0f}"
     lines = [
-        f"Rate       {stats['samples_per_second']:,.0f} samples/s, {1000 * stats['seconds'] / batches:,.2f} ms a batch",
+        f"Rate       {written} samples/s, {1000 * stats['seconds'] / batches:,.2f} ms a batch",
         f"Transport  {stats['transport']} from {stats['worker']}. {stats['transport_reason']}",
         "",
     ]

@@ -86,6 +86,15 @@ def test_a_report_full_of_nonsense_does_not_cost_the_worker_its_place(service, c
     assert "trainers" not in client.workers()[0]
 
 
+def test_a_long_step_is_reported_as_it_ends_and_not_a_step_later(client, monkeypatch):
+    monkeypatch.setattr("feedline._fetch.stats._WINDOW_SECONDS", 0)
+    with client.loader("train", batch_size=3, zero_copy=False) as loader:
+        batches = iter(loader)
+        next(batches), next(batches)
+        eventually(lambda: any(each["samples_per_second"] for each in client.loaders() if each["batch_size"] == 3))
+    eventually(lambda: client.loaders() == [])
+
+
 @pytest.mark.slow
 def test_a_loader_is_listed_once_with_its_workers_until_it_closes(own_service):
     workers, client = [own_service.add_worker() for _ in range(2)], own_service.client
