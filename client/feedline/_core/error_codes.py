@@ -1,5 +1,8 @@
 """How errors cross HTTP and gRPC: as a type name and a message, under a matching status."""
 
+import contextlib
+from collections.abc import Iterator
+
 from feedline import errors
 
 GRPC_ERROR_KEY = "feedline-error"
@@ -10,17 +13,38 @@ class BrokenGpuError(errors.UnavailableError):
 
 
 class BusyError(errors.LimitError):
-    """A worker has no room for a call now, and may have later."""
+    """A worker has no room for a loader or a call now, and may have later."""
 
 
 class OtherCodeError(errors.StateError):
     """A worker's user code is not the version's. Another worker's may be."""
 
 
+class WorkerArgumentError(errors.ArgumentError):
+    """A worker refuses a pipeline that has been registered. Another worker may take it."""
+
+
+class WorkerDataError(errors.DataError):
+    """A worker cannot read the data or start the code. Another worker may."""
+
+
+@contextlib.contextmanager
+def blaming_the_worker() -> Iterator[None]:
+    """For work that succeeded when the version was registered, so that a failure says nothing of the version."""
+    try:
+        yield
+    except errors.ArgumentError as error:
+        raise WorkerArgumentError(*error.args) from None
+    except errors.DataError as error:
+        raise WorkerDataError(*error.args) from None
+
+
 # The HTTP status and the name of the gRPC status code.
 _STATUS: dict[type[errors.FeedlineError], tuple[int, str]] = {
     errors.AccessError: (401, "UNAUTHENTICATED"),
+    WorkerArgumentError: (422, "INVALID_ARGUMENT"),
     errors.ArgumentError: (422, "INVALID_ARGUMENT"),
+    WorkerDataError: (422, "FAILED_PRECONDITION"),
     errors.DataError: (422, "FAILED_PRECONDITION"),
     errors.DeviceError: (500, "INTERNAL"),
     BusyError: (413, "RESOURCE_EXHAUSTED"),

@@ -76,18 +76,20 @@ class Open(_message.Message):
     def __init__(self, pipeline: _Optional[str] = ..., version: _Optional[str] = ..., transports: _Optional[_Iterable[_Union[Transport, str]]] = ..., on_error: _Optional[_Union[OnError, str]] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ("offers", "socket_path", "gpu_uuid", "credits", "spare_slots")
+    __slots__ = ("offers", "socket_path", "gpu_uuid", "credits", "spare_slots", "ready")
     OFFERS_FIELD_NUMBER: _ClassVar[int]
     SOCKET_PATH_FIELD_NUMBER: _ClassVar[int]
     GPU_UUID_FIELD_NUMBER: _ClassVar[int]
     CREDITS_FIELD_NUMBER: _ClassVar[int]
     SPARE_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
     offers: _containers.RepeatedCompositeFieldContainer[Offer]
     socket_path: str
     gpu_uuid: str
     credits: int
     spare_slots: int
-    def __init__(self, offers: _Optional[_Iterable[_Union[Offer, _Mapping]]] = ..., socket_path: _Optional[str] = ..., gpu_uuid: _Optional[str] = ..., credits: _Optional[int] = ..., spare_slots: _Optional[int] = ...) -> None: ...
+    ready: bool
+    def __init__(self, offers: _Optional[_Iterable[_Union[Offer, _Mapping]]] = ..., socket_path: _Optional[str] = ..., gpu_uuid: _Optional[str] = ..., credits: _Optional[int] = ..., spare_slots: _Optional[int] = ..., ready: bool = ...) -> None: ...
 
 class Offer(_message.Message):
     __slots__ = ("transport", "probe", "refusal", "port", "greeting")
@@ -355,3 +357,13 @@ class Input(_message.Message):
 class Accepted(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class ActivityRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ActivityResponse(_message.Message):
+    __slots__ = ("compiling",)
+    COMPILING_FIELD_NUMBER: _ClassVar[int]
+    compiling: bool
+    def __init__(self, compiling: bool = ...) -> None: ...

@@ -33,6 +33,11 @@ class WorkerServiceStub(object):
                 request_serializer=feedline_dot_v1_dot_worker__pb2.RunRequest.SerializeToString,
                 response_deserializer=feedline_dot_v1_dot_worker__pb2.RunResponse.FromString,
                 )
+        self.Activity = channel.unary_unary(
+                '/feedline.v1.WorkerService/Activity',
+                request_serializer=feedline_dot_v1_dot_worker__pb2.ActivityRequest.SerializeToString,
+                response_deserializer=feedline_dot_v1_dot_worker__pb2.ActivityResponse.FromString,
+                )
 
 
 class WorkerServiceServicer(object):
@@ -67,6 +72,13 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Activity(self, request, context):
+        """For a caller that has been waiting: whether the worker is compiling, which is no stall.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -84,6 +96,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=feedline_dot_v1_dot_worker__pb2.RunRequest.FromString,
                     response_serializer=feedline_dot_v1_dot_worker__pb2.RunResponse.SerializeToString,
+            ),
+            'Activity': grpc.unary_unary_rpc_method_handler(
+                    servicer.Activity,
+                    request_deserializer=feedline_dot_v1_dot_worker__pb2.ActivityRequest.FromString,
+                    response_serializer=feedline_dot_v1_dot_worker__pb2.ActivityResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -147,5 +164,22 @@ class WorkerService(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/feedline.v1.WorkerService/Run',
             feedline_dot_v1_dot_worker__pb2.RunRequest.SerializeToString,
             feedline_dot_v1_dot_worker__pb2.RunResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Activity(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/feedline.v1.WorkerService/Activity',
+            feedline_dot_v1_dot_worker__pb2.ActivityRequest.SerializeToString,
+            feedline_dot_v1_dot_worker__pb2.ActivityResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -20,6 +20,7 @@ from feedline._arrays.cuda_driver import CudaDevice, cuda_device
 from feedline.errors import DeviceError, FeedlineError
 from feedline_server.engine.memory.arenas import Arena, Block, Workspace, host_array
 from feedline_server.graph.kernel import Kernel
+from feedline_server.native.compile_activity import compiling
 
 # Without contraction, a*b + c rounds the same way in every variant of a kernel and on the CPU.
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
@@ -134,7 +135,8 @@ class Gpu:
         with self._compiling.setdefault(kernel, threading.Lock()):
             if kernel not in self._kernels:
                 compiled = self._cupy.RawKernel(kernel.source(), kernel.name, options=COMPILE_OPTIONS)
-                self._call(compiled.compile)
+                with compiling("GPU kernels"):
+                    self._call(compiled.compile)
                 self._kernels[kernel] = compiled
             return self._kernels[kernel]
 

@@ -19,6 +19,7 @@ from feedline_server.engine.device import Gpu
 from feedline_server.engine.fair_share import FairQueue, LaunchLimit
 from feedline_server.graph.context import Task
 from feedline_server.graph.memo import MemoSpace
+from feedline_server.native.compile_activity import is_compiling
 from feedline_server.ops.readers.fetch.cache import FileCache
 from feedline_server.user_code.packages import Packages
 from feedline_server.worker.memory.budget import Budget, default_budget, mebibytes
@@ -75,6 +76,7 @@ class WorkerState:
         memos = MemoSpace(int(self.memory.limit * _MEMO_SHARE), self.memory.lend)
         self.versions = Versions(control, roots, gpu is not None, self.file_cache, memos, self.memory, code)
         self.memory.reclaimers.append(self.versions.unload_oldest)
+        self.ready = weakref.WeakSet[Program]()  # those that have made a batch, and so are compiled
         self._queues = weakref.WeakValueDictionary[str, FairQueue]()
         self._finding_queue = threading.Lock()
         self.transports = Transports(gpu, os.fspath(settings.socket_dir or tempfile.gettempdir()))
@@ -88,6 +90,7 @@ class WorkerState:
         return {
             "loaders": self.sharing.loaders,
             "pipelines": len(self.versions),
+            "compiling": int(is_compiling()),
             "computed_batches": self.sharing.computed,
             "cache_hits": self.sharing.hits,
             "batch_cache_used": self._batch_cache.nbytes,

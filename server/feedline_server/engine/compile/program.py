@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline._core.error_codes import WorkerDataError
 from feedline._core.order import Rows
 from feedline.errors import DataError
 from feedline_server.engine.compile.branches import Branches
@@ -120,9 +121,10 @@ class Program:
             names = ", ".join(reader.sample_place(index) for reader, index in found)
             sample = f"sample {found[0][1]} ({names})" if found else f"sample {error.row} of the batch"
             message = f"{error.label}, {sample}: {error}"
-            is_bad = found and not isinstance(error, StorageError)
+            if isinstance(error, StorageError):
+                raise WorkerDataError(message) from None
             mismatch = int(found[0][1]) if found and isinstance(error, MismatchError) else None
-            raise (BadSampleError(message, error.row, mismatch) if is_bad else DataError(message)) from None
+            raise (BadSampleError(message, error.row, mismatch) if found else DataError(message)) from None
 
 
 class Place(NamedTuple):

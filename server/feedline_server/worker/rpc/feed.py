@@ -66,6 +66,7 @@ def serve_feed(requests: Iterator[wire.FeedRequest], state: WorkerState) -> Gene
                     gpu_uuid=engine.gpu.driver.uuid if engine.gpu else "",
                     credits=depth.total,
                     spare_slots=SPARE_SLOTS,
+                    ready=program in state.ready,
                 )
             )
             if (second := _expect("start", requests)) is None:
@@ -181,6 +182,9 @@ class _Delivery:
         batch, slot = job.batch, job.destination
         assert batch and slot
         job.delivered = True
+        if self._program not in (ready := self._stream.state.ready):
+            ready.add(self._program)
+            log.info("'%(pipeline)s' is compiled and ready", {"pipeline": self._pipeline})
         previous, self._delivered_at = self._delivered_at, time.perf_counter()
         storage = min(job.host_seconds, batch.storage_seconds)
         in_python = sum(each.waited for each in batch.python_times)

@@ -12,9 +12,10 @@ import grpc
 
 from feedline._core.error_codes import GRPC_ERROR_KEY, BrokenGpuError, BusyError, encode_error, grpc_status
 from feedline._transport.chunks import encode_chunk, parse_run_message
-from feedline.errors import DeviceError, FeedlineError, LimitError, UnavailableError
+from feedline.errors import DeviceError, FeedlineError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.cpu import usable_cores
+from feedline_server.native.compile_activity import is_compiling
 from feedline_server.worker.rpc.feed import parser_of, serve_feed
 from feedline_server.worker.rpc.run import Requests, serve_run
 from feedline_server.worker.state import WorkerState
@@ -69,6 +70,9 @@ class WorkerService:
             "Run": grpc.stream_stream_rpc_method_handler(
                 self._run_serialized, functools.partial(parse_run_message, wire.RunRequest)
             ),
+            "Activity": grpc.unary_unary_rpc_method_handler(
+                self.Activity, parser_of(wire.ActivityRequest), wire.ActivityResponse.SerializeToString
+            ),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, methods)])
 
@@ -89,6 +93,9 @@ class WorkerService:
                     opened.version = self._state.versions.own_id(opened.pipeline, opened.version, opened.digest)
                 stats.sending(response)
                 yield response
+
+    def Activity(self, request: wire.ActivityRequest, context: grpc.ServicerContext) -> wire.ActivityResponse:
+        return wire.ActivityResponse(compiling=is_compiling())
 
     def _read_serialized(self, request: wire.ReadRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
         with _reporting_errors(context):
@@ -123,7 +130,7 @@ class WorkerService:
             if self.leaving:
                 raise UnavailableError("the worker is stopping, and takes no new loader.")
             if self.loaders >= MAX_LOADERS:
-                raise LimitError(f"the worker already serves {MAX_LOADERS} loaders. Close some, or add a worker.")
+                raise BusyError(f"the worker already serves {MAX_LOADERS} loaders. Close some, or add a worker.")
             self._streams.add(stats := StreamStats(self._state.totals))
         try:
             yield stats
