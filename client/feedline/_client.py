@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline._arrays.batch import Batch
+from feedline._core import timing
 from feedline._core.schema import brief, check_value
 from feedline._core.settings import check_pipeline_name
 from feedline._fetch.bad_samples import BadSample
@@ -42,7 +43,7 @@ class Client:
         self,
         url: str | None = None,
         *,
-        timeout: float = 60.0,
+        timeout: float | None = None,
         token: str | None = None,
         ca_cert: PathLike | None = None,
         client_cert: PathLike | None = None,
@@ -50,7 +51,7 @@ class Client:
     ) -> None:
         url = os.environ.get("FEEDLINE_CONTROL", DEFAULT_URL) if url is None else url
         credentials = Credentials.resolve(token, ca_cert, client_cert, client_key)
-        self._control = ControlPlane(url, _check_timeout(timeout), credentials)
+        self._control = _with_timeout(ControlPlane(url, timing.TIMEOUT, credentials, "if_known"), timeout)
         self._own: dict[str, Wanted] = {}  # the version that it last registered under each name
 
     @property
@@ -173,15 +174,16 @@ class Client:
             device: Where the arrays should be, as for a loader.
             timeout: The seconds that one call may take, with its retries. The default is the client's.
         """
+        control = _with_timeout(self._control, timeout)
         return Runner(
-            self._control,
+            control,
             check_pipeline_name(name),
             version=self._wanted(name, version),
             layouts=layouts,
             ragged=ragged,
             framework=framework,
             device=device,
-            timeout=self._timeout(timeout),
+            timeout=control.timeout,
         )
 
     def run(self, name: str, inputs: Mapping[str, Any] | None = None, /, **arguments: Any) -> Batch:
@@ -269,11 +271,9 @@ class Client:
 
     def _rank(self, name: str, version: str | Wanted | None, timeout: float | None = None, **options: Any) -> Rank:
         """The arguments are those of `loader`."""
-        checked = LoaderOptions(timeout=self._timeout(timeout), **options)
-        return Rank(self._control, check_pipeline_name(name), self._wanted(name, version), checked)
-
-    def _timeout(self, timeout: float | None) -> float:
-        return self._control.timeout if timeout is None else _check_timeout(timeout)
+        control = _with_timeout(self._control, timeout)
+        checked = LoaderOptions(timeout=control.timeout, **options)
+        return Rank(control, check_pipeline_name(name), self._wanted(name, version), checked)
 
     def _wanted(self, name: str, version: str | Wanted | None) -> Wanted:
         if isinstance(version, Wanted):  # from a plugin
@@ -297,7 +297,7 @@ def client_for(url: str) -> Client:
 def connect(
     url: str | None = None,
     *,
-    timeout: float = 60.0,
+    timeout: float | None = None,
     token: str | None = None,
     ca_cert: PathLike | None = None,
     client_cert: PathLike | None = None,
@@ -307,7 +307,8 @@ def connect(
 
     Args:
         url: The default is `FEEDLINE_CONTROL`, or else http://127.0.0.1:8400.
-        timeout: The seconds to wait for any one answer.
+        timeout: The seconds to wait for any one answer, through outages too. The default is 600, but only 3 at an
+            address where no control plane has answered yet.
         token: The service's token, or its read-only one. The default is `FEEDLINE_TOKEN`.
         ca_cert: A PEM file with the authority that signed the service's certificates. The default is
             `FEEDLINE_CA_CERT`, or else the public authorities.
@@ -337,8 +338,10 @@ def _of_the_version(description: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in description.items() if key != "registration"}
 
 
-def _check_timeout(timeout: Any) -> float:
-    return check_value("timeout", timeout, "float", minimum=0.001, maximum=1_000_000)
+def _with_timeout(control: ControlPlane, timeout: Any) -> ControlPlane:
+    if timeout is None:
+        return control
+    return control.with_timeout(check_value("timeout", timeout, "float", minimum=0.001, maximum=1_000_000))
 
 
 def _as_json(pipeline: Any) -> bytes:

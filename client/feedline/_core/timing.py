@@ -1,5 +1,9 @@
-"""How long the client waits for workers, in seconds. Read each as `timing.NAME` on use, so tests can patch it."""
+"""How long the client waits, in seconds. Read each as `timing.NAME` on use, so tests can patch it."""
 
+# The default timeout. Kubernetes takes over five minutes to give up a lost node, and then starts its pods elsewhere.
+TIMEOUT = 600.0
+# How long an address that may be mistyped is tried. That is enough for a service that is just starting.
+FIRST_CONTACT = 3.0
 # A batch is late after this long, unless its worker always takes longer.
 LATE_BATCH = 2.0
 # A worker's first batch may have to wait for kernels to compile.

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from feedline._core import timing
 from feedline._core.order import LAST_BATCH_POLICIES
 from feedline._core.schema import check_value
 from feedline._core.settings import check_batch_size, check_seed
@@ -29,7 +30,7 @@ class LoaderOptions:
     zero_copy: bool | None = None
     workers: int | None = None
     helper: bool | None = None
-    timeout: float = 60.0
+    timeout: float = timing.TIMEOUT
     epoch_samples: int | None = None  # for a sampler that ends each epoch early, after this many positions
 
     def __post_init__(self) -> None:

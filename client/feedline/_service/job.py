@@ -29,11 +29,12 @@ _inherited_stores: list[Any] = []
 
 
 def claimant(rank: int | None, world_size: int | None, job_name: str | None = None) -> dict[str, Any] | None:
-    """How this process introduces itself, or None if nothing names its job."""
+    """How this process introduces itself in one call, or None if nothing names its job."""
     if not (signs := [job_name] if job_name else _signs_of_the_job()):
         return None
     job = hashlib.sha256(json.dumps(signs).encode()).hexdigest()
-    return {"job": job, "process": _token(os.getpid()), "age": _age(), "rank": rank, "world_size": world_size}
+    process = {"process": _token(os.getpid()), "age": _age()}
+    return {"job": job, **process, "rank": rank, "world_size": world_size, "call": secrets.token_hex(8)}
 
 
 def _signs_of_the_job() -> list[object]:

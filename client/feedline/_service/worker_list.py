@@ -34,5 +34,5 @@ class Directory:
 
     def _list(self, timeout: float) -> Sequence[Worker]:
         # Not the client's own, whose locks a forked child could find taken by one of the loader's threads.
-        self._control = self._control or ControlPlane(self.url, timeout, self._credentials)
+        self._control = self._control or ControlPlane(self.url, timeout, self._credentials, "always")
         return self._control.json("GET", "/v1/workers", timeout)

@@ -18,8 +18,6 @@ _Batch = TypeVar("_Batch")
 
 # As many as a worker may have prefetched, which would flatter the rate.
 _SKIPPED_BATCHES = 8
-# A new installation compiles for its first batch, which on a busy machine takes more than the usual minute.
-_TIMEOUT_SECONDS = 300
 
 
 def unwind_on_signals() -> None:
@@ -38,9 +36,7 @@ def private_service(folder: Path, device: str) -> Iterator[feedline.Client]:
         tempfile.TemporaryDirectory(prefix="feedline-demo-") as state,
         local_service([folder], Path(state), settings, access=access, quiet=True) as service,
     ):
-        yield feedline.connect(
-            service.url, timeout=_TIMEOUT_SECONDS, token=access.token, ca_cert="", client_cert="", client_key=""
-        )
+        yield feedline.connect(service.url, token=access.token, ca_cert="", client_cert="", client_key="")
 
 
 def endless(loader: Iterable[_Batch]) -> Iterator[_Batch]:

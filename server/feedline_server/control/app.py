@@ -11,7 +11,7 @@ import feedline
 from feedline._core.error_codes import encode_error, http_status
 from feedline._core.schema import OperatorSchema
 from feedline.errors import ArgumentError, FeedlineError, NotFoundError
-from feedline_server.control.db.database import Database, DiskFullError
+from feedline_server.control.db.database import Database, DiskFullError, RegistryAwayError
 from feedline_server.control.fleet import Fleet
 from feedline_server.control.loaders import Loader
 from feedline_server.control.metrics import ControlMetrics
@@ -102,5 +102,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
         error = NotFoundError(message) if status == 404 else ArgumentError(message)
     elif isinstance(error, DiskFullError):
         status = 507
+    elif isinstance(error, RegistryAwayError):
+        headers = {"retry-after": "1"}
     kind, detail = encode_error(error)
     return Json({"error": kind, "detail": detail}, status or http_status(error), headers)

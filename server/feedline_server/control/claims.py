@@ -27,6 +27,7 @@ class Claimant(BaseModel):
     age: float = Field(ge=0, le=1e10)  # seconds since the process started
     rank: int | None = Field(ge=0)
     world_size: int | None = Field(ge=1)
+    call: str | None = Field(None, pattern="^[0-9a-f]{1,32}$")  # the same when a call is sent again
 
 
 class Claim:
@@ -34,7 +35,7 @@ class Claim:
 
     Attributes:
         turn: How many claims on the subject this member has been granted before.
-        earlier: The terms that were granted to another process in this turn, if any.
+        earlier: The terms that were granted before in this turn, if any.
     """
 
     def __init__(self, database: Database, db: sa.Connection, who: Claimant, subject: object, member: object) -> None:
@@ -48,10 +49,11 @@ class Claim:
         signs_of_an_earlier_run = on_subject & by_member, columns.turn == _REFUSED
         if any(db.scalar(sa.exists().where(before_start, sign).select()) for sign in signs_of_an_earlier_run):
             db.execute(self._claims.delete().where(before_start))
-        last = db.scalar(
-            sa.select(sa.func.max(columns.turn)).where(on_subject, by_member, columns.process == who.process)
-        )
-        self.turn = 0 if last is None else last + 1
+        own = sa.select(columns.turn, columns.terms).where(on_subject, by_member, columns.process == who.process)
+        last = db.execute(own.order_by(columns.turn.desc()).limit(1)).first()
+        # A call whose answer was lost must not put its rank one turn ahead of the others.
+        self._call, self._is_repeated = who.call, bool(last and who.call and last.terms.get("call") == who.call)
+        self.turn = last.turn + (not self._is_repeated) if last else 0
         others = sa.select(columns.terms).where(on_subject, columns.turn == self.turn)
         recent = others.where(columns.made > now - _MATCH_SECONDS)
         self.earlier: dict[str, Any] | None = db.scalar(recent.order_by(columns.made.desc()).limit(1))
@@ -63,7 +65,9 @@ class Claim:
         return self._db.scalar(members) or 0
 
     def grant(self, terms: Mapping[str, Any]) -> None:
-        self._db.execute(self._claims.insert().values(**self._row, turn=self.turn, terms=terms))
+        if not self._is_repeated:
+            terms = {**terms, "call": self._call}
+            self._db.execute(self._claims.insert().values(**self._row, turn=self.turn, terms=terms))
 
     def refuse(self) -> None:
         """The run is about to fail, perhaps before its other ranks come, and must not bind the next."""

@@ -90,6 +90,7 @@ class PrivateService:
                 "`feedline doctor` tests this machine."
             )
         client = Client(answer["url"], token=self._token, ca_cert="", client_cert="", client_key="")
+        client._control.waiting = "briefly"  # nothing starts it again at this address
         for worker in client.workers() if self._gpu is not None else ():
             if worker["device"] == "cpu":
                 log.warning("the DataLoader's native path runs on %s", worker["device_reason"])

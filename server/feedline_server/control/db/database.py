@@ -41,6 +41,10 @@ _SHORTAGE_SECONDS = 10
 _WARNING_SECONDS = 60
 
 
+class RegistryAwayError(UnavailableError):
+    """Clients are told to try again."""
+
+
 class DiskFullError(UnavailableError):
     """A write was rolled back for lack of room. Clients see an UnavailableError, under the status 507."""
 
@@ -125,7 +129,8 @@ class Database:
 
     def _refusal(self, error: Exception) -> UnavailableError:
         registry, now = f"the registry ({self._backend.name})", time.monotonic()
-        refusal = UnavailableError(f"{registry} cannot be used: {_cause(error)}. Try again when it is back.")
+        refusal: UnavailableError
+        refusal = RegistryAwayError(f"{registry} cannot be used: {_cause(error)}. Try again when it is back.")
         if self._lacks_room(error):
             refusal = DiskFullError(f"{registry} has no room to write: {_cause(error)}. Make room on its disk.")
             self._shortage, self._shortage_ends = str(refusal), now + _SHORTAGE_SECONDS

@@ -82,7 +82,7 @@ def test_refusals(arguments, message):
 
 
 def test_a_mistyped_address_fails_when_the_loader_is_made(monkeypatch):
-    monkeypatch.setattr("feedline._service.rest._RETRY_SECONDS", 0.1)
+    monkeypatch.setattr("feedline._core.timing.FIRST_CONTACT", 0.1)
     with pytest.raises(feedline.UnavailableError, match="cannot reach"):
         DataLoader(TEN, service=f"http://127.0.0.1:{free_port()}")
 
