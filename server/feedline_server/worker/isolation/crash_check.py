@@ -51,18 +51,17 @@ class CrashCheck:
         cpu_target.target_context.refresh()
         self._fork_server = ForkServer(functools.partial(run_trials, roots, packages, threads, device_id))
         self._packages = packages
-        self._lock = threading.Lock()
-        self._process: Child | None = None
-        self._loaded: tuple[weakref.ref[Program], bool] | None = None
+        self._trials = weakref.WeakKeyDictionary[Program, _Trials]()
 
     def check(self, program: Program, task: Task, suspicion: wire.Suspicion) -> None:
         """Raise DataError if the batch would kill the worker."""
         is_all_in_a_pool = len(program.graph.python_calls) == len(program.graph.operators)
         if suspicion == wire.SUSPICION_UNSPECIFIED or is_all_in_a_pool:
             return
+        trials = self._trials.setdefault(program, _Trials(self._fork_server))
         try:
-            with self._lock:
-                self._find_crash(program, task, program.on_gpu and suspicion == wire.SUSPICION_DEVICE)
+            with trials.lock:
+                trials.find_crash(program, task, program.on_gpu and suspicion == wire.SUSPICION_DEVICE)
         except (_InconclusiveError, OSError) as error:
             log.warning("a suspect batch could not be tried in a separate process, and is made here: %s", error)
 
@@ -73,20 +72,27 @@ class CrashCheck:
 
     def learn_code(self, graph: CheckedGraph, snapshot: bytes) -> Findings:
         """Have a trial process load a new version's user code, and find its types and its files."""
-        with self._lock:
-            if self._process:
-                self._end_process()
-            self._process = self._fork_server.start()
-            try:
-                with contextlib.suppress(EOFError, ConnectionError):
-                    return ask_about_code(self._process.connection, graph, snapshot)
-            finally:
-                status = self._end_process()
+        process = self._fork_server.start()
+        try:
+            with contextlib.suppress(EOFError, ConnectionError):
+                return ask_about_code(process.connection, graph, snapshot)
+        finally:
+            status = process.wait()
         outcome = f"takes more than {MOST_LEARNING_SECONDS} s" if status == -signal.SIGALRM else describe_exit(status)
         paths = ", ".join(dict.fromkeys(op.path for op in graph.user_code))
         raise DataError(f"loading {paths} and trying the first samples {outcome}. The worker's log may have more.")
 
-    def _find_crash(self, program: Program, task: Task, with_gpu: bool) -> None:
+
+class _Trials:
+    """One program's, which take turns in a process of their own. It does not refer to the program, and ends with it."""
+
+    def __init__(self, fork_server: ForkServer) -> None:
+        self.lock = threading.Lock()
+        self._fork_server = fork_server
+        self._process: Child | None = None
+        self._has_gpu = False
+
+    def find_crash(self, program: Program, task: Task, with_gpu: bool) -> None:
         if not self._crash_of(program, task, with_gpu):
             return
         for row in np.sort(np.unique(task.positions, return_index=True)[1]).tolist():
@@ -105,7 +111,7 @@ class CrashCheck:
 
     def _crash_of(self, program: Program, task: Task, with_gpu: bool) -> str | None:
         """What making these rows does to a process, if it does not survive."""
-        if self._process and self._loaded != (weakref.ref(program), with_gpu):
+        if self._process and self._has_gpu != with_gpu:
             self._end_process()
         is_new = self._process is None
         process = self._process or self._start_process(program, with_gpu)
@@ -122,7 +128,7 @@ class CrashCheck:
         return describe_exit(status)
 
     def _start_process(self, program: Program, with_gpu: bool) -> Child:
-        self._process, self._loaded = self._fork_server.start(), (weakref.ref(program), with_gpu)
+        self._process, self._has_gpu = self._fork_server.start(), with_gpu
         try:
             send_program(self._process.connection, program, with_gpu)
         except (EOFError, ConnectionError):

@@ -56,6 +56,13 @@ class _Entry:
         self.pool: Pool | None = None
         self.account = Account()
         self.users = 0
+        self.has_used_pool = False  # by loaders that have all gone
+
+    def stop_used_pool(self) -> None:
+        """Hold `loading`, and not the lock of all versions: a pool that is importing stops only after that."""
+        if self.has_used_pool and (pool := self.pool):
+            self.has_used_pool = False
+            pool.stop()
 
     @property
     def ends_with_its_loaders(self) -> bool:
@@ -106,6 +113,7 @@ class Versions:
             stack.callback(self._leave, key)
             with entry.loading:
                 entry.program = entry.program or self._load(*key, entry)
+                entry.stop_used_pool()
                 if entry.pool:
                     entry.pool.start()
             for reader in entry.program.graph.readers:
@@ -137,12 +145,15 @@ class Versions:
         with self._lock:
             entry = self._entries[key]
             entry.users -= 1
-            if not entry.users and entry.pool and entry.ends_with_its_loaders:
-                entry.pool.stop()
+            if ends_pool := not entry.users and entry.ends_with_its_loaders:
+                entry.has_used_pool = True
             if not entry.users and entry.program:
                 self._idle_since[key] = time.monotonic()
             elif not entry.users:
                 self._budget.close(self._entries.pop(key).account)
+        if ends_pool:
+            with entry.loading:
+                entry.stop_used_pool()
         if len(self._idle_since) > _MOST_IDLE_VERSIONS:
             self.unload_oldest()
 
