@@ -35,6 +35,7 @@ def test_a_checkpoint_resumes_from_a_copy_of_sqlite_in_use(own_service, data_roo
     copy = tmp_path / "registry.sqlite"
     code = code.replace("/tmp/copy.sqlite", str(copy)).replace("/var/lib/feedline", own_service.folder)
     subprocess.run([sys.executable, "-c", code], check=True)
+    assert copy.stat().st_mode & 0o777 == 0o600
     own_service.close()
     with Service(data_root, state_from=copy) as restored:
         assert resumed(restored, state) == rest

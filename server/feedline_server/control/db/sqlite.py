@@ -1,5 +1,7 @@
 """The registry in one file of the state folder."""
 
+import contextlib
+import logging
 import sqlite3
 import time
 from pathlib import Path
@@ -8,6 +10,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from feedline.errors import StateError
+
+log = logging.getLogger("feedline.control")
 
 _FILE_NAME = "registry.sqlite"
 _PRAGMAS = (
@@ -28,7 +32,8 @@ class Sqlite:
     def __init__(self, state_dir: Path) -> None:
         self.name = str(state_dir.resolve() / _FILE_NAME)
         try:
-            state_dir.mkdir(parents=True, exist_ok=True)
+            state_dir.mkdir(0o700, parents=True, exist_ok=True)
+            _keep_private(Path(self.name).resolve())
         except OSError as error:
             raise StateError(f"cannot open {self.name}: {error}. Check {self.flag}.") from None
         self.engine = sa.create_engine(sa.URL.create("sqlite", database=self.name), connect_args={"timeout": 30})
@@ -45,6 +50,18 @@ class Sqlite:
 
     def lacks_room(self, error: BaseException) -> bool:
         return getattr(error, "sqlite_errorcode", None) in _NO_ROOM
+
+
+def _keep_private(file: Path) -> None:
+    """It holds uploaded code and the names of files. SQLite gives a new log and index the file's own mode."""
+    with contextlib.suppress(FileExistsError):
+        file.touch(0o600, exist_ok=False)
+    for path in (file, Path(f"{file}-wal"), Path(f"{file}-shm")):
+        try:
+            if path.is_file() and (mode := path.stat().st_mode) & 0o077:
+                path.chmod(mode & 0o700)
+        except PermissionError as error:  # it is another user's, as on a volume that is shared through its group
+            log.warning("other users can open %s, and its mode cannot be changed: %s.", path, error.strerror)
 
 
 def _configure(connection: Any, _: object) -> None:
