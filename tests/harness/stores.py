@@ -28,6 +28,7 @@ import google_crc32c
 import pytest
 
 from feedline_server.data.storage import retries
+from feedline_server.data.storage.stores import outages
 from tests.harness.service import Daemon
 
 KEY_ID, SECRET = "dummy-key-id", "dummy-secret"
@@ -68,6 +69,7 @@ def no_cloud():
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(retries, "RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(outages, "RETRY_SECONDS", 0.1)
 
 
 class _Filled:

@@ -30,6 +30,13 @@ class StorageError(SampleError):
     """The storage failed for longer than a read is retried. That says nothing of the sample, so it is never skipped."""
 
 
+class OutageError(Exception):
+    """A store is away, and may come back. `blaming` makes it an UnavailableError.
+
+    It is neither an OSError nor a DataError, so that nothing on the way takes it for a missing or damaged file.
+    """
+
+
 class MismatchError(SampleError):
     """The file is missing here, or is not what was listed. Another worker may have a sound copy."""
 

@@ -12,8 +12,8 @@ from feedline._core.json_formats import PIPELINE_FORMAT, in_lowest_format, with_
 from feedline._core.schema import DEVICES, OperatorSchema, Ref, brief, check_value, refuse_unknown, suggestion
 from feedline._core.settings import QueueDepth, check_batch_size, check_queue_depth, check_seed
 from feedline._graph.constants import promoted
-from feedline.errors import ArgumentError, FeedlineError, LimitError
-from feedline_server.graph.context import SampleError
+from feedline.errors import ArgumentError, FeedlineError, LimitError, UnavailableError
+from feedline_server.graph.context import OutageError, SampleError
 
 MAX_NODES = 10_000
 MAX_OUTPUTS = 10_000
@@ -92,10 +92,10 @@ def blaming(label: str) -> Iterator[None]:
     except SampleError as error:
         error.label = error.label or label
         raise
-    except FeedlineError as error:
+    except (FeedlineError, OutageError) as error:
         if hasattr(error, "blamed"):
             raise
-        named = type(error)(f"{label}: {error}")
+        named = (UnavailableError if isinstance(error, OutageError) else type(error))(f"{label}: {error}")
         vars(named)["blamed"] = True
         raise named from None
 

@@ -8,7 +8,7 @@ import pytest
 from feedline_server.data.listing.listing import ListingBuilder, Packing
 from feedline_server.data.listing.named_files import list_named
 from feedline_server.data.storage.roots import Roots
-from feedline_server.graph.context import SampleError
+from feedline_server.graph.context import OutageError, SampleError
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.readers.fetch.sources import CheckedSource
 from tests.harness.stores import KEY_ID, SECRET
@@ -37,7 +37,7 @@ class Samples:
         return [contents[row].tobytes() for row in range(rows)]
 
     def error(self, match):
-        with pytest.raises(SampleError, match=match) as caught:
+        with pytest.raises((SampleError, OutageError), match=match) as caught:
             self.read()
         assert KEY_ID not in str(caught.value) and SECRET not in str(caught.value)
-        return type(caught.value), caught.value.row
+        return type(caught.value), getattr(caught.value, "row", None)

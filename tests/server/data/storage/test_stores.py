@@ -17,7 +17,7 @@ from feedline_server.data.listing.named_files import list_named
 from feedline_server.data.storage.entries import entries_of
 from feedline_server.data.storage.roots import Roots
 from feedline_server.data.storage.stores import connections
-from feedline_server.graph.context import MismatchError, StorageError
+from feedline_server.graph.context import MismatchError, OutageError, StorageError
 from feedline_server.ops.readers.fetch.cache import FileCache
 from feedline_server.ops.readers.fetch.sources import CheckedSource
 from tests.harness.certificates import Authority
@@ -171,7 +171,7 @@ def test_a_stalled_request_is_made_again_and_a_silent_server_is_given_up(store, 
     assert samples.read() == [b"1"] * 40
     store.fail("a", "stall", forever=True)
     store.requests.clear()
-    assert samples.error("did not answer in time")[0] is StorageError and len(store.requests) < 20
+    assert samples.error("did not answer in time")[0] is OutageError and len(store.requests) < 20
 
 
 @slow
@@ -197,7 +197,7 @@ def test_a_bad_sample_is_told_from_a_failed_store(store, scheme, impatient):
     del store.objects["b"]
     assert samples.error("/b: No such file") == (MismatchError, 1)
     store.fail("c", 503, forever=True)
-    assert samples.error("HTTP 503.*still after 0.1 s") == (StorageError, 2)
+    assert samples.error("/c: .*HTTP 503.*still after 0.1 s") == (OutageError, None)
     store.fail("a", 503, forever=True)
     store.fail("c", 403, forever=True)
     assert samples.error(r"access was refused \(HTTP 403") == (StorageError, 2)
@@ -208,7 +208,7 @@ def test_a_server_that_is_down_is_not_taken_for_a_missing_file(no_cloud, impatie
         url = server.put({})
     roots = Roots([url])
     for attempt in (lambda: Samples(url, ["a"]), lambda: roots.is_file("a"), lambda: roots.read(f"{url}/a", "it")):
-        with pytest.raises(feedline.DataError, match=r"no connection .* trying again\.$"):
+        with pytest.raises(OutageError, match=r"no connection .* trying again\.$"):
             attempt()
 
 
@@ -351,7 +351,7 @@ def test_what_stops_a_listing(store, scheme, impatient, monkeypatch):
     assert len(listing_of(url, file_root=".", files=["a.jpg"])) == 1
     store.fail("?", 503, forever=True)
     monkeypatch.setattr(connections, "STALL_SECONDS", 1)
-    with pytest.raises(feedline.DataError, match=r"cannot list .* trying again"):
+    with pytest.raises(feedline.UnavailableError, match=r"cannot list .* trying again"):
         listing_of(url, file_root=".")
 
 

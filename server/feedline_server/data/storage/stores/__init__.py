@@ -1,5 +1,5 @@
 """Object stores and web servers.
 
-fsspec's file systems find the credentials, endpoints and regions, and do the listing. The bytes of every store come
-through libcurl, at a twentieth of the CPU time that a request takes in s3fs.
+The clouds' libraries find the credentials, endpoints and regions. Requests go through libcurl, at a twentieth of the
+CPU time that one takes in s3fs, and so all share one pace and one proxy.
 """

@@ -1,15 +1,19 @@
 """What S3 and Cloud Storage share: listings in pages, and credentials that are looked up when needed."""
 
 import errno
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
-from feedline_server.data.storage.retries import StoreError, with_retries
+from feedline_server.data.storage import progress
+from feedline_server.data.storage.retries import StoreError
 from feedline_server.data.storage.status import Status
 from feedline_server.data.storage.stores import urls
 from feedline_server.data.storage.stores.connections import Connections
+from feedline_server.data.storage.stores.exchange import Exchange
+from feedline_server.data.storage.stores.outages import Outages
 from feedline_server.data.storage.stores.store import Read, Store, is_refusal, settle
 from feedline_server.data.storage.stores.transfer import Transfer
 
@@ -34,7 +38,7 @@ class Session(Protocol):
     def time_and_tag(self, transfer: Transfer) -> tuple[int, int]:
         """Of the object in an answer, as `page` gives them."""
 
-    def explain(self, transfer: Transfer) -> OSError:
+    def explain(self, exchange: Exchange) -> OSError:
         """An answer that is an error."""
 
 
@@ -43,17 +47,20 @@ def no_bucket(name: str) -> StoreError:
 
 
 class Bucket(Store):
-    def __init__(self, connect: Callable[[], Session]) -> None:
+    def __init__(self, connect: Callable[[], Session], outages: Outages) -> None:
+        super().__init__(outages)
         self._connect = connect
         self._lock = threading.Lock()
         self._current: Future[Session] | None = None
 
     def pages(self, folder: str) -> Iterator[tuple[list[tuple[str, Status]], list[str]]]:
-        """The names and statuses of a folder's own objects, and the names of its folders. Raises OSError."""
+        """Names and statuses of a folder's own objects, and names of its folders. Raises OSError or OutageError."""
         key, token = urls.split(folder)[2], None
         prefix = key and f"{key}/"
         while True:
-            objects, prefixes, token = with_retries(self._page, prefix, token)
+            attempt = functools.partial(self._page, prefix, token)
+            objects, prefixes, token = self._outages.wait_out(attempt, lambda: ("list", folder, 1))
+            progress.advance()
             yield [(key[len(prefix) :], found) for key, found in objects], [one[len(prefix) : -1] for one in prefixes]
             if not token:
                 return

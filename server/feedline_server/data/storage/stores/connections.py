@@ -1,8 +1,9 @@
-"""Runs many transfers at once over kept connections, on one thread that ends when it has been idle for a while."""
+"""Runs many requests at once over kept connections, on one thread that ends when it has been idle for a while."""
 
 import collections
 import contextlib
 import errno
+import math
 import os
 import selectors
 import socket
@@ -14,8 +15,12 @@ from collections.abc import Sequence
 import certifi
 import pycurl
 
+from feedline_server.data.storage import progress
 from feedline_server.data.storage.retries import StoreError, passing
-from feedline_server.data.storage.stores.transfer import Transfer
+from feedline_server.data.storage.stores.exchange import Exchange
+from feedline_server.data.storage.stores.outages import UnknownHostError
+from feedline_server.data.storage.stores.pace import Pace
+from feedline_server.data.storage.stores.proxies import proxy_for, proxy_refusal
 
 # A whole batch of the usual size, and a quarter of the descriptors that a process usually may have.
 MOST_IN_FLIGHT = 256
@@ -24,18 +29,22 @@ STALL_SECONDS = 8
 _LEAST_PROGRESS = 8000
 _WATCH_SECONDS = 0.5
 _IDLE_SECONDS = 30
+# Requests do not queue for a server that serves none for longer. They fail, so that their callers learn why they wait.
+_QUEUE_SECONDS = 2.0
 
 # In our own words, since libcurl's name the endpoint and the proxy.
 _REASONS = {
     pycurl.E_COULDNT_RESOLVE_HOST: "the server's name is not known",
     pycurl.E_COULDNT_RESOLVE_PROXY: "the proxy's name is not known",
     pycurl.E_COULDNT_CONNECT: "no connection to the server could be made",
+    97: "the SOCKS proxy made no connection to the server",  # CURLE_PROXY
     pycurl.E_SSL_CONNECT_ERROR: "the TLS handshake failed",
     pycurl.E_OPERATION_TIMEDOUT: "the server did not answer in time",
     pycurl.E_PARTIAL_FILE: "the answer was cut short",
     **dict.fromkeys((pycurl.E_GOT_NOTHING, pycurl.E_SEND_ERROR, pycurl.E_RECV_ERROR), "the connection was lost"),
 }
 _UNTRUSTED = (pycurl.E_SSL_CACERT, pycurl.E_SSL_CACERT_BADFILE)
+_UNKNOWN_NAME = (pycurl.E_COULDNT_RESOLVE_HOST, pycurl.E_COULDNT_RESOLVE_PROXY)
 _EVENTS = {
     pycurl.POLL_IN: selectors.EVENT_READ,
     pycurl.POLL_OUT: selectors.EVENT_WRITE,
@@ -49,34 +58,50 @@ class _Call:
         self.done = threading.Event()
 
 
-_Job = tuple[Transfer, _Call]
+_Job = tuple[Exchange, _Call]
+
+
+class _Server:
+    def __init__(self, origin: str) -> None:
+        self.origin, self.proxy = origin, proxy_for(origin)
+        self.waiting = collections.deque[_Job]()
+        self.pace = Pace()
+        self.last_served = -math.inf
+        self.throttled = ""  # how it last said so
+
+    def end_waiting(self, failure: OSError) -> None:
+        while self.waiting:
+            _end(self.waiting.popleft(), failure)
 
 
 class Connections:
-    """Many threads may call `run` at once. It does not outlive a fork."""
+    """Many threads may call `run` at once. It does not outlive a fork. It adds the servers that answer to `reached`."""
 
-    def __init__(self, ca_file: str | None = None) -> None:
+    def __init__(self, reached: set[str], ca_file: str | None = None) -> None:
+        self._reached = reached
         self._ca_file = ca_file or ssl.get_default_verify_paths().cafile or certifi.where()
         self._lock = threading.Lock()
         self._loop: _EventLoop | None = None
 
-    def run(self, transfers: Sequence[Transfer]) -> None:
-        call = _Call(len(transfers))
+    def run(self, exchanges: Sequence[Exchange]) -> None:
+        call = _Call(len(exchanges))
         with self._lock:
             if not self._loop or self._loop.has_ended:
-                self._loop = _EventLoop(self._lock, self._ca_file)
-            self._loop.add([(transfer, call) for transfer in transfers])
+                self._loop = _EventLoop(self._lock, self._reached, self._ca_file)
+            self._loop.add([(exchange, call) for exchange in exchanges])
         call.done.wait()
 
 
 class _EventLoop:
     """`add` and `has_ended` need the lock. All else belongs to the thread."""
 
-    def __init__(self, lock: threading.Lock, ca_file: str) -> None:
+    def __init__(self, lock: threading.Lock, reached: set[str], ca_file: str) -> None:
         self.has_ended = False
-        self._lock, self._ca_file = lock, ca_file
-        self._waiting = collections.deque[_Job]()
-        self._running: dict[pycurl.Curl, _Job] = {}
+        self._lock, self._reached, self._ca_file = lock, reached, ca_file
+        self._added = collections.deque[_Job]()
+        self._servers: dict[str, _Server] = {}  # by origin
+        self._wanted: dict[str, _Server] = {}  # those for which requests wait
+        self._running: dict[pycurl.Curl, tuple[_Job, _Server, float]] = {}  # and when it began
         self._progress: dict[pycurl.Curl, tuple[float, int]] = {}  # when it last got on, and how far
         self._spare: list[pycurl.Curl] = []
         self._due: float | None = None  # when libcurl wants to be called
@@ -92,7 +117,7 @@ class _EventLoop:
         threading.Thread(target=self._serve, name="feedline-store", daemon=True).start()
 
     def add(self, jobs: list[_Job]) -> None:
-        self._waiting += jobs
+        self._added += jobs
         with contextlib.suppress(BlockingIOError):
             self._wake_writer.send(b"\0")
 
@@ -104,17 +129,20 @@ class _EventLoop:
             with self._lock:
                 self.has_ended = True
             # Only after an exception is anything left, and its callers must not wait for ever.
-            for job in (*self._running.values(), *self._waiting):
+            waiting = (job for server in self._wanted.values() for job in server.waiting)
+            for job in (*(job for job, _, _ in self._running.values()), *waiting, *self._added):
                 _end(job, passing("the thread that makes the requests failed"))
             for resource in (self._multi, self._selector, self._wake_writer, self._wake_reader):
                 resource.close()
 
     def _turn(self) -> None:
-        seconds = _WATCH_SECONDS if self._running else _IDLE_SECONDS
-        ready = self._selector.select(seconds if self._due is None else min(seconds, self._due - time.monotonic()))
-        if not ready and not self._running and self._due is None:
+        is_idle, now = not self._running and not self._wanted and self._due is None, time.monotonic()
+        starts = [server.pace.next_start for server in self._wanted.values() if len(self._running) < MOST_IN_FLIGHT]
+        wake = min(now + (_IDLE_SECONDS if is_idle else _WATCH_SECONDS), self._due or math.inf, *starts)
+        ready = self._selector.select(max(0.0, wake - now))
+        if not ready and is_idle:
             with self._lock:
-                self.has_ended = not self._waiting
+                self.has_ended = not self._added
         for key, events in ready:
             if key.fileobj is self._wake_reader:
                 self._wake_reader.recv(4096)
@@ -128,16 +156,46 @@ class _EventLoop:
         if (now := time.monotonic()) - self._last_watch >= _WATCH_SECONDS:
             self._last_watch = now
             self._end_stalled(now)
-        while self._waiting and len(self._running) < MOST_IN_FLIGHT:
-            self._begin(self._waiting.popleft())
+        while self._added:
+            self._enqueue(self._added.popleft())
+        self._begin_those_due()
 
-    def _begin(self, job: _Job) -> None:
-        handle, transfer = self._spare.pop() if self._spare else self._new_handle(), job[0]
-        self._running[handle], self._progress[handle] = job, (time.monotonic(), 0)
-        handle.setopt(pycurl.URL, transfer.url)
-        handle.setopt(pycurl.HTTPHEADER, transfer.headers)
-        handle.setopt(pycurl.HEADERFUNCTION, transfer.head_lines.append)
-        handle.setopt(pycurl.WRITEFUNCTION, transfer.write)
+    def _enqueue(self, job: _Job) -> None:
+        origin = "/".join(job[0].url.split("/", 3)[:3])
+        try:
+            server = self._servers.get(origin) or self._servers.setdefault(origin, _Server(origin))
+        except StoreError as error:
+            return _end(job, error.with_traceback(None))
+        except ValueError:
+            return _end(job, StoreError(errno.EINVAL, "the server's address is not valid"))
+        server.waiting.append(job)
+        self._wanted[origin] = server
+
+    def _begin_those_due(self) -> None:
+        for server in list(self._wanted.values()):
+            pace, now = server.pace, time.monotonic()
+            if pace.closed_until - now > _QUEUE_SECONDS:
+                server.end_waiting(passing(server.throttled))
+            while server.waiting and len(self._running) < MOST_IN_FLIGHT and pace.next_start <= now:
+                pace.begin(now)
+                self._begin(server.waiting.popleft(), server, now)
+            if not server.waiting:
+                del self._wanted[server.origin]
+
+    def _begin(self, job: _Job, server: _Server, now: float) -> None:
+        exchange = job[0]
+        handle = self._spare.pop() if self._spare and exchange.method == "GET" else self._new_handle()
+        self._running[handle], self._progress[handle] = (job, server, now), (now, 0)
+        handle.setopt(pycurl.URL, exchange.url)
+        handle.setopt(pycurl.PROXY, server.proxy)
+        handle.setopt(pycurl.HTTPHEADER, exchange.headers)
+        handle.setopt(pycurl.HEADERFUNCTION, exchange.head_lines.append)
+        handle.setopt(pycurl.WRITEFUNCTION, exchange.write)
+        if exchange.method == "HEAD":
+            handle.setopt(pycurl.NOBODY, 1)
+        elif exchange.method != "GET":
+            handle.setopt(pycurl.POSTFIELDS, exchange.content)
+            handle.setopt(pycurl.CUSTOMREQUEST, exchange.method)
         self._multi.add_handle(handle)
 
     def _collect(self) -> None:
@@ -146,27 +204,59 @@ class _EventLoop:
             self._last_answer = time.monotonic()
             self._release(handle, None)
         for handle, code, _ in failed:
-            self._release(handle, _failure(code))
+            self._release(handle, self._failure(handle, code))
 
     def _end_stalled(self, now: float) -> None:
         """libcurl's own limit on speed is late by a whole period on a new connection."""
-        failure, running = _failure(pycurl.E_OPERATION_TIMEDOUT), len(self._running)
+        failure, running = passing(_REASONS[pycurl.E_OPERATION_TIMEDOUT]), len(self._running)
         for handle, (since, had) in list(self._progress.items()):
             if (has := handle.getinfo(pycurl.SIZE_DOWNLOAD_T)) >= had + _LEAST_PROGRESS:
                 self._progress[handle], self._last_answer = (now, has), now
+                progress.advance()
             elif now - since > STALL_SECONDS:
                 self._release(handle, failure)
         # Nothing answers, and each further round of requests would take as long to find that out.
         if len(self._running) < running and now - self._last_answer > STALL_SECONDS / 2:
-            while self._waiting:
-                _end(self._waiting.popleft(), failure)
+            for server in self._wanted.values():
+                server.end_waiting(failure)
 
     def _release(self, handle: pycurl.Curl, failure: OSError | None) -> None:
         self._multi.remove_handle(handle)
         handle.setopt(pycurl.WRITEFUNCTION, len)  # or a spare handle would keep a batch's memory
-        self._spare.append(handle)
         del self._progress[handle]
-        _end(self._running.pop(handle), failure)
+        job, server, began = self._running.pop(handle)
+        if job[0].method == "GET":
+            self._spare.append(handle)
+        _end(job, failure)
+        if job[0].status:
+            self._note_answer(job[0], server, began)
+
+    def _note_answer(self, exchange: Exchange, server: _Server, began: float) -> None:
+        now = time.monotonic()
+        self._reached.add(server.origin)
+        if not exchange.is_throttled:
+            server.last_served = now
+            if exchange.is_complete:
+                progress.advance()
+            return
+        asked = exchange.retry_after
+        server.throttled = f"the server answered HTTP {exchange.status}" + f", and to wait {asked:.0f} s" * (asked > 0)
+        if server.pace.refuse(exchange.subject, began, now, asked) and now - server.last_served > _QUEUE_SECONDS:
+            server.end_waiting(passing(server.throttled))
+
+    def _failure(self, handle: pycurl.Curl, code: int) -> OSError:
+        server = self._running[handle][1]
+        if code in _UNTRUSTED:
+            advice = "Name its authority's file in SSL_CERT_FILE or, for S3, in AWS_CA_BUNDLE"
+            return StoreError(errno.EPROTO, f"the server's certificate is not trusted. {advice}")
+        if server.proxy and (status := handle.getinfo(pycurl.HTTP_CONNECTCODE)) >= 300:
+            is_lasting = status < 500 and status not in (408, 429)
+            return proxy_refusal(status) if is_lasting else passing(f"the proxy answered HTTP {status}")
+        if server.proxy and code == pycurl.E_COULDNT_CONNECT:
+            return passing("no connection to the proxy could be made")
+        reason = _REASONS.get(code, f"the request failed with libcurl's error {code}")
+        is_unknown = code in _UNKNOWN_NAME and server.origin not in self._reached
+        return UnknownHostError(errno.EAGAIN, reason) if is_unknown else passing(reason)
 
     def _new_handle(self) -> pycurl.Curl:
         handle = pycurl.Curl()
@@ -176,6 +266,8 @@ class _EventLoop:
         handle.setopt(pycurl.HTTP_VERSION, pycurl.CURL_HTTP_VERSION_1_1)
         handle.setopt(pycurl.BUFFERSIZE, 1 << 17)
         handle.setopt(pycurl.CAINFO, os.fsencode(self._ca_file))
+        handle.setopt(pycurl.PROXY_CAINFO, os.fsencode(self._ca_file))
+        handle.setopt(pycurl.NOPROXY, "")  # or libcurl would read the variable too
         handle.unsetopt(pycurl.CAPATH)  # with one, libcurl parses the file again for each connection
         return handle
 
@@ -194,15 +286,8 @@ class _EventLoop:
 
 
 def _end(job: _Job, failure: OSError | None) -> None:
-    transfer, call = job
-    transfer.finish(failure)
+    exchange, call = job
+    exchange.finish(failure)
     call.left -= 1
     if not call.left:
         call.done.set()
-
-
-def _failure(code: int) -> OSError:
-    if code in _UNTRUSTED:
-        advice = "Name its authority's file in SSL_CERT_FILE or, for S3, in AWS_CA_BUNDLE"
-        return StoreError(errno.EPROTO, f"the server's certificate is not trusted. {advice}")
-    return passing(_REASONS.get(code, f"the request failed with libcurl's error {code}"))

@@ -2,22 +2,31 @@
 
 import contextlib
 import errno
+import json
 import os
 import re
-from collections.abc import Callable, Iterator
-from urllib.parse import quote
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+from urllib.parse import quote, urlencode
 
+import google.auth
+import requests
+from fsspec.config import apply_config
 from gcsfs.core import GCSFileSystem
-from gcsfs.retry import HttpError, is_retriable
-from google.auth.exceptions import TransportError
+from google.auth import exceptions
+from google.auth.transport.requests import Request
 
-from feedline_server.data.storage.retries import StoreError, passing
+from feedline_server.data.storage.retries import PassingError, StoreError, is_passing, passing
 from feedline_server.data.storage.status import GCS_TAG, Status, tag_of, time_of_generation
-from feedline_server.data.storage.stores import connections
+from feedline_server.data.storage.stores import tokens
 from feedline_server.data.storage.stores.bucket import Page, no_bucket
+from feedline_server.data.storage.stores.connections import STALL_SECONDS, Connections
+from feedline_server.data.storage.stores.exchange import Exchange
 from feedline_server.data.storage.stores.store import error_of
 from feedline_server.data.storage.stores.transfer import Transfer
 
+_SCOPE = "https://www.googleapis.com/auth/devstorage.read_only"
 _FIELDS = "items(name,size,generation,crc32c),prefixes,nextPageToken"
 _CRC32C = re.compile(r"crc32c=([^,\s]+)")
 
@@ -25,63 +34,125 @@ _CRC32C = re.compile(r"crc32c=([^,\s]+)")
 class GcsSession:
     """Where no credentials are found its requests are anonymous, which is enough for a public bucket."""
 
-    def __init__(self, bucket: str) -> None:
+    def __init__(self, bucket: str, reached: set[str]) -> None:
         self._bucket = bucket
-        self.connections = connections.Connections()
+        self.connections = Connections(reached)
+        self._request, self._renewing = _AuthRequest(self.connections), threading.Lock()
         # As in Google's own clients, an emulator gets no credentials and none are looked for.
-        emulated = {"token": "anon"} if os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default") else {}
-        with self._translating():
-            self._fs = GCSFileSystem(access="read_only", skip_instance_cache=True, **emulated)
+        is_emulated = os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default")
+        token = "anon" if is_emulated else apply_config(GCSFileSystem, {}).get("token")
+        with _translating():
+            fs = GCSFileSystem(access="read_only", token=token or "anon", skip_instance_cache=True)
+            self._credentials = fs.credentials.credentials if token else _default_credentials(self._request)
+        self._objects = f"{fs.base}b/{bucket}/o"
         self.advice = (
             "Check that the worker's Google credentials are current, and have the role Storage Object Viewer"
-            if self._fs.credentials.credentials
+            if self._credentials
             else "The worker has no Google credentials: give it GOOGLE_APPLICATION_CREDENTIALS or a service account"
         )
 
     def page(self, prefix: str, token: str | None) -> Page:
-        query = {"prefix": prefix, "delimiter": "/", "pageToken": token, "fields": _FIELDS}
-        with self._translating():
-            # The timeout also ends gcsfs's own retries, which would go on for longer than ours.
-            seconds = connections.STALL_SECONDS
-            page = self._fs.call("GET", "b/{}/o", self._bucket, json_out=True, timeout=seconds, **query)
-        objects = []
-        for one in page.get("items", ()):
-            time, tag = time_of_generation(str(one.get("generation"))), tag_of(GCS_TAG, one.get("crc32c"))
-            objects.append((one["name"], Status(int(one["size"]), time, tag)))
-        return Page(objects, page.get("prefixes", []), page.get("nextPageToken"))
+        asked = {"prefix": prefix, "delimiter": "/", "fields": _FIELDS} | ({"pageToken": token} if token else {})
+        query = urlencode(asked, errors="surrogateescape", quote_via=quote)
+        self.connections.run([answer := Exchange(f"{self._objects}?{query}", self._authorization())])
+        if answer.status != 200:
+            raise no_bucket(self._bucket) if answer.status == 404 else self.explain(answer)
+        try:
+            return _page_in(json.loads(answer.body))
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise passing("the server's answer is not a listing") from None
 
     def requester(self) -> Callable[[str], tuple[str, list[str]]]:
         # Without this, an object that was stored compressed would come unpacked, whole and not of its listed size.
-        fields = {"Accept-Encoding": "gzip"}
-        with self._translating():
-            self._fs.credentials.apply(fields)
-        headers, base = [f"{name}: {value}" for name, value in fields.items()], f"{self._fs.base}b/{self._bucket}/o/"
-        return lambda key: (f"{base}{quote(key, '', errors='surrogateescape')}?alt=media", headers)
+        headers = ["Accept-Encoding: gzip", *self._authorization()]
+        return lambda key: (f"{self._objects}/{quote(key, '', errors='surrogateescape')}?alt=media", headers)
 
     def time_and_tag(self, transfer: Transfer) -> tuple[int, int]:
         # The answer to a range may lack the hash, which leaves the generation.
         stated = _CRC32C.search(transfer.header("x-goog-hash"))
         return time_of_generation(transfer.header("x-goog-generation")), tag_of(GCS_TAG, stated[1] if stated else None)
 
-    def explain(self, transfer: Transfer) -> OSError:
-        if transfer.status == 404 and b"bucket does not exist" in transfer.error_body:
+    def explain(self, exchange: Exchange) -> OSError:
+        if exchange.status == 404 and b"bucket does not exist" in exchange.body:
             return no_bucket(self._bucket)
-        return error_of(transfer.status)
+        return error_of(exchange)
 
-    @contextlib.contextmanager
-    def _translating(self) -> Iterator[None]:
-        """The libraries' own messages name endpoints, accounts and files of credentials."""
-        try:
-            yield
-        except FileNotFoundError:
-            raise no_bucket(self._bucket) from None
-        except Exception as error:
-            kind = type(error).__name__
-            if isinstance(error, HttpError) and str(error.code).isdecimal():
-                raise error_of(int(error.code)) from None
-            if str(error).startswith("Forbidden"):
-                raise error_of(403) from None
-            if isinstance(error, TimeoutError | ConnectionError | TransportError) or is_retriable(error):
-                raise passing(f"Cloud Storage cannot be reached, or keeps failing ({kind})") from None
-            advice = "Check the worker's Google credentials"
-            raise StoreError(errno.EINVAL, f"Cloud Storage cannot be used ({kind}). {advice}") from None
+    def _authorization(self) -> list[str]:
+        fields: dict[str, str] = {}
+        if self._credentials:
+            with self._renewing, _translating():
+                if not self._credentials.valid:
+                    self._credentials.refresh(self._request)
+                self._credentials.apply(fields)
+        return [f"{name}: {value}" for name, value in fields.items()]
+
+
+class _Answer(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    data: bytes
+
+
+class _AuthRequest(Request):
+    """Makes google-auth's requests, so that they take the proxy that reads take, and the metadata server's none."""
+
+    def __init__(self, connections: Connections) -> None:
+        direct = requests.Session()
+        direct.trust_env = False
+        super().__init__(direct)
+        self._connections = connections
+
+    def __call__(
+        self,
+        url: str,
+        method: str = "GET",
+        body: Any = None,
+        headers: Any = None,
+        timeout: float = STALL_SECONDS,
+        **more: Any,
+    ) -> Any:
+        if any(name.lower() == "metadata-flavor" for name in headers or ()):
+            return super().__call__(url, method, body, headers, timeout, **more)
+        lines = [f"{name}: {value}" for name, value in (headers or {}).items()]
+        self._connections.run([answer := Exchange(url, lines, method, os.fsencode(body or b""))])
+        error = tokens.failure_of("Google's token service", answer)
+        # Tokens come by POST. The library does without some of what it asks for otherwise, such as the project.
+        if error and (method == "POST" or answer.broke_off or is_passing(error)):
+            raise error
+        return _Answer(answer.status, answer.all_headers(), bytes(answer.body))
+
+
+def _default_credentials(request: _AuthRequest) -> Any:
+    try:
+        return google.auth.default([_SCOPE], request)[0]
+    except exceptions.DefaultCredentialsError:
+        if os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+            reason = "the file that GOOGLE_APPLICATION_CREDENTIALS names is missing, or holds no credentials"
+            raise StoreError(errno.EINVAL, reason) from None
+        return None
+
+
+def _page_in(page: Mapping[str, Any]) -> Page:
+    objects = []
+    for one in page.get("items", ()):
+        time, tag = time_of_generation(str(one.get("generation"))), tag_of(GCS_TAG, one.get("crc32c"))
+        objects.append((one["name"], Status(int(one["size"]), time, tag)))
+    return Page(objects, page.get("prefixes", []), page.get("nextPageToken"))
+
+
+@contextlib.contextmanager
+def _translating() -> Iterator[None]:
+    """The libraries' own messages name endpoints, accounts and files of credentials."""
+    try:
+        yield
+    except (StoreError, PassingError):
+        raise
+    except Exception as error:
+        if isinstance(cause := error.__cause__ or error, exceptions.TransportError):
+            # With an answer, the library passes that on as the second argument.
+            answer = cause.args[1] if len(cause.args) > 1 else None
+            if isinstance(status := getattr(answer, "status", None), int):
+                raise tokens.refusal("Google's metadata server", status, "") from None
+            raise passing("Google's metadata server does not answer") from None
+        reason = f"Cloud Storage cannot be used ({type(error).__name__}). Check the worker's Google credentials"
+        raise StoreError(errno.EINVAL, reason) from None

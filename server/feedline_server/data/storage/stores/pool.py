@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from feedline.errors import DataError
 from feedline_server.data.storage.stores import urls
+from feedline_server.data.storage.stores.outages import Outages
 from feedline_server.data.storage.stores.store import Read, Store
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class Stores:
 
     def __init__(self, is_allowed: Callable[[str], bool]) -> None:
         self._is_allowed = is_allowed
+        self.outages = Outages()
         # By process too: a fork has none of its parent's threads, and must leave its connections alone.
         self._webs: dict[int, Store] = {}
         self._buckets: dict[tuple[int, str, str], Bucket] = {}
@@ -45,20 +47,20 @@ class Stores:
         scheme, name, _ = urls.split(url)
         if (key := (os.getpid(), scheme, name)) not in self._buckets:
             require_library(f"{scheme}://{name}")
-            self._buckets.setdefault(key, Bucket(functools.partial(_connect, scheme, name)))
+            self._buckets.setdefault(key, Bucket(functools.partial(_connect, scheme, name, self.outages), self.outages))
         return self._buckets[key]
 
     def _web(self) -> Store:
         from feedline_server.data.storage.stores.web import Web
 
-        return self._webs.get(os.getpid()) or self._webs.setdefault(os.getpid(), Web(self._is_allowed))
+        return self._webs.get(os.getpid()) or self._webs.setdefault(os.getpid(), Web(self._is_allowed, self.outages))
 
 
-def _connect(scheme: str, bucket: str) -> "Session":
+def _connect(scheme: str, bucket: str, outages: Outages) -> "Session":
     if scheme == "s3":
         from feedline_server.data.storage.stores.s3 import S3Session
 
-        return S3Session(bucket)
+        return S3Session(bucket, outages.reached)
     from feedline_server.data.storage.stores.gcs import GcsSession
 
-    return GcsSession(bucket)
+    return GcsSession(bucket, outages.reached)

@@ -1,15 +1,19 @@
 """Amazon S3 and the stores that speak its protocol."""
 
+import asyncio
 import contextlib
 import errno
 import functools
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote_plus, urlencode, urlsplit
+from xml.etree import ElementTree
 
-import aiohttp
+from aiobotocore.awsrequest import AioAWSResponse
+from aiobotocore.config import AioConfig
 from aiobotocore.session import AioSession
 from botocore import exceptions
 from botocore.loaders import create_loader
@@ -17,10 +21,12 @@ from botocore.parsers import ResponseParserError
 from fsspec.asyn import sync
 from s3fs import S3FileSystem
 
-from feedline_server.data.storage.retries import StoreError, passing
+from feedline_server.data.storage.retries import PassingError, StoreError, passing
 from feedline_server.data.storage.status import S3_TAG, Status, tag_of, time_of
-from feedline_server.data.storage.stores import connections
+from feedline_server.data.storage.stores import tokens
 from feedline_server.data.storage.stores.bucket import Page, no_bucket
+from feedline_server.data.storage.stores.connections import Connections
+from feedline_server.data.storage.stores.exchange import Exchange
 from feedline_server.data.storage.stores.signing import Signer
 from feedline_server.data.storage.stores.store import error_of
 from feedline_server.data.storage.stores.transfer import Transfer
@@ -31,40 +37,30 @@ _loader = functools.cache(create_loader)
 # botocore renews credentials ten minutes or more before they expire.
 _SIGNER_SECONDS = 60
 _CODE = re.compile(rb"<Code>(\w{1,60})</Code>")
+_CONTAINER_ANSWER = re.compile(r"non 200 response \(?(\d{3})[^:]*: (.*)", re.DOTALL)
 _SCOPE = re.compile(r"Credential=[^,]*/([^/]+)/([^/]+)/aws4_request")
 # These come with the status 400.
 _BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
-_UNREACHABLE = (
-    exceptions.ConnectionError,
-    exceptions.HTTPClientError,
-    exceptions.IncompleteReadError,
-    exceptions.CredentialRetrievalError,
-    ResponseParserError,
-    aiohttp.ClientError,
-    OSError,
-)
 
 
 class S3Session:
     """Where no credentials are found its requests are unsigned, which is enough for a public bucket."""
 
-    def __init__(self, bucket: str) -> None:
+    def __init__(self, bucket: str, reached: set[str]) -> None:
         self._bucket = bucket
         self._signer: Signer | None = None
-        with self._translating():
+        with _translating():
             session = AioSession()
             session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
-            # botocore's parsing of dates would take most of a listing's time.
-            session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
-            seconds = connections.STALL_SECONDS
-            config = {"connect_timeout": seconds, "read_timeout": seconds, "retries": {"total_max_attempts": 1}}
-            config |= {"max_pool_connections": 32}
-            self._fs = S3FileSystem(session=session, config_kwargs=config, skip_instance_cache=True)
-            self._fs.retries = 1
+            session.set_default_client_config(AioConfig(retries={"total_max_attempts": 1}))
+            self.connections = Connections(reached, session.get_config_variable("ca_bundle"))
+            # Not a method: in a cycle, s3fs's clean-up could run on its own loop's thread.
+            session.register("before-send", functools.partial(_send, self.connections))
+            _ask_the_instance_directly(session)
+            self._fs = S3FileSystem(session=session, skip_instance_cache=True)
             self._credentials = None if self._fs.anon else sync(self._fs.loop, session.get_credentials)
             self._fs.anon = self._credentials is None
             self._url, self._region = self._locate()
-            self.connections = connections.Connections(session.get_config_variable("ca_bundle"))
         self.advice = (
             "Check that the worker's AWS credentials are current, and allow s3:GetObject and s3:ListBucket"
             if self._credentials
@@ -72,15 +68,17 @@ class S3Session:
         )
 
     def page(self, prefix: str, token: str | None) -> Page:
-        with self._translating():
-            more = {"ContinuationToken": token} if token else {}
-            page = self._fs.call_s3("list_objects_v2", Bucket=self._bucket, Prefix=prefix, Delimiter="/", **more)
-        objects = [
-            (one["Key"], Status(one["Size"], time_of(one.get("LastModified")), tag_of(S3_TAG, one.get("ETag"))))
-            for one in page.get("Contents", ())
-        ]
-        prefixes = [one["Prefix"] for one in page.get("CommonPrefixes", ())]
-        return Page(objects, prefixes, page.get("NextContinuationToken"))
+        asked = {"continuation-token": token} if token else {}
+        asked |= {"delimiter": "/", "encoding-type": "url", "list-type": "2", "prefix": prefix}
+        path, query = self._url.path or "/", urlencode(asked, errors="surrogateescape", quote_via=quote)
+        headers = signer.headers(path, query) if (signer := self._current_signer()) else []
+        self.connections.run([answer := Exchange(f"{self._url.scheme}://{self._url.netloc}{path}?{query}", headers)])
+        if answer.status != 200:
+            raise no_bucket(self._bucket) if answer.status == 404 else self.explain(answer)
+        try:
+            return _page_in(ElementTree.fromstring(answer.body))
+        except (ElementTree.ParseError, ValueError):
+            raise passing("the server's answer is not a listing") from None
 
     def requester(self) -> Callable[[str], tuple[str, list[str]]]:
         origin, base = f"{self._url.scheme}://{self._url.netloc}", self._url.path.removesuffix("/")
@@ -95,21 +93,31 @@ class S3Session:
     def time_and_tag(self, transfer: Transfer) -> tuple[int, int]:
         return time_of(transfer.header("last-modified")), tag_of(S3_TAG, transfer.header("etag"))
 
-    def explain(self, transfer: Transfer) -> OSError:
-        code = _CODE.search(transfer.error_body)
-        return self._error(transfer.status, code[1].decode() if code else "")
+    def explain(self, exchange: Exchange) -> OSError:
+        code = found[1].decode() if (found := _CODE.search(exchange.body)) else ""
+        if code == "NoSuchBucket":
+            return no_bucket(self._bucket)
+        if code == "RequestTimeout":
+            return passing("the server did not get the request in time")
+        if code == "KeyTooLongError":
+            return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+        if code in _BAD_CREDENTIALS:
+            return StoreError(errno.EACCES, f"access was refused (HTTP {exchange.status} {code})")
+        return error_of(exchange, code)
 
     def _locate(self) -> tuple[Any, str]:
         """The bucket's URL and region, from a request of botocore's: it knows the settings, and follows a redirect."""
         sent: list[Any] = []
         client = self._fs.connect()
-        client.meta.events.register("before-send.s3.HeadBucket", lambda request, **_: sent.append(request))
+        client.meta.events.register_first("before-send.s3.HeadBucket", lambda request, **_: sent.append(request))
         try:
-            self._fs.call_s3("head_bucket", Bucket=self._bucket)
-        except OSError as error:
+            sync(self._fs.loop, client.head_bucket, Bucket=self._bucket)
+        except exceptions.ClientError as error:
+            if (status := error.response["ResponseMetadata"]["HTTPStatusCode"]) == 404:
+                raise no_bucket(self._bucket) from None
             # Credentials may be good for a part of the bucket only. If they are bad, a read will be told why.
-            if _answer(error)[0] not in (400, 401, 403):
-                raise
+            if status not in (400, 401, 403):
+                raise StoreError(errno.EPROTO, f"the server answered HTTP {status}") from None
         if not self._credentials:
             return urlsplit(sent[-1].url), ""
         claim = sent[-1].headers.get("Authorization", b"")
@@ -123,45 +131,86 @@ class S3Session:
             return None
         now = time.time()
         if not self._signer or abs(now - self._signer.made) > _SIGNER_SECONDS:
-            with self._translating():
+            with _translating():
                 keys = sync(self._fs.loop, self._credentials.get_frozen_credentials)
             self._signer = Signer(keys.access_key, keys.secret_key, keys.token, self._region, self._url.netloc, now)
         return self._signer
 
-    def _error(self, status: int, code: str) -> OSError:
-        if code == "NoSuchBucket":
-            return no_bucket(self._bucket)
-        if code == "RequestTimeout":
-            return passing("the server did not get the request in time")
-        if code == "KeyTooLongError":
-            return error_of(404)
-        if code in _BAD_CREDENTIALS:
-            return StoreError(errno.EACCES, f"access was refused (HTTP {status} {code})")
-        return error_of(status, code)
 
-    @contextlib.contextmanager
-    def _translating(self) -> Iterator[None]:
-        """The libraries' own messages name endpoints, key ids and files of credentials."""
-        try:
-            yield
-        except StoreError:
-            raise
-        except Exception as error:
-            status, code = _answer(error)
-            if status:
-                raise (no_bucket(self._bucket) if status == 404 else self._error(status, code)) from None
-            kind = type(error.__cause__ or error).__name__
-            if isinstance(error, exceptions.SSLError):
-                raise StoreError(errno.EPROTO, "TLS failed. For a private authority, set AWS_CA_BUNDLE") from None
-            if isinstance(error, _UNREACHABLE):
-                raise passing(f"S3 cannot be reached ({kind})") from None
-            raise StoreError(errno.EINVAL, f"S3 cannot be used ({kind}). Check the worker's AWS settings") from None
+class _Body:
+    """What aiobotocore uses of aiohttp's response."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self.raw_headers = [(name.encode(), value.encode()) for name, value in exchange.all_headers().items()]
+        self._content = bytes(exchange.body)
+
+    async def read(self) -> bytes:
+        return self._content
 
 
-def _answer(error: BaseException) -> tuple[int, str]:
-    """The status and the code behind an error of s3fs, or 0 if the server gave none."""
-    cause = error.__cause__ or error
-    if not isinstance(cause, exceptions.ClientError):
-        return 0, ""
-    code = str(cause.response.get("Error", {}).get("Code", ""))
-    return cause.response["ResponseMetadata"]["HTTPStatusCode"], code if code.isalpha() else ""
+async def _send(connections: Connections, request: Any, event_name: str, **_: object) -> Any:
+    """Makes botocore's requests, to S3 and for credentials, so that they take the proxy that reads take."""
+    headers = [f"{name}: {os.fsdecode(value)}" for name, value in request.headers.items()]
+    exchange = Exchange(request.url, headers, request.method, os.fsencode(request.body or b""))
+    await asyncio.to_thread(connections.run, [exchange])
+    if (service := event_name.split(".")[1]) != "s3":
+        if error := tokens.failure_of(service.upper(), exchange):
+            raise error
+    elif exchange.broke_off or exchange.status > 404:
+        error = error_of(exchange)
+        if isinstance(error, PassingError) and exchange.is_throttled:
+            error.retry_after = exchange.retry_after  # the next attempt has other connections, which do not know of it
+        raise error
+    return AioAWSResponse(request.url, exchange.status, exchange.all_headers(), _Body(exchange))
+
+
+def _ask_the_instance_directly(session: Any) -> None:
+    """botocore would ask the environment's proxy for the instance's role, and has no setting against it."""
+    fetcher = session.get_component("credential_provider").get_provider("iam-role")._role_fetcher
+    fetcher._session = type(fetcher._session)(timeout=fetcher._timeout)
+
+
+def _page_in(root: ElementTree.Element) -> Page:
+    space, _, kind = root.tag.rpartition("}")
+    if kind != "ListBucketResult":
+        raise ValueError(kind)
+    space += "}" * bool(space)
+
+    def text(element: ElementTree.Element, name: str) -> str:
+        return element.findtext(space + name, "")
+
+    decoded = unquote_plus if text(root, "EncodingType") == "url" else str
+    objects = []
+    for one in root.iter(f"{space}Contents"):
+        status = Status(int(text(one, "Size")), time_of(text(one, "LastModified")), tag_of(S3_TAG, text(one, "ETag")))
+        objects.append((decoded(text(one, "Key")), status))
+    prefixes = [decoded(text(one, "Prefix")) for one in root.iter(f"{space}CommonPrefixes")]
+    return Page(objects, prefixes, text(root, "NextContinuationToken"))
+
+
+@contextlib.contextmanager
+def _translating() -> Iterator[None]:
+    """The libraries' own messages name endpoints, key ids and files of credentials."""
+    try:
+        yield
+    except (StoreError, PassingError):
+        raise
+    except exceptions.CredentialRetrievalError as error:
+        raise _no_credentials(error.kwargs["provider"], str(error.kwargs["error_msg"])) from None
+    except (exceptions.ConnectionError, exceptions.HTTPClientError, ResponseParserError) as error:
+        raise passing(f"a service for AWS credentials gave none ({type(error).__name__})") from None
+    except OSError as error:
+        reason = f"a file of the worker's AWS credentials, such as its web identity, cannot be read ({error.strerror})"
+        raise StoreError(errno.EINVAL, reason) from None
+    except Exception as error:
+        reason = f"S3 cannot be used ({type(error).__name__}). Check the worker's AWS settings"
+        raise StoreError(errno.EINVAL, reason) from None
+
+
+def _no_credentials(provider: str, message: str) -> OSError:
+    if provider == "custom-process":  # what it printed may be anything
+        return StoreError(errno.EINVAL, "the profile's credential_process has failed. Run it by hand to see why")
+    if answer := _CONTAINER_ANSWER.search(message):
+        secret = os.environ.get("AWS_CONTAINER_AUTHORIZATION_TOKEN", "")
+        return tokens.refusal("the container's credentials endpoint", int(answer[1]), answer[2], [secret])
+    return passing(f"the source of AWS credentials '{provider}' does not answer")

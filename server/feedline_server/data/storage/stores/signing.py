@@ -1,4 +1,4 @@
-"""AWS Signature Version 4, for the one kind of request that reads a sample: a GET with no query and no body.
+"""AWS Signature Version 4, for the one kind of request that reads or lists: a GET with no body.
 
 All but the path is the same for a whole batch, so a signature takes two hashes.
 """
@@ -26,13 +26,13 @@ class Signer:
             signed["x-amz-security-token"] = token
         names = ";".join(signed)
         self._headers = [f"{name}:{value}" for name, value in signed.items()]
-        self._after_path = "\n".join(["", "", *self._headers, "", names, _EMPTY_BODY])
+        self._after_path = "\n".join(["", *self._headers, "", names, _EMPTY_BODY])
         self._before_hash = f"{_ALGORITHM}\n{stamp}\n{scope}\n"
         self._claim = f"Authorization: {_ALGORITHM} Credential={key_id}/{scope}, SignedHeaders={names}, Signature="
 
-    def headers(self, path: str) -> list[str]:
-        """`path` is percent-encoded, as it will be sent."""
-        request = hashlib.sha256(f"GET\n{path}{self._after_path}".encode()).hexdigest()
+    def headers(self, path: str, query: str = "") -> list[str]:
+        """Both are percent-encoded, as they will be sent, and the query is sorted."""
+        request = hashlib.sha256(f"GET\n{path}\n{query}{self._after_path}".encode()).hexdigest()
         # Not hmac.digest, which lets go of the GIL.
         signature = hmac.new(self._key, (self._before_hash + request).encode(), "sha256").hexdigest()
         return [*self._headers, self._claim + signature]

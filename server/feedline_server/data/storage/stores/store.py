@@ -1,12 +1,17 @@
 """What all stores share: reads that are repeated until they succeed or the reason is known to last."""
 
+import copy
 import errno
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from feedline_server.data.storage.retries import StoreError, is_passing, passing, with_retries
+from feedline_server.data.storage import progress
+from feedline_server.data.storage.retries import StoreError, is_passing, passing
 from feedline_server.data.storage.status import Status
+from feedline_server.data.storage.stores.exchange import Exchange
+from feedline_server.data.storage.stores.outages import Outages
+from feedline_server.data.storage.stores.proxies import proxy_refusal
 from feedline_server.data.storage.stores.transfer import Transfer
 
 
@@ -24,19 +29,28 @@ class Read:
 class Store:
     """Many threads may use it at once. Making one is cheap, and touches nothing."""
 
+    def __init__(self, outages: Outages) -> None:
+        self._outages = outages
+
     def fetch(self, reads: Sequence[Read]) -> None:
-        """Make the reads at once. If one ends with a StoreError, the others may be left with any error."""
+        """Make the reads at once. If one ends with a StoreError, the others may be left with any error.
+
+        Raises OutageError if the store stays away.
+        """
         left = list(reads)
 
         def attempt() -> None:
             self._attempt(left)
-            if not any(isinstance(read.error, StoreError) for read in left):
-                left[:] = [read for read in left if read.error and is_passing(read.error)]
-                if left and left[0].error:
-                    raise passing(str(left[0].error.strerror))
+            if any(isinstance(read.error, StoreError) for read in left):
+                return
+            count, left[:] = len(left), [read for read in left if read.error and is_passing(read.error)]
+            if len(left) < count:
+                progress.advance()
+            if left and (error := left[0].error):
+                raise copy.copy(error)  # a traceback on the read's own would keep its batch's memory
 
         try:
-            with_retries(attempt)
+            self._outages.wait_out(attempt, lambda: ("read", left[0].url, len(left)))
         except StoreError as error:
             for read in left:
                 read.error = error.with_traceback(None)
@@ -59,18 +73,22 @@ def settle(read: Read, transfer: Transfer, time: int, tag: int, error: OSError |
         stated = transfer.header("content-range").rpartition("/")[2]
         read.status = Status(min(int(stated), read.start) if stated.isdecimal() else read.start, time, tag)
     elif transfer.status not in (200, 206):
-        read.error = error_of(transfer.status)
+        read.error = error_of(transfer)
     elif not transfer.is_complete:
         read.error = passing("the answer was cut short")
 
 
-def error_of(status: int, code: str = "") -> OSError:
+def error_of(exchange: Exchange, code: str = "") -> OSError:
     """`code` is the store's own word for it. The rest of a body is never repeated: it may quote the credentials."""
-    answer = f"HTTP {status} {code}".strip()
+    if exchange.broke_off:
+        return exchange.broke_off
+    answer = f"HTTP {(status := exchange.status)} {code}".strip()
     if status in (404, 410, 414):
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-    if status in (408, 429) or status >= 500:
+    if status == 408 or status >= 500 or exchange.is_throttled:
         return passing(f"the server answered {answer}")
+    if status == 407:
+        return proxy_refusal(status)
     if status in (401, 403):
         return StoreError(errno.EACCES, f"access was refused ({answer})")
     return StoreError(errno.EPROTO, f"the server answered {answer}")

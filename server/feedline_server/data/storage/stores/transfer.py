@@ -1,6 +1,9 @@
 """One ranged GET: puts the bytes that were asked for into their target, whichever bytes the server chooses to send."""
 
 import re
+from collections.abc import Hashable
+
+from feedline_server.data.storage.stores.exchange import STOP, Exchange
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,19})-\d+/(\d{1,19})")
 _MOST_ERROR_BYTES = 2048
@@ -8,24 +11,17 @@ _MOST_ERROR_BYTES = 2048
 _MOST_SURPLUS = 1 << 16
 # A server that ignores Range sends all that lies before the wanted bytes, for each sample again.
 _MOST_SKIPPED = 16 << 20
-_STOP = 0  # libcurl ends a transfer whose callback did not take all it was given
 
 
-class Transfer:
-    """Its results are there once `Connections.run` has returned."""
+class Transfer(Exchange):
+    """`body` has only the beginning of an error's."""
 
     def __init__(self, url: str, headers: list[str], start: int, target: memoryview) -> None:
-        self.url = url
         # A range cannot be empty, and a GET, unlike a HEAD, is told why it failed.
-        self.headers = [*headers, f"Range: bytes={start}-{start + max(len(target), 1) - 1}"]
-        self.head_lines: list[bytes] = []
-        self.status = 0
+        super().__init__(url, [*headers, f"Range: bytes={start}-{start + max(len(target), 1) - 1}"])
         self.size: int | None = None  # of the whole object
-        self.error_body = b""  # how the body of an error begins
-        self.broke_off: OSError | None = None
         self.misses_range = False
         self._start, self._target = start, target
-        self._head = ""
         self._at = 0  # where in the target the body's next byte belongs
         self._room = -1  # the target's length, once the body is known to be the object's
         self._stopped = False
@@ -35,11 +31,9 @@ class Transfer:
         """Whether the target has all that the object holds for it."""
         return self.size is not None and self._at >= min(len(self._target), self.size - self._start)
 
-    def header(self, name: str) -> str:
-        """`name` is in lower case."""
-        if (found := self._head.lower().find(f"\n{name}:")) < 0:
-            return ""
-        return self._head[found + len(name) + 2 :].partition("\n")[0].strip()
+    @property
+    def subject(self) -> Hashable:
+        return self.url, self._start
 
     def write(self, chunk: bytes) -> int | None:
         if not self.status:
@@ -50,7 +44,7 @@ class Transfer:
             self._target[at:end] = chunk
             return None
         self._stopped = not self._write_part(chunk, at)
-        return _STOP if self._stopped else None
+        return STOP if self._stopped else None
 
     def finish(self, failure: OSError | None) -> None:
         if failure and not self._stopped:
@@ -63,18 +57,15 @@ class Transfer:
     def _write_part(self, chunk: bytes, at: int) -> bool:
         """Returns whether to read on."""
         if self._room < 0:
-            self.error_body += chunk[: _MOST_ERROR_BYTES - len(self.error_body)]
-            return len(self.error_body) < _MOST_ERROR_BYTES
+            self.body += chunk[: _MOST_ERROR_BYTES - len(self.body)]
+            return len(self.body) < _MOST_ERROR_BYTES
         first, last = max(at, 0), min(self._at, self._room)
         if first < last:
             self._target[first:last] = chunk[first - at : last - at]
         return self.size is None or self._at < self._room + _MOST_SURPLUS
 
     def _read_head(self) -> None:
-        # The last of the heads: "103 Early Hints" may come first.
-        self._head = f"\n{b''.join(self.head_lines).decode('latin-1')}".rpartition("\nHTTP/")[2]
-        code = self._head.partition(" ")[2][:3]
-        self.status = int(code) if code.isdecimal() else -1
+        super()._read_head()
         if self.status == 200:
             length = "" if self.header("transfer-encoding") else self.header("content-length")
             first, self.size = 0, int(length) if length.isdecimal() else None

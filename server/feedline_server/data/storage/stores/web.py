@@ -11,6 +11,7 @@ from feedline_server.data.storage.retries import StoreError
 from feedline_server.data.storage.status import WEB_TAG, tag_of, time_of
 from feedline_server.data.storage.stores import urls
 from feedline_server.data.storage.stores.connections import Connections
+from feedline_server.data.storage.stores.outages import Outages
 from feedline_server.data.storage.stores.store import Read, Store, settle
 from feedline_server.data.storage.stores.transfer import Transfer
 
@@ -22,9 +23,10 @@ _HEADERS = ["Accept-Encoding: identity"]
 class Web(Store):
     """It follows a redirect only to a canonical URL that `is_allowed`."""
 
-    def __init__(self, is_allowed: Callable[[str], bool]) -> None:
+    def __init__(self, is_allowed: Callable[[str], bool], outages: Outages) -> None:
+        super().__init__(outages)
         self._is_allowed = is_allowed
-        self._connections = Connections()
+        self._connections = Connections(outages.reached)
 
     def _attempt(self, reads: Sequence[Read]) -> None:
         places = {read: read.url for read in reads}
