@@ -4,10 +4,11 @@ import collections
 import concurrent.futures
 import functools
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any
+
+from feedline_server.graph.hangs import thread_time
 
 Future = concurrent.futures.Future[None]
 
@@ -45,14 +46,14 @@ class FairPool:
             self._clock = max(self._clock, queue.seconds)
         if not future.set_running_or_notify_cancel():
             return
-        began, error = time.thread_time(), None
+        began, error = thread_time(), None
         try:
             work()
         except BaseException as raised:
             error = raised
         del work  # its batch's memory must be free when the future is done
         with self._lock:
-            queue.seconds += time.thread_time() - began
+            queue.seconds += thread_time() - began
         future.set_exception(error) if error else future.set_result(None)
         del future, error  # the error's traceback holds this frame
 

@@ -23,7 +23,7 @@ from tests.harness.service import eventually
 def serve(monkeypatch):
     """Runs (consumer, seconds) pieces, all waiting at once, on one thread with a clock that only they move."""
     clock, pool = SimpleNamespace(now=0), fair_share.FairPool(1, "test")
-    monkeypatch.setattr(fair_share, "time", SimpleNamespace(thread_time=lambda: clock.now))
+    monkeypatch.setattr(fair_share, "thread_time", lambda: clock.now)
     queues = {name: pool.queue() for name in "ab-"}
 
     def run(pieces):

@@ -4,6 +4,7 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline_server.graph.context import SampleError, refuse_rows
+from feedline_server.graph.hangs import limited, run_watched
 from feedline_server.graph.ragged import Ragged
 from feedline_server.ops.decoders import codecs
 from feedline_server.ops.decoders.formats.source import MAX_PIXELS, MAX_VALUES
@@ -25,11 +26,17 @@ def read_headers(
         headers[turned, :2] = headers[turned, 1::-1]
     if len(others := np.flatnonzero(jpegs["kind"] == OTHER)):
         headers[others, :3], headers[others, 3:] = png_shapes(files, others), (1, False)
-    for row in np.flatnonzero(headers[:, 0] == 0).tolist():
-        try:
-            headers[row] = codecs.read_header(files[row], adjust_orientation, raw, as_pillow)
-        except DataError as error:
-            raise SampleError(row, str(error)) from None
+
+    def read_the_rest() -> None:
+        for row in np.flatnonzero(headers[:, 0] == 0).tolist():
+            try:
+                with limited(row, file := files[row]):
+                    headers[row] = codecs.read_header(file, adjust_orientation, raw, as_pillow)
+            except DataError as error:
+                raise SampleError(row, str(error)) from None
+
+    if not headers[:, 0].all():
+        run_watched(read_the_rest)
     pixels = headers[:, 0] * headers[:, 1]
 
     def too_large(row: int) -> str:

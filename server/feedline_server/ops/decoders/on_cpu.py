@@ -1,9 +1,10 @@
-"""Decodes a run of samples on the calling thread: natively where that is sure of the result, else by the libraries."""
+"""Decodes a run of samples: natively where that is sure of the result, else by the libraries."""
 
 import numpy as np
 
 from feedline.errors import DataError
 from feedline_server.graph.context import SampleError
+from feedline_server.graph.hangs import limited, run_watched
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.decoders import codecs
 from feedline_server.ops.decoders.colours import PIXELS_AT_ONCE, recolour, require_held, require_scalable
@@ -30,8 +31,13 @@ def decode_on_cpu(pictures: Pictures, files: Ragged, out: Ragged) -> None:
         done[others] = decode_pngs(files, others, pictures.corners, pixels)
     if pixels is not out and done.any():
         _recolour_all(pixels.data, pictures.output_type, out.data)
-    for row in np.flatnonzero(~done).tolist():
-        decode_window(pictures, files, row, out[row])
+
+    def decode_the_rest() -> None:
+        for row in np.flatnonzero(~done).tolist():
+            decode_window(pictures, files, row, out[row])
+
+    if not done.all():
+        run_watched(decode_the_rest)
 
 
 def _recolour_all(source: np.ndarray, output_type: str, target: np.ndarray) -> None:
@@ -45,8 +51,10 @@ def _recolour_all(source: np.ndarray, output_type: str, target: np.ndarray) -> N
 
 def decode_window(pictures: Pictures, files: Ragged, row: int, target: np.ndarray) -> None:
     """The last resort, for any file: the libraries decode all of it, and NumPy cuts out the window."""
+    file, header = files[row], pictures.header(row)
     try:
-        decoded = codecs.decode(files[row], pictures.header(row), pictures.output_type, pictures.as_pillow)
+        with limited(row, file, header.height * header.width * header.channels):
+            decoded = codecs.decode(file, header, pictures.output_type, pictures.as_pillow)
         numbers, white, narrows_to_high_byte = decoded
         if pictures.output_type == "raw":
             require_held(numbers, target.dtype)

@@ -10,6 +10,7 @@ import numpy as np
 from numba import int64
 
 from feedline_server.graph.context import SampleError, refuse_rows
+from feedline_server.graph.hangs import limited, run_watched
 from feedline_server.graph.ragged import Ragged
 from feedline_server.native.fields import big, checked, checked_entry, little
 from feedline_server.ops.audio.decoding import library, mpeg
@@ -104,7 +105,7 @@ def _as_other(file: np.ndarray, row: int, first: int) -> CodedSound:
 
 
 def _opened(file: np.ndarray, row: int, part: library.Part, name: str) -> CodedSound:
-    with library.opened(file, row, part, name) as sound:
+    with limited(row, file), library.opened(file, row, part, name) as sound:
         has_floats = sound.subtype.startswith(_FLOAT_CODINGS)
         return CodedSound(part, sound.frames, sound.channels, sound.samplerate, has_floats)
 
@@ -125,10 +126,15 @@ def read_headers(files: Ragged) -> np.ndarray:
     _parse(files.data, files.starts, files.counts, headers)
     refuse_rows(headers[:, KIND] < 0, lambda row: _FAULTS[headers[row, KIND]])
     most = headers[:, FRAMES].copy()
-    for row in np.flatnonzero(headers[:, KIND] == _UNEXAMINED).tolist():
-        coded = _examine(files[row], row, int(headers[row, OFFSET]))
-        kind = CODED_FLOATS if coded.has_floats else CODED_INTEGERS
-        headers[row] = kind, coded.frames, coded.channels, coded.rate, 0, *coded.part
+
+    def examine_the_rest() -> None:
+        for row in np.flatnonzero(headers[:, KIND] == _UNEXAMINED).tolist():
+            coded = _examine(files[row], row, int(headers[row, OFFSET]))
+            kind = CODED_FLOATS if coded.has_floats else CODED_INTEGERS
+            headers[row] = kind, coded.frames, coded.channels, coded.rate, 0, *coded.part
+
+    if (headers[:, KIND] == _UNEXAMINED).any():
+        run_watched(examine_the_rest)
     frames = headers[:, FRAMES]
     refuse_rows(frames <= 0, lambda row: _NO_SOUND)
     refuse_rows(frames > most, lambda row: f"the file is damaged: it is too small for its {frames[row]:,} frames.")

@@ -1,4 +1,4 @@
-"""Decodes a run of sound files on the calling thread: plain WAV natively, and the rest by the library."""
+"""Decodes a run of sound files: plain WAV natively, and the rest by the library."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numba import float32, float64, int16, int32, uint8
 
+from feedline_server.graph.hangs import limited, run_watched
 from feedline_server.graph.ragged import Ragged
 from feedline_server.native.primitives import copy_bytes, inner, native, pointer, round_half_away
 from feedline_server.ops.audio.decoding import library
@@ -32,12 +33,19 @@ def decode_sounds(sounds: Sounds, files: Ragged, out: Ragged) -> None:
     targets = np.stack([out.addresses, out.counts, channels, is_direct], axis=1)
     if (kinds <= FLOAT_WAV).any():
         _decode_wavs(files.addresses, headers, targets, sounds.steps, sounds.filters, size)
-    for row in np.flatnonzero(kinds > FLOAT_WAV).tolist():
-        shape = headers[row, FRAMES], headers[row, CHANNELS]
-        values = out[row].reshape(shape) if is_direct[row] else np.empty(shape, np.float32)
-        library.decode(files[row], row, library.Part(*headers[row, OFFSET:].tolist()), values)
-        if not is_direct[row]:
-            _finish(values.reshape(-1), shape[1], targets[row], sounds.steps[row], sounds.filters, size)
+
+    def decode_the_rest() -> None:
+        for row in np.flatnonzero(kinds > FLOAT_WAV).tolist():
+            shape = headers[row, FRAMES], headers[row, CHANNELS]
+            # `out` is the host stage's memory, which no other batch gets while a view of it lives.
+            values = out[row].reshape(shape) if is_direct[row] else np.empty(shape, np.float32)
+            with limited(row, file := files[row], values.nbytes):
+                library.decode(file, row, library.Part(*headers[row, OFFSET:].tolist()), values)
+            if not is_direct[row]:
+                _finish(values.reshape(-1), shape[1], targets[row], sounds.steps[row], sounds.filters, size)
+
+    if (kinds > FLOAT_WAV).any():
+        run_watched(decode_the_rest)
 
 
 @inner
