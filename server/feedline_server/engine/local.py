@@ -16,16 +16,17 @@ from feedline._code.bundle import Bundle
 from feedline._core.order import Rows
 from feedline._core.settings import DEFAULT_DEPTH
 from feedline._graph.external_source import Samples, Source, SourceReader
-from feedline.errors import DataError
+from feedline.errors import DataError, LimitError
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.admission import Admission
+from feedline_server.engine.bad_samples.outsize import refuse_outsize
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.compile.program import BadSampleError, Prepared, Program, task_for
 from feedline_server.engine.core import Engine
 from feedline_server.engine.cpu import usable_cores
 from feedline_server.engine.cursor import Cursor
-from feedline_server.engine.job import Job
+from feedline_server.engine.job import Job, explained
 from feedline_server.engine.memory.batch_limit import usable_memory
 from feedline_server.engine.parallel_source import ParallelSourceReader
 from feedline_server.engine.prefetch import Prefetcher
@@ -33,6 +34,7 @@ from feedline_server.engine.read_threads import MOST_HOST_THREADS
 from feedline_server.engine.recycling import GpuRecycler
 from feedline_server.engine.self_test import choose_gpu
 from feedline_server.engine.user_code import declare_types, learn_types, load_code, pool_setup, typed_for
+from feedline_server.graph.context import Task
 from feedline_server.graph.document import blaming
 from feedline_server.graph.memo import MemoSpace
 from feedline_server.graph.ragged import DeviceRagged, Ragged, Spec, Stored
@@ -215,7 +217,17 @@ class LocalRun:
                 not gpu or gpu.ordinal != batch.owner.device.id or value in self._program.read_on_host
             ):
                 fed[value] = batch.on_host(batch.owner.get().reshape(-1))
-        return self._engine.prepare(self._program, task, self._workspace)
+        try:
+            return self._engine.prepare(self._program, task, self._workspace)
+        except LimitError as error:
+            refusal = explained(error)
+        raise LimitError(f"{refusal}{refuse_outsize(self._program, task, self._measure)}")
+
+    def _measure(self, task: Task) -> int:
+        assert self._program
+        claims = [0]
+        batch = self._engine.prepare(self._program, task, reserve=claims.append)
+        return claims[-1] + batch.kernel_bytes + batch.nbytes
 
     def _accepted(self, given: SourceData) -> dict[str, Stored]:
         fed, limit = {}, self._graph.document.batch_size

@@ -15,12 +15,14 @@ Nothing deadlocks, since the oldest batch waits only for work that is running, o
 import bisect
 import operator
 import threading
+from dataclasses import replace
 
 from feedline._core.settings import QueueDepth
-from feedline.errors import UnavailableError
+from feedline.errors import LimitError, UnavailableError
 from feedline_server.engine.admission import Admission
 from feedline_server.engine.job import Job, Stage
 from feedline_server.engine.read_threads import MOST_HOST_THREADS
+from feedline_server.worker.memory.budget import mebibytes
 from feedline_server.worker.memory.cost import BatchSizes, Cost, CostModel
 from feedline_server.worker.memory.reservation import Reservation
 from feedline_server.worker.state import WorkerState
@@ -41,6 +43,8 @@ class LoaderAdmission(Admission[Slot]):
         self.workspace = state.engine.workspace()
         self._model = CostModel(state.engine.gpu is not None, transport, depth.gpu_size, SPARE_SLOTS)
         self._memory = Reservation(state.budgets, self._model, "without any prefetch, this loader")
+        self._budgets = state.budgets
+        self._models = [replace(self._model, transport=each) for each in state.transports.usable]
         self._slots = SlotPool(self._model.slots(depth.total), transport, state.burst)
         super().__init__(depth, self._slots.acquire, max(MOST_HOST_THREADS, processes))
         self._limit = self._paid = 1  # more than the limit are paid for while they are still in flight
@@ -71,6 +75,21 @@ class LoaderAdmission(Admission[Slot]):
             if job.cancelled:
                 raise UnavailableError("the fetch has been withdrawn.")
             self._dispatch()
+
+    def require_possible(self, sizes: BatchSizes) -> None:
+        """Raise LimitError unless an idle worker could make such a batch for any loader, whatever its transport."""
+        for budget, *needs in zip(self._budgets, *(model.cost(sizes) for model in self._models), strict=True):
+            if max(needs) > budget.limit:
+                raise LimitError(
+                    f"it needs at least {mebibytes(max(needs))}, and the worker's {budget.flag} allows "
+                    f"{mebibytes(budget.limit)}."
+                )
+
+    def forget_attempt(self) -> None:
+        """For a job in the host stage that holds no memory, and starts again without an outsize sample."""
+        with self._changed:
+            if len(self._between(Stage.HOST)) == 1 and not self._paused_bytes and self._pay(self._memory.sizes, 1):
+                self._forget_failed_batch()
 
     def release(self, slot_number: int) -> None:
         with self._changed:

@@ -242,7 +242,7 @@ def test_a_refused_loader_gives_back_what_it_got_for_that_batch(start, monkeypat
     with Loader(worker) as loader:
         loader.read(0)
         loader.fetch(1)
-        assert loader.answers.get(timeout=60).failure.type == "LimitError"
+        assert "it is too large" in loader.answers.get(timeout=60).failure.message
         assert worker.state.memory.used < 100 * KIB
         loader.read(0)
 

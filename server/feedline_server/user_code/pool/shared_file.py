@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from feedline._code.encoding import ALIGNMENT, Buffer
+from feedline._core.error_codes import BusyError
 from feedline._transport.memfd import growing_memfd
-from feedline.errors import LimitError
 
 # The row, and how many calls of the user's code have begun.
 PROGRESS = struct.Struct("qq")
@@ -26,7 +26,7 @@ def write_at(descriptor: int, start: int, buffers: Sequence[Buffer]) -> int:
             file.writelines(buffers)  # type: ignore[arg-type]
             return file.tell()
     except OSError as error:
-        raise LimitError(f"there is no shared memory for a batch: {error.strerror}. Use a smaller one.") from None
+        raise BusyError(f"there is no shared memory for a batch: {error.strerror}. Use a smaller one.") from None
 
 
 class SharedFile:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from feedline._core.error_codes import BusyError
 from feedline.errors import LimitError
 
 _Lent = TypeVar("_Lent")
@@ -70,12 +71,16 @@ class Budget:
             return self.limit - self._free()
 
     def require(self, account: Account, minimum: int, what: str, newcomer: bool = False) -> None:
-        """Raise the account's minimum, or raise LimitError. `what` is the subject of its message."""
+        """Raise the account's minimum, or raise LimitError: a BusyError if others are in the way.
+
+        `what` is the subject of its message.
+        """
         deadline = time.monotonic() + _WAIT_SECONDS
         try:
             while not self.hold(account, minimum, account.extra, newcomer):
                 if minimum + account.extra > self.limit or time.monotonic() > deadline:
-                    raise LimitError(f"{what} needs at least {mebibytes(minimum)}, {self._why_not(account, minimum)}.")
+                    kind = LimitError if minimum > self.limit else BusyError
+                    raise kind(f"{what} needs at least {mebibytes(minimum)}, {self._why_not(account, minimum)}.")
                 account.awaited = minimum - account.minimum
                 self.assign(account, account.minimum, account.extra)  # so that others work out their shares again
                 time.sleep(_POLL_SECONDS)

@@ -16,11 +16,11 @@ from feedline._core.order import Rows
 from feedline._core.settings import DEFAULT_DEPTH, MAX_BATCH_SIZE, MAX_QUEUE_DEPTH, QueueDepth, check_pipeline_name
 from feedline.errors import ArgumentError, FeedlineError, LimitError
 from feedline.v1 import worker_pb2 as wire
+from feedline_server.engine.bad_samples.skipping import NoStandInError
 from feedline_server.engine.compile.dataset import sample_count
 from feedline_server.engine.compile.program import BadSampleError, Program
 from feedline_server.engine.job import Job
 from feedline_server.engine.prefetch import Prefetcher
-from feedline_server.engine.skipping import NoStandInError
 from feedline_server.graph.context import PythonTime, Skipped
 from feedline_server.worker.admission import SPARE_SLOTS, LoaderAdmission
 from feedline_server.worker.memory.cost import row_bytes

@@ -2,15 +2,19 @@
 
 import functools
 import time
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from feedline._core.error_codes import BusyError
 from feedline._core.order import Rows
+from feedline.errors import LimitError
 from feedline.v1 import worker_pb2 as wire
+from feedline_server.engine.bad_samples.outsize import refuse_outsize
+from feedline_server.engine.bad_samples.skipping import StandIns, list_bad_samples
 from feedline_server.engine.compile.program import BadSampleError, Computed, Prepared, Program, task_for
 from feedline_server.engine.job import Job, explained
 from feedline_server.engine.prefetch import Prefetcher
-from feedline_server.engine.skipping import StandIns, list_bad_samples
 from feedline_server.graph.context import Task
 from feedline_server.worker.admission import LoaderAdmission
 from feedline_server.worker.memory.cost import BatchSizes
@@ -18,6 +22,8 @@ from feedline_server.worker.sharing.batch_cache import Entry
 from feedline_server.worker.sharing.shared_batches import Lead, Member
 from feedline_server.worker.state import WorkerState
 from feedline_server.worker.transport.slots import Slot
+
+_Result = TypeVar("_Result")
 
 
 class Stream(NamedTuple):
@@ -62,28 +68,81 @@ class FetchJob(Job[Slot]):
             return found.batch
         self._lead = found
         try:
-            batch = self._run_host_stage(self._stand_ins.task())
-            sizes = BatchSizes(0, self._tables, self._claimed, batch.kernel_bytes, batch.nbytes, shared=bool(found))
-            self._reserve(sizes)
-            sharing.count_computed()
-            if self._lead:
-                self.compute_shared, self._lead = functools.partial(sharing.compute, self._lead, sizes), None
-            return batch
+            return self._naming_outsize(self._plan, self._stand_ins.task())
         finally:
             self._give_up_lead()
 
+    def _plan(self, task: Task) -> Prepared:
+        sharing, shared = self._stream.state.sharing, bool(self._lead)
+        batch = self._run_host_stage(task, self._claim)
+        sizes = self._sizes_of(batch)._replace(shared=shared)
+        self._reserve(sizes)
+        sharing.count_computed()
+        if self._lead:
+            self.compute_shared, self._lead = functools.partial(sharing.compute, self._lead, sizes), None
+        return batch
+
     def _try(self, task: Task) -> None:
         """Compute these rows and throw them away."""
-        engine, batch = self._stream.state.engine, self._run_host_stage(replace(task, is_trial=True))
+        sizes = self._naming_outsize(self._compute, replace(task, is_trial=True))
+        try:
+            self._stream.admission.require_possible(sizes)
+        except LimitError:  # a trial needs no slots, so it has room for a sample that a loader has none for
+            self._refuse_outsize(task)
+
+    def _compute(self, task: Task) -> BatchSizes:
+        engine, batch = self._stream.state.engine, self._run_host_stage(task, self._claim)
         self._reserve(BatchSizes(kernels=batch.kernel_bytes + batch.nbytes, shared=True))
         kernels = self._stream.prefetcher.shared_threads.submit(engine.compute, batch, engine.block(batch.nbytes or 1))
         if error := kernels.exception():
             raise explained(error)
+        return self._sizes_of(batch)
 
-    def _run_host_stage(self, task: Task) -> Prepared:
+    def _naming_outsize(self, make: Callable[[Task], _Result], task: Task) -> _Result:
+        try:
+            return make(task)
+        except BusyError:
+            raise
+        except LimitError as error:
+            refusal = explained(error)
+        self._give_up_lead()
+        largest = self._refuse_outsize(task)
+        raise LimitError(f"{refusal}{largest}")
+
+    def _refuse_outsize(self, task: Task) -> str:
+        try:
+            return refuse_outsize(self._stream.program, task, self._measure)
+        finally:
+            self._claimed = 0
+            self._stream.admission.forget_attempt()
+
+    def _measure(self, task: Task) -> int:
+        admission, unpaid = self._stream.admission, 0
+
+        def claim(nbytes: int) -> None:
+            nonlocal unpaid
+            admission.require_possible(BatchSizes(host=nbytes))
+            unpaid = nbytes
+            self._claim(nbytes)
+            unpaid = 0
+
+        try:
+            sizes = self._sizes_of(self._run_host_stage(task, claim))
+        except LimitError as error:
+            if isinstance(error, BusyError) or not unpaid:
+                raise
+            return unpaid  # or more, but this loader's slots are in the way of finding out
+        admission.require_possible(sizes)
+        return sizes.host + sizes.kernels + sizes.outputs
+
+    def _sizes_of(self, batch: Prepared) -> BatchSizes:
+        tables = len(batch.task.positions) * self._stream.row_bytes
+        return BatchSizes(0, tables, self._claimed, batch.kernel_bytes, batch.nbytes)
+
+    def _run_host_stage(self, task: Task, claim: Callable[[int], None]) -> Prepared:
         stream, self._claimed = self._stream, 0
         stream.state.check_batch(stream.program, task, self._suspicion)
-        return stream.state.engine.prepare(stream.program, task, stream.admission.workspace, self._claim)
+        return stream.state.engine.prepare(stream.program, task, stream.admission.workspace, claim)
 
     def _claim(self, nbytes: int) -> None:
         self._reserve(BatchSizes(host=nbytes))

@@ -25,6 +25,10 @@ class Transports:
             wire.TRANSPORT_GRPC: self.grpc,
         }
 
+    @property
+    def usable(self) -> list[Transport]:
+        return [transport for transport in self._by_number.values() if not transport.refusal]
+
     def get(self, number: int) -> Transport:
         """Raises TransportError, with the reason, if this worker cannot use it."""
         transport = self._by_number.get(number)
