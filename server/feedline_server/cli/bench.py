@@ -58,7 +58,7 @@ def bench(
 
 def _report(stats: dict[str, Any]) -> str:
     batches, rate = stats["batches"], stats["samples_per_second"]
-    written = f"{rate:.2g}" if rate < 10 else f"{rate:,.0f}"
+    written = f"{rate:.2g}" if rate < 5 else f"{rate:,.0f}"
     lines = [
         f"Rate       {written} samples/s, {1000 * stats['seconds'] / batches:,.2f} ms a batch",
         f"Transport  {stats['transport']} from {stats['worker']}. {stats['transport_reason']}",

@@ -162,8 +162,14 @@ def test_the_trainer_is_the_limit(service):
     options = ["--seconds", 0.3, "--step-ms", 100, "--batch-size", 1]
     said = feedline_says("bench", "train", *options, FEEDLINE_CONTROL=service.url)
     assert re.search(
-        r"Rate +\d+ samples/s.*storage.*host.*CPU kernels.*network.*trainer.*Limit: trainer\. ", said, re.S
+        r"Rate +[\d.]+ samples/s.*storage.*host.*CPU kernels.*network.*trainer.*Limit: trainer\. ", said, re.S
     )
+
+
+def test_a_slow_rate_is_not_rounded_to_nothing(service):
+    options = ["--seconds", 0, "--step-ms", 2500, "--batch-size", 1]
+    said = feedline_says("bench", "train", *options, FEEDLINE_CONTROL=service.url)
+    assert re.search(r"Rate +\d\.\d+ samples/s", said)
 
 
 @pytest.mark.slow
