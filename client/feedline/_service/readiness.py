@@ -50,34 +50,27 @@ def wait_until_ready(
     timeout: float,
     progress: Callable[[int], None] | None = None,
 ) -> dict[str, Any]:
-    """Return the description, without its graph. The timeout runs only while no worker is listing."""
+    """Return the description, without its graph. The timeout runs from a listing's last progress."""
     listed, reported = 0, None
     deadline, silence = Deadline(timeout), Deadline(_REPORT_SECONDS)
     while True:
-        try:
-            found = describe(control, name, wanted, False, timeout)
-        except UnavailableError:
-            # A listing may take hours, and goes on through a restart of the control plane.
-            if not (listed and deadline.left):
-                raise
-            time.sleep(POLL_SECONDS)
-            continue
+        found = describe(control, name, wanted, False, timeout)
         if found["status"] == "ready":
             return found
         if found["status"] == "failed":
             raise decode_error(found["error"], found["reason"])
-        wanted = Wanted(found["version"])
-        if found["listed"] is not None:
-            deadline = Deadline(timeout)
+        wanted, stalled = Wanted(found["version"]), found.get("stalled_seconds", 0)
+        if is_listing := found["listed"] is not None:
+            deadline = Deadline(timeout - stalled)
             if progress and found["listed"] != listed:
                 progress(found["listed"])
-            listed, reported = found["listed"], reported or found["reason"]
-            if found["reason"] != reported and not silence.left:  # it counts the bytes that are read
-                reported, silence = found["reason"], Deadline(_REPORT_SECONDS)
-                log.warning("pipeline '%s' is not ready yet: %s", name, reported)
-        elif deadline.left < POLL_SECONDS:
+            listed, reported = found["listed"], reported or found["reason"]  # a plain listing is no news
+        if (stalled or not is_listing) and deadline.left < POLL_SECONDS:
             raise UnavailableError(
                 f"pipeline '{name}' at {control.url} is registered, but not ready after {timeout:g} s: "
                 f"{found['reason']}"
             )
+        if found["reason"] != reported and not silence.left:
+            reported, silence = found["reason"], Deadline(_REPORT_SECONDS)
+            log.warning("pipeline '%s' is not ready yet: %s", name, reported)
         time.sleep(POLL_SECONDS)

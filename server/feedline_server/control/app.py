@@ -13,6 +13,7 @@ from feedline._core.schema import OperatorSchema
 from feedline.errors import ArgumentError, FeedlineError, NotFoundError
 from feedline_server.control.db.database import Database, DiskFullError, RegistryAwayError
 from feedline_server.control.fleet import Fleet
+from feedline_server.control.leases import Leases
 from feedline_server.control.loaders import Loader
 from feedline_server.control.metrics import ControlMetrics
 from feedline_server.control.preview.previewer import Previewer
@@ -44,7 +45,7 @@ def create_app(database: Database, fleet: Fleet, access: Access) -> FastAPI:
     app.include_router(code_routes(registry.code, fleet, access))
     app.include_router(rank_routes(database, registry))
     app.include_router(preview_routes(Previewer(registry, fleet, directory, access)))
-    app.include_router(worker_routes(registry, registrar, fleet, changes))
+    app.include_router(worker_routes(registry, registrar, fleet, Leases(database, fleet, registrar), changes))
     app.include_router(page_routes())
     for kind in (FeedlineError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)

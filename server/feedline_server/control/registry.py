@@ -18,6 +18,7 @@ log = logging.getLogger("feedline.control")
 # PostgreSQL sends bytes as hexadecimal text, and no value of more than 1 GB.
 _PIECE_BYTES = 256 << 20
 _LONG_PARTS = ("classes", "column_classes", "code")
+_NOTABLE_PAUSE_SECONDS = 2
 
 
 def iso_time(seconds: float) -> str:
@@ -122,21 +123,25 @@ class Registry:
             "inputs": [],
             "code": {},
             **row.summary,
-            **row.outcome,
         }
         if row.status != "pending":
-            return description
+            return description | row.outcome
         columns, shortage = self._versions.c, self._database.shortage()
         # It may be waiting for the listing of another version.
         related = (columns.id == row.id) | (columns.listing_key == (row.listing_key or ""))
         under_way = related & (columns.status == "pending") & (columns.lease_ends > self._database.now(db))
-        progress = sa.select(columns.listed, columns.summed).where(under_way, columns.lister.is_not(None))
+        progress = self._versions.select().where(under_way, columns.lister.is_not(None))
         if not shortage and (furthest := db.execute(progress.order_by(columns.listed.desc())).first()):
             done, total = furthest.summed or (0, 0)
             summing = total and f", and reads it once for checksums: {done / 1e9:,.1f} of {total / 1e9:,.1f} GB"
-            reason = f"a worker is listing its data set{summing or ''}."
-            return description | {"reason": reason, "listed": furthest.listed}
+            reason, stalled = f"a worker is listing its data set{summing or ''}.", furthest.outcome.get("stalled", 0)
+            if stalled >= _NOTABLE_PAUSE_SECONDS:
+                cause = furthest.outcome.get("outage") or f"check the storage of worker {furthest.lister}"
+                reason += f" It has made no progress for {stalled} s: {cause}."
+            return description | {"reason": reason, "listed": furthest.listed, "stalled_seconds": stalled}
         reason = shortage or "no worker is up to list its data set. Start `feedline worker`."
+        if not shortage and (failure := row.outcome.get("failure")):
+            reason = f"it waits for a worker, after a first try to list its data set failed: {failure['reason']}"
         return description | {"reason": reason, "listed": None}
 
     def _brief_descriptions(self, db: sa.Connection, rows: Sequence[Any]) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Puts a worker together, and takes it down."""
 
 import dataclasses
+import functools
 import logging
 import os
 import re
@@ -16,12 +17,18 @@ from feedline._service.rest import ControlPlane
 from feedline.errors import ArgumentError
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.self_test import choose_gpu
+from feedline_server.native.collector import lasting_objects
 from feedline_server.net.access import Access, hide_process
 from feedline_server.net.addresses import WILDCARDS, bind, host_and_port
+from feedline_server.ops import operators
 from feedline_server.user_code.packages import Packages
 from feedline_server.worker.heartbeat import Heartbeat
 from feedline_server.worker.http_server import HttpServer
 from feedline_server.worker.isolation.crash_check import CrashCheck
+from feedline_server.worker.isolation.fork_server import ForkServer
+from feedline_server.worker.listing.child import run_listings
+from feedline_server.worker.listing.lister import Lister
+from feedline_server.worker.listing.processes import ListingProcesses
 from feedline_server.worker.metrics import worker_metrics
 from feedline_server.worker.rpc.server import GrpcServer, check_listening
 from feedline_server.worker.rpc.service import WorkerService
@@ -61,7 +68,10 @@ class Worker:
             hide_process()
         check_listening(host, port, access)
         _check_other_ports(host, port, {"--tcp-port": tcp_port, "--metrics-port": settings.metrics_port})
+        with lasting_objects():
+            operators()  # before the forks, or each of their children would import them
         crash_check = CrashCheck(roots, packages := Packages(settings.allow_package), settings.threads, device_id)
+        listing_forks = ForkServer(functools.partial(run_listings, roots))
         gpu, reason = choose_gpu(settings.device, device_id)
         self._state = WorkerState(control, roots, gpu, settings, crash_check.check)
         self._service = WorkerService(self._state)
@@ -83,9 +93,9 @@ class Worker:
         log.info("worker at %s computes on %s", self._identity["address"], reason)
         log.info("the tcp transport listens at %s", host_and_port(name, self._tcp.port))
         self._has_left = False
-        self._heartbeat = Heartbeat(
-            control, roots, secrets.token_hex(6), self._status, crash_check, settings.allow_code
-        )
+        worker_id, processes = secrets.token_hex(6), ListingProcesses(listing_forks, self._state.memory)
+        lister = Lister(control, worker_id, processes, crash_check, settings.allow_code)
+        self._heartbeat = Heartbeat(control, worker_id, self._status, lister)
         self._http = None
         if settings.metrics_port is not None:
             metrics = worker_metrics(self._state, self._service)

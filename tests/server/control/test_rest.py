@@ -138,17 +138,9 @@ def test_registrations_wait_for_a_worker(own_service):
 
 @pytest.mark.slow
 def test_a_listing_shows_progress_and_moves_on_when_its_worker_falls_silent(own_service, monkeypatch, caplog):
-    def describe(*arguments, real=readiness.describe):
-        try:
-            return real(*arguments)
-        except feedline.UnavailableError as error:
-            refusals.append(error)
-            raise
-
-    monkeypatch.setattr(readiness, "describe", describe)
     monkeypatch.setattr(readiness, "_REPORT_SECONDS", 0)
     status = {"address": "", "host": "", "device": "cpu", "device_reason": "", "gpu_uuid": None, "threads": 1}
-    seen, refusals = [], []
+    seen = []
     with concurrent.futures.ThreadPoolExecutor() as pool, http_for(own_service) as http:
 
         def beat(listing):
@@ -160,7 +152,6 @@ def test_a_listing_shows_progress_and_moves_on_when_its_worker_falls_silent(own_
         (job,) = eventually(lambda: beat({}))
         eventually(lambda: not beat({job["version"]: {"listed": 1234}}) and 1234 in seen)
         own_service.control.kill()
-        eventually(lambda: refusals)
         own_service.start_control(own_service.port)
         summing = {job["version"]: {"listed": 1234, "summed": [2 * 10**9, 15 * 10**10]}}
         eventually(lambda: not beat(summing) and "checksums: 2.0 of 150.0 GB" in caplog.text)

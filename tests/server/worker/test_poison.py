@@ -124,7 +124,7 @@ def test_a_gpu_error_that_passes_fails_one_batch_and_no_worker(own_service, pois
 def test_a_worker_serves_suspects_without_its_spare_processes_and_leaves_none_behind(own_service, two_epochs):
     worker = own_service.add_worker_behind_proxy()
     own_service.client.register("train", recipe(size=96))
-    (fork_server,) = psutil.Process(worker.process.pid).children()
+    fork_server, _ = psutil.Process(worker.process.pid).children()
 
     def read_with_suspects():
         with own_service.client.loader("train") as loader:
@@ -143,6 +143,6 @@ def test_a_worker_serves_suspects_without_its_spare_processes_and_leaves_none_be
     read_with_suspects()
     assert "could not be tried in a separate process" in worker.log
 
-    (fork_server,) = psutil.Process(own_service.add_worker().process.pid).children()
+    fork_server, _ = psutil.Process(own_service.add_worker().process.pid).children()
     own_service.worker.kill()
     eventually(lambda: not os.path.exists(f"/proc/{fork_server.pid}/fd/1"))

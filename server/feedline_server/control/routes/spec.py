@@ -81,6 +81,7 @@ class VersionSummary(BaseModel, extra="forbid"):
     reason: str | None = Field(description="Why it is pending or has failed.")
     error: str | None = Field(None, description="If it has failed, the type that loaders raise.")
     listed: int | None = Field(None, description="While a worker is listing, the samples found so far.")
+    stalled_seconds: int | None = Field(None, description="While a worker is listing, the time since any progress.")
     probe_digest: str | None = Field(None, description="Equal for Python data sets that gave the same few samples.")
     registration: str | None = Field(
         None, description="With user code: the id under which workers load it. Each registration gives a new one."

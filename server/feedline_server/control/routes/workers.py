@@ -7,6 +7,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from feedline_server.control.fleet import Fleet
+from feedline_server.control.leases import Failure, Leases
 from feedline_server.control.loaders import Trainer
 from feedline_server.control.registrar import Registrar
 from feedline_server.control.registry import Registry
@@ -44,6 +45,9 @@ class Worker(WorkerStatus):
 class ListingProgress(BaseModel):
     listed: Count
     summed: tuple[Count, Count] = (0, 0)
+    worked: Count = 0  # seconds, up to its last progress
+    stalled: Count = 0  # seconds since then
+    outage: str | None = None  # of a store that it waits for
 
 
 class Heartbeat(WorkerStatus):
@@ -51,25 +55,33 @@ class Heartbeat(WorkerStatus):
     listing: dict[Annotated[str, Field(pattern=_ID)], ListingProgress]
 
 
-class Failure(BaseModel):
+class ListingFailure(BaseModel):
+    worker: str
+    host: str
     error: str
     reason: str
+    is_lost: bool
 
 
-def worker_routes(registry: Registry, registrar: Registrar, fleet: Fleet, changes: Changes) -> APIRouter:
+def worker_routes(
+    registry: Registry, registrar: Registrar, fleet: Fleet, leases: Leases, changes: Changes
+) -> APIRouter:
     router = APIRouter(prefix="/internal/v1", include_in_schema=False)
 
     @router.put("/workers/{worker}")
     async def heartbeat(worker: Id, request: Request) -> Response:
         status = (await read_message(request, Heartbeat, _MAX_MESSAGE_BYTES)).model_dump()
         listing = status.pop("listing")
-        await run_in_threadpool(fleet.heard_from, worker, status, listing)
-        jobs = await changes.until(lambda: fleet.assign_listing(worker), bool, _HOLD_SECONDS)
-        return Json({"list": jobs, "stop": await run_in_threadpool(fleet.unwanted, listing)})
+        is_stored = await run_in_threadpool(fleet.heard_from, worker, status)
+        if is_stored and await run_in_threadpool(leases.renew, worker, status["host"], listing):
+            changes.announce()
+        jobs = await changes.until(lambda: leases.assign(worker, listing), bool, _HOLD_SECONDS)
+        return Json({"list": jobs, "stop": await run_in_threadpool(leases.unwanted, worker, listing)})
 
     @router.delete("/workers/{worker}", status_code=204)
     def leave(worker: Id) -> None:
-        fleet.remove(worker)
+        if fleet.heard_from(worker, None):
+            leases.give_up(worker)
 
     @router.put("/versions/{version}/snapshot", status_code=204)
     async def store_snapshot(version: Id, request: Request) -> None:
@@ -78,8 +90,8 @@ def worker_routes(registry: Registry, registrar: Registrar, fleet: Fleet, change
 
     @router.put("/versions/{version}/failure", status_code=204)
     async def store_failure(version: Id, request: Request) -> None:
-        failure = await read_message(request, Failure, _MAX_MESSAGE_BYTES)
-        await run_in_threadpool(registrar.fail, version, failure.error, failure.reason)
+        failure = await read_message(request, ListingFailure, _MAX_MESSAGE_BYTES)
+        await run_in_threadpool(leases.fail, version, Failure(**failure.model_dump()))
         changes.announce()
 
     @router.get("/versions/{version}/snapshot")
