@@ -30,7 +30,7 @@ class Admission(Generic[D]):
         self._new_destination = new_destination
         self._limit = depth.total  # of batches in flight
         self._jobs: list[Job[D]] = []
-        self._stopped = False
+        self.is_stopped = False
         self._changed = threading.Condition()
 
     @property
@@ -40,7 +40,7 @@ class Admission(Generic[D]):
 
     def add(self, job: Job[D]) -> None:
         with self._changed:
-            if not self._stopped:
+            if not self.is_stopped:
                 self._jobs.append(job)
                 self._dispatch()
 
@@ -74,7 +74,7 @@ class Admission(Generic[D]):
 
     def stop(self) -> None:
         """Admit nothing more, and let the threads end. It takes no lock, so a finalizer may call it."""
-        self._stopped = True
+        self.is_stopped = True
         for queue in self.queues.values():
             queue.put(None)
 
@@ -88,7 +88,7 @@ class Admission(Generic[D]):
 
     def _dispatch(self) -> None:
         self._changed.notify_all()
-        if self._stopped:
+        if self.is_stopped:
             return
         earliest = Stage.TAKEN  # the stage of whichever older job is furthest behind
         for job in self._jobs:

@@ -13,11 +13,13 @@ import numpy as np
 
 from feedline._arrays.recycling import Recycler
 from feedline._code.bundle import Bundle
+from feedline._core import timing
 from feedline._core.order import Rows
 from feedline._core.settings import DEFAULT_DEPTH
 from feedline._graph.external_source import Samples, Source, SourceReader
 from feedline.errors import DataError, LimitError
 from feedline_server.data.storage.roots import Roots
+from feedline_server.data.storage.stores.outages import again_in_an_outage
 from feedline_server.engine.admission import Admission
 from feedline_server.engine.bad_samples.outsize import refuse_outsize
 from feedline_server.engine.compile.checked_graph import CheckedGraph
@@ -94,7 +96,9 @@ class LocalRun:
         self._processes = processes or threads or usable_cores()
         self._parallel_sources: dict[Source, int] = {}
         load_code(graph, own := OwnCode(code), self._pool_for(own))
-        for listing in list_dataset(graph, Roots()):
+        with (roots := Roots()).stores.outages.patient_once_reached(timing.TIMEOUT):
+            listings = list_dataset(graph, roots)
+        for listing in listings:
             for warning in listing.warnings:
                 log.warning("%s", warning)
         gpu = None
@@ -217,8 +221,9 @@ class LocalRun:
                 not gpu or gpu.ordinal != batch.owner.device.id or value in self._program.read_on_host
             ):
                 fed[value] = batch.on_host(batch.owner.get().reshape(-1))
+        prepare = functools.partial(self._engine.prepare, self._program, task, self._workspace)
         try:
-            return self._engine.prepare(self._program, task, self._workspace)
+            return again_in_an_outage(prepare, timing.TIMEOUT, lambda: not self._prefetcher.admission.is_stopped)
         except LimitError as error:
             refusal = explained(error)
         raise LimitError(f"{refusal}{refuse_outsize(self._program, task, self._measure)}")

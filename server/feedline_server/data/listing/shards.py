@@ -182,7 +182,7 @@ def name_shards(files: Listing) -> str:
 def in_order(work: Callable[[_Item], _Result], items: Iterable[_Item], ended: threading.Event) -> Iterator[_Result]:
     """Like `map`, on threads that run only a little ahead. `ended` is set once no more results are wanted."""
     pool = ThreadPoolExecutor(_SHARDS_AT_ONCE, "feedline-listing")
-    ahead = collections.deque[Future[_Result]]()
+    ahead, waits = collections.deque[Future[_Result]](), True
     try:
         for item in items:
             ahead.append(pool.submit(work, item))
@@ -190,6 +190,9 @@ def in_order(work: Callable[[_Item], _Result], items: Iterable[_Item], ended: th
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
+    except KeyboardInterrupt:
+        waits = False  # the threads may be waiting for a store
+        raise
     finally:
         ended.set()
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(waits, cancel_futures=True)

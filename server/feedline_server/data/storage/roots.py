@@ -49,7 +49,7 @@ class Roots:
         return real
 
     def is_file(self, path: str) -> bool:
-        """False outside the roots, so that nothing depends on what exists there. Raises DataError in an outage."""
+        """False outside the roots, so that nothing depends on what exists there. Raises if the storage fails."""
         try:
             real = self.resolve(path)
         except DataError:
@@ -59,8 +59,8 @@ class Roots:
                 return bool(urls.split(real)[2]) and self.status(real).size >= 0
             return stat.S_ISREG(with_retries(os.stat, real).st_mode)
         except OSError as error:
-            # Only when retries ran out: for a name that it lacks, a store may well answer 400 or 403.
-            if isinstance(error, StoreError) and error.errno == errno.EIO:
+            # Retries ran out, or a setting is wrong. For a name that it lacks, a store may well answer 400 or 403.
+            if isinstance(error, StoreError) and error.errno in (errno.EIO, errno.EINVAL):
                 raise DataError(f"cannot look for {real}: {error.strerror}.") from None
             return False
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import errno
+import logging
 import math
 import os
 import selectors
@@ -21,6 +22,8 @@ from feedline_server.data.storage.stores.exchange import Exchange
 from feedline_server.data.storage.stores.outages import UnknownHostError
 from feedline_server.data.storage.stores.pace import Pace
 from feedline_server.data.storage.stores.proxies import proxy_for, proxy_refusal
+
+log = logging.getLogger("feedline")
 
 # A whole batch of the usual size, and a quarter of the descriptors that a process usually may have.
 MOST_IN_FLIGHT = 256
@@ -241,7 +244,12 @@ class _EventLoop:
             return
         asked = exchange.retry_after
         server.throttled = f"the server answered HTTP {exchange.status}" + f", and to wait {asked:.0f} s" * (asked > 0)
-        if server.pace.refuse(exchange.subject, began, now, asked) and now - server.last_served > _QUEUE_SECONDS:
+        was_free = server.pace.rate(now) == math.inf
+        if not server.pace.refuse(exchange.subject, began, now, asked):
+            return
+        if was_free:
+            log.warning("a store is throttling, so requests are spaced out: %s", server.throttled)
+        if now - server.last_served > _QUEUE_SECONDS:
             server.end_waiting(passing(server.throttled))
 
     def _failure(self, handle: pycurl.Curl, code: int) -> OSError:

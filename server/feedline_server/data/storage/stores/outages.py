@@ -1,11 +1,14 @@
 """Repeats requests while a store is away, for as long as their caller can wait, and says so in the log."""
 
+import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from feedline._core.deadline import Deadline
+from feedline.errors import UnavailableError
 from feedline_server.data.storage.retries import PassingError, is_passing, pauses
 from feedline_server.data.storage.stores import urls
 from feedline_server.graph.context import OutageError
@@ -32,7 +35,7 @@ class Outages:
     """
 
     def __init__(self) -> None:
-        self.seconds = 0.0
+        self.seconds = self._seconds_once_reached = 0.0
         self.reached: set[str] = set()
         self._causes: dict[object, str] = {}  # of the calls that are waiting
         self._logged: dict[str, float] = {}  # when, for each store
@@ -41,6 +44,15 @@ class Outages:
     def cause(self) -> str | None:
         """Why a call is waiting, if one is."""
         return next(iter(self._causes.copy().values()), None)
+
+    @contextlib.contextmanager
+    def patient_once_reached(self, seconds: float) -> Iterator[None]:
+        """For a listing whose caller has given no timeout. Threads that outlast it soon give up."""
+        self._seconds_once_reached = seconds
+        try:
+            yield
+        finally:
+            self._seconds_once_reached = 0.0
 
     def wait_out(self, attempt: Callable[[], T], task: Callable[[], tuple[str, str, int]]) -> T:
         """Repeats it after a passing failure. Raises OutageError once it has not got on for too long.
@@ -60,8 +72,10 @@ class Outages:
                 verb, url, still_left = task()
                 if still_left < left:
                     since, left, failures, waits = time.monotonic(), still_left, 0, pauses()
+                    self._causes.pop(call, None)
                 waited, failures = time.monotonic() - since, failures + 1
-                limit = RETRY_SECONDS if is_mistyped else max(RETRY_SECONDS, self.seconds)
+                patience = max(self.seconds, self._seconds_once_reached if self.reached else 0.0)
+                limit = RETRY_SECONDS if is_mistyped else max(RETRY_SECONDS, patience)
                 cause = f"cannot {verb} {url}: {reason}"
                 if waited >= limit and failures > 1:  # one stalled request may take all of the time
                     advice = " Check its spelling, and that of the worker's endpoint." * is_mistyped
@@ -78,3 +92,14 @@ class Outages:
         if now - self._logged.get(store, -math.inf) >= _REMIND_SECONDS:
             self._logged[store] = now
             log.warning("waiting for %s: %s", store, cause)
+
+
+def again_in_an_outage(work: Callable[[], T], seconds: float, is_wanted: Callable[[], bool]) -> T:
+    """Asks for a batch again, as a loader does. The reads' own threads wait less long, since an exit joins them."""
+    deadline = Deadline(seconds)
+    while True:
+        try:
+            return work()
+        except UnavailableError as error:
+            if not (isinstance(error.__context__, OutageError) and deadline.left and is_wanted()):
+                raise

@@ -11,7 +11,7 @@ _WINDOW_SECONDS = 1.0
 # Fewer refusals in a window are chance, or one object's trouble, and are only retried.
 _LEAST_REFUSED, _LEAST_SHARE = 3, 0.1
 # The rate falls to this share of what the server has just accepted.
-_CUT, _LEAST_RATE = 0.8, 4.0
+_CUT, _LEAST_RATE = 0.9, 4.0
 # Then it grows by 2 ** (seconds / _DOUBLING_SECONDS) ** 2: slowly near the server's limit, and fast once that is gone.
 _DOUBLING_SECONDS, _FREE_SECONDS = 3.0, 12.0
 # A thread wakes late, and may make up for this much.
@@ -30,7 +30,7 @@ class Pace:
         self.next_start = self.closed_until = self._cut_at = self._window = -math.inf
         self._begun = self._refusals = 0  # in this window
         self._refused: set[Hashable] = set()
-        self._accepted_before = 0  # in the window before
+        self._accepted_before = 0.0  # in the window before
         self._limit = 0.0  # what the server accepted in a window, at the last cut
 
     def begin(self, now: float) -> None:
@@ -60,13 +60,13 @@ class Pace:
         if not retry_after and len(self._refused) < max(_LEAST_REFUSED, _LEAST_SHARE * accepted):
             return False
         self._limit, self._cut_at = min(accepted, self.rate(now) * _WINDOW_SECONDS), now
-        self._open_window(now, 0)
+        self._open_window(now, _CUT * self._limit)  # or a second cut would judge by a fraction of a window
         return True
 
     def _turn_window(self, now: float) -> None:
         if (age := now - self._window) >= _WINDOW_SECONDS:
             self._open_window(now, self._begun - self._refusals if age < 2 * _WINDOW_SECONDS else 0)
 
-    def _open_window(self, now: float, accepted_before: int) -> None:
+    def _open_window(self, now: float, accepted_before: float) -> None:
         self._window, self._accepted_before, self._begun, self._refusals = now, accepted_before, 0, 0
         self._refused.clear()
