@@ -9,6 +9,8 @@ from feedline.errors import ArgumentError
 
 MAX_BATCH_SIZE = 1 << 20
 MAX_QUEUE_DEPTH = 64
+# Of the samples that have killed a process or hung a decoder, so many are remembered for each version.
+MAX_SUSPECTS = 1024
 PIPELINE_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 
 

@@ -112,7 +112,7 @@ class Start(_message.Message):
     def __init__(self, transport: _Optional[_Union[Transport, str]] = ...) -> None: ...
 
 class Fetch(_message.Message):
-    __slots__ = ("ticket", "seed", "epoch", "start", "count", "padding", "pad_position", "suspicion", "report")
+    __slots__ = ("ticket", "seed", "epoch", "start", "count", "padding", "pad_position", "suspicion", "report", "suspects")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +122,7 @@ class Fetch(_message.Message):
     PAD_POSITION_FIELD_NUMBER: _ClassVar[int]
     SUSPICION_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
+    SUSPECTS_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     seed: int
     epoch: int
@@ -131,7 +132,8 @@ class Fetch(_message.Message):
     pad_position: int
     suspicion: Suspicion
     report: Report
-    def __init__(self, ticket: _Optional[int] = ..., seed: _Optional[int] = ..., epoch: _Optional[int] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., padding: _Optional[int] = ..., pad_position: _Optional[int] = ..., suspicion: _Optional[_Union[Suspicion, str]] = ..., report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+    suspects: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ticket: _Optional[int] = ..., seed: _Optional[int] = ..., epoch: _Optional[int] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., padding: _Optional[int] = ..., pad_position: _Optional[int] = ..., suspicion: _Optional[_Union[Suspicion, str]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., suspects: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("loader", "host", "rank", "world_size", "batch_size", "epoch", "seconds", "samples_per_second", "wait_share", "queue_fill", "busy", "limit", "has_all_workers")
@@ -191,7 +193,7 @@ class Segment(_message.Message):
     def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("ticket", "slot", "segment", "size", "outputs", "indices", "mask", "times", "leaving", "bad_samples", "mismatches")
+    __slots__ = ("ticket", "slot", "segment", "size", "outputs", "indices", "mask", "times", "leaving", "bad_samples", "mismatches", "suspects")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
@@ -203,6 +205,7 @@ class Batch(_message.Message):
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     BAD_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     MISMATCHES_FIELD_NUMBER: _ClassVar[int]
+    SUSPECTS_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     slot: int
     segment: Segment
@@ -214,7 +217,8 @@ class Batch(_message.Message):
     leaving: bool
     bad_samples: _containers.RepeatedCompositeFieldContainer[BadSample]
     mismatches: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, ticket: _Optional[int] = ..., slot: _Optional[int] = ..., segment: _Optional[_Union[Segment, _Mapping]] = ..., size: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., indices: _Optional[bytes] = ..., mask: _Optional[bytes] = ..., times: _Optional[_Union[StageTimes, _Mapping]] = ..., leaving: bool = ..., bad_samples: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ..., mismatches: _Optional[_Iterable[int]] = ...) -> None: ...
+    suspects: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ticket: _Optional[int] = ..., slot: _Optional[int] = ..., segment: _Optional[_Union[Segment, _Mapping]] = ..., size: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., indices: _Optional[bytes] = ..., mask: _Optional[bytes] = ..., times: _Optional[_Union[StageTimes, _Mapping]] = ..., leaving: bool = ..., bad_samples: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ..., mismatches: _Optional[_Iterable[int]] = ..., suspects: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class BadSample(_message.Message):
     __slots__ = ("row", "index", "name", "reason")
@@ -273,16 +277,18 @@ class Output(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., offset: _Optional[int] = ..., ndim: _Optional[int] = ..., shapes: _Optional[bytes] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("ticket", "type", "message", "mismatches")
+    __slots__ = ("ticket", "type", "message", "mismatches", "suspects")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     MISMATCHES_FIELD_NUMBER: _ClassVar[int]
+    SUSPECTS_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     type: str
     message: str
     mismatches: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, ticket: _Optional[int] = ..., type: _Optional[str] = ..., message: _Optional[str] = ..., mismatches: _Optional[_Iterable[int]] = ...) -> None: ...
+    suspects: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ticket: _Optional[int] = ..., type: _Optional[str] = ..., message: _Optional[str] = ..., mismatches: _Optional[_Iterable[int]] = ..., suspects: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
     __slots__ = ("secret", "offset", "size")

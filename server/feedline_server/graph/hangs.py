@@ -13,7 +13,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ _WEIGHT_OF_WAITING = 1 / 3
 _IDLE_SECONDS = 1.0
 
 # The files that have hung, so that none takes a second thread: for each size, their digests.
-hung: dict[int, set[str]] = {}
+_hung: dict[int, set[str]] = {}
 
 _own = threading.local()
 _idle = collections.deque["_Spare"]()
@@ -86,7 +86,7 @@ def limited(row: int, file: np.ndarray, decoded_bytes: int = 0) -> Iterator[None
     The block may outlast its batch, so it must not write to the batch's destination. What follows it then never runs.
     """
     call, spare = _Call(row, file, decoded_bytes), getattr(_own, "spare", None)
-    if file.nbytes in hung and call.digest in hung[file.nbytes]:
+    if file.nbytes in _hung and call.digest in _hung[file.nbytes]:
         raise call.error()
     if spare:
         spare.call = call
@@ -95,6 +95,16 @@ def limited(row: int, file: np.ndarray, decoded_bytes: int = 0) -> Iterator[None
     finally:
         if spare:
             spare.end_call()
+
+
+def known() -> list[tuple[int, str]]:
+    """The files that have hung, for another process to `learn`."""
+    return [(size, digest) for size, digests in _hung.copy().items() for digest in digests.copy()]
+
+
+def learn(files: Iterable[tuple[int, str]]) -> None:
+    for size, digest in files:
+        _hung.setdefault(size, set()).add(digest)
 
 
 def thread_time() -> float:
@@ -163,7 +173,7 @@ class _Spare:
     def _leave_behind(self, call: _Call) -> None:
         """A loop in Python ends. A native one goes on, but only on a core that nothing else wants."""
         self._is_left_behind = True
-        hung.setdefault(call.file.nbytes, set()).add(call.digest)
+        learn([(call.file.nbytes, call.digest)])
         _left_behind.append(self._thread)
         assert self._thread.ident and self._thread.native_id
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread.ident), ctypes.py_object(_LeftBehind))

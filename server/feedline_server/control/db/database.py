@@ -13,6 +13,7 @@ contents   The large parts of a version: its graph and its snapshot.
 code       The pieces of uploaded code. Each lasts while `code_uses` gives it a version, or a time `until`.
 claims     What the ranks of recent jobs have asked for. See claims.py.
 refusals   Each name's last refused registration.
+suspects   The samples of each version that have killed a process or hung a decoder.
 workers    Each worker's last heartbeat.
 """
 
@@ -35,7 +36,7 @@ from feedline_server.control.db.sqlite import Sqlite
 
 log = logging.getLogger("feedline.control")
 
-_TABLES = ("versions", "contents", "workers", "claims", "code", "code_uses", "refusals")
+_TABLES = ("versions", "contents", "workers", "claims", "code", "code_uses", "refusals", "suspects")
 # Longer than a worker's pause between two tries to store a listing.
 _SHORTAGE_SECONDS = 10
 _WARNING_SECONDS = 60
@@ -88,7 +89,8 @@ class Database:
         except sa.exc.DBAPIError as error:
             remedy = "Make room on its disk" if self._lacks_room(error) else f"Check {self._backend.flag}"
             raise StateError(f"cannot open {name}: {_cause(error)}. {remedy}.") from None
-        self.versions, self.contents, self.workers, self.claims, self.code, self.code_uses, self.refusals = tables
+        self.versions, self.contents, self.workers, self.claims, self.code, self.code_uses, *others = tables
+        self.refusals, self.suspects = others
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[sa.Connection]:

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ import numpy as np
 
 from feedline._core.error_codes import WorkerDataError
 from feedline._core.order import Rows
+from feedline._core.settings import MAX_SUSPECTS
 from feedline.errors import DataError
 from feedline_server.engine.compile.branches import Branches
 from feedline_server.engine.compile.checked_graph import CheckedGraph
@@ -18,6 +21,7 @@ from feedline_server.engine.compile.switches import fuse_switches
 from feedline_server.engine.memory.arenas import ALIGNMENT, Block, Workspace
 from feedline_server.graph.context import Batch, MismatchError, PythonTime, SampleError, StorageError, Task
 from feedline_server.graph.declaration import KernelOperator, Operator, Plan, ViewOperator
+from feedline_server.graph.hangs import HarmfulSampleError
 from feedline_server.graph.lowering import Lowering, lowered
 from feedline_server.graph.memo import Memo
 from feedline_server.graph.ragged import Extents, Spec
@@ -46,7 +50,10 @@ class PlannedKernel:
 
 
 class Program:
-    """`fed` describes the external sources. Without `fuse` or `memo` results are the same, only slower."""
+    """`fed` describes the external sources. Without `fuse` or `memo` results are the same, only slower.
+
+    `suspects` has the indices of samples that have killed a process or hung a decoder, here or elsewhere.
+    """
 
     def __init__(
         self,
@@ -57,6 +64,7 @@ class Program:
         memo: Memo | None = None,
     ):
         self.memo = memo
+        self.suspects, self._suspecting = frozenset[int](), threading.Lock()
         self.graph = graph
         self.on_gpu = on_gpu
         self.specs = graph.infer(fed) if fed else dict(graph.specs)
@@ -112,6 +120,11 @@ class Program:
         readers = self.graph.readers
         return np.where(task.mask, readers[0].indices(task) if readers else task.positions, -1)
 
+    def suspect(self, samples: Iterable[int]) -> None:
+        with self._suspecting:
+            new = (sample for sample in samples if sample not in self.suspects)
+            self.suspects = self.suspects.union(itertools.islice(new, MAX_SUSPECTS - len(self.suspects)))
+
     @contextlib.contextmanager
     def naming_samples(self, task: Task) -> Iterator[None]:
         try:
@@ -123,6 +136,8 @@ class Program:
             message = f"{error.label}, {sample}: {error}"
             if isinstance(error, StorageError):
                 raise WorkerDataError(message) from None
+            if found and isinstance(error, HarmfulSampleError):
+                self.suspect([int(found[0][1])])
             mismatch = int(found[0][1]) if found and isinstance(error, MismatchError) else None
             raise (BadSampleError(message, error.row, mismatch) if found else DataError(message)) from None
 

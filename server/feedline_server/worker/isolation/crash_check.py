@@ -1,7 +1,8 @@
 """Keeps a sample that killed one worker from killing the next.
 
 A loader or a runner marks the batches that a lost worker owed it. Each is first made in a trial process. If that dies,
-the batch fails with the name of the sample, as it would for a damaged file.
+the batch fails with the name of the sample, as it would for a damaged file. That sample is then one of its program's
+suspects, which are tried whenever they come up. So no result depends on who remembers one, and a repair clears it.
 """
 
 import contextlib
@@ -21,8 +22,9 @@ from feedline.v1 import worker_pb2 as wire
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.program import Program
-from feedline_server.graph.context import SampleError, Task
+from feedline_server.graph.context import Task
 from feedline_server.graph.document import blaming
+from feedline_server.graph.hangs import HarmfulSampleError
 from feedline_server.user_code.faults import describe_exit
 from feedline_server.user_code.packages import Packages
 from feedline_server.worker.isolation.fork_server import Child, ForkServer
@@ -56,12 +58,18 @@ class CrashCheck:
     def check(self, program: Program, task: Task, suspicion: wire.Suspicion) -> None:
         """Raise DataError if the batch would kill the worker."""
         is_all_in_a_pool = len(program.graph.python_calls) == len(program.graph.operators)
-        if suspicion == wire.SUSPICION_UNSPECIFIED or is_all_in_a_pool:
+        if not (suspicion or program.suspects) or is_all_in_a_pool:
             return
+        rows = _suspect_rows(program, task)
+        if not (suspicion or rows):
+            return
+        with_gpu = program.on_gpu and (suspicion == wire.SUSPICION_DEVICE or bool(rows))
         trials = self._trials.setdefault(program, _Trials(self._fork_server))
         try:
             with trials.lock:
-                trials.find_crash(program, task, program.on_gpu and suspicion == wire.SUSPICION_DEVICE)
+                trials.try_rows(program, task, rows, with_gpu)
+                if suspicion:
+                    trials.try_batch(program, task, with_gpu)
         except (_InconclusiveError, OSError) as error:
             log.warning("a suspect batch could not be tried in a separate process, and is made here: %s", error)
 
@@ -92,17 +100,20 @@ class _Trials:
         self._process: Child | None = None
         self._has_gpu = False
 
-    def find_crash(self, program: Program, task: Task, with_gpu: bool) -> None:
-        if not self._crash_of(program, task, with_gpu):
-            return
-        for row in np.sort(np.unique(task.positions, return_index=True)[1]).tolist():
+    def try_rows(self, program: Program, task: Task, rows: list[int], with_gpu: bool) -> None:
+        for row in rows:
             fed: dict[str, Any] = {value: batch.part(slice(row, row + 1)) for value, batch in task.fed.items()}
             if crash := self._crash_of(program, replace(task.part([row]), fed=fed), with_gpu):
                 with program.naming_samples(task):
                     remedy = "Do not send it again" if fed else "Repair or remove it, and register the pipeline again"
-                    error = SampleError(row, f"making it {crash}. {remedy}.")
+                    error = HarmfulSampleError(row, f"making it {crash}. {remedy}.")
                     error.label = "the pipeline"
                     raise error
+
+    def try_batch(self, program: Program, task: Task, with_gpu: bool) -> None:
+        if not self._crash_of(program, task, with_gpu):
+            return
+        self.try_rows(program, task, _distinct_rows(task).tolist(), with_gpu)
         if crash := self._crash_of(program, task, with_gpu):
             raise DataError(
                 f"making the batch at position {task.positions[0]:,} of epoch {task.epochs[0]} {crash}, though none of "
@@ -139,3 +150,14 @@ class _Trials:
         assert self._process is not None
         process, self._process = self._process, None
         return process.wait()
+
+
+def _distinct_rows(task: Task) -> np.ndarray:
+    return np.sort(np.unique(task.positions, return_index=True)[1])
+
+
+def _suspect_rows(program: Program, task: Task) -> list[int]:
+    if not (program.suspects and program.graph.readers):
+        return []
+    rows = _distinct_rows(task)
+    return rows[np.isin(program.graph.readers[0].indices(task)[rows], list(program.suspects))].tolist()

@@ -1,7 +1,7 @@
 """The process in which a suspect batch is made first, and the messages that it takes. `crash_check` is the other end.
 
 A message is JSON: either a pipeline, which its snapshot follows, or the rows of a batch, which its inputs follow.
-Each is answered with an empty message, if the process is still there to do so.
+Each is answered if the process is still there to do so. Both ends tell each other of the files that have hung a decoder.
 
 A user's code is first run here too, when its pipeline is registered: a crash there would otherwise kill each worker in
 turn that takes up the listing. That pipeline is answered with the code's files and output types, or with an error.
@@ -29,6 +29,7 @@ from feedline_server.engine.compile.program import Program
 from feedline_server.engine.core import Engine
 from feedline_server.engine.device import Gpu
 from feedline_server.engine.user_code import dump_types, learn_types, load_code, pool_setup, restore_code, with_code
+from feedline_server.graph import hangs
 from feedline_server.graph.context import Task
 from feedline_server.graph.document import blaming
 from feedline_server.ops.readers.base import Reader
@@ -81,9 +82,9 @@ def _send_bundles(process: Connection, graph: CheckedGraph) -> None:
 
 def send_task(process: Connection, task: Task) -> None:
     rows = {field: getattr(task, field).tolist() for field in ("epochs", "positions", "mask")}
-    process.send_bytes(json.dumps([task.seed, task.in_listing_order, rows]).encode())
+    process.send_bytes(json.dumps([task.seed, task.in_listing_order, rows, hangs.known()]).encode())
     send_inputs(process, task)
-    process.recv_bytes()
+    hangs.learn(json.loads(process.recv_bytes()))
 
 
 def run_trials(roots: Roots, packages: Packages, threads: int | None, device_id: int, worker: Connection) -> None:
@@ -108,11 +109,12 @@ def run_trials(roots: Roots, packages: Packages, threads: int | None, device_id:
         program = Program(graph, request["on_gpu"], receive_specs(worker))
         worker.send_bytes(b"")
         while worker.poll(_IDLE_SECONDS):
-            seed, in_listing_order, rows = json.loads(worker.recv_bytes())
+            seed, in_listing_order, rows, hung = json.loads(worker.recv_bytes())
+            hangs.learn(hung)
             arrays: dict[str, Any] = {field: np.array(values) for field, values in rows.items()}
             fed = receive_inputs(worker, program, len(arrays["positions"]))
             _make(engine, program, Task(seed, **arrays, fed=fed, in_listing_order=in_listing_order))
-            worker.send_bytes(b"")
+            worker.send_bytes(json.dumps(hangs.known()).encode())
 
 
 def _findings_or_error(graph: CheckedGraph, packages: Packages, pool: Pool | None, engine: Engine) -> object:

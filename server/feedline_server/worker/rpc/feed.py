@@ -161,6 +161,8 @@ class _Delivery:
             raise ArgumentError(f"a fetch needs 1 to {MAX_BATCH_SIZE:,} rows, not {fetch.count + fetch.padding:,}.")
         if fetch.suspicion not in wire.Suspicion.values():
             raise ArgumentError(f"the worker does not know suspicion {fetch.suspicion}.")
+        if fetch.suspects:
+            self._program.suspect(sample for sample in fetch.suspects if sample < MAX_COUNTER)
         pad_position = fetch.pad_position if fetch.padding else 0  # so that equal batches have equal rows
         rows = Rows(fetch.seed, fetch.epoch, fetch.start, fetch.count, fetch.padding, pad_position)
         self._admission.add(FetchJob(self._stream, fetch.ticket, rows, fetch.suspicion))
@@ -173,7 +175,7 @@ class _Delivery:
         facts = {"pipeline": self._pipeline, "error": kind, "reason": str(error)}
         unforeseen = None if isinstance(error, FeedlineError) else error
         log.warning("a batch failed in '%(pipeline)s': %(reason)s", facts, exc_info=unforeseen)
-        failure = wire.Failure(ticket=job.ticket, type=kind, message=message)
+        failure = wire.Failure(ticket=job.ticket, type=kind, message=message, suspects=self._program.suspects)
         if isinstance(error, BadSampleError | NoStandInError) and error.mismatch is not None:
             failure.mismatches.append(error.mismatch)
         return wire.FeedResponse(failure=failure)
@@ -204,6 +206,7 @@ class _Delivery:
             mask=mask.tobytes(),
             bad_samples=[self._bad_sample(skipped) for skipped in batch.task.skipped],
             mismatches=[skipped.entry for skipped in batch.task.skipped if skipped.is_mismatch],
+            suspects=self._program.suspects if batch.task.skipped else (),
             times=wire.StageTimes(
                 storage_seconds=storage,
                 host_seconds=max(0.0, job.host_seconds - storage - in_python),
