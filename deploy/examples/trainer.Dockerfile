@@ -13,4 +13,6 @@ RUN groupadd --gid 10001 feedline \
     && useradd --uid 10001 --gid 10001 --home-dir /var/cache/feedline --no-create-home --no-log-init feedline \
     && install --directory --owner 10001 --group 10001 /var/cache/feedline
 ENV HOME=/var/cache/feedline PYTHONUNBUFFERED=1
+# Some clusters mount the driver in /usr/local/nvidia without telling the linker.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001

@@ -120,3 +120,4 @@ def test_the_example_trainers_image_has_the_client_and_no_server(tmp_path):
     assert run(image, ["id"]).startswith(f"uid={USER}(feedline) gid={USER}(feedline)")
     assert "only its client is installed" in run(image, ["feedline"], status=1)
     assert (image.root / "opt/examples/train_pytorch.py").is_file()
+    assert image.environment["LD_LIBRARY_PATH"] == "/usr/local/nvidia/lib64"
