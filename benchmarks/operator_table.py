@@ -20,9 +20,9 @@ from unittest import mock
 import numpy as np
 
 import feedline
-from feedline_server.engine.cpu import usable_cores
 from feedline_server.engine.device import Gpu, GpuStream
 from feedline_server.engine.gpu import queue_work
+from feedline_server.engine.machine import usable_cores
 
 # More than either contender has finished ahead while it rested.
 SKIPPED_BATCHES = 3

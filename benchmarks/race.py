@@ -28,7 +28,7 @@ import feedline
 from feedline._core.settings import DEFAULT_DEPTH
 from feedline_server.cli.local_service import local_service
 from feedline_server.cli.trial import endless
-from feedline_server.engine.cpu import usable_cores
+from feedline_server.engine.machine import usable_cores
 from feedline_server.worker.rpc.feed import queue_depth
 from feedline_server.worker.settings import WorkerSettings
 

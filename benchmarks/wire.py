@@ -38,7 +38,7 @@ from feedline._transport.memfd import sealed_memfd
 from feedline_server import cli
 from feedline_server.control.server import ControlServer
 from feedline_server.engine.core import Engine, Work
-from feedline_server.engine.cpu import usable_cores
+from feedline_server.engine.machine import usable_cores
 from feedline_server.net.access import Access
 
 SAMPLE = [3, 224, 224]

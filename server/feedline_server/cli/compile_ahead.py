@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from feedline import Pipeline, fn, types
-from feedline_server.engine.cpu import usable_cores
+from feedline_server.engine.machine import usable_cores
 from feedline_server.ops import operators
 from feedline_server.recipe import photo_files, to_model_input
 

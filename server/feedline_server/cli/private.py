@@ -66,7 +66,7 @@ def _serve(request: dict[str, Any]) -> NoReturn:
 def _start_control(request: dict[str, Any], folder: str, listener: socket.socket, workers: Supervisor) -> Any:
     with lasting_objects():
         from feedline_server.control.server import ControlServer
-        from feedline_server.engine.cpu import usable_cores
+        from feedline_server.engine.machine import usable_cores
 
     control = ControlServer(Path(folder), _LOOPBACK, 0, Access(request["token"]), listener=listener)
     while not control.worker_ids():

@@ -11,12 +11,13 @@ import numpy as np
 from feedline_server.engine.compile.branches import Branches
 from feedline_server.engine.compile.program import Computed, PlannedKernel, Prepared, Program
 from feedline_server.engine.compile.scopes import Regroup
-from feedline_server.engine.cpu import CpuKernels, usable_cores
+from feedline_server.engine.cpu import CpuKernels
 from feedline_server.engine.device import Gpu
 from feedline_server.engine.fair_share import FairQueue
 from feedline_server.engine.gpu import GpuWork
+from feedline_server.engine.machine import usable_cores, usable_memory
 from feedline_server.engine.memory.arenas import Arena, Block, Workspace, host_array, host_block
-from feedline_server.engine.memory.batch_limit import BatchLimit, usable_memory
+from feedline_server.engine.memory.batch_limit import BatchLimit
 from feedline_server.engine.read_threads import ReadThreads
 from feedline_server.graph.context import Batch, Task
 from feedline_server.graph.declaration import HostOperator, KernelOperator, Operator, ViewOperator, as_tuple

@@ -1,9 +1,6 @@
 """The kernel stage on the CPU: a batch is cut into runs of rows, and one thread takes a run through all steps."""
 
-import math
-import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from feedline_server.engine.compile.branches import Branches
@@ -18,16 +15,6 @@ from feedline_server.graph.runs import Runs
 # leaves room for dozens of threads. The kernels themselves took the same time with any size from 2 to 16 MiB.
 _RUN_BYTES = 1 << 23
 _LEAST_RUN_BYTES = 1 << 18
-
-
-def usable_cores() -> int:
-    """The cores this process may run on, or fewer if its container has a CPU limit."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return cores
 
 
 class CpuKernels:

@@ -26,10 +26,9 @@ from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.compile.program import BadSampleError, Prepared, Program, task_for
 from feedline_server.engine.core import Engine
-from feedline_server.engine.cpu import usable_cores
 from feedline_server.engine.cursor import Cursor
 from feedline_server.engine.job import Job, explained
-from feedline_server.engine.memory.batch_limit import usable_memory
+from feedline_server.engine.machine import usable_cores, usable_memory
 from feedline_server.engine.parallel_source import ParallelSourceReader
 from feedline_server.engine.prefetch import Prefetcher
 from feedline_server.engine.read_threads import MOST_HOST_THREADS

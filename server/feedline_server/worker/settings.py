@@ -35,8 +35,7 @@ class WorkerSettings:
     def shared_by(self, workers: int, on_one_gpu: int) -> "WorkerSettings":
         """The settings for each of several workers on one host, whose defaults must add up to what the host has."""
         # Only here, so that the command line can start without the engine.
-        from feedline_server.engine.cpu import usable_cores
-        from feedline_server.engine.memory.batch_limit import usable_memory
+        from feedline_server.engine.machine import usable_cores, usable_memory
         from feedline_server.worker.memory.budget import default_budget
 
         return replace(

@@ -10,7 +10,6 @@ from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
 from feedline_server.engine.device import Gpu
-from feedline_server.engine.memory.batch_limit import memory_limits
 from feedline_server.worker.memory import budget as budgets
 from feedline_server.worker.memory.budget import Account, Budget
 from feedline_server.worker.memory.cost import BatchSizes
@@ -95,22 +94,3 @@ def test_the_tables_of_tiny_samples_count_and_an_outsize_batch_evicts_nothing():
     cached = Cached(Engine(None, 1), entries=3, shape=(1,))
     cached.compute(0)
     assert cached.compute(1, count=2000) is None and cached.starts() == [0]
-
-
-@pytest.mark.parametrize(
-    ("groups", "root", "kind", "files", "limits"),
-    [
-        ("0::/pod/box", "/", "cgroup2 x rw", {"pod/memory.max": "500", "pod/box/memory.max": "max"}, [500]),
-        ("0::/", "/", "cgroup2 x rw,nsdelegate", {"memory.max": "300\n"}, [300]),
-        ("4:memory:/docker/a\n0::/", "/docker/a", "cgroup x rw,memory", {"memory.limit_in_bytes": "200"}, [200]),
-        ("4:cpu,memory:/job", "/", "cgroup x rw,cpu,memory", {"job/memory.limit_in_bytes": "100"}, [100]),
-        ("4:cpu:/job", "/", "cgroup x rw,cpu", {"job/memory.limit_in_bytes": "100"}, []),
-    ],
-)
-def test_the_limits_of_control_groups(tmp_path, groups, root, kind, files, limits):
-    (tmp_path / "cgroup").write_text(groups)
-    (tmp_path / "mountinfo").write_text(f"40 36 0:36 {root} {tmp_path}/mount rw shared:9 - {kind}\n")
-    for name, text in files.items():
-        (file := tmp_path / "mount" / name).parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text)
-    assert list(memory_limits(tmp_path)) == limits

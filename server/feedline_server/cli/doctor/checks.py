@@ -13,8 +13,8 @@ from feedline import FeedlineError
 from feedline_server.cli.doctor.finding import Finding
 from feedline_server.cli.doctor.kernels import check_kernels
 from feedline_server.cli.trial import endless, private_service, rate_of
-from feedline_server.engine.cpu import usable_cores
 from feedline_server.engine.device import Gpu
+from feedline_server.engine.machine import usable_cores
 from feedline_server.recipe import PHOTOS, photo_files, recipe
 
 _PACKAGES = (

@@ -18,8 +18,8 @@ from feedline._graph.nodes import add_node
 from feedline.auto_aug import augmentations
 from feedline.auto_aug.core import select
 from feedline_server.cli.doctor.finding import Finding
-from feedline_server.engine.cpu import usable_cores
 from feedline_server.engine.device import Gpu
+from feedline_server.engine.machine import usable_cores
 from feedline_server.engine.self_test import compare_with_cpu
 from feedline_server.recipe import photo_files
 

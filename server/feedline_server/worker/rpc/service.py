@@ -14,7 +14,7 @@ from feedline._core.error_codes import GRPC_ERROR_KEY, BrokenGpuError, BusyError
 from feedline._transport.chunks import encode_chunk, parse_run_message
 from feedline.errors import DeviceError, FeedlineError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
-from feedline_server.engine.cpu import usable_cores
+from feedline_server.engine.machine import usable_cores
 from feedline_server.native.compile_activity import is_compiling
 from feedline_server.worker.rpc.feed import parser_of, serve_feed
 from feedline_server.worker.rpc.run import Requests, serve_run
