@@ -1,7 +1,7 @@
 """The process in which a suspect batch is made first, and the messages that it takes. `crash_check` is the other end.
 
 A message is JSON: either a pipeline, which its snapshot follows, or the rows of a batch, which its inputs follow.
-Each is answered if the process is still there to do so. Both ends tell each other of the files that have hung a decoder.
+Each is answered if the process is still there to do so. The two ends share which files have hung a decoder.
 
 A user's code is first run here too, when its pipeline is registered: a crash there would otherwise kill each worker in
 turn that takes up the listing. That pipeline is answered with the code's files and output types, or with an error.
