@@ -6,7 +6,7 @@ TIMEOUT = 600.0
 FIRST_CONTACT = 3.0
 # A batch is late after this long, unless its worker always takes longer.
 LATE_BATCH = 2.0
-# A worker's first batch may have to wait for kernels to compile.
+# Nothing is known of the time that a worker's first batch takes, or its loading of a version. Compiling does not count.
 LATE_FIRST_BATCH = 30.0
 # A frozen worker is noticed after the sum of these two.
 PING_INTERVAL = 2.0
@@ -17,5 +17,8 @@ WORKER_LIST_INTERVAL = 2.0
 WORKER_LIST_TIMEOUT = 2.0
 # How long a control plane that has restarted may take to hear from all workers again.
 WORKER_LIST_CATCH_UP = 10.0
-# How long a loader passes over a worker that it could not open.
+# How long a loader at first passes over a worker that has failed it.
 RETRY_WORKER = 10.0
+# When a wait for a worker that says nothing is logged, and how often any wait is logged again.
+LOG_SILENCE = 15.0
+LOG_WAIT = 60.0

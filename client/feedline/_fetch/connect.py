@@ -3,11 +3,9 @@
 import collections
 import contextlib
 import functools
-import logging
 import math
 import threading
-import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,29 +14,25 @@ import numpy as np
 from feedline._arrays.base import Framework
 from feedline._core import timing
 from feedline._core.deadline import Deadline
-from feedline._core.error_codes import OtherCodeError
 from feedline._core.order import Schedule
 from feedline._fetch.crash_suspects import CrashSuspects
+from feedline._fetch.faults import LeftOut, Search, is_of_the_worker
 from feedline._fetch.mismatches import MismatchChecker
 from feedline._fetch.options import LoaderOptions
 from feedline._fetch.ownership import Ownership
 from feedline._fetch.pool import WorkerPool
 from feedline._fetch.stats import Reporter
 from feedline._fetch.stream import WorkerStream
-from feedline._fetch.worker_watcher import LEFT_OUT, WorkerWatcher
+from feedline._fetch.worker_watcher import WorkerWatcher
 from feedline._service.readiness import POLL_SECONDS, id_for_workers
 from feedline._service.worker_list import Directory
 from feedline._service.worker_ranking import MOST_BY_DEFAULT, Preference, Worker, job_number, kind_to_use
 from feedline._transport.selection import ON_DEMAND, TransportSelector
-from feedline.errors import AccessError, FeedlineError, LimitError, NotFoundError, TransportError, UnavailableError
+from feedline.errors import FeedlineError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
-
-log = logging.getLogger("feedline")
 
 # How long a new loader waits for its other workers, once it has the first. They may also join later.
 _OTHER_WORKERS_SECONDS = 1.0
-# Another worker may not fail so. One that has the version loaded still serves it after it is deleted.
-_OF_ONE_WORKER = UnavailableError, TransportError, LimitError, AccessError, NotFoundError, OtherCodeError
 
 Purpose = Literal["train", "check", "preview"]
 
@@ -67,12 +61,19 @@ class Connector:
         self._kind: str | None = None
         self._delivered = collections.Counter[str]()
         self._suspects = CrashSuspects()
+        self._left_out = LeftOut(timing.RETRY_WORKER)
+        self._pauses = purpose != "preview"  # which holds a turn in the control plane
         self._wakeup = threading.Event()
 
-    def connect(self, share: Share, deadline: Deadline, lost: WorkerStream | None = None) -> WorkerPool:
-        """Try each worker in turn, again and again until the deadline while none can be reached.
+    def search(self, deadline: Deadline | None = None) -> Search:
+        """For one wait, which by default may take the loader's timeout."""
+        return Search(self._directory.url, deadline or Deadline(self._options.timeout, self._pauses), "loader")
 
-        After a stream was `lost`, the workers that were last known will do, should the control plane be away.
+    def connect(self, share: Share, search: Search, failed: WorkerPool | None = None) -> WorkerPool:
+        """Try each worker that has not refused yet, in round after round for as long as the search allows.
+
+        In place of a pool that has `failed`, the workers that were last known will do, should the control plane be
+        away. Unless that pool is broken, it is returned when its worker's turn comes again.
         """
         self._transports.follow_trainer()
         description, schedule = share.description, share.schedule
@@ -85,50 +86,49 @@ class Connector:
             on_error=self._on_error,
         )
         open_stream = functools.partial(self._open, request, _sample_bytes(description) * schedule.batch_size)
-        why = lost.ending if lost else None
-        workers = self._directory.workers if lost else self._directory.refresh(max(deadline.left, POLL_SECONDS))
+        deadline, last = search.deadline, failed.nearest.address if failed else None
+        if not failed:
+            self._directory.refresh(max(deadline.left, POLL_SECONDS))
+        elif failed.broken:
+            search.after_loss(failed.nearest.ending)
+        else:
+            self._try_refresh(deadline)
+        patience = timing.LATE_FIRST_BATCH
         while True:
-            failures: dict[str, FeedlineError] = {}
+            workers = self._directory.workers
             preference = Preference(self._kind or kind_to_use(workers), gpu_uuid, *place)
-            listed = {worker["address"]: worker for worker in workers}
-            for address in sorted(preference.ranked(workers), key=lambda at: lost is not None and at == lost.address):
+            ranked = self._in_order(workers, preference, last)
+            for worker in ranked:
+                if (address := worker["address"]) in search.refusals:
+                    continue
+                if failed and not failed.broken and address == last:
+                    return failed
+                # A worker that hangs as it loads the version must not use up the others' time.
+                seconds = min(deadline.left, patience) if len(ranked) > 1 else deadline.left
                 try:
-                    first = open_stream(listed[address], max(deadline.left, POLL_SECONDS))
-                except _OF_ONE_WORKER as error:
-                    failures[address] = error
+                    first = open_stream(worker, opening := deadline.part(max(seconds, POLL_SECONDS)))
+                except FeedlineError as error:
+                    if not is_of_the_worker(error):
+                        raise
+                    search.add(address, error)
+                    patience *= 1 if opening.left else 2
                     if not deadline.left:
                         break
                     continue
                 self._kind = preference.kind
-                for other, refusal in failures.items():
-                    if isinstance(refusal, OtherCodeError):
-                        log.warning(LEFT_OUT, other, refusal)
-                watcher = WorkerWatcher(self._directory, preference, open_stream, first, list(failures))
+                for other, refusal in search.refusals.items():
+                    self._left_out.add(other, refusal, was_opening=not failed or failed.broken or other != last)
+                watcher = WorkerWatcher(self._directory, preference, open_stream, first, self._left_out)
                 mismatches = MismatchChecker(self._directory, request)
                 pool = WorkerPool(first, watcher, self._delivered, self._suspects, mismatches)
                 try:
-                    watcher.start(workers, 0 if lost else min(_OTHER_WORKERS_SECONDS, deadline.left))
+                    watcher.start(workers, 0 if failed else min(_OTHER_WORKERS_SECONDS, deadline.left))
                 except BaseException:
                     pool.close()
                     raise
                 return pool
-            failure = next(iter(failures.values()), None)
-            # A running loader outlasts a registry that is being filled again, and workers that are being replaced.
-            passing = (UnavailableError, NotFoundError, OtherCodeError) if lost else UnavailableError
-            if failure and not any(isinstance(other, passing) for other in failures.values()):
-                raise failure
-            if failure and not isinstance(failure, UnavailableError) and type(failure) is not type(why):
-                log.warning("the loader waits for a worker that can serve it: %s", failure)
-            why = failure or why
-            time.sleep(min(POLL_SECONDS, deadline.left))
-            if not deadline.left:
-                if isinstance(why, NotFoundError | OtherCodeError):
-                    raise why
-                timeout = self._options.timeout
-                cause = why or f"no {self._kind or 'live'} worker is up. Start `feedline worker`."
-                raise UnavailableError(f"no worker of {self._directory.url} answered within {timeout:g} s: {cause}")
-            with contextlib.suppress(UnavailableError):
-                workers = self._directory.refresh(min(max(deadline.left, POLL_SECONDS), timing.WORKER_LIST_TIMEOUT))
+            search.end_round(self._kind)
+            self._try_refresh(deadline)
 
     def outdated(self, pool: WorkerPool) -> bool:
         """Whether the pool has broken, or uploads go to a GPU that is no longer the trainer's current one."""
@@ -145,10 +145,20 @@ class Connector:
         workers = {stream.address: 0 for stream in pool.streams} | self._delivered
         return {"worker": pool.nearest.address, "workers": workers} | self._transports.describe(pool.nearest.connection)
 
-    def _open(self, request: wire.Open, batch_bytes: float, worker: Worker, seconds: float = 0.0) -> WorkerStream:
+    def _in_order(self, workers: Sequence[Worker], preference: Preference, last: str | None) -> list[Worker]:
+        listed, left_out = {worker["address"]: worker for worker in workers}, self._left_out.addresses
+        return [listed[at] for at in sorted(preference.ranked(workers), key=lambda at: (at == last, at in left_out))]
+
+    def _try_refresh(self, deadline: Deadline) -> None:
+        with contextlib.suppress(UnavailableError):
+            self._directory.refresh(min(max(deadline.left, POLL_SECONDS), timing.WORKER_LIST_TIMEOUT))
+
+    def _open(
+        self, request: wire.Open, batch_bytes: float, worker: Worker, deadline: Deadline | None = None
+    ) -> WorkerStream:
         """The watcher's threads call this too."""
         endpoint = self._directory.endpoint(worker)
-        connection = self._transports.open(endpoint, request, batch_bytes, seconds or self._options.timeout)
+        connection = self._transports.open(endpoint, request, batch_bytes, deadline or self.search().deadline)
         ownership = Ownership(connection.opened.spare_slots, self._framework, self._options.zero_copy)
         return WorkerStream(connection, ownership, self._wakeup, self._reporter)
 

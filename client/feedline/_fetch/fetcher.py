@@ -17,15 +17,16 @@ from feedline._core.order import Rows
 from feedline._fetch.bad_samples import Skips
 from feedline._fetch.connect import Connector, Purpose
 from feedline._fetch.connect import Share as Share
+from feedline._fetch.faults import Search, is_of_the_worker
 from feedline._fetch.options import LoaderOptions
 from feedline._fetch.ownership import Ownership
-from feedline._fetch.pool import WorkerPool
+from feedline._fetch.pool import RefusedError, WorkerPool
 from feedline._fetch.stats import LoaderStats, Reporter
 from feedline._service.readiness import POLL_SECONDS
 from feedline._service.worker_list import Directory
 from feedline._transport.connection import Arrival
 from feedline._transport.helper_link import HelperError
-from feedline.errors import DataError, StateError, UnavailableError
+from feedline.errors import DataError, FeedlineError, StateError, UnavailableError
 
 log = logging.getLogger("feedline")
 
@@ -51,7 +52,7 @@ class Fetcher:
         """Connect to workers, in place of any so far. After an error, nothing has changed."""
         names = [output["name"] for output in share.description["outputs"]]
         ragged = ragged_positions(self._options.ragged, names)
-        self._connect(share, Deadline(self._options.timeout))
+        self._connect(share, self._connector.search())
         if self._purpose != "preview":
             self._reporter.introduce(share.schedule.rank, share.schedule.world_size, share.schedule.batch_size)
         self._share, self._names, self._ragged = share, names, ragged
@@ -61,7 +62,7 @@ class Fetcher:
         """The first of `upcoming`, with those after it on their way. The outputs in `on_host` stay off a GPU."""
         asked_at, fill = time.perf_counter(), self._pool.fill
         window = self._window(upcoming)
-        arrival, ownership = self._receive(window, Deadline(self._options.timeout))
+        arrival, ownership = self._receive(window, self._connector.search())
         try:
             spans = spans_of(arrival.batch, self._names, self._ragged, on_host)
             self.skips.admit(arrival.batch, self._share.schedule.samples)
@@ -80,7 +81,7 @@ class Fetcher:
     def borrow(self, upcoming: Iterator[Rows], deadline: Deadline | None = None) -> Iterator[Arrival]:
         """Like `fetch`, but the batch stays as it has arrived, and its slot goes back when the block ends."""
         window = self._window(upcoming)
-        arrival, _ = self._receive(window, deadline or Deadline(self._options.timeout))
+        arrival, _ = self._receive(window, self._connector.search(deadline))
         try:
             yield arrival
         finally:
@@ -111,29 +112,40 @@ class Fetcher:
         self.require_usable()
         return list(itertools.islice(upcoming, self._pool.horizon + 1))
 
-    def _receive(self, window: list[Rows], deadline: Deadline) -> tuple[Arrival, Ownership]:
-        """Whenever the last stream is lost, find workers anew, until the deadline."""
-        losses = 0
+    def _receive(self, window: list[Rows], search: Search) -> tuple[Arrival, Ownership]:
+        """Whenever the last stream is lost or its worker refuses, find workers anew, until the deadline."""
+        deadline, losses, refused = search.deadline, 0, False
         while True:
-            if self._connector.outdated(self._pool):
-                self._connect(self._share, deadline, after_loss=self._pool.broken)
+            if refused or self._connector.outdated(self._pool):
+                self._connect(self._share, search, self._pool if refused or self._pool.broken else None)
+                refused = False
             try:
                 return self._pool.receive(window, deadline)
+            except RefusedError as refusal:
+                search.add(refusal.address, refusal.fault)
+                refused = self._pool.nearest.address in search.refusals
+                continue
             except HelperError as error:
                 if losses:
                     raise
                 log.warning("a new helper process is started: %s", error)
-            except UnavailableError as error:
-                if not (self._pool.broken and deadline.left):
+            except FeedlineError as error:
+                if not (self._pool.broken and is_of_the_worker(error)):
                     raise
-                if self._pool.nearest.ending:
-                    log.warning("the last worker is lost, and the loader looks for another: %s", error)
+                if not isinstance(error, UnavailableError):
+                    search.add(self._pool.nearest.address, error)
+                elif not deadline.left:
+                    if search.cause:
+                        raise search.timed_out() from None
+                    raise
+                else:
+                    search.announce("the last worker is lost, and the loader looks for another: %s", error)
             time.sleep(min(POLL_SECONDS * losses, deadline.left))
             losses += 1
 
-    def _connect(self, share: Share, deadline: Deadline, after_loss: bool = False) -> None:
-        lost = self._pool.nearest if after_loss else None
-        pool = self._connector.connect(share, deadline, lost)
+    def _connect(self, share: Share, search: Search, failed: WorkerPool | None = None) -> None:
+        if (pool := self._connector.connect(share, search, failed)) is failed:
+            return
         self._disconnect()
         self._pool: WorkerPool = pool
         self._hang_up = weakref.finalize(self, pool.hang_up)

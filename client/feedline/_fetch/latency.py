@@ -23,6 +23,7 @@ class Latency:
     def __init__(self) -> None:
         self.seconds: float | None = None
         self.stalled = False  # it was late, and has not answered since
+        self.compiling = False  # it has said so, and has not answered since
         self._timed = 0
         self._since = self._rests_until = 0.0
         self._hindered = False
@@ -38,6 +39,11 @@ class Latency:
         if afresh:
             self._timed = min(self._timed, 1)
 
+    def note_compiling(self) -> None:
+        """The time of this batch says nothing of the next one's, which therefore replaces it."""
+        self.compiling = self._hindered = True
+        self._timed, self._rests_until = 0, 0.0
+
     def answered(self, hindered: bool, failed: bool) -> None:
         now = time.monotonic()
         took = now - self._since
@@ -50,7 +56,7 @@ class Latency:
             self._timed += 1
         if failed or self._timed > 1:
             self._rests_until = now + max(_REST_SECONDS, _REST_BATCHES * took)
-        self._since, self._hindered, self.stalled = now, hindered, False
+        self._since, self._hindered, self.stalled, self.compiling = now, hindered, False, False
 
     def needs_trial(self) -> bool:
         return time.monotonic() >= self._rests_until

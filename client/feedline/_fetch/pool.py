@@ -1,7 +1,7 @@
 """A loader's streams, as workers come, stall and go. It gives their batches back in order.
 
 A batch that is late is hedged: another worker is asked too. The late one goes on, since it may only be slow, and the
-first answer counts.
+first answer counts. The time in which a worker compiles counts neither as lateness nor towards the timeout.
 """
 
 import collections
@@ -15,12 +15,15 @@ from typing import NoReturn
 from feedline._core.deadline import Deadline
 from feedline._core.order import Rows
 from feedline._fetch.crash_suspects import CrashSuspects
+from feedline._fetch.faults import is_of_the_worker
 from feedline._fetch.mismatches import MismatchChecker
 from feedline._fetch.ownership import Ownership
 from feedline._fetch.scheduler import assign
 from feedline._fetch.stream import Fetch, WorkerStream
 from feedline._fetch.worker_watcher import WorkerWatcher
+from feedline._transport.compile_watch import CompileWatch
 from feedline._transport.connection import Arrival
+from feedline._transport.helper_link import HelperError
 from feedline.errors import FeedlineError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 
@@ -30,11 +33,18 @@ log = logging.getLogger("feedline")
 _MOST_HEDGES = 2
 
 
+class RefusedError(Exception):
+    """One worker could not make the batch that is due. Its stream is gone, unless it was the last."""
+
+    def __init__(self, address: str, fault: FeedlineError) -> None:
+        self.address, self.fault = address, fault
+
+
 class WorkerPool:
     """For the trainer's thread, but for `hang_up`. It counts the batches from each address in `delivered`.
 
     Attributes:
-        broken: Whether no batch will come: the last stream is lost, a worker is left out, or the deadline has passed.
+        broken: Whether no batch will come: the last stream is lost, or the deadline has passed.
     """
 
     def __init__(
@@ -79,6 +89,7 @@ class WorkerPool:
     def receive(self, window: Sequence[Rows], deadline: Deadline) -> tuple[Arrival, Ownership]:
         """The first batch of `window`, with the others on their way, and whose slot it lies in."""
         began = time.monotonic()
+        watches: dict[WorkerStream, CompileWatch] = {}
         while True:
             self._wakeup.clear()
             self._update_streams()
@@ -93,12 +104,16 @@ class WorkerPool:
                     return self._take(stream, due[stream], deadline), stream.ownership
             if ending and len(self._streams) == 1:
                 self._give_up(owner, ending)
+            self._watch_compiling(watches, (owner, *late), deadline)
             if not deadline.left:
                 silence = f"the worker at {owner.address} sent nothing for {deadline.seconds:g} s."
                 advice = "If a batch can take that long, pass a larger timeout."
                 self._give_up(owner, UnavailableError(f"{silence} {advice}"))
             owner.hurry()
-            self._wakeup.wait(min(deadline.left, self._hedge_if_late(owner, due[owner], late, began)))
+            watch = watches[owner]
+            watch.log_silence(owner.latency.patience if owner.latency.seconds else 0.0)
+            idle = self._hedge_if_late(owner, due[owner], late, began, watch)
+            self._wakeup.wait(min(deadline.left, idle, watch.interval))
 
     def prefetch(self, window: Sequence[Rows]) -> None:
         """Make sure that the first batches of `window` are the ones on their way."""
@@ -148,15 +163,24 @@ class WorkerPool:
         return fetch.step < self._step or steps.get(fetch.step, fetch.rows) != fetch.rows
 
     def _best_of(self, streams: Sequence[WorkerStream]) -> list[WorkerStream]:
-        """Those that get steps. While one has been timed, a newcomer first gets a trial."""
-        defects = {s: (s.latency.stalled, s.latency.seconds is None, s in self._retiring) for s in streams}
+        """Those that get steps. While one is compiled or has been timed, a newcomer first gets a trial."""
+        defects = {
+            s: (
+                s.latency.stalled,
+                not s.is_compiled,
+                s.latency.compiling,
+                s.latency.seconds is None,
+                s in self._retiring,
+            )
+            for s in streams
+        }
         least = min(defects.values())
         return [stream for stream in streams if defects[stream] == least]
 
     def _take(self, stream: WorkerStream, fetch: Fetch, deadline: Deadline) -> Arrival:
-        if fetch.mismatches and self._mismatches.leave_out(stream.address, fetch.mismatches, deadline):
-            self.broken = True
-            raise UnavailableError(f"the worker at {stream.address} has other files.")
+        if fault := self._fault_in(stream, fetch, deadline):
+            self._leave_out(stream, fault)
+            raise RefusedError(stream.address, fault)
         # Also for a failure. When its batch is asked for again, those behind it are then stale and are made anew.
         self._step += 1
         arrival = stream.take(fetch)
@@ -165,15 +189,60 @@ class WorkerPool:
         self._trial_rows = fetch.rows
         return arrival
 
-    def _hedge_if_late(self, owner: WorkerStream, fetch: Fetch, late: Sequence[WorkerStream], began: float) -> float:
+    def _fault_in(self, stream: WorkerStream, fetch: Fetch, deadline: Deadline) -> FeedlineError | None:
+        """What is wrong with the answer, if another worker's may be better."""
+        if (error := fetch.error) and is_of_the_worker(error):
+            return error
+        if fetch.mismatches:
+            return self._mismatches.fault_of(stream.address, fetch.mismatches, error is not None, deadline)
+        return None
+
+    def _leave_out(self, stream: WorkerStream, fault: FeedlineError) -> None:
+        """The last stream stays, and with it the memory that its worker has set aside, until there is a better one."""
+        if len(self._streams) > 1:
+            self._watcher.leave_out(stream.address, fault)
+            self._drop(stream)
+        else:
+            stream.withdraw()
+
+    def _watch_compiling(
+        self, watches: dict[WorkerStream, CompileWatch], awaited: Sequence[WorkerStream], deadline: Deadline
+    ) -> None:
+        paused = 0.0
+        for stream in self._streams:
+            if not (stream.pending or stream in awaited):
+                watches.pop(stream, None)
+                continue
+            if stream not in watches:
+                watches[stream] = CompileWatch(stream.connection.endpoint, deadline)
+            if seconds := watches[stream].look():
+                stream.latency.note_compiling()
+                paused = max(paused, seconds * (stream in awaited))
+        deadline.pause(paused)
+
+    def _hedge_if_late(
+        self, owner: WorkerStream, fetch: Fetch, late: Sequence[WorkerStream], began: float, watch: CompileWatch
+    ) -> float:
         """`late` are those that were asked before the owner. Returns how long there is nothing to do but wait."""
+        others = [stream for stream in self._streams if not (stream.latency.stalled or stream in (owner, *late))]
+        if (
+            watch.is_long
+            and len(late) < _MOST_HEDGES
+            and any(s.is_compiled and not s.latency.compiling for s in others)
+        ):
+            log.info("another worker takes the steps of the one at %s, which is compiling", owner.address)
+            if not owner.is_compiled:
+                # It still goes on to these rows, which nobody has tried, so a sample could kill both workers.
+                for each in owner.wanted:
+                    self._suspects.add(each.rows, wire.SUSPICION_HOST)
+            fetch.hedged = True
+            return 0.0
         patience = owner.latency.patience * 2 ** len(late)
-        if (left := max(began, fetch.asked_at) + patience - time.monotonic()) > 0:
+        if (left := max(began, fetch.asked_at) + watch.seconds + patience - time.monotonic()) > 0:
             return left
         if not owner.latency.stalled:
             owner.latency.stalled = True
             self._watcher.refresh_now()
-        others = [stream for stream in self._streams if not (stream.latency.stalled or stream in (owner, *late))]
         if not others or len(late) >= _MOST_HEDGES:
             return math.inf
         log.warning("the worker at %s is %.1f s late with a batch, so another is asked too", owner.address, patience)
@@ -196,8 +265,13 @@ class WorkerPool:
             if stream.ending and len(self._streams) > 1:
                 log.warning("a worker is lost, and the others take over its batches: %s", stream.ending)
                 self._suspects.mark_lost(stream.unanswered, stream.ending)
+                if not isinstance(stream.ending, UnavailableError | HelperError):
+                    self._watcher.leave_out(stream.address, stream.ending)
                 self._drop(stream)
                 self._watcher.refresh_now()
+        for stream in list(self._streams):
+            if stream.trial_error and len(self._streams) > 1:
+                self._leave_out(stream, stream.trial_error)
         leaving = [stream for stream in self._streams if stream.leaving]
         if any(stream not in self._retiring for stream in leaving):
             self._watcher.refresh_now()

@@ -41,6 +41,10 @@ class Fetch:
     answer: Arrival | wire.Failure | None = None
 
     @property
+    def error(self) -> FeedlineError | None:
+        return _error_of(self.answer)
+
+    @property
     def mismatches(self) -> Sequence[int]:
         """The samples of the answer whose files the worker does not have as they were listed."""
         message = self.answer.batch if isinstance(self.answer, Arrival) else self.answer
@@ -54,6 +58,7 @@ class WorkerStream:
         wakeup: It is set when this stream, or another of the loader's, has news.
         ending: Why the stream has ended, once it has. Batches that came before that can still be taken.
         leaving: Whether the worker has said that it will stop soon.
+        trial_error: Why the latest trial failed, if it did. Its batch had been made before, so the worker is at fault.
     """
 
     def __init__(
@@ -67,6 +72,7 @@ class WorkerStream:
         self.latency = Latency()
         self.ending: FeedlineError | None = None
         self.leaving = False
+        self.trial_error: FeedlineError | None = None
         self._reporter = reporter
         self._reported: wire.Report | None = None
         self._lock = threading.Lock()  # for changes to the record. The list is replaced, so reading needs none
@@ -74,6 +80,11 @@ class WorkerStream:
         self._tickets = 0
         self._thread = threading.Thread(target=self._receive_loop, name="feedline-receive", daemon=True)
         self._thread.start()
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether the worker has made a batch of this version."""
+        return self.connection.opened.ready or self.latency.seconds is not None
 
     @property
     def wanted(self) -> list[Fetch]:
@@ -184,6 +195,7 @@ class WorkerStream:
             fetch = self._awaiting(ticket)  # once more, since it may have been withdrawn during the transfer
             if fetch:
                 self.latency.answered(hindered=self.ready > 0, failed=isinstance(answer, wire.Failure))
+                self.trial_error = _error_of(answer) if fetch.trial else None
             if fetch and not fetch.trial:
                 fetch.answer = answer
             else:
@@ -195,6 +207,10 @@ class WorkerStream:
 
     def _awaiting(self, ticket: int) -> Fetch | None:
         return next((fetch for fetch in self._fetches if fetch.ticket == ticket and not fetch.withdrawn), None)
+
+
+def _error_of(answer: object) -> FeedlineError | None:
+    return decode_error(answer.type, answer.message) if isinstance(answer, wire.Failure) else None
 
 
 def _discard(answer: object) -> None:

@@ -14,28 +14,22 @@ from collections.abc import Callable, Sequence
 
 from feedline._core import timing
 from feedline._core.deadline import Deadline
-from feedline._core.error_codes import OtherCodeError
+from feedline._fetch.faults import LeftOut
 from feedline._fetch.stream import WorkerStream
 from feedline._service.worker_list import Directory
 from feedline._service.worker_ranking import Preference, Worker
-from feedline.errors import FeedlineError, TransportError
-
-log = logging.getLogger("feedline")
-
-LEFT_OUT = "the worker at %s is left out for now: %s"
+from feedline.errors import FeedlineError
 
 _THREAD = "feedline-watch-workers"
 # A large job asks less often, so that the control plane gets at most this many requests a second from it.
 _REFRESHES_A_SECOND = 20
-# A transport that does not work seldom starts to.
-_RETRY_SECONDS_FOR_A_TRANSPORT = 300.0
 
 # httpx logs each request at INFO, which would fill a trainer's log.
 logging.getLogger("httpx").addFilter(lambda record: record.threadName != _THREAD)
 
 
 class WorkerWatcher:
-    """`first` is the stream that the loader already has, and `failed` the addresses that it has just tried in vain.
+    """`first` is the stream that the loader already has.
 
     Attributes:
         found: New streams, for the loader to take.
@@ -48,7 +42,7 @@ class WorkerWatcher:
         preference: Preference,
         open_stream: Callable[[Worker], WorkerStream],
         first: WorkerStream,
-        failed: Sequence[str],
+        left_out: LeftOut,
     ) -> None:
         self.found = collections.deque[WorkerStream]()
         self.chosen = [first.address]
@@ -56,7 +50,7 @@ class WorkerWatcher:
         self._preference = preference
         self._open_stream = open_stream
         self._streams: dict[str, WorkerStream | None] = {first.address: first}  # None while it is being opened
-        self._retry_at = dict.fromkeys(failed, time.monotonic() + timing.RETRY_WORKER)
+        self._left_out = left_out
         self._lacking_since: float | None = None
         self._stopped = False
         self._wake = queue.SimpleQueue[None]()
@@ -71,6 +65,11 @@ class WorkerWatcher:
     def refresh_now(self) -> None:
         """A worker has failed or is leaving. Look for another now."""
         self._wake.put(None)
+
+    def leave_out(self, address: str, error: FeedlineError, was_opening: bool = False) -> None:
+        """Look for another in its place, and try it again later."""
+        self._left_out.add(address, error, was_opening)
+        self.refresh_now()
 
     def stop(self) -> None:
         """Safe in a finalizer."""
@@ -102,7 +101,7 @@ class WorkerWatcher:
         self._lacking_since = (self._lacking_since or now) if streams.keys() - listed.keys() else None
         if self._lacking_since and now < self._lacking_since + timing.WORKER_LIST_CATCH_UP and not failing:
             return []  # the list lacks a worker that is up
-        excluded = failing | {address for address, until in self._retry_at.copy().items() if now < until}
+        excluded = failing.union(self._left_out.addresses)
         self.chosen = self._preference.chosen([worker for worker in workers if worker["address"] not in excluded])
         openings = []
         for address in self.chosen:
@@ -117,12 +116,8 @@ class WorkerWatcher:
         try:
             stream = self._streams[address] = self._open_stream(worker)
         except FeedlineError as error:
-            is_news = isinstance(error, OtherCodeError) and address not in self._retry_at
-            log.log(logging.WARNING if is_news else logging.INFO, LEFT_OUT, address, error)
-            seconds = _RETRY_SECONDS_FOR_A_TRANSPORT if isinstance(error, TransportError) else timing.RETRY_WORKER
-            self._retry_at[address] = time.monotonic() + seconds
+            self.leave_out(address, error, was_opening=True)
             del self._streams[address]
-            self.refresh_now()
             return
         self.found.append(stream)
         stream.wakeup.set()

@@ -4,15 +4,17 @@ import collections
 import contextlib
 import functools
 import queue
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import grpc
 import numpy as np
 
 from feedline._arrays.span import aligned_bytes
+from feedline._core.deadline import Deadline
 from feedline._core.error_codes import GRPC_ERROR_KEY, BrokenGpuError
 from feedline._runner.connections import RunConnection
 from feedline._transport.chunks import INPUT_CHUNK_BYTES, IncomingChunks, encode_chunks, parse_run_message
+from feedline._transport.compile_watch import CompileWatch, Timekeeper
 from feedline._transport.link import ending_of
 from feedline.errors import FeedlineError, TransportError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
@@ -27,30 +29,41 @@ class Attempt:
     Attributes:
         accepted: The worker asked for the samples.
         lost: It then vanished, or its GPU broke, before it had an answer. The samples may be why.
+        moved: It was compiling, and `can_move` said that another worker could take the call.
     """
 
-    def __init__(self, connection: RunConnection) -> None:
-        self.accepted = self.lost = False
+    def __init__(self, connection: RunConnection, timekeeper: Timekeeper, can_move: Callable[[], bool]) -> None:
+        self.accepted = self.lost = self.moved = False
+        self._timekeeper = timekeeper
+        self._can_move = can_move
         self._connection = connection
         self._address = connection.endpoint.address
-        self._answered = False
+        self._answered = self._is_cut_short = False
 
     def make(
-        self, header: wire.Call, pieces: Sequence[np.ndarray], seconds: float
+        self, header: wire.Call, pieces: Sequence[np.ndarray], deadline: Deadline
     ) -> tuple[wire.Batch, list[np.ndarray]]:
         """The batch, and each output's bytes."""
         go = queue.SimpleQueue[bool]()
         method = self._connection.channel.stream_stream(_RUN, response_deserializer=_parse)
-        call = method(_requests(header, go, pieces), timeout=seconds, metadata=self._connection.endpoint.metadata)
+        call = method(_requests(header, go, pieces), metadata=self._connection.endpoint.metadata)
+        watch = CompileWatch(self._connection.endpoint, deadline)
+
+        def check() -> None:
+            if not deadline.left or (watch.is_long and not self._answered and self._can_move()):
+                self._is_cut_short, self.moved = True, bool(deadline.left)
+                call.cancel()
+
         try:
-            self._expect("accepted", call)
-            self.accepted = True
-            go.put(True)
-            batch = self._expect("batch", call).batch
-            self._answered = True
-            outputs = self._receive(batch, IncomingChunks(call))
-            with contextlib.suppress(grpc.RpcError):  # all is here, however the call ends
-                collections.deque(call, maxlen=0)
+            with self._timekeeper.keeping(watch, check):
+                self._expect("accepted", call)
+                self.accepted = True
+                go.put(True)
+                batch = self._expect("batch", call).batch
+                self._answered = True
+                outputs = self._receive(batch, IncomingChunks(call))
+                with contextlib.suppress(grpc.RpcError):  # all is here, however the call ends
+                    collections.deque(call, maxlen=0)
             return batch, outputs
         except grpc.RpcError as error:
             raise self._explain(error) from None
@@ -73,8 +86,9 @@ class Attempt:
 
     def _explain(self, error: grpc.RpcError) -> FeedlineError:
         ending = ending_of(self._address, error)
-        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-            return UnavailableError(f"the worker at {self._address} did not answer in time.")
+        if self._is_cut_short:
+            why = "is compiling" if self.moved else "did not answer in time"
+            return UnavailableError(f"the worker at {self._address} {why}.")
         vanished = GRPC_ERROR_KEY not in dict(error.trailing_metadata() or ())
         self.lost = self.accepted and not self._answered and (vanished or isinstance(ending, BrokenGpuError))
         return ending

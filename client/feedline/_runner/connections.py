@@ -9,6 +9,7 @@ import time
 from collections.abc import Collection
 
 from feedline._core import timing
+from feedline._fetch.faults import LeftOut
 from feedline._service.endpoint import Endpoint
 from feedline._service.readiness import POLL_SECONDS
 from feedline._service.rest import ControlPlane
@@ -40,7 +41,8 @@ class Connections:
         # Of many processes that each make one call at a time, each starts at its own worker.
         self._place = secrets.randbits(16)
         self._open: dict[str, RunConnection] = {}
-        self._failed_until: dict[str, float] = {}
+        self._left_out = LeftOut(_FAILED_SECONDS)
+        self._answered: set[str] = set()  # the ids of those that have, and so are compiled
         self._closed = False
         self.pid = os.getpid()
         self._lock = threading.Lock()
@@ -86,10 +88,20 @@ class Connections:
             if not connection.calls and self._open.get(connection.endpoint.address) is not connection:
                 connection.channel.close()
 
-    def mark_failed(self, connection: RunConnection) -> None:
-        """Prefer other workers for a while. The next call there connects anew, without gRPC's growing pauses."""
+    def mark_answered(self, worker: Worker) -> None:
+        self.kind = self.kind or worker["device"]
+        self._answered.add(worker["id"])
+
+    def has_a_readier_one(self, than: Worker, tried: Collection[str]) -> bool:
+        """Whether this worker has yet to answer a call, and the next in line has done so."""
         with self._lock:
-            self._failed_until[address := connection.endpoint.address] = time.monotonic() + _FAILED_SECONDS
+            other = self._choose([*tried, than["address"]])
+        return than["id"] not in self._answered and other is not None and other["id"] in self._answered
+
+    def mark_failed(self, connection: RunConnection, error: FeedlineError, is_away: bool) -> None:
+        """Prefer other workers for a while. The next call there connects anew, without gRPC's growing pauses."""
+        self._left_out.add(address := connection.endpoint.address, error, is_away)
+        with self._lock:
             if self._open.get(address) is connection:
                 self._retire(address)
 
@@ -102,15 +114,15 @@ class Connections:
                 self._retire(address)
 
     def _choose(self, tried: Collection[str]) -> Worker | None:
-        workers, now = self._directory.workers, time.monotonic()
+        workers, left_out = self._directory.workers, self._left_out.addresses
         listed = {worker["address"]: worker for worker in workers}
         for address in self._open.keys() - listed.keys():
             self._retire(address)
-        self._failed_until = {address: until for address, until in self._failed_until.items() if until > now}
         ranked = Preference(self.kind or kind_to_use(workers), None, self._place, 1, 1).ranked(workers)
 
-        def load(address: str) -> tuple[bool, int]:
-            return address in self._failed_until, self._open[address].calls if address in self._open else 0
+        def load(address: str) -> tuple[bool, int, int]:
+            compiling = listed[address].get("usage", {}).get("compiling", 0)
+            return address in left_out, compiling, self._open[address].calls if address in self._open else 0
 
         untried = [address for address in ranked if address not in tried]
         return listed[min(untried, key=load)] if untried else None

@@ -1,8 +1,8 @@
 """The Runner: a registered pipeline, called on the caller's own samples."""
 
+import functools
 import logging
 import os
-import time
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -13,24 +13,18 @@ from feedline._arrays.batch import Batch
 from feedline._arrays.frameworks import framework_for
 from feedline._arrays.unpack import ragged_positions, spans_of
 from feedline._core.deadline import Deadline
-from feedline._core.error_codes import BrokenGpuError, BusyError, OtherCodeError
+from feedline._core.error_codes import BrokenGpuError, BusyError
 from feedline._core.schema import brief, check_value, refuse_unknown
 from feedline._core.settings import check_seed
+from feedline._fetch.faults import Search, is_of_the_worker
 from feedline._graph.inputs import pack_inputs
 from feedline._runner.call import Attempt
 from feedline._runner.connections import Connections
 from feedline._service.checkpoint import check_counter
 from feedline._service.readiness import POLL_SECONDS, Wanted, id_for_workers, wait_until_ready
 from feedline._service.rest import ControlPlane
-from feedline.errors import (
-    AccessError,
-    ArgumentError,
-    FeedlineError,
-    LimitError,
-    StateError,
-    TransportError,
-    UnavailableError,
-)
+from feedline._transport.compile_watch import Timekeeper
+from feedline.errors import ArgumentError, FeedlineError, LimitError, StateError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 
 log = logging.getLogger("feedline")
@@ -73,6 +67,7 @@ class Runner:
         self._names = [output["name"] for output in description["outputs"]]
         self._ragged = ragged_positions(ragged, self._names)
         self._url, self._timeout = control.url, timeout
+        self._timekeeper = Timekeeper()
         self._connections = Connections(control)
         self._connections.refresh(timeout)
         self._close = weakref.finalize(self, self._connections.close)
@@ -145,42 +140,36 @@ class Runner:
         self, header: wire.Call, pieces: Sequence[np.ndarray]
     ) -> tuple[wire.Batch, list[np.ndarray]]:
         """Try each worker in turn, again and again until the timeout while one may yet answer."""
-        deadline, losses = Deadline(self._timeout), 0
-        failures: dict[str, FeedlineError] = {}  # of this round
-        latest: FeedlineError | None = None
+        deadline, losses, connections = Deadline(self._timeout, pauses=True), 0, self._connections
+        search = Search(self._url, deadline, "call")
+        search.passing += (BusyError,)
         while deadline.left:
-            if not (chosen := self._connections.acquire(failures)):
-                if failures and not any(isinstance(each, UnavailableError | BusyError) for each in failures.values()):
-                    raise next(iter(failures.values()))
-                time.sleep(min(POLL_SECONDS, deadline.left))
-                self._connections.try_refresh(max(deadline.left, POLL_SECONDS))
-                failures = {}
+            if not (chosen := connections.acquire(search.refusals)):
+                search.end_round(connections.kind)
+                connections.try_refresh(max(deadline.left, POLL_SECONDS))
                 continue
             connection, worker = chosen
-            attempt = Attempt(connection)
+            can_move = functools.partial(connections.has_a_readier_one, worker, list(search.refusals))
+            attempt = Attempt(connection, self._timekeeper, can_move)
             try:
-                answer = attempt.make(header, pieces, deadline.left)
-                self._connections.kind = self._connections.kind or worker["device"]
+                answer = attempt.make(header, pieces, deadline)
+                connections.mark_answered(worker)
                 return answer
-            except (UnavailableError, TransportError, LimitError, AccessError, OtherCodeError) as error:
-                if attempt.accepted and not isinstance(error, UnavailableError | BusyError):
+            except FeedlineError as error:
+                if not is_of_the_worker(error):
                     raise
-                # A copy, for its traceback would hold the samples until a garbage collection.
-                failure = failures[worker["address"]] = type(error)(*error.args)
+                search.add(worker["address"], error)
             finally:
-                self._connections.release(connection)
-            if isinstance(failure, OtherCodeError):
-                log.warning("the worker at %s is passed over: %s", worker["address"], failure)
+                connections.release(connection)
+            failure = search.refusals[worker["address"]]
             if not isinstance(failure, LimitError):
-                self._connections.mark_failed(connection)
+                connections.mark_failed(connection, failure, attempt.lost or attempt.moved or not attempt.accepted)
             if attempt.lost:
                 _suspect(header, failure, losses := losses + 1)
-            # The last attempt is often cut short by the timeout, which says less than the failure before it.
-            latest = failure if deadline.left else latest or failure
-        if isinstance(latest, BusyError):
-            raise LimitError(f"no worker of {self._url} had room for the call within {self._timeout:g} s: {latest}")
-        cause = latest or f"no {self._connections.kind or 'live'} worker is up. Start `feedline worker`."
-        raise UnavailableError(f"no worker of {self._url} answered within {self._timeout:g} s: {cause}")
+            elif attempt.moved and attempt.accepted:
+                # That worker still goes on to the samples, so one of them could kill both.
+                header.suspicion = max(header.suspicion, wire.SUSPICION_HOST)
+        raise search.timed_out(connections.kind)
 
 
 def _suspect(header: wire.Call, failure: FeedlineError, losses: int) -> None:

@@ -13,20 +13,12 @@ class Directory:
 
     def __init__(self, url: str, credentials: Credentials) -> None:
         self.url = url
-        self.left_out: set[str] = set()  # the ids of those that have other files
-        self._listed: Sequence[Worker] = []
+        self.workers: Sequence[Worker] = []
         self._credentials = credentials
         self._control: ControlPlane | None = None
 
-    @property
-    def workers(self) -> Sequence[Worker]:
-        """Those that are left out come back when no other of their kind is up, since they check each file."""
-        listed = self._listed
-        kinds = {worker["device"] for worker in listed if worker["id"] not in self.left_out}
-        return [worker for worker in listed if worker["id"] not in self.left_out or worker["device"] not in kinds]
-
     def refresh(self, timeout: float) -> Sequence[Worker]:
-        self._listed = self._list(timeout)
+        self.workers = self._list(timeout)
         return self.workers
 
     def endpoint(self, worker: Worker) -> Endpoint:

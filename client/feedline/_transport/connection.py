@@ -1,7 +1,6 @@
 """One open Feed call, with the transport that the two ends have settled on."""
 
 import functools
-import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from feedline._arrays.recycling import Recycler
 from feedline._core.deadline import Deadline
 from feedline._service.endpoint import Endpoint
 from feedline._transport.base import Handshake, Memory, NoAnswerError, Receiver, Transport
+from feedline._transport.compile_watch import CompileWatch, Timekeeper
 from feedline._transport.helper_link import HelperLink
 from feedline._transport.link import DirectLink, Link, ending_of
 from feedline._transport.upload import Uploader
@@ -39,7 +39,7 @@ def _keep() -> None:
 
 
 class Connection:
-    """It takes the first of `transports` that works, and must be open within `seconds`.
+    """It takes the first of `transports` that works, and must be open by the deadline.
 
     One thread at a time reads `responses` and calls `close`. Any thread may call `send`, `hang_up` and `abort`.
 
@@ -53,11 +53,12 @@ class Connection:
         endpoint: Endpoint,
         request: wire.Open,
         transports: Sequence[Transport],
-        seconds: float,
+        deadline: Deadline,
         timeout: float,
         upload_to: CudaDevice | None = None,
         in_helper: bool = False,
     ) -> None:
+        self.endpoint = endpoint
         self.address = endpoint.address
         self.in_helper = in_helper
         self.refusals: dict[str, str] = {}
@@ -71,7 +72,7 @@ class Connection:
             offered = wire.Open(transports=[transport.number for transport in transports])
             offered.MergeFrom(request)
             self.send(open=offered)
-            response = self.next_response(seconds)
+            response = self.next_response(deadline)
             if response is None:
                 raise UnavailableError(f"the worker at {self.address} did not open a stream in time.")
             self.opened = response.opened
@@ -88,19 +89,22 @@ class Connection:
     def send(self, **message: Any) -> None:
         self._link.outbox.put(wire.FeedRequest(**message))
 
-    def next_response(self, seconds: float) -> wire.FeedResponse | None:
+    def next_response(self, deadline: Deadline) -> wire.FeedResponse | None:
         """None if it does not come in time, which ends the call. Any other end is raised."""
-        deadline, timer = Deadline(seconds), threading.Timer(seconds, self._link.close)
-        timer.daemon = True
-        response, ending = None, ending_of(self.address, None)
+
+        def check() -> None:
+            nonlocal is_late
+            if not deadline.left:
+                is_late = True
+                self._link.close()
+
+        response, ending, is_late = None, ending_of(self.address, None), False
         try:
-            timer.start()
-            response, _ = next(self.responses, (None, 0.0))
+            with Timekeeper().keeping(CompileWatch(self.endpoint, deadline), check):
+                response, _ = next(self.responses, (None, 0.0))
         except Exception as error:
             ending = ending_of(self.address, error)
-        finally:
-            timer.cancel()
-        if not deadline.left:
+        if is_late or not deadline.left:
             return None
         if response is None:
             raise type(ending)(*ending.args)  # a copy, or this frame and the traceback would hold each other
@@ -154,7 +158,7 @@ class Connection:
                 return transport, transport.receiver(handshake, offer)
             except (TransportError, DeviceError) as error:
                 self.refusals[transport.name], may_pass = str(error), isinstance(error, NoAnswerError)
-        self.next_response(_DYING_SECONDS)
+        self.next_response(Deadline(_DYING_SECONDS))
         raise (UnavailableError if may_pass else TransportError)(
             f"transport '{transport.name}' does not work with the worker at {self.address}: "
             f"{self.refusals[transport.name]} transport='auto' would take one that does."

@@ -6,6 +6,7 @@ from typing import Any
 
 from feedline._arrays.base import Framework
 from feedline._arrays.cuda_driver import CudaDevice, cuda_device
+from feedline._core.deadline import Deadline
 from feedline._service.endpoint import Endpoint
 from feedline._transport.base import Transport
 from feedline._transport.connection import Connection
@@ -21,9 +22,9 @@ log = logging.getLogger("feedline")
 ON_DEMAND = "on demand"  # in place of a transport's name, for batches that stay on the worker until they are read
 
 
-def open_plain(endpoint: Endpoint, request: wire.Open, seconds: float) -> Connection:
+def open_plain(endpoint: Endpoint, request: wire.Open, deadline: Deadline) -> Connection:
     """Over the transport that works with every worker, in this process."""
-    return Connection(endpoint, request, [Grpc()], seconds, seconds)
+    return Connection(endpoint, request, [Grpc()], deadline, deadline.seconds)
 
 
 class TransportSelector:
@@ -61,9 +62,9 @@ class TransportSelector:
         self._usable, self._unusable = usable, unusable
         self._upload_to, self._upload = self._upload_target()
 
-    def open(self, endpoint: Endpoint, request: wire.Open, batch_bytes: float, seconds: float) -> Connection:
+    def open(self, endpoint: Endpoint, request: wire.Open, batch_bytes: float, deadline: Deadline) -> Connection:
         connect = functools.partial(
-            Connection, endpoint, request, seconds=seconds, timeout=self._timeout, upload_to=self._upload_to
+            Connection, endpoint, request, deadline=deadline, timeout=self._timeout, upload_to=self._upload_to
         )
         connection = connect(self._usable)  # only this can tell the transport, and so whether a helper is due
         transport, refusals = connection.transport, self._unusable | connection.refusals

@@ -16,7 +16,7 @@ from feedline._graph.external_source import SampleInfo, as_array
 from feedline.errors import ArgumentError, DataError
 from feedline_server.graph.context import SampleError
 from feedline_server.graph.ragged import MAX_AXES
-from feedline_server.user_code.faults import described, for_whole_batch, missing_module
+from feedline_server.user_code.faults import described, for_whole_batch, missing_module, sample_error
 from feedline_server.user_code.packages import is_operator
 
 # In place of a row: what is running is no one sample's work.
@@ -94,7 +94,7 @@ class Call:
         except ModuleNotFoundError as error:
             raise missing_module(error) from None
         except BaseException as error:  # a call of sys.exit too, which must not end a thread of the engine
-            raise SampleError(row, f"{self.path} {described(error, self.module)}") from None
+            raise sample_error(row, error, self.path, self.module) from None
 
     def _call(self, request: Request, row: int) -> Any:
         if self.sample_info:

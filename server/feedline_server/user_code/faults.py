@@ -10,7 +10,7 @@ from typing import TypeVar
 from feedline._core.error_codes import OtherCodeError
 from feedline._core.schema import brief
 from feedline.errors import DataError
-from feedline_server.graph.context import SampleError
+from feedline_server.graph.context import MismatchError, SampleError
 
 _Result = TypeVar("_Result")
 # A status of gRPC is cut off at 800 characters, and the names of the node and the sample come first.
@@ -24,6 +24,12 @@ def described(error: BaseException, module: str) -> str:
     except Exception:
         message = ""
     return f"raised {type(error).__name__}{_place(error, module)}{': ' * bool(message)}{message}"
+
+
+def sample_error(row: int, error: BaseException, path: str, module: str) -> SampleError:
+    """What the system refuses here, it may allow on another worker, which is then asked about the sample."""
+    is_local = isinstance(error, MemoryError | ImportError) or (isinstance(error, OSError) and error.errno)
+    return (MismatchError if is_local else SampleError)(row, f"{path} {described(error, module)}")
 
 
 def describe_exit(status: int) -> str:
@@ -43,14 +49,14 @@ def for_whole_batch(call: Callable[[slice], _Result], rows: int, path: str) -> _
         return call(slice(0, rows))
     except BaseException as error:
         kind, words = (type(error), _place(error, module)), described(error, module)
-    if rows == 1:
-        raise SampleError(0, f"{path} {words}")
+        if rows == 1:
+            raise sample_error(0, error, path, module) from None
     for row in range(rows):
         try:
             call(slice(row, row + 1))
         except BaseException as error:
             if (type(error), _place(error, module)) == kind:
-                raise SampleError(row, f"{path} {described(error, module)}") from None
+                raise sample_error(row, error, path, module) from None
     raise DataError(f"on a batch of {rows} samples, and on none of them alone, {path} {words}")
 
 

@@ -16,6 +16,7 @@ import feedline
 from feedline._core.deadline import Deadline
 from feedline._core.order import Rows
 from feedline._fetch.crash_suspects import CrashSuspects
+from feedline._fetch.faults import LeftOut
 from feedline._fetch.latency import Latency
 from feedline._fetch.pool import WorkerPool
 from feedline._fetch.stream import WorkerStream
@@ -71,7 +72,7 @@ def test_a_list_that_lacks_a_worker_in_use_changes_nothing(listed, opened):
     def stream(worker):
         return mock.Mock(address=worker["address"], ending=None, leaving=False, latency=Latency())
 
-    watcher = WorkerWatcher(mock.Mock(), Preference("cpu", None, 0, 1, None), stream, stream(fleet(1)[0]), [])
+    watcher = WorkerWatcher(mock.Mock(), Preference("cpu", None, 0, 1, None), stream, stream(fleet(1)[0]), LeftOut(1))
     watcher.start(fleet(3)[listed], patience=60)
     watcher.stop()
     assert sorted(found.address for found in watcher.found) == opened
@@ -80,7 +81,7 @@ def test_a_list_that_lacks_a_worker_in_use_changes_nothing(listed, opened):
 class SimulatedWorker:
     """The connection to a worker that makes one batch after another. Like a real one, it allows only its credits."""
 
-    opened = wire.Opened(credits=4)
+    opened, endpoint = wire.Opened(credits=4), None
 
     def __init__(self, simulation, seconds):
         self.simulation, self.seconds, self.address = simulation, seconds, f"w{len(simulation.workers)}"
@@ -111,7 +112,7 @@ class SimulatedWorker:
         self.slots.remove(batch.ticket)
 
     def abort(self):
-        self.making = []
+        self.making, self.stream.ending = [], feedline.UnavailableError("lost")
 
 
 class Simulation:
@@ -141,7 +142,6 @@ class Simulation:
 
     def lose(self, worker):
         worker.abort()
-        worker.stream.ending = feedline.UnavailableError("lost")
 
     def run_until(self, moment):
         while due := [worker for worker in self.workers if worker.making and worker.making[0][0] <= moment]:

@@ -495,7 +495,7 @@ def test_an_address_that_is_no_worker_is_named_and_passed_over(client, monkeypat
         other.start()
         (worker,) = client.workers()
         listed = [worker | {"address": address}]
-        monkeypatch.setattr(Directory, "refresh", lambda directory, _: setattr(directory, "_listed", listed))
+        monkeypatch.setattr(Directory, "refresh", lambda directory, _: setattr(directory, "workers", listed))
         try:
             with pytest.raises(feedline.UnavailableError, match=f"within 1 s: .*{address}"):
                 client.runner("echo", timeout=1)(x=[1])

@@ -6,6 +6,7 @@ import pytest
 
 import feedline
 from feedline._core import timing
+from feedline._core.deadline import Deadline
 from feedline._service.endpoint import Endpoint
 from feedline._transport.base import Transport
 from feedline._transport.connection import Connection
@@ -41,4 +42,4 @@ def test_a_worker_that_never_answers_is_given_up_at_the_deadline(monkeypatch, in
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = Endpoint(f"127.0.0.1:{silent.getsockname()[1]}")
         with pytest.raises(feedline.UnavailableError, match="did not open a stream in time"):
-            Connection(endpoint, wire.Open(), [TRANSPORTS["grpc"]], seconds, 60, in_helper=in_helper)
+            Connection(endpoint, wire.Open(), [TRANSPORTS["grpc"]], Deadline(seconds), 60, in_helper=in_helper)

@@ -24,9 +24,9 @@ import numpy as np
 from feedline._code.decoding import decode
 from feedline._code.encoding import encode
 from feedline._code.module_state import pickled
-from feedline._core.error_codes import encode_error
+from feedline._core.error_codes import blaming_the_worker, encode_error
 from feedline.errors import FeedlineError
-from feedline_server.graph.context import SampleError
+from feedline_server.graph.context import MismatchError, SampleError
 from feedline_server.graph.document import blaming
 from feedline_server.native.collector import rare_collections
 from feedline_server.user_code.bundles import Bundles
@@ -98,11 +98,13 @@ class _Code:
             (end,), self._context.descriptor = POSITION.unpack(message), descriptors[0]
             try:
                 while unstarted:
-                    unstarted[-1].start_process(number, processes)
+                    with blaming_the_worker():
+                        unstarted[-1].start_process(number, processes)
                     unstarted.pop()
                 end = write_at(descriptors[0], end, encode({"rows": self._answer(descriptors[0], end)}))
             except SampleError as error:
-                end = write_at(descriptors[0], end, encode({"row": error.row, "reason": str(error)}))
+                fault = {"row": error.row, "reason": str(error), "is_mismatch": isinstance(error, MismatchError)}
+                end = write_at(descriptors[0], end, encode(fault))
             except FeedlineError as error:
                 end = write_at(descriptors[0], end, encode({"error": encode_error(error)}))
             os.close(descriptors[0])

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from feedline._code.decoding import decode
 from feedline._code.encoding import encode
-from feedline._core.error_codes import decode_error
+from feedline._core.error_codes import WorkerDataError, blaming_the_worker, decode_error
 from feedline.errors import DataError
-from feedline_server.graph.context import SampleError
+from feedline_server.graph.context import MismatchError, SampleError
 from feedline_server.user_code.calls import ALL_ROWS, COLLATING, Request
 from feedline_server.user_code.faults import describe_exit
 from feedline_server.user_code.pool.processes import Process, Template, memory_of
@@ -126,15 +126,15 @@ class Pool:
         if "error" in reply:
             raise decode_error(*reply["error"])
         if "reason" in reply:
-            raise SampleError(reply["row"], reply["reason"])
+            raise (MismatchError if reply["is_mismatch"] else SampleError)(reply["row"], reply["reason"])
         return Reply(reply["rows"], took)
 
     def _fault(self, value: str, row: int, outcome: str) -> Exception:
         path = self._setup["nodes"][value]["settings"]["path"]
         if row >= 0:
             return FatalSampleError(row, f"{path} {outcome}.")
-        work = {ALL_ROWS: f"on a whole batch, {path}", COLLATING: "collating a batch"}.get(row, f"starting {path}")
-        return DataError(f"{work} {outcome}.")
+        work = {ALL_ROWS: f"on a whole batch, {path}", COLLATING: "collating a batch"}.get(row)
+        return DataError(f"{work} {outcome}.") if work else WorkerDataError(f"starting {path} {outcome}.")
 
     def _free_file(self) -> SharedFile:
         with self._changed:
@@ -166,7 +166,8 @@ class Pool:
                 elif not self._processes or self._pay(more=1):
                     taken = {process.number for process in self._processes}
                     number = next(number for number in itertools.count() if number not in taken)
-                    with contextlib.suppress(ChildProcessError):  # it has just been killed, and is started again
+                    # If the template has just been killed, it is started again.
+                    with contextlib.suppress(ChildProcessError), blaming_the_worker():
                         process = self._running_template().fork(number)
                         self._processes.append(process)
                         return process

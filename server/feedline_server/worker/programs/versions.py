@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from feedline._core.error_codes import blaming_the_worker
 from feedline._service.rest import ControlPlane
 from feedline.errors import NotFoundError
 from feedline_server.data.listing.snapshot import load_snapshot
@@ -111,7 +112,7 @@ class Versions:
                 self._idle_since.pop(key, None)
                 entry.users += 1
             stack.callback(self._leave, key)
-            with entry.loading:
+            with entry.loading, blaming_the_worker():
                 entry.program = entry.program or self._load(*key, entry)
                 entry.stop_used_pool()
                 if entry.pool:

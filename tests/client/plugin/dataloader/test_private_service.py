@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import feedline
+from feedline._core.deadline import Deadline
 from feedline._service.endpoint import Endpoint
 from feedline._transport.selection import open_plain
 from feedline.plugin._dataloader.private_service import private_service
@@ -60,7 +61,9 @@ def test_it_outlasts_ctrl_c_a_fork_and_its_worker_and_ends_with_a_killed_trainer
         eventually(lambda: all(map(has_ended, started)))
         assert not folder.exists() and not has_ended(psutil.Process(facts["fork"]))
     said = set(errors.read_text().splitlines())
-    assert {line for line in said if not line.startswith("the last worker is lost")} == {"the last sample"}
+    assert {line for line in said if not line.startswith(("the last worker is lost", "the worker at"))} == {
+        "the last sample"
+    }
 
 
 def test_it_keeps_only_the_versions_that_are_in_use():
@@ -88,4 +91,4 @@ def test_it_answers_no_one_without_its_token():
     (worker,) = client.workers()
     assert worker["address"].startswith("127.0.0.1:") and worker["device"] == "cpu"
     with pytest.raises(feedline.AccessError):
-        open_plain(Endpoint(worker["address"]), wire.Open(pipeline="any", version="any"), 60)
+        open_plain(Endpoint(worker["address"]), wire.Open(pipeline="any", version="any"), Deadline(60))
