@@ -5,10 +5,11 @@ The service has run a small pipeline before, so that neither starting nor compil
 """
 
 import argparse
+import concurrent.futures
+import contextlib
 import importlib.util
 import io
 import os
-import re
 import tarfile
 import tempfile
 import time
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 from PIL import Image
 
 import feedline
@@ -81,10 +83,12 @@ def pipeline_for(kind: str, folder: str) -> feedline.Pipeline:
     return pipeline
 
 
-def memory_of(process: int, field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{process}/status").read_text())
-    assert found
-    return int(found[1]) << 10
+def memory_of(processes: Sequence[psutil.Process]) -> int:
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total
 
 
 def measure(root: Path, kind: str, samples: int) -> str:
@@ -92,14 +96,17 @@ def measure(root: Path, kind: str, samples: int) -> str:
         tempfile.TemporaryDirectory() as state,
         local_service([root], Path(state), WorkerSettings("cpu"), quiet=True) as service,
     ):
-        client, worker = feedline.connect(service.url), service.workers.processes[0].pid
+        client, worker = feedline.connect(service.url), psutil.Process(service.workers.processes[0].pid)
         client.register("small", pipeline_for(kind, str(CLASSES)))
         with client.loader("small") as loader:
             next(iter(loader))
-        Path(f"/proc/{worker}/clear_refs").write_text("5")  # which starts the peak anew
-        before, began = memory_of(worker, "VmRSS"), time.perf_counter()
-        found = client.register("large", pipeline_for(kind, str(samples)))
-        listing_seconds, peak = time.perf_counter() - began, memory_of(worker, "VmHWM") - before
+        processes = [worker, *worker.children(recursive=True)]  # with the one that has listed, and will again
+        before, peak, began = memory_of(processes), 0, time.perf_counter()
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            registering = pool.submit(client.register, "large", pipeline_for(kind, str(samples)))
+            while not concurrent.futures.wait([registering], 0.01).done:
+                peak = max(peak, memory_of(processes) - before)
+        found, listing_seconds = registering.result(), time.perf_counter() - began
         assert found["samples"] == samples
         began = time.perf_counter()
         assert client.register("large", pipeline_for(kind, str(samples)))["version"] == found["version"]

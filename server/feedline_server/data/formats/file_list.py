@@ -24,6 +24,7 @@ _PATH_HEADER = re.compile(r"((file|image|img)[ _]?)?(path|name)|file|image")
 _LABEL_HEADER = re.compile(r"(label|class|target|category)([ _]?(id|idx|index))?")
 _MOST_LINES_A_NAME = 10
 _MOST_HEADINGS = 100
+_LONGEST_LINE = 1 << 16
 
 # Where a line is, its text, its path and its label.
 _Fields = tuple[str, str, str, str]
@@ -34,7 +35,7 @@ class FileList:
 
     def __init__(self, roots: Roots, path: str, folder: str) -> None:
         self._roots, self._folder = roots, folder
-        self._text = Text(roots, path, "the file list")
+        self._text = Text(roots, path, "the file list", longest_line=_LONGEST_LINE)
         self._top = list(itertools.islice(self._lines(), _MOST_HEADINGS + 1))
         self._first = self._count_headings()
         self.warnings: list[str] = []

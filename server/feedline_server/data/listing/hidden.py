@@ -1,5 +1,6 @@
 """Leaves hidden files out of a list or a table, as a folder's listing does."""
 
+import os
 import re
 from collections.abc import Iterable
 
@@ -26,8 +27,8 @@ class HiddenEntries:
         if self._shared is None:
             shared = plain.rpartition("/")[0]
             for other in map(_plain, self._all_paths):
-                while not other.startswith(shared + "/"):
-                    shared = shared.rpartition("/")[0]
+                if not other.startswith(shared + "/"):
+                    shared = os.path.commonprefix([shared + "/", other]).rpartition("/")[0]  # noqa: RUF071
             self._shared = len(shared)
         if not _HIDDEN.search(plain, self._shared):
             return False

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from feedline.errors import DataError
 from feedline_server.data.listing.listing import Listing, ListingBuilder, Progress
 from feedline_server.data.storage.entries import MOST_NAMES, first_names, some
+from feedline_server.data.storage.progress import advance
 from feedline_server.data.storage.retries import StoreError, with_retries
-from feedline_server.data.storage.roots import Roots
+from feedline_server.data.storage.roots import Roots, require_short
 from feedline_server.data.storage.status import Status, local_status
 from feedline_server.data.storage.stores import urls
 from feedline_server.data.storage.stores.store import Read
@@ -78,7 +79,9 @@ class _Finder:
         found: dict[str, _Found] = {}
         reads: dict[str, Read] = {}
         for name in names:
+            advance()
             try:
+                require_short(name)
                 if urls.is_url(name) or (self._is_remote and not name.startswith("/")):
                     reads[name] = Read(self._roots.resolve(self._roots.join(self._folder, name)))
                 else:

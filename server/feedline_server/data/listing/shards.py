@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import json
 import posixpath
 import re
 import threading
@@ -18,6 +17,7 @@ from numpy.typing import DTypeLike
 from feedline.errors import DataError
 from feedline_server.data.listing.globs import expand, what_is_in
 from feedline_server.data.listing.listing import Listing, ListingBuilder, Packing, Progress
+from feedline_server.data.storage.progress import advance
 from feedline_server.data.storage.roots import Roots
 from feedline_server.data.storage.status import Status
 
@@ -72,13 +72,6 @@ def find_indices(roots: Roots, patterns: Sequence[str] | None, argument: str, fi
     return [found.name(number) for number in range(len(found))]
 
 
-def index_lines(roots: Roots, path: str) -> Iterator[tuple[int, list[str]]]:
-    """The number and the fields of each line that is not blank."""
-    data = roots.read(roots.resolve(path), "the index")
-    lines = data.decode(json.detect_encoding(data), "replace").splitlines()
-    return ((number, fields) for number, line in enumerate(lines, start=1) if (fields := line.split()))
-
-
 class Shard:
     """An open shard. Its errors need not name it: `open_shard` adds the path."""
 
@@ -95,6 +88,7 @@ class Shard:
             if not (count := self._file.readinto(target.data[done:])):
                 raise DataError("it became shorter while it was being listed. Register again once it is written.")
             done += count
+        advance()
         return target
 
     def window(self, position: int) -> np.ndarray:
@@ -186,6 +180,7 @@ def in_order(work: Callable[[_Item], _Result], items: Iterable[_Item], ended: th
     try:
         for item in items:
             ahead.append(pool.submit(work, item))
+            advance()
             if len(ahead) == 2 * _SHARDS_AT_ONCE:
                 yield ahead.popleft().result()
         while ahead:

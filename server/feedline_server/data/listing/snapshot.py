@@ -25,6 +25,7 @@ import numpy as np
 
 from feedline.errors import StateError
 from feedline_server.data.listing.listing import Checks, Listing, Packing
+from feedline_server.data.storage.progress import advance
 
 SNAPSHOT_FORMAT = 2
 _ARRAYS = {"names": np.uint8, "name_ends": np.int64, "labels": np.int32, "sizes": np.int64}
@@ -43,6 +44,7 @@ def dump_snapshot(listings: Sequence[Listing], compress: bool = True) -> bytes:
             archive.compression = zipfile.ZIP_DEFLATED if compress and not is_random else zipfile.ZIP_STORED
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
+            advance()
     return buffer.getvalue()
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 from feedline.errors import DataError
+from feedline_server.data.storage.progress import advance
 from feedline_server.data.storage.retries import with_retries
 from feedline_server.data.storage.roots import Roots
 from feedline_server.data.storage.status import Status, local_status
@@ -106,6 +107,7 @@ def _on_disk(roots: Roots, folder: str) -> Entries:
     folders: list[str] = []
     with os.scandir(folder) as found:
         for entry in found:
+            advance()
             if _is_visible(entry.name):
                 (folders if entry.is_dir() else files).append(entry.name)
     files.sort()

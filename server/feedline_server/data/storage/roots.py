@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from io import FileIO, RawIOBase
 from pathlib import PurePath
 
+from feedline._core.schema import brief
 from feedline.errors import ArgumentError, DataError
 from feedline_server.data.storage.retries import StoreError, with_retries
 from feedline_server.data.storage.status import Status, local_status
@@ -16,6 +17,8 @@ from feedline_server.data.storage.stores.remote_file import RemoteFile
 from feedline_server.data.storage.stores.store import Read
 
 OPEN_FILES = "/proc/self/fd"
+# Linux opens no longer one, and resolving takes the square of the length.
+_LONGEST_PATH = 4096
 
 
 class Roots:
@@ -40,6 +43,7 @@ class Roots:
 
     def resolve(self, path: str) -> str:
         """The real path or the canonical URL, once it is known to be allowed."""
+        require_short(path)
         whole = self.join(self._base, path)
         try:
             real = urls.canonical(whole) if urls.is_url(whole) else os.path.realpath(whole)
@@ -131,6 +135,11 @@ class Roots:
             if is_ours and not self._holds(os.path.realpath(part)):
                 return str(part)
         return None
+
+
+def require_short(path: str) -> None:
+    if len(path) > _LONGEST_PATH:
+        raise DataError(f"{brief(path)} is longer than the limit of {_LONGEST_PATH:,} characters for a path.")
 
 
 def _checked_root(folder: str) -> str:

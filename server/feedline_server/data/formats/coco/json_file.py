@@ -1,5 +1,6 @@
 """Loads a COCO annotation file, and reads the fields of its entries as labelling tools spell them."""
 
+import codecs
 import contextlib
 import json
 import math
@@ -10,6 +11,9 @@ from typing import Any
 
 from feedline._core.schema import brief
 from feedline.errors import DataError
+from feedline_server.data.formats.text import refuse_binary
+from feedline_server.data.storage.contents import Contents
+from feedline_server.data.storage.progress import advance
 from feedline_server.data.storage.roots import Roots
 
 Fields = dict[str, Any]
@@ -17,6 +21,7 @@ Id = int | str
 
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,100}")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_LONGEST_WORD = 32  # more than "-Infinity" or an escape takes
 
 
 class CocoFile:
@@ -25,7 +30,7 @@ class CocoFile:
     def __init__(self, roots: Roots, path: str, masks: bool) -> None:
         self.path = path
         try:
-            self._lists = json.loads(roots.read(path, "the annotation file"), object_hook=_pack if masks else _strip)
+            self._lists = json.loads(_text(roots, path), object_hook=_pack if masks else _strip)
         except UnicodeDecodeError as error:
             line = error.object.count(b"\n", 0, error.start) + 1
             raise DataError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
@@ -33,7 +38,7 @@ class CocoFile:
             raise DataError(f"{path} is not valid JSON: {error}. Repair it, or export it again.") from None
         if not isinstance(self._lists, dict) or "images" not in self._lists:
             found = f"has the keys {brief(list(self._lists))}" if isinstance(self._lists, dict) else "is not an object"
-            raise DataError(f"{path} needs a list of 'images', but {found}. Export the data set in the COCO format.")
+            raise _no_images(path, found)
 
     def entries(self, section: str) -> list[Fields]:
         """An absent section has no entries."""
@@ -50,6 +55,7 @@ class CocoFile:
 
     def read(self, section: str, number: int, reader: Callable[..., Any], *arguments: Any) -> Any:
         """Call `reader` with an entry and the arguments, and name that entry in its DataError."""
+        advance()
         entry = self._lists[section][number]
         try:
             if not isinstance(entry, dict):
@@ -72,13 +78,39 @@ class CocoFile:
         return numbers
 
 
+def _text(roots: Roots, path: str) -> str:
+    """Raises ValueError from the first bytes, if nothing that follows could make them JSON."""
+    contents = Contents(roots, path, "the annotation file")
+    refuse_binary(path, contents.data, "Name the annotations' JSON file.")
+    encoding = json.detect_encoding(bytes(contents.data[:4]))
+    if not contents.is_whole:
+        start = codecs.getincrementaldecoder(encoding)("surrogatepass").decode(bytes(contents.data))
+        try:
+            json.loads(start)
+        except json.JSONDecodeError as error:
+            # The cut causes errors too: near it, or at the quote of a string that it falls in.
+            if error.pos < len(start) - _LONGEST_WORD and not error.msg.startswith("Unterminated string"):
+                raise
+        if start.lstrip().startswith("["):
+            raise _no_images(path, "is not an object")
+    while contents.read_more():
+        pass
+    return contents.data.decode(encoding, "surrogatepass")
+
+
+def _no_images(path: str, found: str) -> DataError:
+    return DataError(f"{path} needs a list of 'images', but {found}. Export the data set in the COCO format.")
+
+
 def _strip(entry: Fields) -> Fields:
+    advance()
     entry.pop("segmentation", None)
     return entry
 
 
 def _pack(entry: Fields) -> Fields:
     """As Python's numbers, the coordinates would take eight times the memory. Faults are reported later."""
+    advance()
     with contextlib.suppress(TypeError, OverflowError):
         if isinstance(polygons := entry.get("segmentation"), list):
             entry["segmentation"] = [array("f", polygon) for polygon in polygons]

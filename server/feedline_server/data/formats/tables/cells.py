@@ -16,7 +16,7 @@ from feedline_server.data.formats.tables.request import Wanted
 
 _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]{0,18})")
 _FRACTION = re.compile(r"-?[0-9]{1,30}\.[0-9]+")
-_NUMBER = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,4})?|inf|infinity)", re.IGNORECASE)
+_NUMBER = re.compile(r"[+-]?(([0-9]++\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,4})?|inf|infinity)", re.IGNORECASE)
 _PADDED = re.compile(r"[+-]?0[0-9]+")
 _THOUSAND = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
 # Digits in threes, by the decimal mark.

@@ -160,12 +160,13 @@ class DelimitedFile:
 
     def _find_header(self, tops: dict[str, list[Row]], names: list[str]) -> tuple[str, Row]:
         """The first row with all the names. Failing that, the likeliest, so that a message can show its columns."""
+        widths = {mark: _usual_width(rows) for mark, rows in tops.items()}
 
         def likeness(candidate: tuple[str, Row]) -> tuple[int, bool, bool]:
             mark, row = candidate
             found = sum(bool(matches(name, row.cells)) for name in names)
             # A title may repeat a name, but is narrower than the table.
-            is_wide = _filled_width(row.cells) >= _usual_width(tops[mark])
+            is_wide = _filled_width(row.cells) >= widths[mark]
             return found, mark != " " and is_wide, mark != " " and len(row.cells) > 1
 
         mark, header = max(((mark, row) for mark, rows in tops.items() for row in rows), key=likeness)

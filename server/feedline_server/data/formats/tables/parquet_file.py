@@ -14,6 +14,7 @@ from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.formats.tables.arrow_columns import leaves, plain
 from feedline_server.data.formats.tables.request import find_column, matches, position
+from feedline_server.data.storage.progress import advance
 from feedline_server.data.storage.roots import Roots
 
 # With this, and without reading ahead, pyarrow holds a page at a time and not a row group.
@@ -50,6 +51,7 @@ class ParquetFile:
     def read(self, leaf: int) -> Any:
         """Of a file that has rows."""
         column = self._parquet.reader.read_all(column_indices=[leaf], use_threads=False).column(0)
+        advance()
         self.require_rows(len(column))
         return pa.concat_arrays([plain(chunk) for chunk in column.chunks])
 

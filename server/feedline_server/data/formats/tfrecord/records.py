@@ -12,6 +12,7 @@ from numba import int64
 
 from feedline._core.schema import brief, suggestion
 from feedline.errors import DataError
+from feedline_server.data.formats.text import index_lines
 from feedline_server.data.formats.tfrecord.crc32c import checksum_holds, link_crc32c, little_endian
 from feedline_server.data.formats.tfrecord.examples import CHECKSUM_BYTES, Feature, feature_types, parse_examples
 from feedline_server.data.listing.listing import Listing, Progress
@@ -19,7 +20,6 @@ from feedline_server.data.listing.shards import (
     LARGEST_WINDOW,
     Found,
     Shard,
-    index_lines,
     list_shards,
     name_shards,
     open_shard,

@@ -22,10 +22,11 @@ import numpy as np
 
 from feedline._core.schema import brief
 from feedline.errors import DataError
+from feedline_server.data.formats.text import index_lines
 from feedline_server.data.formats.webdataset import tar
 from feedline_server.data.formats.webdataset.keys import Keys, extension_of
 from feedline_server.data.listing.listing import Listing, Progress
-from feedline_server.data.listing.shards import Found, Shard, index_lines, list_shards, name_shards, open_shard
+from feedline_server.data.listing.shards import Found, Shard, list_shards, name_shards, open_shard
 from feedline_server.data.storage.entries import some
 from feedline_server.data.storage.roots import Roots
 
@@ -34,7 +35,7 @@ INLINE = 8
 _HARMLESS_GAP = 1 << 16
 _ROWS_AT_ONCE = 1 << 16
 _MISSING = -1
-_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
+_NUMBER = re.compile(r"[+-]?([0-9]++\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
 
 
 @dataclass(frozen=True)
