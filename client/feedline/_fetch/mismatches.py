@@ -1,4 +1,7 @@
-"""Tells a file that has changed for all workers from a worker whose own copy is missing or different."""
+"""Tells a file that has changed for all workers from a worker whose own copy is missing or different.
+
+A sample that is too large for one worker is told from one that is too large for all in the same way.
+"""
 
 import collections
 import contextlib
@@ -46,9 +49,9 @@ class MismatchChecker:
                 if unasked and (sample := self._first_readable(other, address, unasked, deadline)) is not None:
                     return WorkerDataError(
                         f"the worker at {address} has other files than version {self._request.version} of "
-                        f"'{self._request.pipeline}' lists, or cannot read them: it lacks sample {sample} as it was "
-                        f"listed, which the worker at {other['address']} has. If it has a faithful copy of a bucket, "
-                        "give the reader checksums=True."
+                        f"'{self._request.pipeline}' lists, cannot read them, or has too little memory: it cannot "
+                        f"make sample {sample}, which the worker at {other['address']} can. If it has a faithful copy "
+                        "of a bucket, give the reader checksums=True."
                     )
         self._most_in_a_batch[address] = max(len(samples), self._most_in_a_batch[address])
         return None
