@@ -81,7 +81,7 @@ def _photograph(url: str) -> bytes:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_OFFLINE)
         page = browser.new_page(viewport={"width": 1360, "height": 900})
         page.goto(url)
-        page.locator("#picture rect").nth(5).hover(timeout=300_000)
+        page.locator(".tile").nth(5).hover(timeout=300_000)
         page.get_by_role("button", name="crop_mirror_normalize").focus()
         page.wait_for_timeout(_WATCH_MS)
         return page.screenshot(full_page=True)

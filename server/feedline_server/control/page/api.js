@@ -8,6 +8,11 @@ export class CallError extends Error {
     super(message);
     this.status = status;
   }
+
+  /** Whether the same call may succeed later: all but the refusals of what was asked for. */
+  get mayPass() {
+    return this.status !== 413 && this.status !== 422;
+  }
 }
 
 export const pipelinePath = (name) => `v1/pipelines/${encodeURIComponent(name)}`;

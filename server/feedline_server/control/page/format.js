@@ -1,7 +1,9 @@
 // How numbers, sizes and times read.
 
+const TWO_DIGITS = { maximumSignificantDigits: 2 };
+
 export const whole = (number) => Math.round(number).toLocaleString("en-US");
-export const rate = (number) => (number < 10 ? number.toFixed(1) : whole(number));
+export const rate = (number) => (number < 10 ? number.toLocaleString("en-US", TWO_DIGITS) : whole(number));
 export const percent = (share) => `${Math.round(100 * share)}%`;
 export const counted = (number, noun, nouns = `${noun}s`) => `${whole(number)} ${number === 1 ? noun : nouns}`;
 export const moment = (iso) => new Date(iso).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });

@@ -4,6 +4,7 @@ import { CallError, get } from "./api.js";
 import { byId, update } from "./dom.js";
 import { showLoaders } from "./sections/loaders.js";
 import { showPipeline, showPipelines } from "./sections/pipeline.js";
+import { retrySamples } from "./sections/samples.js";
 import { showWorkers } from "./sections/workers.js";
 import { linkTo, selection } from "./selection.js";
 import { askForToken } from "./token.js";
@@ -18,17 +19,19 @@ let wake = () => {};
 
 async function refresh() {
   const signal = AbortSignal.timeout(PATIENCE_MS);
-  const lists = ["v1/pipelines", "v1/workers", "v1/loaders"].map((path) => get(path, {}, signal));
-  const [pipelines, workers, loaders] = await Promise.all(lists);
-  if (!selection().name && pipelines.length) {
+  const lists = ["pipelines", "refusals", "workers", "loaders"].map((list) => get(`v1/${list}`, {}, signal));
+  const [pipelines, refusals, workers, loaders] = await Promise.all(lists);
+  const first = pipelines[0] ?? refusals[0];
+  if (!selection().name && first) {
     const inUse = pipelines.find(({ name }) => loaders.some((loader) => loader.pipeline === name));
-    history.replaceState(null, "", linkTo((inUse ?? pipelines[0]).name));
+    history.replaceState(null, "", linkTo((inUse ?? first).name));
   }
   main.hidden = false;
   showLoaders(loaders, pipelines);
-  showPipelines(pipelines);
+  showPipelines(pipelines, refusals);
   showWorkers(workers);
-  await showPipeline(pipelines, signal);
+  retrySamples(workers);
+  await showPipeline(pipelines, refusals, signal);
   refreshedAt = new Date();
 }
 

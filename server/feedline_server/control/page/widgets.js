@@ -12,14 +12,15 @@ export const statusBadge = (status) => badge(STATUS_TONES[status], status);
 export const note = (tone, ...text) => html("p", { class: `note ${tone}` }, text);
 export const fact = (term, ...value) => html("div", { "data-key": term }, html("dt", {}, term), html("dd", {}, value));
 
-export const empty = (title, ...advice) =>
-  html("div", { class: "empty", "data-key": "empty" }, html("strong", {}, title), html("p", {}, advice));
-
-/** A drawing whose `items`, each with an `element`, are announced as one group. */
-export function svgGroup(label, width, height, items) {
-  const elements = items.map(({ element }) => element);
-  return svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "group", "aria-label": label }, elements);
-}
+/** `snippet` is text to copy into a shell or a program. */
+export const empty = (title, advice, snippet) =>
+  html(
+    "div",
+    { class: "empty", "data-key": "empty" },
+    html("strong", {}, title),
+    html("p", {}, advice),
+    snippet && html("pre", {}, snippet),
+  );
 
 export function meter(label, share) {
   const width = percent(Math.min(Math.max(share, 0), 1));

@@ -2,11 +2,12 @@
 
 import colorsys
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from feedline_server.control.preview.lettering import LINE_HEIGHT, fitted, font
+from feedline_server.control.preview.boxes import Box
 from feedline_server.control.preview.panels import Kind, Panel
 
 Range = tuple[float, float]
@@ -19,6 +20,15 @@ _MASK_OPACITY = 0.4
 # Noise or a blend after the normalisation may take a restored image a little beyond 0 to 255.
 _OVERSHOOT = 96
 _GOLDEN_TURN = 0.618034
+
+
+class Tag(NamedTuple):
+    """A box's name, and its top left corner in the picture."""
+
+    name: str
+    colour: tuple[int, ...]
+    x: int
+    y: int
 
 
 def shared_ranges(panels: Iterable[Panel]) -> dict[int, Range]:
@@ -51,8 +61,25 @@ def paint(panel: Panel, span: Range, zoom: int) -> Image.Image:
     if panel.mask is not None:
         pixels = _tinted(pixels, _enlarged(panel.mask, zoom))
     image = Image.fromarray(pixels.round().astype(np.uint8))
-    _draw_boxes(image, panel)
+    pen = ImageDraw.Draw(image)
+    for box in panel.boxes:
+        left, top, right, bottom = _corners(box, image.size)
+        pen.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), outline=colour_of(box.label), width=2)
     return image
+
+
+def tags_of(panel: Panel, size: tuple[int, int]) -> list[Tag]:
+    """Of the boxes that have a name and are in sight."""
+    tags = []
+    for box in panel.boxes:
+        left, top, right, bottom = _corners(box, size)
+        if box.name and left < size[0] and top < size[1] and min(right, bottom) > 0:
+            tags.append(Tag(box.name, colour_of(box.label), max(left, 0), max(top, 0)))
+    return tags
+
+
+def _corners(box: Box, size: tuple[int, int]) -> list[int]:
+    return (np.clip(box.corners, -1, 2) * np.tile(size, 2)).round().astype(int).tolist()
 
 
 def _enlarged(array: np.ndarray, zoom: int) -> np.ndarray:
@@ -69,21 +96,6 @@ def _tinted(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
     )
     opacity = np.where(mask == 0, 0, np.where(inner, _MASK_OPACITY, 1))[..., None]
     return pixels + (colours - pixels) * opacity
-
-
-def _draw_boxes(image: Image.Image, panel: Panel) -> None:
-    pen, size = ImageDraw.Draw(image), np.tile(image.size, 2)
-    placed = [(box, (np.clip(box.corners, -1, 2) * size).round().astype(int).tolist()) for box in panel.boxes]
-    for box, (left, top, right, bottom) in placed:
-        pen.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), outline=colour_of(box.label), width=2)
-    for box, (left, top, right, bottom) in placed:
-        if box.name and left < image.width and top < image.height and min(right, bottom) > 0:
-            text = fitted(box.name, image.width - 4)
-            width = round(font().getlength(text)) + 4
-            # Above the box if there is room, so that a small object stays in sight.
-            x, y = max(0, min(left, image.width - width)), top - LINE_HEIGHT if top >= LINE_HEIGHT else max(top, 0)
-            pen.rectangle((x, y, x + width - 1, y + LINE_HEIGHT - 1), fill=colour_of(box.label))
-            pen.text((x + 2, y), text, fill="black", font=font())
 
 
 def _wave(panel: Panel, span: Range) -> np.ndarray:

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from feedline_server.control.preview.depiction import Depiction
 from feedline_server.control.preview.lettering import LINE_HEIGHT, fitted, font, wrapped
-from feedline_server.control.preview.painting import CARD, Range, paint, shared_ranges
+from feedline_server.control.preview.painting import CARD, Range, Tag, paint, shared_ranges, tags_of
 
 _BACKGROUND, _TEXT, _FAINT, _ALARM = (24, 26, 31), (235, 236, 240), (160, 164, 174), (110, 32, 36)
 _GAP, _PANEL_GAP, _INSET = 8, 2, 6
@@ -37,11 +37,19 @@ class Place(NamedTuple):
     height: int
 
 
+class Picture(NamedTuple):
+    """A tile's panels, without any letters."""
+
+    image: Image.Image
+    tags: list[Tag]
+
+
 class Sheet(NamedTuple):
     png: bytes
     width: int
     height: int
     places: list[Place]  # of each tile's picture, without its caption
+    pictures: list[Picture | None]  # None for a tile that has only text
 
 
 def draw_sheet(tiles: Sequence[Tile]) -> Sheet:
@@ -57,8 +65,9 @@ def draw_sheet(tiles: Sequence[Tile]) -> Sheet:
     step_x, step_y = width + _GAP, height + _CAPTION_HEIGHT + _GAP
     sheet = Image.new("RGB", (columns * step_x + _GAP, math.ceil(len(tiles) / columns) * step_y + _GAP), _BACKGROUND)
     pen, places = ImageDraw.Draw(sheet), []
-    for number, tile in enumerate(tiles):
-        picture = _picture(tile.depiction, ranges, zoom) if tile.depiction.panels else _card(tile, width, height)
+    pictures = [_picture(tile.depiction, ranges, zoom) if tile.depiction.panels else None for tile in tiles]
+    for number, (tile, plain) in enumerate(zip(tiles, pictures, strict=True)):
+        picture = _tagged(plain) if plain else _card(tile, width, height)
         x, bottom = _GAP + number % columns * step_x, _GAP + number // columns * step_y + height
         places.append(Place(x, bottom - picture.height, *picture.size))
         sheet.paste(picture, places[-1][:2])
@@ -66,9 +75,13 @@ def draw_sheet(tiles: Sequence[Tile]) -> Sheet:
         label = "" if tile.fault else fitted(tile.depiction.label or "", width)
         pen.text((x, bottom + 2), label, fill=_TEXT, font=font())
         pen.text((x, bottom + 2 + LINE_HEIGHT * bool(label)), name, fill=_FAINT, font=font())
+    return Sheet(as_png(sheet), *sheet.size, places, pictures)
+
+
+def as_png(image: Image.Image) -> bytes:
     png = io.BytesIO()
-    sheet.save(png, "PNG", compress_level=1)
-    return Sheet(png.getvalue(), *sheet.size, places)
+    image.save(png, "PNG", compress_level=1)
+    return png.getvalue()
 
 
 def _size(depiction: Depiction, zoom: int) -> tuple[int, int]:
@@ -76,13 +89,28 @@ def _size(depiction: Depiction, zoom: int) -> tuple[int, int]:
     return sum(widths) * zoom + _PANEL_GAP * (len(widths) - 1), max(heights) * zoom
 
 
-def _picture(depiction: Depiction, ranges: Mapping[int, Range], zoom: int) -> Image.Image:
-    picture, x = Image.new("RGB", _size(depiction, zoom), _BACKGROUND), 0
+def _picture(depiction: Depiction, ranges: Mapping[int, Range], zoom: int) -> Picture:
+    image, tags, x = Image.new("RGB", _size(depiction, zoom), _BACKGROUND), [], 0
     for panel in depiction.panels:
         painted = paint(panel, ranges[panel.output], zoom)
-        picture.paste(painted, (x, picture.height - painted.height))
+        y = image.height - painted.height
+        image.paste(painted, (x, y))
+        tags += [tag._replace(x=x + tag.x, y=y + tag.y) for tag in tags_of(panel, painted.size)]
         x += painted.width + _PANEL_GAP
-    return picture
+    return Picture(image, tags)
+
+
+def _tagged(picture: Picture) -> Image.Image:
+    image = picture.image.copy()
+    pen = ImageDraw.Draw(image)
+    for tag in picture.tags:
+        text = fitted(tag.name, image.width - 4)
+        width = round(font().getlength(text)) + 4
+        # Above the box if there is room, so that a small object stays in sight.
+        x, y = max(0, min(tag.x, image.width - width)), tag.y - LINE_HEIGHT if tag.y >= LINE_HEIGHT else tag.y
+        pen.rectangle((x, y, x + width - 1, y + LINE_HEIGHT - 1), fill=tag.colour)
+        pen.text((x + 2, y), text, fill="black", font=font())
+    return image
 
 
 def _card(tile: Tile, width: int, height: int) -> Image.Image:

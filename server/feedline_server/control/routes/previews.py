@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -11,8 +11,10 @@ from pydantic import BaseModel, Field
 from feedline._client import PREVIEW_SECONDS
 from feedline._core.deadline import Deadline
 from feedline.errors import UnavailableError
+from feedline_server.control.preview.lettering import as_unicode
 from feedline_server.control.preview.previewer import Preview, Previewer, Wanted
 from feedline_server.control.preview.samples import too_late
+from feedline_server.control.preview.sheet import Picture, Tile, as_png
 from feedline_server.control.routes.pipelines import Name, Version
 from feedline_server.control.routes.responses import Json
 from feedline_server.control.routes.spec import Answers, Refusal, refusals
@@ -35,6 +37,24 @@ _REFUSALS: Answers = refusals(401, 403, 404) | {
 _PICTURE: Answers = {200: {"content": {"image/png": {"schema": {"type": "string", "format": "binary"}}}}}
 
 
+class PreviewTag(BaseModel, extra="forbid"):
+    """A box's name, and its top left corner in pixels of the tile's picture."""
+
+    name: str
+    colour: str = Field(examples=["#ff4040"])
+    x: int
+    y: int
+
+
+class PreviewParts(BaseModel, extra="forbid"):
+    """A tile with its picture and its text apart, for a caller that has better fonts."""
+
+    png: str | None = Field(description="The picture without any letters, in base64.")
+    tags: list[PreviewTag]
+    lines: list[str] = Field(description="What stands in the place of a picture.")
+    bad: bool = Field(description="Whether it is a bad sample.")
+
+
 class PreviewTile(BaseModel, extra="forbid"):
     """One sample. The place is that of its picture, without the caption below, in pixels from the top left."""
 
@@ -45,6 +65,7 @@ class PreviewTile(BaseModel, extra="forbid"):
     y: int
     width: int
     height: int
+    parts: PreviewParts | None = None
 
 
 class PreviewDescription(BaseModel, extra="forbid"):
@@ -100,18 +121,35 @@ def preview_routes(previewer: Previewer) -> APIRouter:
         return Response(preview.sheet.png, headers=_HEADERS, media_type="image/png")
 
     @router.get("/{name}/preview", response_model=PreviewDescription)
-    async def describe_preview(wanted: Annotated[Wanted, Depends(_wanted)], request: Request) -> Response:
+    async def describe_preview(
+        wanted: Annotated[Wanted, Depends(_wanted)],
+        request: Request,
+        parts: Annotated[bool, Query(description="Also give each tile's picture and text apart.")] = False,
+    ) -> Response:
         """The same picture, with each sample's name, label and place in it."""
-        return await run_in_threadpool(_described, await queue.make(wanted, request))
+        return await run_in_threadpool(_described, await queue.make(wanted, request), parts)
 
     return router
 
 
-def _described(preview: Preview) -> Response:
+def _described(preview: Preview, with_parts: bool) -> Response:
     sheet = preview.sheet
     tiles = [
         {"index": tile.index, "name": tile.name, "label": tile.depiction.label, **place._asdict()}
-        for tile, place in zip(preview.tiles, sheet.places, strict=True)
+        | ({"parts": _parts(tile, picture)} if with_parts else {})
+        for tile, place, picture in zip(preview.tiles, sheet.places, sheet.pictures, strict=True)
     ]
-    picture = {"width": sheet.width, "height": sheet.height, "png": base64.b64encode(sheet.png).decode()}
-    return Json({"version": preview.version, **picture, "tiles": tiles}, headers=_HEADERS)
+    grid = {"width": sheet.width, "height": sheet.height, "png": base64.b64encode(sheet.png).decode()}
+    return Json({"version": preview.version, **grid, "tiles": tiles}, headers=_HEADERS)
+
+
+def _parts(tile: Tile, picture: Picture | None) -> dict[str, Any]:
+    return {
+        "png": base64.b64encode(as_png(picture.image)).decode() if picture else None,
+        "tags": [
+            tag._asdict() | {"name": as_unicode(tag.name), "colour": f"#{bytes(tag.colour).hex()}"}
+            for tag in (picture.tags if picture else ())
+        ],
+        "lines": [as_unicode(line) for line in ([tile.fault] if tile.fault else tile.depiction.lines)],
+        "bad": bool(tile.fault),
+    }

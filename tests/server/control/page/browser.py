@@ -1,8 +1,9 @@
 """Headless Chromium, with tabs that record what they fetch and what goes wrong in them."""
 
+import base64
 import contextlib
 import re
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 from tests.deploy.tools import tool
 
@@ -40,7 +41,7 @@ def chromium():
 
 @contextlib.contextmanager
 def visit(browser, url, failing=None, **settings):
-    """A tab on `url`. At the end it has logged no error and asked for nothing outside that URL.
+    """A tab on `url`. At the end it has logged no error and asked for nothing outside that URL's folder.
 
     Chromium logs each call that fails, whatever the page makes of it. `failing` matches those that the test provokes.
     """
@@ -55,7 +56,15 @@ def visit(browser, url, failing=None, **settings):
         yield page
         provoked = re.compile(f"Failed to load resource: .*({failing})")
         assert [fault for fault in faults if not (failing and provoked.match(fault))] == []
-        assert [each for each in page.fetched if not each.startswith((url.partition("#")[0], "data:"))] == []
+        own = urljoin(url, ".")
+        assert [each for each in page.fetched if not each.startswith((own, "data:", "blob:"))] == []
+
+
+def picture(page):
+    """Waits for the tiles, and returns the PNG file that the page offers."""
+    expect(page.locator("#samples")).to_have_attribute("aria-busy", "false")
+    expect(page.locator(".tile").first).to_be_visible()
+    return base64.b64decode(page.locator("#save").get_attribute("href").removeprefix("data:image/png;base64,"))
 
 
 def calls(page, ending):

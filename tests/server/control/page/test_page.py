@@ -1,6 +1,5 @@
 """The web page on a service with a worker and a trainer, where every name that can be is markup."""
 
-import base64
 import re
 import shutil
 import socket
@@ -11,7 +10,7 @@ import pytest
 from feedline._fetch.bottleneck import ADVICE
 from tests.harness.monitoring import add_slow_worker, training
 from tests.harness.service import Service, feedline_says
-from tests.server.control.page.browser import calls, chromium, expect, refresh, visit
+from tests.server.control.page.browser import calls, chromium, expect, picture, refresh, visit
 from tests.support import recipe
 
 pytestmark = pytest.mark.deploy
@@ -49,13 +48,6 @@ def service(data_root, tmp_path_factory):
         with pytest.warns(UserWarning, match="no samples"):
             running.client.register("odd", odd_graph(MARKUP))
         yield running
-
-
-def picture(page):
-    expect(page.locator("#samples")).to_have_attribute("aria-busy", "false")
-    image = page.locator("#picture img")
-    expect(image).not_to_have_js_property("naturalWidth", 0)
-    return base64.b64decode(image.get_attribute("src").removeprefix("data:image/png;base64,"))
 
 
 def fact(page, term):
@@ -118,15 +110,17 @@ def test_each_tile_says_which_sample_it_is(browser, service):
         tiles = answer.value.json()["tiles"]
         picture(page)
         expect(page.get_by_role("button", name="Later samples")).to_be_disabled()
-        image, tile = page.locator("#picture img"), tiles[6]
-        scale = image.bounding_box()["width"] / answer.value.json()["width"]
-        image.hover(position={"x": (tile["x"] + 9) * scale, "y": (tile["y"] + 9) * scale}, force=True)
+        expect(page.locator(".tile .name")).to_have_text([tile["name"] for tile in tiles])
+        page.locator(".tile").nth(6).hover()
+        tile = tiles[6]
         expect(page.locator("#tile > *")).to_have_text([tile["label"], tile["name"], f"sample {tile['index']}"])
 
         page.locator("#samples .widen").focus()
         for key, place in (("Tab", 0), ("ArrowRight", 1), ("ArrowDown", 5)):
             page.keyboard.press(key)
             expect(page.locator("#tile code")).to_have_text(tiles[place]["name"])
+        page.locator(".tile").first.hover()
+        expect(page.locator("#tile code")).to_have_text(tiles[5]["name"])
         page.keyboard.press("Tab")
         expect(page.get_by_role("link", name="Save PNG")).to_be_focused()
 
@@ -176,10 +170,11 @@ def test_names_stay_text(browser, service, monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: TRAINER_HOST)
     with training(service.client, "train", 0.1), visit(browser, f"{service.url}/#/odd") as page:
         picture(page)
-        page.locator("#picture rect").first.focus()
+        page.locator(".tile").first.focus()
         page.locator(".box.source").click()
         for selector, texts in {
             "#tile": [CLASS, FILE],
+            ".tile": [CLASS, FILE],
             "#facts": [CLASS, EMPTY, OUTPUT],
             "#canvas": [NODE, OUTPUT],
             "#node": [NODE, SOURCE, f'"{MARKUP}"'],

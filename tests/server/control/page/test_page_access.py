@@ -2,6 +2,10 @@
 
 import contextlib
 import http.server
+import os
+import re
+import subprocess
+import sys
 import threading
 
 import httpx
@@ -9,7 +13,7 @@ import pytest
 
 from tests.harness.locked import GRAPH, READ_TOKEN, TOKEN, WRONG_TOKEN
 from tests.harness.service import Service
-from tests.server.control.page.browser import calls, chromium, expect, refresh, visit
+from tests.server.control.page.browser import calls, chromium, expect, picture, refresh, visit
 from tests.support import recipe
 
 pytestmark = pytest.mark.deploy
@@ -37,16 +41,18 @@ def unlocked(data_root):
 
 @contextlib.contextmanager
 def other_site(answer):
-    """Serves what `answer(path, headers)` returns, an httpx.Response. Yields its port."""
+    """Serves what `answer(request)` returns, an httpx.Response. Yields its port."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            response = answer(self.path, self.headers)
+            response = answer(self)
             self.send_response_only(response.status_code)
             for header in response.headers.items():
                 self.send_header(*header)
             self.end_headers()
             self.wfile.write(response.content)
+
+        do_PUT = do_POST = do_DELETE = do_GET
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -54,6 +60,22 @@ def other_site(answer):
             yield server.server_port
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def behind_proxy(service, prefix="/tools/feedline", host="proxy.test"):
+    """Yields the service's address behind a proxy that strips `prefix`, and says nothing of that."""
+
+    def forward(request):
+        if not request.path.startswith(f"{prefix}/"):
+            return httpx.Response(404)
+        passed = {name: value for name, value in request.headers.items() if name.lower() != "host"}
+        body = request.rfile.read(int(request.headers["content-length"] or 0))
+        target = service.url + request.path.removeprefix(prefix)
+        return httpx.request(request.command, target, content=body, headers=passed, trust_env=False, timeout=120)
+
+    with other_site(forward) as port:
+        yield f"http://{host}:{port}{prefix}"
 
 
 def type_token(page, token):
@@ -70,7 +92,7 @@ def test_the_token_is_asked_for_kept_for_the_tab_and_forgotten(browser, locked, 
             expect(page.locator("#token-fault")).to_contain_text(fault)
             assert locked.address not in page.content()
         type_token(page, f" {token} ")
-        expect(page.locator("#picture img")).to_be_visible()
+        picture(page)
         page.reload()
         expect(page.locator("#workers")).to_contain_text(locked.address)
         assert token not in repr([page.url, page.fetched, page.content(), page.context.storage_state()])
@@ -86,16 +108,66 @@ def test_the_token_is_asked_for_kept_for_the_tab_and_forgotten(browser, locked, 
 
 @pytest.mark.parametrize("has_token", [True, False])
 def test_it_works_under_a_proxys_prefix(browser, locked, unlocked, has_token):
-    def forward(path, headers):
-        passed = {name: value for name, value in headers.items() if name.lower() != "host"}
-        target = (locked if has_token else unlocked).url + path.removeprefix("/tools/feedline")
-        return httpx.get(target, headers=passed, trust_env=False, timeout=120)
-
-    with other_site(forward) as port, visit(browser, f"http://proxy.test:{port}/tools/feedline/", "401") as page:
+    with behind_proxy(locked if has_token else unlocked) as url, visit(browser, f"{url}/", "401") as page:
         if has_token:
             type_token(page, READ_TOKEN)
-            expect(page.locator("#picture img")).to_be_visible()
+            picture(page)
+            expect(page.locator("#loaders")).to_contain_text(f"FEEDLINE_TOKEN.feedline bench train --control {url}")
         expect(page.locator("#connection")).to_have_text("Live")
+
+
+def try_out(page, operation, **parameters):
+    """Returns the answer's row on /docs."""
+    block = page.locator(f".opblock[id*={operation}]")
+    block.locator(".opblock-summary-control").click()
+    block.get_by_role("button", name="Try it out").click()
+    for name, value in parameters.items():
+        block.get_by_placeholder(name, exact=True).fill(value)
+    block.get_by_role("button", name="Execute").click()
+    return block.locator(".live-responses-table .response")
+
+
+def test_the_manual_reads_and_writes_under_a_prefix_without_the_internet(browser, locked):
+    with behind_proxy(locked) as url, visit(browser, f"{url}/docs") as page:
+        page.get_by_role("button", name="Authorize", exact=True).click()
+        page.locator(".auth-container input").fill(TOKEN)
+        page.keyboard.press("Enter")
+        page.locator(".auth-container").get_by_role("button", name="Close").click()
+        expect(try_out(page, "list_workers")).to_contain_text(locked.address)
+        expect(try_out(page, "register", name="tried")).to_contain_text(re.compile("^20[12]"))
+        drawn = try_out(page, "draw_preview", name="train").locator("img")
+        expect(drawn).not_to_have_js_property("naturalWidth", 0)
+    locked.client.delete("tried")
+
+
+def test_the_manual_of_a_service_without_a_token_is_a_click_away(browser, unlocked):
+    with behind_proxy(unlocked) as url, visit(browser, f"{url}/") as page:
+        page.get_by_role("link", name="REST API").click()
+        expect(try_out(page, "list_workers")).to_contain_text(re.compile(r"^200.*\[\]"))
+
+
+def test_the_empty_pages_commands_run_as_they_are(browser, data_root, tmp_path):
+    program = tmp_path / "feedline"
+    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m feedline_server "$@"\n')
+    program.chmod(0o755)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "FEEDLINE_SECONDS": "0"}
+
+    with (
+        Service(data_root) as service,
+        behind_proxy(service, "/it's&a;$prefix", "127.0.0.1") as url,
+        visit(browser, f"{url}/") as page,
+    ):
+        worker, register, bench = (
+            page.locator(f"#{id} pre").inner_text() for id in ("workers", "no-pipeline", "loaders")
+        )
+        start = ["sh", "-c", f"exec {worker}"]
+        with subprocess.Popen(start, cwd=tmp_path, env=environment | {"FEEDLINE_DEVICE": "cpu"}) as started:
+            try:
+                for script in (register, bench):
+                    subprocess.run(["sh", "-c", script], cwd=tmp_path, env=environment, check=True)
+                expect(page.locator(".tile img")).to_have_count(16)
+            finally:
+                started.terminate()
 
 
 def test_with_insecure_it_works_by_any_name_and_says_what_to_do_first(browser, unlocked):
@@ -130,6 +202,27 @@ def test_an_outage_is_said_and_outlasted(browser, data_root):
         service.start_control(service.port)
         expect(page.locator("#connection")).to_have_text("Live")
         expect(page.locator("#trouble")).to_be_empty()
+
+
+def test_the_samples_come_back_by_themselves(browser, data_root):
+    with Service(data_root) as service:
+        service.add_worker()
+        service.client.register("train", recipe())
+        with visit(browser, f"{service.url}/", failing="net::ERR_|503") as page:
+            first, note = picture(page), page.locator("#samples-note")
+            service.control.kill()
+            page.get_by_role("button", name="Later samples").click()
+            expect(note).to_contain_text("The control plane does not answer. The page keeps trying.")
+            service.start_control(service.port)
+            assert picture(page) != first
+            expect(note).to_be_empty()
+
+            service.worker.process.terminate()
+            expect(page.locator("#workers")).to_contain_text("No worker is up")
+            page.get_by_role("button", name="Earlier samples").click()
+            expect(note).to_contain_text("no worker is up")
+            service.add_worker()
+            assert picture(page) == first
 
 
 def test_a_hidden_tab_asks_for_nothing(browser, unlocked):

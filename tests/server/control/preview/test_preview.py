@@ -71,6 +71,14 @@ def test_both_routes_the_client_and_the_command_give_the_same_bytes(service, cli
     client.delete("redrawn")
 
 
+def test_each_tile_can_come_as_a_picture_of_its_own(service):
+    assert "parts" not in tiles_of(service, "train", count=1)[0]
+    for tile in tiles_of(service, "train", count=3, parts=True):
+        picture = Image.open(io.BytesIO(base64.b64decode(tile["parts"].pop("png"))))
+        np.testing.assert_array_equal(picture, tile["pixels"])
+        assert tile["parts"] == {"tags": [], "lines": [], "bad": False}
+
+
 def test_a_preview_takes_nothing_from_a_trainer(client, two_epochs):
     with client.loader("train", zero_copy=False) as loader:
         got = []

@@ -2,7 +2,6 @@
 
 import { svg } from "../dom.js";
 import { shortened } from "../format.js";
-import { svgGroup } from "../widgets.js";
 import { layOut } from "./layout.js";
 
 const HEIGHT = 36;
@@ -22,7 +21,9 @@ export function draw(view) {
   const { width, height, places, routes } = layOut(view, widthOf, HEIGHT);
   const boxes = [...places].map(([box, place]) => ({ box, element: drawBox(box, place), x: place.x, y: place.y }));
   const edges = routes.map(({ edge, points }) => ({ edge, element: drawEdge(edge, points) }));
-  return { picture: svgGroup("Nodes", width, height, [...edges, ...boxes]), width, height, boxes, edges };
+  const elements = [...edges, ...boxes].map(({ element }) => element);
+  const picture = svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "group", "aria-label": "Nodes" }, elements);
+  return { picture, width, height, boxes, edges };
 }
 
 function drawBox(box, { x, y, width }) {

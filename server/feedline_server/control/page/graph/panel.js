@@ -2,6 +2,7 @@
 
 import { moveWithArrows } from "../arrows.js";
 import { byId, html, update } from "../dom.js";
+import { uncover } from "../foot.js";
 import { whole } from "../format.js";
 import { quiet } from "../widgets.js";
 import { draw } from "./drawing.js";
@@ -58,7 +59,8 @@ function choose(item) {
   for (const { box, element } of drawing.boxes) element.classList.toggle("chosen", box === item?.box);
   for (const { edge, element } of drawing.edges)
     element.classList.toggle("chosen", [edge.from, edge.to].includes(item?.box));
-  update(about, item ? describeBox(item.box, views[detail.selectedIndex]) : html("p", {}, quiet(HINT)));
+  update(about, item ? describeBox(item.box, views[detail.selectedIndex]) : html("p", { class: "hint" }, quiet(HINT)));
+  if (item) uncover(item.element, about);
 }
 
 /** Scrolls the canvas alone: `scrollIntoView` would move the page too. */

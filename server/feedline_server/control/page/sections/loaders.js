@@ -2,8 +2,9 @@
 
 import { byId, html, svg, update } from "../dom.js";
 import { counted, percent, rate } from "../format.js";
-import { linkTo } from "../selection.js";
-import { badge, code, empty, meter, quiet } from "../widgets.js";
+import { linkTo, selection } from "../selection.js";
+import { EXAMPLE, command, quoted, tokenAdvice } from "../snippets.js";
+import { badge, empty, meter, quiet } from "../widgets.js";
 
 const PYTHON = "python:"; // and the name of a function
 // In the order that a batch passes them.
@@ -22,19 +23,30 @@ const TREND_POINTS = 30;
 let trends = new Map();
 
 export function showLoaders(loaders, pipelines) {
-  const trendOf = (loader) => (isNew(loader) ? [] : [...(trends.get(loader.id) ?? []), loader.samples_per_second]);
+  const trendOf = (loader) =>
+    isNew(loader) || isInLongStep(loader) ? [] : [...(trends.get(loader.id) ?? []), loader.samples_per_second];
   trends = new Map(loaders.map((loader) => [loader.id, trendOf(loader).slice(-TREND_POINTS)]));
   const newest = new Set(pipelines.map(({ version }) => version));
   const rows = loaders.toSorted(inOrder).map((loader) => row(loader, newest.has(loader.version)));
   const total = loaders.reduce((sum, loader) => sum + loader.samples_per_second, 0);
-  const summary = `${counted(rows.length, "loader")}, ${rate(total)} samples/s in all`;
+  const summary = [counted(rows.length, "loader"), total > 0 && `, ${rate(total)} samples/s in all`];
   update(byId("loaders-total"), rows.length > 1 && summary);
-  const advice = ["A trainer appears here while it reads. To try one, run ", code("feedline bench NAME"), "."];
-  update(byId("loaders"), rows.length ? html("ul", {}, rows) : empty("No trainer is reading", advice));
+  update(byId("loaders"), rows.length ? html("ul", {}, rows) : noLoader(pipelines));
+}
+
+function noLoader(pipelines) {
+  const readable = pipelines.filter(({ status, inputs }) => status === "ready" && !inputs.length);
+  const { name } = readable.find((each) => each.name === selection().name) ?? readable[0] ?? { name: EXAMPLE };
+  const when = readable.length ? "To try one:" : "To try one, once the example is registered:";
+  const advice = [`A trainer appears here while it reads. ${when}`, tokenAdvice()];
+  return empty("No trainer is reading", advice, command(`bench ${quoted(name)}`));
 }
 
 // Without a limit, a loader has either not measured anything yet, or waits all of the time.
 const isNew = ({ limit, wait_share }) => !limit && wait_share < 1;
+
+// A rate is measured when a step ends, so this trainer's is not known to be 0.
+const isInLongStep = ({ limit, samples_per_second }) => limit === "trainer" && samples_per_second === 0;
 
 const inOrder = (a, b) => a.pipeline.localeCompare(b.pipeline) || a.rank - b.rank || a.id.localeCompare(b.id);
 
@@ -48,15 +60,19 @@ function row(loader, isNewest) {
     html("span", {}, loader.host, quiet(` · rank ${loader.rank} of ${loader.world_size}`)),
     html("span", { class: "quiet", title: loader.workers.join("\n") }, reading),
   );
-  const figures = isNew(loader)
-    ? quiet("Waiting for its first figures.")
-    : [speed(loader), stages(loader), verdict(loader)];
-  return html("li", { class: "loader", "data-key": loader.id }, where, figures);
+  return html("li", { class: "loader", "data-key": loader.id }, where, figures(loader));
+}
+
+function figures(loader) {
+  const instead = (text) => html("span", { class: "quiet instead" }, text);
+  if (isNew(loader)) return instead("Waiting for its first figures.");
+  if (isInLongStep(loader)) return instead("In a long step, or paused. Its rate shows when it takes its next batch.");
+  return [speed(loader), stages(loader), verdict(loader)];
 }
 
 function speed(loader) {
   const trend = trends.get(loader.id);
-  const top = Math.max(...trend, 1);
+  const top = Math.max(...trend) || 1;
   const points = (trend.length > 1 ? trend : [...trend, ...trend]).map(
     (value, at) => `${at},${(1.1 - value / top).toFixed(3)}`,
   );

@@ -2,6 +2,7 @@
 
 import { byId, html, update } from "../dom.js";
 import { bytes, counted, whole } from "../format.js";
+import { command, tokenAdvice } from "../snippets.js";
 import { code, empty, meter, quiet } from "../widgets.js";
 
 const COLUMNS = {
@@ -36,7 +37,7 @@ export function showWorkers(workers) {
   const headings = Object.keys(COLUMNS).map((title) => html("th", {}, title));
   const rows = sorted.map((worker) => html("tr", { "data-key": worker.id }, cells(worker)));
   const table = html("table", {}, html("thead", {}, html("tr", {}, headings)), html("tbody", {}, rows));
-  const command = code("feedline worker --control URL --data-root DIR");
+  const advice = ["Start one in the folder that holds your data sets.", tokenAdvice()];
   update(byId("workers-total"), workers.length > 1 && `${whole(workers.length)} up`);
-  update(byId("workers"), workers.length ? table : empty("No worker is up", "Start one with ", command, "."));
+  update(byId("workers"), workers.length ? table : empty("No worker is up", advice, command("worker --data-root .")));
 }
