@@ -13,6 +13,7 @@ from feedline._arrays.span import aligned_bytes
 from feedline._core.deadline import Deadline
 from feedline._core.error_codes import GRPC_ERROR_KEY, BrokenGpuError
 from feedline._runner.connections import RunConnection
+from feedline._service import forks
 from feedline._transport.chunks import INPUT_CHUNK_BYTES, IncomingChunks, encode_chunks, parse_run_message
 from feedline._transport.compile_watch import CompileWatch, Timekeeper
 from feedline._transport.link import ending_of
@@ -45,6 +46,7 @@ class Attempt:
     ) -> tuple[wire.Batch, list[np.ndarray]]:
         """The batch, and each output's bytes."""
         go = queue.SimpleQueue[bool]()
+        forks.open_calls.add(self)
         method = self._connection.channel.stream_stream(_RUN, response_deserializer=_parse)
         call = method(_requests(header, go, pieces), metadata=self._connection.endpoint.metadata)
         watch = CompileWatch(self._connection.endpoint, deadline)
@@ -70,6 +72,7 @@ class Attempt:
         finally:
             go.put(False)
             call.cancel()
+            forks.open_calls.discard(self)
 
     def _expect(self, kind: str, call: Iterator[wire.RunResponse | np.ndarray]) -> wire.RunResponse:
         response = next(call, None)

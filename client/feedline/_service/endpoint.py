@@ -7,6 +7,7 @@ from typing import Self
 
 import grpc
 
+from feedline._service import forks
 from feedline._service.credentials import Credentials
 from feedline._service.tls import channel_credentials
 from feedline.errors import AccessError
@@ -33,6 +34,7 @@ class Endpoint:
             )
 
     def channel(self, options: Mapping[str, int] | None = None) -> grpc.Channel:
+        forks.begin_use()
         settings = [*_CHANNEL_OPTIONS.items(), *(options or {}).items()]
         if not self.tls_name:
             return grpc.insecure_channel(self.address, settings)

@@ -8,6 +8,7 @@ import grpc
 
 from feedline._core import timing
 from feedline._core.error_codes import GRPC_ERROR_KEY, decode_error
+from feedline._service import forks
 from feedline._service.endpoint import Endpoint
 from feedline._service.tls import untrusted_worker
 from feedline.errors import FeedlineError, TransportError, UnavailableError
@@ -34,6 +35,7 @@ class DirectLink:
     def __init__(self, endpoint: Endpoint, on_end: Callable[[], None]) -> None:
         self.outbox = queue.SimpleQueue[wire.FeedRequest | None]()
         self._channel = endpoint.channel(liveness_options(timing.PING_TIMEOUT))
+        forks.open_calls.add(self)
         # Only the generator holds the call, which so ends with it. If its finalizer ran as Python exits, it could wait
         # for ever on a lock that one of gRPC's stopped threads holds.
         call = WorkerServiceStub(self._channel).Feed(iter(self.outbox.get, None), metadata=endpoint.metadata)
@@ -46,6 +48,7 @@ class DirectLink:
     def close(self) -> None:
         self.outbox.put(None)
         self._channel.close()
+        forks.open_calls.discard(self)
 
 
 def liveness_options(ping_timeout: float) -> dict[str, int]:

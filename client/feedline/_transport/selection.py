@@ -2,11 +2,13 @@
 
 import functools
 import logging
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from feedline._arrays.base import Framework
 from feedline._arrays.cuda_driver import CudaDevice, cuda_device
 from feedline._core.deadline import Deadline
+from feedline._service import forks
 from feedline._service.endpoint import Endpoint
 from feedline._transport.base import Transport
 from feedline._transport.connection import Connection
@@ -23,8 +25,8 @@ ON_DEMAND = "on demand"  # in place of a transport's name, for batches that stay
 
 
 def open_plain(endpoint: Endpoint, request: wire.Open, deadline: Deadline) -> Connection:
-    """Over the transport that works with every worker, in this process."""
-    return Connection(endpoint, request, [Grpc()], deadline, deadline.seconds)
+    """Over the transport that works with every worker."""
+    return Connection(endpoint, request, [Grpc()], deadline, deadline.seconds, in_helper=forks.is_inherited())
 
 
 class TransportSelector:
@@ -66,18 +68,15 @@ class TransportSelector:
         connect = functools.partial(
             Connection, endpoint, request, deadline=deadline, timeout=self._timeout, upload_to=self._upload_to
         )
-        connection = connect(self._usable)  # only this can tell the transport, and so whether a helper is due
+        if forks.is_inherited() and self._helper is not False:
+            connection = self._in_helper(connect, self._usable)
+        else:
+            connection = connect(self._usable)  # only this can tell the transport, and so whether a helper is due
         transport, refusals = connection.transport, self._unusable | connection.refusals
         is_due = transport.wants_helper(endpoint, batch_bytes) and not self._helper_fault
-        if is_due if self._helper is None else self._helper:
+        if (is_due if self._helper is None else self._helper) and not connection.in_helper:
             connection.close()
-            try:
-                connection = connect([transport], in_helper=True)
-            except HelperError as error:
-                if self._helper:
-                    raise TransportError(f"helper=True does not work here: {error}") from None
-                log.warning("batches will be received in the trainer's process: %s", error)
-                connection, self._helper_fault = connect([transport]), str(error)
+            connection = self._in_helper(connect, [transport])
         connection.refusals = refusals
         level, reason = logging.INFO, self._reason(connection)
         if NEAR_BUT_UNSHARED in reason and not self._warned_of_socket:
@@ -94,6 +93,16 @@ class TransportSelector:
             "receiver": "a helper process" if connection.in_helper else receiver,
             "upload": None if self._upload_to and not connection.uploader else self._upload,
         }
+
+    def _in_helper(self, connect: Callable[..., Connection], transports: Sequence[Transport]) -> Connection:
+        try:
+            return connect(transports, in_helper=True)
+        except HelperError as error:
+            if self._helper:
+                raise TransportError(f"helper=True does not work here: {error}") from None
+            log.warning("batches will be received in the trainer's process: %s", error)
+            self._helper_fault = str(error)
+        return connect(transports)
 
     def _reason(self, connection: Connection) -> str:
         refusals = " ".join(f"Not {name}: {why}" for name, why in connection.refusals.items())

@@ -22,10 +22,11 @@ class Tcp(Transport):
     name, number = "tcp", wire.TRANSPORT_TCP
 
     def receiver(self, handshake: Handshake, offer: wire.Offer) -> Receiver:
-        if handshake.claim_from_helper:
-            return SegmentReceiver(handshake.claim_from_helper)
         connections = _connections(handshake.endpoint, offer)
         connections[0].test()
+        if handshake.claim_from_helper:
+            connections[0].close()
+            return SegmentReceiver(handshake.claim_from_helper)
         return StripeReader(connections, handshake.allocate)
 
     def wants_helper(self, endpoint: Endpoint, batch_bytes: float) -> bool:
