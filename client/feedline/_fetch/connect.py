@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import math
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -23,6 +22,7 @@ from feedline._fetch.ownership import Ownership
 from feedline._fetch.pool import WorkerPool
 from feedline._fetch.stats import Reporter
 from feedline._fetch.stream import WorkerStream
+from feedline._fetch.wakeup import Wakeup
 from feedline._fetch.worker_watcher import WorkerWatcher
 from feedline._service.readiness import POLL_SECONDS, id_for_workers
 from feedline._service.worker_list import Directory
@@ -63,7 +63,7 @@ class Connector:
         self._suspects = CrashSuspects()
         self._left_out = LeftOut(timing.RETRY_WORKER)
         self._pauses = purpose != "preview"  # which holds a turn in the control plane
-        self._wakeup = threading.Event()
+        self._wakeup = Wakeup()
 
     def search(self, deadline: Deadline | None = None) -> Search:
         """For one wait, which by default may take the loader's timeout."""

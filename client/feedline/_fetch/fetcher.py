@@ -60,22 +60,15 @@ class Fetcher:
 
     def fetch(self, upcoming: Iterator[Rows], step: int = 0, on_host: Collection[int] = ()) -> Batch:
         """The first of `upcoming`, with those after it on their way. The outputs in `on_host` stay off a GPU."""
-        asked_at, fill = time.perf_counter(), self._pool.fill
-        window = self._window(upcoming)
-        arrival, ownership = self._receive(window, self._connector.search())
         try:
-            spans = spans_of(arrival.batch, self._names, self._ragged, on_host)
-            self.skips.admit(arrival.batch, self._share.schedule.samples)
-        except DataError:
-            arrival.release()
+            return self._fetch(upcoming, step, on_host)
+        except FeedlineError:
             raise
-        outputs = ownership.take(arrival, spans)
-        batch = Batch(outputs, self._names, arrival.batch, window[0].epoch, step, self._framework.name)
-        samples, has_all = int(batch.mask.sum()), self._connector.has_all_workers(self._pool)
-        self._stats.add(asked_at, samples, arrival)
-        self._reporter.add(asked_at, samples, arrival, window[0].epoch, fill, has_all)
-        self._pool.prefetch(window[1:])  # last, so that it carries the report and no long step holds that back
-        return batch
+        except BaseException:
+            # Ctrl-C, or another signal's handler, may raise anywhere in the records. So the next call starts afresh.
+            self._pool.broken = True
+            self._pool.hang_up()
+            raise
 
     @contextlib.contextmanager
     def borrow(self, upcoming: Iterator[Rows], deadline: Deadline | None = None) -> Iterator[Arrival]:
@@ -107,6 +100,24 @@ class Fetcher:
         if not self.is_closed and os.getpid() == self._pid:
             self.is_closed = True
             self._disconnect()
+
+    def _fetch(self, upcoming: Iterator[Rows], step: int, on_host: Collection[int]) -> Batch:
+        asked_at, fill = time.perf_counter(), self._pool.fill
+        window = self._window(upcoming)
+        arrival, ownership = self._receive(window, self._connector.search())
+        try:
+            spans = spans_of(arrival.batch, self._names, self._ragged, on_host)
+            self.skips.admit(arrival.batch, self._share.schedule.samples)
+        except DataError:
+            arrival.release()
+            raise
+        outputs = ownership.take(arrival, spans)
+        batch = Batch(outputs, self._names, arrival.batch, window[0].epoch, step, self._framework.name)
+        samples, has_all = int(batch.mask.sum()), self._connector.has_all_workers(self._pool)
+        self._stats.add(asked_at, samples, arrival)
+        self._reporter.add(asked_at, samples, arrival, window[0].epoch, fill, has_all)
+        self._pool.prefetch(window[1:])  # last, so that it carries the report and no long step holds that back
+        return batch
 
     def _window(self, upcoming: Iterator[Rows]) -> list[Rows]:
         self.require_usable()

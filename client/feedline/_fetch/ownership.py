@@ -31,7 +31,10 @@ class _GpuSlot(NamedTuple):
 
 
 class _Lease:
-    """Lives as long as any view of a GPU slot."""
+    """Lives as long as any view of a GPU slot, and keeps its memory mapped."""
+
+    def __init__(self, slot: _GpuSlot) -> None:
+        self.slot = slot
 
 
 class Ownership:
@@ -39,7 +42,7 @@ class Ownership:
         self._spare_slots = spare_slots
         self._framework = framework
         self._zero_copy = zero_copy
-        self._views: list[weakref.finalize] = []
+        self._views: list[weakref.ref[Any]] = []
         # GPU slots: those whose views have died, and those that wait for the trainer's stream to pass a fence.
         self._dropped = queue.SimpleQueue[_GpuSlot]()
         self._draining = collections.deque[tuple[_GpuSlot, Fence]]()
@@ -53,7 +56,7 @@ class Ownership:
             base, copy = memory, False
         else:
             base, copy = np.frombuffer(memory, np.uint8), self._zero_copy is False or not self._may_view()
-            self._views.append(weakref.finalize(base, arrival.release))
+            self._when_dropped(base, arrival.release)
         parts = [base[span.offset : span.offset + span.nbytes] for span in spans]
         parts = [_copied(part) if copy or len(part) <= _SMALL_BYTES else part for part in parts]
         del base  # or an error's traceback would keep the slot
@@ -76,7 +79,7 @@ class Ownership:
 
     def close(self) -> None:
         self.settle(everything=True)
-        self._dropped = queue.SimpleQueue()  # so that the slots of the remaining views end with them
+        self._views = []  # so that the slots of the remaining views end with them
 
     def _take_from_gpu(self, slot: _GpuSlot, spans: Sequence[Span]) -> list[Any]:
         framework, gpu, outputs = self._framework, slot.memory.gpu, []
@@ -85,8 +88,8 @@ class Ownership:
                 return [self._download(slot, span) for span in spans]
             finally:
                 slot.release()
-        lease, view = _Lease(), self._zero_copy and framework.gives_gpu_views and self._may_view()
-        self._views.append(weakref.finalize(lease, self._dropped.put, slot))
+        lease, view = _Lease(slot), self._zero_copy and framework.gives_gpu_views and self._may_view()
+        self._when_dropped(lease, functools.partial(self._dropped.put, slot))
         if view:  # it may outlive the loader, and then no `settle` comes
             slot.memory.readers[:] = [framework.reader(gpu)]
         try:
@@ -112,8 +115,15 @@ class Ownership:
         framework = framework_for(self._framework.name, "cpu") if span.on_host else self._framework
         return framework.output_from_host(memory.view(span.dtype), span)
 
+    def _when_dropped(self, view: object, put: Callable[..., None]) -> None:
+        """`put` is a SimpleQueue's with its item, and takes the reference for its unused `block`.
+
+        So no Python code runs, in which Ctrl-C would be swallowed and the slot lost.
+        """
+        self._views.append(weakref.ref(view, put))
+
     def _viewed(self) -> int:
-        self._views = [view for view in self._views if view.alive]
+        self._views = [view for view in self._views if view() is not None]
         return len(self._views)
 
     def _may_view(self) -> bool:

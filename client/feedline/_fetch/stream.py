@@ -16,6 +16,7 @@ from feedline._fetch.latency import Latency
 from feedline._fetch.ownership import Ownership
 from feedline._fetch.stats import Reporter
 from feedline._fetch.switch_interval import SWITCH_INTERVAL
+from feedline._fetch.wakeup import Wakeup
 from feedline._transport.connection import Arrival, Connection
 from feedline._transport.link import ending_of
 from feedline.errors import FeedlineError, UnavailableError
@@ -61,9 +62,7 @@ class WorkerStream:
         trial_error: Why the latest trial failed, if it did. Its batch had been made before, so the worker is at fault.
     """
 
-    def __init__(
-        self, connection: Connection, ownership: Ownership, wakeup: threading.Event, reporter: Reporter
-    ) -> None:
+    def __init__(self, connection: Connection, ownership: Ownership, wakeup: Wakeup, reporter: Reporter) -> None:
         self.connection = connection
         self.ownership = ownership
         self.wakeup = wakeup

@@ -173,21 +173,32 @@ class Loader(RefusesMisuse):
 
     def _next_batch(self, loop: Loop) -> Batch | None:
         """None at the epoch's end. After an error the same batch comes next: nothing is skipped in silence."""
-        with self._locked():
-            share, position, schedule = self._share, self._position, self._share.schedule
-            if schedule.steps(loop.offset) == 0:
-                position.end_loop(loop)
-                return None
-            if loop is not position.loop:
-                raise StateError(
-                    f"this loop over '{self.name}' cannot finish its epoch, since iter() or load_state_dict() has been "
-                    "called on the loader meanwhile. Open a second loader to look at a batch, or leave the loop first."
-                )
-            batch = self._fetcher.fetch(position.upcoming(loop, schedule, share.seed), loop.offset // schedule.stride)
-            if schedule.is_divided:
-                self._watch_ranks(loop)
-            position.advance(loop, schedule.stride)
-            return batch
+        undo = None
+        try:
+            with self._locked():
+                if (batch := self._fetch(loop)) is not None:
+                    undo = self._position.undo_for(loop)
+                    self._position.advance(loop, self._share.schedule.stride)
+        except BaseException:  # Ctrl-C, after which a checkpoint must not count a batch that the trainer never got
+            if undo:
+                undo()
+            raise
+        return batch
+
+    def _fetch(self, loop: Loop) -> Batch | None:
+        share, position, schedule = self._share, self._position, self._share.schedule
+        if schedule.steps(loop.offset) == 0:
+            position.end_loop(loop)
+            return None
+        if loop is not position.loop:
+            raise StateError(
+                f"this loop over '{self.name}' cannot finish its epoch, since iter() or load_state_dict() has been "
+                "called on the loader meanwhile. Open a second loader to look at a batch, or leave the loop first."
+            )
+        batch = self._fetcher.fetch(position.upcoming(loop, schedule, share.seed), loop.offset // schedule.stride)
+        if schedule.is_divided:
+            self._watch_ranks(loop)
+        return batch
 
     def _watch_ranks(self, loop: Loop) -> None:
         schedule = self._share.schedule

@@ -1,7 +1,7 @@
 """Where a loader is in its epochs, and where its next `for` starts. Pure state: nothing here waits or fetches."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from feedline._core.order import Place, RowIterator, Rows, Schedule
@@ -69,6 +69,16 @@ class Position:
         self._saved, self._resumed, self._is_unstarted = Place(loop.start.epoch, loop.offset), None, False
         if not self._next_is_set:
             self._next_start, self._next_is_chosen = Place(loop.start.epoch + 1, 0), False
+
+    def undo_for(self, loop: Loop) -> Callable[[], None]:
+        """The call that comes back to the present place."""
+        state, offset = vars(self).copy(), loop.offset
+
+        def undo() -> None:
+            vars(self).update(state)
+            loop.offset = offset
+
+        return undo
 
     def end_loop(self, loop: Loop) -> None:
         if loop is self.loop and self._resumed == loop.start:  # too little was left of that epoch for one step

@@ -30,7 +30,7 @@ _IDLE_BATCHES = 2
 class Arrival:
     batch: wire.Batch
     memory: Memory
-    release: Callable[[], None]  # gives the memory back if it is lent, and is safe in a finalizer
+    release: Callable[[], None]  # gives the memory back. If that is lent, this is a SimpleQueue's `put`
     transfer_seconds: float  # from the descriptor's arrival until the memory could be read
 
 
