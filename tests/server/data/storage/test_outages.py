@@ -3,21 +3,21 @@
 # ruff: noqa: F811 (fixtures are imported, and then named as arguments)
 
 import concurrent.futures
-import io
 import math
 import signal
 import sys
+import threading
 
-import numpy as np
 import pytest
 
 import feedline
 from feedline import fn
 from feedline._core import timing
 from feedline_server.data.storage.roots import Roots
-from feedline_server.data.storage.stores import outages
+from feedline_server.data.storage.stores import connections, outages
+from feedline_server.data.storage.stores.store import Read
 from feedline_server.graph.context import OutageError
-from tests.harness.service import Daemon, eventually
+from tests.harness.service import Daemon, Service, eventually
 from tests.harness.stores import FakeStore, impatient, no_cloud, store  # noqa: F401
 from tests.server.ops.readers.files import reader
 
@@ -63,13 +63,39 @@ def test_an_unknown_name_fails_soon_unless_it_has_been_known(no_cloud, impatient
     assert isinstance(asked.exception(), OutageError) and not roots.stores.outages.cause
 
 
-def test_an_outage_is_not_taken_for_a_damaged_array(store, impatient, monkeypatch):
+def test_a_stalled_server_holds_up_no_other(store, monkeypatch):
+    monkeypatch.setattr(connections, "MOST_IN_FLIGHT", 8)
+    monkeypatch.setattr(connections, "STALL_SECONDS", 60)
+    roots, is_back = Roots(), threading.Event()
+    url = fill(store)
+    reads = [Read(f"{url}/{name}") for name in NAMES]
+    go_down(store, lambda handler: (is_back.wait(), handler.normal()))
+    with FakeStore() as other, concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(roots.stores.fetch, reads)
+        try:
+            eventually(lambda: len(store.requests) == 8)
+            assert pool.submit(roots.status, f"{other.put({'a': b'1'})}/a").result(30).size == 1
+        finally:
+            is_back.set()
+    assert not any(read.error for read in reads)
+
+
+@pytest.mark.parametrize("kind", ["numpy", "table", "webdataset"])
+def test_an_outage_is_not_taken_for_a_damaged_file(store, impatient, monkeypatch, kind):
     monkeypatch.setattr(timing, "TIMEOUT", 0)
-    np.save(array := io.BytesIO(), np.arange(3))
+    url = store.put({"a": bytes(100_000), "a.parquet": b"PAR1" + bytes(100_000)})
+    options = {
+        "numpy": {"files": [f"{url}/a"]},
+        "table": {"path": f"{url}/a.parquet", "label_columns": "x"},
+        "webdataset": {"paths": [f"{url}/a"], "ext": ["jpg"]},
+    }
     pipeline = feedline.Pipeline(1)
-    pipeline.set_outputs(fn.readers.numpy(files=[f"{store.put({'a.npy': array.getvalue()})}/a.npy"]))
-    store.fail("a.npy", None, *[500] * 100)
-    with pytest.raises(feedline.UnavailableError, match=r"a\.npy: the server answered HTTP 500"):
+    pipeline.set_outputs(getattr(fn.readers, kind)(**options[kind]))
+    store.fail("a", None, *[500] * 100)
+    store.fail(
+        "a.parquet", lambda handler: handler.refuse(500) if handler.wanted()[0] else handler.normal(), forever=True
+    )
+    with pytest.raises(feedline.UnavailableError, match="the server answered HTTP 500"):
         pipeline.build()
 
 
@@ -114,3 +140,65 @@ reader(64, files=[sys.argv[1]]).run()
         program.wait_for("waiting for")
         program.process.send_signal(signal.SIGINT)
         assert program.process.wait(60) == -signal.SIGINT
+
+
+@pytest.fixture(scope="module")
+def served():
+    with pytest.MonkeyPatch.context() as patch, FakeStore() as store, Service(store.endpoint) as service:
+        patch.setenv("no_proxy", "*")
+        service.add_worker("cpu", "--data-root", NO_HOST, program=[sys.executable, "-c", HASTY_WORKER])
+        yield store, service
+
+
+@slow
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(500, "HTTP 500"), (503, "HTTP 503"), ("reset", "was lost"), ("stall", "did not answer")]
+)
+def test_a_loader_waits_out_an_outage_and_skips_nothing(served, caplog, fault, cause):
+    store, service = served
+    service.client.register("set", reader(4, file_root=fill(store), files=NAMES))
+    go_down(store, fault, NAMES[20:])
+    with service.client.loader("set", ragged=True, on_error="skip") as loader:
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            read = pool.submit(names_in, loader)
+            try:
+                eventually(lambda: cause in caplog.text or read.done())
+            finally:
+                store.faults.clear()
+        assert read.result() == NAMES and cause in caplog.text
+
+
+@slow
+def test_an_object_that_always_fails_is_named_at_the_timeout_and_disturbs_no_other_trainer(served):
+    store, service = served
+    url = fill(store)
+    service.client.register("all", reader(4, file_root=url, files=NAMES))
+    service.client.register("rest", reader(4, file_root=url, files=NAMES[4:]))
+    with service.client.loader("all", ragged=True) as loader:  # so that no compiling falls into the timeout
+        assert names_in(loader) == NAMES
+    go_down(store, 500, ["2.jpg"])
+    with service.client.loader("all", ragged=True, on_error="skip", timeout=5, seed=1) as loader:
+        with pytest.raises(feedline.UnavailableError, match=r"/2\.jpg: the server answered HTTP 500"):
+            next(batches := iter(loader))
+        with service.client.loader("rest", ragged=True) as other:
+            assert names_in(other) == NAMES[4:]
+        store.faults.clear()
+        assert names_in(batches) == NAMES
+
+
+@slow
+def test_a_registration_waits_for_its_callers_timeout(served, caplog):
+    store, service = served
+    pipeline = reader(4, file_root=fill(store), files=NAMES)
+    go_down(store, "reset")
+    with pytest.raises(feedline.UnavailableError, match="connection was lost") as caught:
+        feedline.connect(service.url, timeout=outages.RETRY_SECONDS + 5).register("late", pipeline)
+    assert "trying again" not in str(caught.value) and "connection was lost" in caplog.text
+    store.faults.clear()
+    assert service.client.register("late", pipeline)["samples"] == len(NAMES)
+
+
+@slow
+def test_a_registration_with_a_mistyped_host_fails_long_before_its_timeout(served):
+    with pytest.raises(feedline.UnavailableError, match=r"name is not known.* Check its spelling"):
+        served[1].client.register("typo", reader(files=[f"{NO_HOST}/a.jpg"]))

@@ -10,7 +10,8 @@ from feedline_server.data.storage.stores.proxies import proxy_for
 from tests.harness.certificates import Authority
 from tests.harness.stores import FakeStore, impatient, no_cloud, store  # noqa: F401
 from tests.server.data.storage.forward_proxy import ForwardProxy
-from tests.server.ops.readers.files import listing_of, reader
+from tests.server.data.storage.samples import Samples
+from tests.server.ops.readers.files import listing_of
 
 slow = pytest.mark.slow
 SCHEMES = ["http", pytest.param("s3", marks=slow), pytest.param("gs", marks=slow)]
@@ -18,8 +19,9 @@ PASSWORD = "hush@/#?:% \xe9"
 
 
 def first_sample(url):
-    options = {"files": ["a.jpg"]} if url.startswith("http") else {}
-    return reader(file_root=url, **options).run()[0].at(0).tobytes()
+    if not url.startswith("http"):
+        assert len(listing_of(url, file_root=".")) == 1
+    return Samples(url, ["a.jpg"]).read()[0]
 
 
 @pytest.mark.parametrize(

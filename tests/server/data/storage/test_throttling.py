@@ -48,13 +48,13 @@ class Quota:
         handler.normal() if allowed else self._refuse(handler)
 
 
-def send(pace, allows, began, seconds):
+def send(pace, allows, began, seconds, retry_after=0):
     """On a clock of its own, as fast as the pace and 5,000 requests a second allow."""
     now = began
     while (now := max(now + 0.0002, pace.next_start)) < began + seconds:
         pace.begin(now)
         if not allows(now):
-            pace.refuse(now, now, now + 0.0001, 0)
+            pace.refuse(now, now, now + 0.0001, retry_after)
 
 
 @pytest.mark.parametrize(("rate", "burst"), [(100, 100), (100, 2), (20, 20), (1000, 100)])
@@ -64,6 +64,11 @@ def test_the_pace_keeps_near_the_quota_and_ends_with_it(rate, burst):
     assert quota.served > 0.7 * 30 * rate and quota.refused < 0.1 * quota.served
     send(pace, lambda now: True, 1030, 13)
     assert pace.rate(1043) == math.inf
+
+
+def test_after_a_retry_after_the_pace_takes_up_the_rate_that_was_accepted():
+    send(Pace(), (quota := Quota(100, 100)).allows, 1000, 30, retry_after=1)
+    assert quota.served > 0.9 * 30 * 100 and quota.refused < 30
 
 
 def test_one_object_or_a_rare_refusal_slows_nothing():

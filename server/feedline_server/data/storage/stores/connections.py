@@ -60,6 +60,11 @@ class _Call:
         self.left = count
         self.done = threading.Event()
 
+    def count_one(self) -> None:
+        self.left -= 1
+        if not self.left:
+            self.done.set()
+
 
 _Job = tuple[Exchange, _Call]
 
@@ -69,7 +74,8 @@ class _Server:
         self.origin, self.proxy = origin, proxy_for(origin)
         self.waiting = collections.deque[_Job]()
         self.pace = Pace()
-        self.last_served = -math.inf
+        self.in_flight = 0
+        self.last_served = -math.inf  # when it last sent something other than a refusal
         self.throttled = ""  # how it last said so
 
     def end_waiting(self, failure: OSError) -> None:
@@ -108,7 +114,7 @@ class _EventLoop:
         self._progress: dict[pycurl.Curl, tuple[float, int]] = {}  # when it last got on, and how far
         self._spare: list[pycurl.Curl] = []
         self._due: float | None = None  # when libcurl wants to be called
-        self._last_answer = self._last_watch = time.monotonic()
+        self._last_watch = time.monotonic()
         self._selector = selectors.DefaultSelector()
         self._wake_writer, self._wake_reader = socket.socketpair()
         self._wake_writer.setblocking(False)
@@ -140,7 +146,7 @@ class _EventLoop:
 
     def _turn(self) -> None:
         is_idle, now = not self._running and not self._wanted and self._due is None, time.monotonic()
-        starts = [server.pace.next_start for server in self._wanted.values() if len(self._running) < MOST_IN_FLIGHT]
+        starts = [server.pace.next_start for server in self._wanted.values() if self._has_room(server)]
         wake = min(now + (_IDLE_SECONDS if is_idle else _WATCH_SECONDS), self._due or math.inf, *starts)
         ready = self._selector.select(max(0.0, wake - now))
         if not ready and is_idle:
@@ -179,16 +185,21 @@ class _EventLoop:
             pace, now = server.pace, time.monotonic()
             if pace.closed_until - now > _QUEUE_SECONDS:
                 server.end_waiting(passing(server.throttled))
-            while server.waiting and len(self._running) < MOST_IN_FLIGHT and pace.next_start <= now:
+            while server.waiting and self._has_room(server) and pace.next_start <= now:
                 pace.begin(now)
                 self._begin(server.waiting.popleft(), server, now)
             if not server.waiting:
                 del self._wanted[server.origin]
 
+    def _has_room(self, server: _Server) -> bool:
+        """A server that has stalled may hold all places, so each of the others has a few beyond them."""
+        return len(self._running) < MOST_IN_FLIGHT * (2 if server.in_flight < MOST_IN_FLIGHT // 8 else 1)
+
     def _begin(self, job: _Job, server: _Server, now: float) -> None:
         exchange = job[0]
         handle = self._spare.pop() if self._spare and exchange.method == "GET" else self._new_handle()
         self._running[handle], self._progress[handle] = (job, server, now), (now, 0)
+        server.in_flight += 1
         handle.setopt(pycurl.URL, exchange.url)
         handle.setopt(pycurl.PROXY, server.proxy)
         handle.setopt(pycurl.HTTPHEADER, exchange.headers)
@@ -204,35 +215,39 @@ class _EventLoop:
     def _collect(self) -> None:
         _, succeeded, failed = self._multi.info_read()
         for handle in succeeded:
-            self._last_answer = time.monotonic()
             self._release(handle, None)
         for handle, code, _ in failed:
             self._release(handle, self._failure(handle, code))
 
     def _end_stalled(self, now: float) -> None:
         """libcurl's own limit on speed is late by a whole period on a new connection."""
-        failure, running = passing(_REASONS[pycurl.E_OPERATION_TIMEDOUT]), len(self._running)
+        failure, stalled = passing(_REASONS[pycurl.E_OPERATION_TIMEDOUT]), set()
         for handle, (since, had) in list(self._progress.items()):
+            server = self._running[handle][1]
             if (has := handle.getinfo(pycurl.SIZE_DOWNLOAD_T)) >= had + _LEAST_PROGRESS:
-                self._progress[handle], self._last_answer = (now, has), now
+                self._progress[handle], server.last_served = (now, has), now
                 progress.advance()
             elif now - since > STALL_SECONDS:
+                stalled.add(server)
                 self._release(handle, failure)
-        # Nothing answers, and each further round of requests would take as long to find that out.
-        if len(self._running) < running and now - self._last_answer > STALL_SECONDS / 2:
-            for server in self._wanted.values():
+        for server in stalled:
+            # It answers nothing, and each further round of requests would take as long to find that out.
+            if now - server.last_served > STALL_SECONDS / 2:
                 server.end_waiting(failure)
 
     def _release(self, handle: pycurl.Curl, failure: OSError | None) -> None:
         self._multi.remove_handle(handle)
         handle.setopt(pycurl.WRITEFUNCTION, len)  # or a spare handle would keep a batch's memory
         del self._progress[handle]
-        job, server, began = self._running.pop(handle)
-        if job[0].method == "GET":
+        (exchange, call), server, began = self._running[handle]
+        server.in_flight -= 1
+        if exchange.method == "GET":
             self._spare.append(handle)
-        _end(job, failure)
-        if job[0].status:
-            self._note_answer(job[0], server, began)
+        exchange.finish(failure)
+        if exchange.status:
+            self._note_answer(exchange, server, began)
+        del self._running[handle]
+        call.count_one()
 
     def _note_answer(self, exchange: Exchange, server: _Server, began: float) -> None:
         now = time.monotonic()
@@ -293,9 +308,7 @@ class _EventLoop:
         self._due = None if milliseconds < 0 else time.monotonic() + milliseconds / 1000
 
 
-def _end(job: _Job, failure: OSError | None) -> None:
+def _end(job: _Job, failure: OSError) -> None:
     exchange, call = job
     exchange.finish(failure)
-    call.left -= 1
-    if not call.left:
-        call.done.set()
+    call.count_one()

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 import google.auth
-import requests
 from fsspec.config import apply_config
 from gcsfs.core import GCSFileSystem
 from google.auth import exceptions
@@ -97,9 +96,8 @@ class _AuthRequest(Request):
     """Makes google-auth's requests, so that they take the proxy that reads take, and the metadata server's none."""
 
     def __init__(self, connections: Connections) -> None:
-        direct = requests.Session()
-        direct.trust_env = False
-        super().__init__(direct)
+        super().__init__()
+        self.session.trust_env = False
         self._connections = connections
 
     def __call__(

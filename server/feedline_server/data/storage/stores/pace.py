@@ -30,7 +30,7 @@ class Pace:
         self.next_start = self.closed_until = self._cut_at = self._window = -math.inf
         self._begun = self._refusals = 0  # in this window
         self._refused: set[Hashable] = set()
-        self._accepted_before = 0.0  # in the window before
+        self._accepted_before = 0  # in the window before
         self._limit = 0.0  # what the server accepted in a window, at the last cut
 
     def begin(self, now: float) -> None:
@@ -47,6 +47,7 @@ class Pace:
 
     def refuse(self, request: Hashable, began: float, now: float, retry_after: float) -> bool:
         """Note a throttled request. Returns whether the rate was cut."""
+        rate = self.rate(now)
         if retry_after:
             self.closed_until = max(self.closed_until, now + retry_after)
             self.next_start = max(self.next_start, self.closed_until)
@@ -56,17 +57,25 @@ class Pace:
         self._turn_window(now)
         self._refusals += 1
         self._refused.add(request)
-        accepted = max(self._begun - self._refusals, self._accepted_before)
+        accepted = self._accepted(now)
         if not retry_after and len(self._refused) < max(_LEAST_REFUSED, _LEAST_SHARE * accepted):
             return False
-        self._limit, self._cut_at = min(accepted, self.rate(now) * _WINDOW_SECONDS), now
-        self._open_window(now, _CUT * self._limit)  # or a second cut would judge by a fraction of a window
+        self._limit, self._cut_at = min(accepted, rate * _WINDOW_SECONDS), now
+        self._open_window(now, 0)
         return True
+
+    def _accepted(self, now: float) -> float:
+        """How many requests the server takes in a window."""
+        accepted = self._begun - self._refusals
+        if self._window != self._cut_at:
+            return max(accepted, self._accepted_before)
+        # Only a part of a window has passed since the cut, which is too little to go down by much.
+        return max(0.8 * self._limit, accepted / max((now - self._window) / _WINDOW_SECONDS, 0.1))
 
     def _turn_window(self, now: float) -> None:
         if (age := now - self._window) >= _WINDOW_SECONDS:
             self._open_window(now, self._begun - self._refusals if age < 2 * _WINDOW_SECONDS else 0)
 
-    def _open_window(self, now: float, accepted_before: float) -> None:
+    def _open_window(self, now: float, accepted_before: int) -> None:
         self._window, self._accepted_before, self._begun, self._refusals = now, accepted_before, 0, 0
         self._refused.clear()

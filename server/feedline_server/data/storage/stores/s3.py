@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import functools
+import logging
 import os
 import re
 import time
@@ -41,6 +42,15 @@ _CONTAINER_ANSWER = re.compile(r"non 200 response \(?(\d{3})[^:]*: (.*)", re.DOT
 _SCOPE = re.compile(r"Credential=[^,]*/([^/]+)/([^/]+)/aws4_request")
 # These come with the status 400.
 _BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    """The library logs one for each attempt at credentials, with the whole answer. Our own error has the cause."""
+    record.exc_info = None
+    return True
+
+
+logging.getLogger("aiobotocore.credentials").addFilter(_without_traceback)
 
 
 class S3Session:
