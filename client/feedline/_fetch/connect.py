@@ -160,7 +160,9 @@ class Connector:
         endpoint = self._directory.endpoint(worker)
         connection = self._transports.open(endpoint, request, batch_bytes, deadline or self.search().deadline)
         ownership = Ownership(connection.opened.spare_slots, self._framework, self._options.zero_copy)
-        return WorkerStream(connection, ownership, self._wakeup, self._reporter)
+        return WorkerStream(
+            connection, ownership, self._wakeup, self._reporter, self._suspects.samples[request.version]
+        )
 
 
 def _sample_bytes(description: Mapping[str, Any]) -> float:

@@ -1,5 +1,6 @@
 """Batches that a worker had to make when it died. One of them may be why, so the next worker is warned."""
 
+import collections
 from collections.abc import Iterable
 
 from feedline._core.error_codes import BrokenGpuError
@@ -13,6 +14,7 @@ _MOST_KEPT = 1024
 
 class CrashSuspects:
     def __init__(self) -> None:
+        self.samples = collections.defaultdict[str, set[int]](set)  # those that workers have named, by version
         self._levels: dict[Rows, wire.Suspicion] = {}
 
     def level(self, rows: Rows) -> wire.Suspicion:

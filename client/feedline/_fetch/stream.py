@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass
 
 from feedline._core.error_codes import decode_error
 from feedline._core.order import Rows
+from feedline._core.settings import MAX_SUSPECTS
 from feedline._fetch.latency import Latency
 from feedline._fetch.ownership import Ownership
 from feedline._fetch.stats import Reporter
@@ -62,7 +63,10 @@ class WorkerStream:
         trial_error: Why the latest trial failed, if it did. Its batch had been made before, so the worker is at fault.
     """
 
-    def __init__(self, connection: Connection, ownership: Ownership, wakeup: Wakeup, reporter: Reporter) -> None:
+    def __init__(
+        self, connection: Connection, ownership: Ownership, wakeup: Wakeup, reporter: Reporter, suspects: set[int]
+    ) -> None:
+        """`suspects` are the samples that have done harm. All streams of a version add to them, and pass them on."""
         self.connection = connection
         self.ownership = ownership
         self.wakeup = wakeup
@@ -73,6 +77,7 @@ class WorkerStream:
         self.leaving = False
         self.trial_error: FeedlineError | None = None
         self._reporter = reporter
+        self._suspects = suspects
         self._reported: wire.Report | None = None
         self._lock = threading.Lock()  # for changes to the record. The list is replaced, so reading needs none
         self._fetches: list[Fetch] = []
@@ -118,7 +123,10 @@ class WorkerStream:
             if not self.pending:
                 self.latency.start(hindered=self.ready > 1, afresh=trial)
             self._fetches = [*self._fetches, fetch]
-        self.connection.send(fetch=wire.Fetch(ticket=fetch.ticket, suspicion=suspicion, report=news, **asdict(rows)))
+        suspects = self._suspects.copy()
+        self.connection.send(
+            fetch=wire.Fetch(ticket=fetch.ticket, suspicion=suspicion, suspects=suspects, report=news, **asdict(rows))
+        )
 
     def hurry(self) -> None:
         """The trainer has to wait. Until the worker owes nothing, other threads give up the GIL sooner."""
@@ -164,8 +172,10 @@ class WorkerStream:
         try:
             for response, seconds in self.connection.responses:
                 if response.HasField("batch"):
+                    self._note(response.batch.suspects)
                     self._receive(response.batch, seconds)
                 elif response.HasField("failure"):
+                    self._note(response.failure.suspects)
                     self._record(response.failure.ticket, response.failure)
         except Exception as error:
             ending = ending_of(self.address, error)
@@ -174,6 +184,10 @@ class WorkerStream:
             SWITCH_INTERVAL.restore(self)
         self.wakeup.set()
         self.connection.close()
+
+    def _note(self, suspects: Sequence[int]) -> None:
+        if len(self._suspects) < MAX_SUSPECTS:
+            self._suspects.update(suspects)
 
     def _receive(self, batch: wire.Batch, earlier_seconds: float) -> None:
         self.leaving = batch.leaving

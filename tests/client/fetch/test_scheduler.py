@@ -86,7 +86,7 @@ class SimulatedWorker:
     def __init__(self, simulation, seconds):
         self.simulation, self.seconds, self.address = simulation, seconds, f"w{len(simulation.workers)}"
         self.making, self.slots = [], set()
-        self.stream = WorkerStream(self, mock.Mock(), simulation, types.SimpleNamespace(latest=None))
+        self.stream = WorkerStream(self, mock.Mock(), simulation, types.SimpleNamespace(latest=None), set())
 
     def send(self, fetch=None, cancel=None):
         self.simulation.before_message()
