@@ -4,6 +4,7 @@ The server builds these from its declarations; the client loads a generated copy
 checks, which also bring every value into its one JSON spelling so that equal graphs compare equal.
 """
 
+import contextlib
 import difflib
 import enum
 import math
@@ -11,7 +12,7 @@ import numbers
 import os
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -84,7 +85,20 @@ class ArgSchema:
             value = value.ravel().tolist() if self.many or value.size != 1 else value.item()
         if not self.many:
             return self._check_one(value)
-        return [self._check_one(item) for item in (value if isinstance(value, list | tuple | range) else [value])]
+        items = value if isinstance(value, list | tuple | range) else [value]
+        return list(items) if self._are_plainly_valid(items) else [self._check_one(item) for item in items]
+
+    def _are_plainly_valid(self, items: Sequence[Any]) -> bool:
+        """Spares a million file names or labels a call each, which would take seconds."""
+        types = set(map(type, items))
+        if self.choices is None and (self.kind, types) == ("str", {str}):
+            return not any(map(_NOT_IN_A_PATH.search, items))
+        if self.choices is None and (self.kind, types) == ("int", {int}):
+            with contextlib.suppress(ArgumentError):  # which is to name the first that is wrong
+                self._check_one(min(items))
+                self._check_one(max(items))
+                return True
+        return False
 
     def _check_one(self, value: Any) -> Any:
         if isinstance(value, TypedNumber):
