@@ -1,5 +1,6 @@
 """The client of a Feedline service."""
 
+import datetime
 import json
 import os
 import sys
@@ -22,6 +23,7 @@ from feedline._loader.loader import Loader
 from feedline._loader.rank import Rank
 from feedline._runner.runner import Runner
 from feedline._service.credentials import Credentials, PathLike
+from feedline._service.holds import Hold
 from feedline._service.job import JOB_HEADER, claimant
 from feedline._service.ranks import known_ranks
 from feedline._service.readiness import Wanted, describe, wait_until_ready
@@ -53,6 +55,7 @@ class Client:
         credentials = Credentials.resolve(token, ca_cert, client_cert, client_key)
         self._control = _with_timeout(ControlPlane(url, timing.TIMEOUT, credentials, "if_known"), timeout)
         self._own: dict[str, Wanted] = {}  # the version that it last registered under each name
+        self._holds: dict[str, Hold] = {}  # on those
 
     @property
     def url(self) -> str:
@@ -81,7 +84,7 @@ class Client:
         if isinstance(pipeline, Pipeline):
             pipeline._share()
             document, graph = pipeline.to_dict(), pipeline._graph
-            document = with_code(graph, document, self._control, may_wait=refresh) if graph else document
+            document = with_code(name, graph, document, self._control, may_wait=refresh) if graph else document
         who = claimant(*known_ranks())
         accepted = self._control.json(
             "PUT",
@@ -100,6 +103,7 @@ class Client:
         if graph and any(call.code is not None for call in graph.calls):
             require_same_code(name, ready["code"])
         self._own[name] = _registered_here.setdefault(self.url, {})[name] = Wanted.of(ready)
+        self._holds[name] = Hold(self._control, ready)
         return _of_the_version(ready) | {"graph": accepted["graph"]}
 
     def loader(
@@ -254,6 +258,11 @@ class Client:
         """The description of each pipeline's newest version, without graphs and classes."""
         return self._control.json("GET", "/v1/pipelines")
 
+    def versions(self, name: str) -> list[dict[str, Any]]:
+        """A pipeline's versions, newest first, with `last_used` and `in_use`, and without graphs and classes."""
+        found = self._control.json("GET", f"/v1/pipelines/{check_pipeline_name(name)}/versions")
+        return [_of_the_version(each) for each in found]
+
     def workers(self) -> list[dict[str, Any]]:
         """The workers that are up."""
         return self._control.json("GET", "/v1/workers")
@@ -268,6 +277,38 @@ class Client:
         for own in (self._own, _registered_here.get(self.url, {})):
             if name in own and version in (None, own[name].version):
                 del own[name]
+        if name not in self._own:
+            self._holds.pop(name, None)
+
+    def prune(
+        self,
+        name: str | None = None,
+        *,
+        keep: int = 1,
+        older_than: float | datetime.timedelta = 0,
+        generated: bool = False,
+        dry_run: bool = False,
+    ) -> dict[str, list[dict[str, str]]]:
+        """Delete old versions that are not in use. Return those that are `deleted`, and those spared as `in_use`.
+
+        A checkpoint is no use of its version. docs/operations/maintenance.md has the details.
+
+        Args:
+            name: Only this pipeline.
+            keep: How many of each name's newest ready versions stay.
+            older_than: Only those last used this many seconds ago.
+            generated: Also delete, whole, the names that plugins made up and that are not in use.
+            dry_run: Only say what would be deleted.
+        """
+        seconds = older_than.total_seconds() if isinstance(older_than, datetime.timedelta) else older_than
+        rules = {
+            "name": None if name is None else check_pipeline_name(name),
+            "keep": check_value("keep", keep, "int", minimum=1),
+            "older_than": check_value("older_than", seconds, "float", minimum=0),
+            "generated": check_value("generated", generated, "bool"),
+            "dry_run": check_value("dry_run", dry_run, "bool"),
+        }
+        return self._control.json("POST", "/v1/prune", params=rules)
 
     def _rank(self, name: str, version: str | Wanted | None, timeout: float | None = None, **options: Any) -> Rank:
         """The arguments are those of `loader`."""

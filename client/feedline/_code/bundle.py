@@ -61,9 +61,9 @@ class Bundle:
     def fileno(self) -> int:
         return self._file.fileno()
 
-    def upload(self, control: ControlPlane) -> None:
-        """Only the pieces that the control plane lacks."""
-        for digest in control.json("POST", CODE_PATH, json={"pieces": self.pieces})["missing"]:
+    def upload(self, control: ControlPlane, name: str) -> None:
+        """Only the pieces that the control plane lacks. `name` is the pipeline's, under which a refusal is kept."""
+        for digest in control.json("POST", CODE_PATH, json={"pieces": self.pieces, "name": name})["missing"]:
             control.request("PUT", f"{CODE_PATH}/{digest}", content=self._piece(self.pieces.index(digest)))
 
     def own_class(self, module: str, name: str) -> type | None:

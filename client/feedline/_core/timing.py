@@ -19,6 +19,8 @@ WORKER_LIST_TIMEOUT = 2.0
 WORKER_LIST_CATCH_UP = 10.0
 # How long a loader at first passes over a worker that has failed it.
 RETRY_WORKER = 10.0
+# How often the control plane is told which versions this process holds.
+HOLD_INTERVAL = 30.0
 # When a wait for a worker that says nothing is logged, and how often any wait is logged again.
 LOG_SILENCE = 15.0
 LOG_WAIT = 60.0

@@ -19,7 +19,9 @@ _ENDLESS = 1 << 32
 _Node = dict[str, Any]
 
 
-def with_code(graph: Graph, document: dict[str, Any], control: ControlPlane, may_wait: bool) -> dict[str, Any]:
+def with_code(
+    name: str, graph: Graph, document: dict[str, Any], control: ControlPlane, may_wait: bool
+) -> dict[str, Any]:
     """`document` is the graph's. With `may_wait`, this waits for a worker if what is sent depends on its flags."""
     nodes = dict(zip(graph.calls, document["nodes"], strict=True))
     bundles = dict(_sources(nodes, document["batch_size"]))
@@ -29,7 +31,7 @@ def with_code(graph: Graph, document: dict[str, Any], control: ControlPlane, may
             what = f"the code of fn.{call.op} ({call.source})"
             bundles[call] = call.code if isinstance(call.code, Bundle) else Bundle(call.code, what)
     for call, bundle in bundles.items():
-        bundle.upload(control)
+        bundle.upload(control, name)
         nodes[call] = nodes[call] | {"args": nodes[call]["args"] | {"code": bundle.pieces}}
     return document | {"nodes": list(nodes.values())}
 

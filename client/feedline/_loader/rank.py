@@ -13,6 +13,7 @@ from feedline._fetch.options import LoaderOptions
 from feedline._graph.inputs import refuse_inputs
 from feedline._loader.progress import Report
 from feedline._service.checkpoint import Checkpoint
+from feedline._service.holds import Hold
 from feedline._service.job import RANKS_PATH, Stage, claimant
 from feedline._service.local_jobs import LocalJob, join_local_job
 from feedline._service.ranks import group_may_follow, resolve_ranks
@@ -48,12 +49,14 @@ class Rank:
         self._awaits_group = self._has_resumed = self._has_compared = False
         self._number: int | None = None  # among its loaders on this name, as the control plane counts them
         self._local_job: LocalJob | None = None
+        self._holds: dict[str, Hold] = {}  # on each version that it has read
 
     def join(self, can_follow_group: bool = False) -> Share:
         """With `can_follow_group`, a rank that nothing has numbered yet reads alone until `follow_group`."""
         options = self.options
         description = wait_until_ready(self.control, self.name, self._wanted, options.timeout)
         refuse_inputs(description)
+        self._holds[description["version"]] = Hold(self.control, description)
         sharding, given = Sharding(**description["sharding"]), (options.rank, options.world_size)
         self._awaits_group = can_follow_group and sharding.num_shards == 1 and group_may_follow(*given)
         ranks = (0, 1) if self._awaits_group else resolve_ranks(*given, sharding.num_shards)
@@ -101,6 +104,7 @@ class Rank:
                 warn_once(_A_PASS_BEHIND, first["ahead"], self.name)
 
     def leave(self) -> None:
+        self._holds.clear()
         if self._local_job:
             self._local_job.open.discard(self)
 
@@ -126,6 +130,7 @@ class Rank:
         return self._on_version(share, wait_until_ready(self.control, self.name, Wanted(version), self.options.timeout))
 
     def _on_version(self, share: Share, description: Mapping[str, Any]) -> Share:
+        self._holds[description["version"]] = Hold(self.control, description)
         samples = self.options.epoch_samples or description["samples"]
         return Share(description, share.seed, replace(share.schedule, samples=samples))
 

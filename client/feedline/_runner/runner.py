@@ -21,6 +21,7 @@ from feedline._graph.inputs import pack_inputs
 from feedline._runner.call import Attempt
 from feedline._runner.connections import Connections
 from feedline._service.checkpoint import check_counter
+from feedline._service.holds import Hold
 from feedline._service.readiness import POLL_SECONDS, Wanted, id_for_workers, wait_until_ready
 from feedline._service.rest import ControlPlane
 from feedline._transport.compile_watch import Timekeeper
@@ -72,6 +73,7 @@ class Runner:
         self._connections.refresh(timeout)
         self._close = weakref.finalize(self, self._connections.close)
         self._close.atexit = False
+        self._hold: Hold | None = Hold(control, description)
 
     def __call__(
         self,
@@ -115,6 +117,7 @@ class Runner:
     def close(self) -> None:
         """Close the connections, once the calls that are under way have ended. Batches stay valid."""
         self._close()
+        self._hold = None
 
     def __enter__(self) -> Self:
         return self

@@ -39,7 +39,7 @@ def id_for_workers(description: Mapping[str, Any]) -> str:
 
 
 def describe(control: ControlPlane, name: str, wanted: Wanted, graph: bool, timeout: float | None = None) -> Any:
-    asked = {"version": wanted.version, "digest": wanted.digest, "graph": graph}
+    asked = {"version": wanted.version, "digest": wanted.digest, "graph": graph, "use": True}
     return control.json("GET", f"/v1/pipelines/{name}", timeout, params=asked) | (wanted.settings or {})
 
 

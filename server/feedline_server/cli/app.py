@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import feedline
-from feedline_server.cli import bench, check, daemons, demo, doctor, pipelines, preview
+from feedline_server.cli import bench, check, daemons, demo, doctor, pipelines, preview, versions
 
 
 def _show_version(wanted: bool) -> None:
@@ -31,6 +31,8 @@ def build_app() -> typer.Typer:
     for command in (*commands, preview.preview, doctor.doctor):
         app.command()(command)
     app.command("list")(pipelines.list_pipelines)
+    for upkeep in (versions.versions, versions.delete, versions.prune):
+        app.command()(upkeep)
     return app
 
 

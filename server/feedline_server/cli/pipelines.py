@@ -57,10 +57,10 @@ def list_pipelines(
         print(json.dumps({"pipelines": pipelines, "workers": workers}, indent=1))
         return
     columns = {"PIPELINE": "name", "VERSION": "version", "STATUS": "status", "SAMPLES": "samples", "NOTE": "reason"}
-    _print_table(columns, pipelines, "No pipelines. Add one with `feedline register`.")
+    print_table(columns, pipelines, "No pipelines. Add one with `feedline register`.")
     print()
     columns = {"WORKER": "address", "DEVICE": "device", "THREADS": "threads", "LOADERS": "loaders"}
-    _print_table(columns, workers, "No workers. Start one with `feedline worker`.")
+    print_table(columns, workers, "No workers. Start one with `feedline worker`.")
 
 
 def register_with_progress(client: feedline.Client, name: str, pipeline: Any, refresh: bool = True) -> dict[str, Any]:
@@ -92,7 +92,7 @@ def count_samples(description: dict[str, Any]) -> str:
     return f"{description['samples']:,} samples" + (f" in {classes:,} classes" if classes > 1 else "")
 
 
-def _print_table(columns: dict[str, str], rows: list[dict[str, Any]], if_empty: str) -> None:
+def print_table(columns: dict[str, str], rows: list[dict[str, Any]], if_empty: str) -> None:
     table = Table(*columns, box=None, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"

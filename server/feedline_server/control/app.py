@@ -21,12 +21,15 @@ from feedline_server.control.refusals import Refusals
 from feedline_server.control.registrar import Registrar
 from feedline_server.control.registry import Registry
 from feedline_server.control.routes.code import code_routes
+from feedline_server.control.routes.lanes import TooSlowError
 from feedline_server.control.routes.page import page_routes
 from feedline_server.control.routes.pipelines import pipeline_routes
 from feedline_server.control.routes.previews import preview_routes
+from feedline_server.control.routes.prune import prune_routes
 from feedline_server.control.routes.ranks import rank_routes
 from feedline_server.control.routes.responses import Changes, Json
 from feedline_server.control.routes.spec import PLAIN_TEXT, LastRefusal, add_security, refusals
+from feedline_server.control.routes.traffic import Traffic
 from feedline_server.control.routes.workers import Worker, worker_routes
 from feedline_server.control.samples import SampleDirectory
 from feedline_server.net.access import Access
@@ -38,14 +41,16 @@ def create_app(database: Database, fleet: Fleet, access: Access) -> FastAPI:
     registrar = Registrar(database, registry)
     directory, refused = SampleDirectory(registry), Refusals(database)
     catalogue = [dataclasses.asdict(cls.schema) for cls in operators().values()]
+    traffic = Traffic()
     metrics = ControlMetrics(registry, fleet)
 
-    app = FastAPI(title="Feedline", version=feedline.__version__, redoc_url=None)
-    app.include_router(pipeline_routes(registry, registrar, fleet, directory, refused, changes))
-    app.include_router(code_routes(registry.code, fleet, access))
-    app.include_router(rank_routes(database, registry))
+    app = FastAPI(title="Feedline", version=feedline.__version__, docs_url=None, redoc_url=None)
+    app.include_router(pipeline_routes(registry, registrar, fleet, directory, refused, changes, traffic))
+    app.include_router(prune_routes(database, registry))
+    app.include_router(code_routes(registry.code, fleet, access, refused, traffic))
+    app.include_router(rank_routes(database, registry, traffic))
     app.include_router(preview_routes(Previewer(registry, fleet, directory, access)))
-    app.include_router(worker_routes(registry, registrar, fleet, Leases(database, fleet, registrar), changes))
+    app.include_router(worker_routes(registry, registrar, fleet, Leases(database, fleet, registrar), changes, traffic))
     app.include_router(page_routes())
     for kind in (FeedlineError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
@@ -103,7 +108,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
         error = NotFoundError(message) if status == 404 else ArgumentError(message)
     elif isinstance(error, DiskFullError):
         status = 507
-    elif isinstance(error, RegistryAwayError):
+    elif isinstance(error, RegistryAwayError | TooSlowError):
         headers = {"retry-after": "1"}
     kind, detail = encode_error(error)
     return Json({"error": kind, "detail": detail}, status or http_status(error), headers)

@@ -5,6 +5,7 @@ A piece lasts while a version uses it, and for a while after it was offered, so 
 
 import hashlib
 from collections.abc import Collection
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -31,14 +32,14 @@ class CodeStore:
             raise ArgumentError("the piece does not have the SHA-256 that names it.")
         with self._database.writing() as db:
             if self._missing(db, [digest]):  # ranks upload the same pieces together
-                db.execute(self._code.insert().values(digest=digest, data=data))
+                db.execute(self._code.insert(), {"digest": digest, "data": data})
             db.execute(self._uses.insert().values(digest=digest, until=self._database.now(db) + _KEEP_UNUSED_SECONDS))
 
     def get(self, digest: str) -> bytes:
-        with self._database.reading() as db:
-            if (data := db.scalar(sa.select(self._code.c.data).where(self._code.c.digest == digest))) is None:
-                raise NotFoundError("the version's code is gone. Register the pipeline again.")
-            return data
+        return self._read(self._code.c.data, digest)
+
+    def size(self, digest: str) -> int:
+        return self._read(sa.func.length(self._code.c.data), digest)
 
     def use(self, db: sa.Connection, version: str, digests: Collection[str]) -> None:
         if missing := self._missing(db, digests):
@@ -52,6 +53,12 @@ class CodeStore:
     def sweep(self, db: sa.Connection) -> None:
         db.execute(self._uses.delete().where(self._uses.c.until < self._database.now(db)))
         db.execute(self._code.delete().where(self._code.c.digest.not_in(sa.select(self._uses.c.digest))))
+
+    def _read(self, value: Any, digest: str) -> Any:
+        with self._database.reading() as db:
+            if (found := db.scalar(sa.select(value).where(self._code.c.digest == digest))) is None:
+                raise NotFoundError("the version's code is gone. Register the pipeline again.")
+            return found
 
     def _missing(self, db: sa.Connection, digests: Collection[str]) -> list[str]:
         return sorted(set(digests).difference(db.scalars(sa.select(self._code.c.digest)) if digests else ()))

@@ -5,7 +5,7 @@ import hashlib
 import logging
 import secrets
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -13,15 +13,14 @@ from feedline._core.settings import is_generated_name
 from feedline.errors import NotFoundError, StateError
 from feedline_server.control.claims import Claim, Claimant
 from feedline_server.control.db.database import Database, DiskFullError
-from feedline_server.control.digests import data_key, listing_key, probe_digest, version_digest
+from feedline_server.control.digests import probe_digest, version_digest
 from feedline_server.control.fleet import SILENCE_SECONDS
 from feedline_server.control.registry import Registry
+from feedline_server.control.submission import Submission
 from feedline_server.data.listing.comparison import contents_digest, is_unchanged
 from feedline_server.data.listing.listing import Listing
 from feedline_server.data.listing.snapshot import load_snapshot
-from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.user_code import code_in, recall_types, types_in
-from feedline_server.ops.external_source import describe_inputs
 
 log = logging.getLogger("feedline.control")
 
@@ -31,6 +30,16 @@ _KEEP_WITHDRAWN_SECONDS = 24 * 3600
 _TOGETHER_SECONDS = 5
 # Each costs a snapshot's loading. There are several only where workers have copies with other file times.
 _MOST_COMPARED = 8
+# As text, so that a graph is not encoded a second time.
+_INSERT_GRAPH = sa.text("INSERT INTO contents (version, graph) VALUES (:version, :graph)").bindparams(
+    sa.bindparam("graph", type_=sa.types.NullType())
+)
+
+
+class Entered(NamedTuple):
+    version: str
+    is_new: bool  # it may yet turn out to be the same as an earlier one
+    source: str | None  # the ready version for `take_listing`, if a new one needs no listing of its own
 
 
 class Registrar:
@@ -38,17 +47,15 @@ class Registrar:
         self._database, self._registry = database, registry
         self._versions, self._contents = database.versions, database.contents
 
-    def register(self, name: str, graph: CheckedGraph, refresh: bool, who: Claimant | None = None) -> tuple[str, bool]:
-        """Return the version, and whether it is new. A new one may yet turn out to be the same as an earlier one."""
-        graph.require_importable_code()
+    def register(self, name: str, graph: Submission, refresh: bool, who: Claimant | None = None) -> Entered:
         try:
-            version, is_new, source = self._enter(name, graph, refresh and bool(graph.readers or graph.user_code), who)
+            return self._enter(name, graph, refresh and graph.can_change, who)
         except DiskFullError as error:
             raise DiskFullError(f"{error} Until then, refresh=False gives a version that is stored.") from None
-        if source:
-            with contextlib.suppress(NotFoundError):  # deleted meanwhile, so a worker will list this one
-                self.complete(version, self._registry.snapshot(source))
-        return version, is_new
+
+    def take_listing(self, version: str, source: str) -> None:
+        with contextlib.suppress(NotFoundError):  # deleted meanwhile, so a worker will list this one
+            self.complete(version, self._registry.snapshot(source))
 
     def complete(self, version: str, snapshot: bytes) -> None:
         """Store a worker's listing, also for the versions that follow this one. The first to arrive stands."""
@@ -99,11 +106,9 @@ class Registrar:
                 return found
         return None
 
-    def _enter(
-        self, name: str, graph: CheckedGraph, refresh: bool, who: Claimant | None
-    ) -> tuple[str, bool, str | None]:
-        """As `register`, and the ready version whose listing a new one is to take."""
-        columns, fingerprint, key = self._versions.c, graph.document.fingerprint(), listing_key(graph.document)
+    def _enter(self, name: str, graph: Submission, refresh: bool, who: Claimant | None) -> Entered:
+        columns, fingerprint, key = self._versions.c, graph.fingerprint, graph.listing_key
+        sharding = graph.summary["sharding"]
         with self._database.writing() as db:
             now = self._database.now(db)
             db.execute(self._versions.delete().where(columns.withdrawn < now - _KEEP_WITHDRAWN_SECONDS))
@@ -112,16 +117,16 @@ class Registrar:
                 same = self._registry.visible(name).where(columns.fingerprint == fingerprint).limit(1)
                 source = db.execute(same.where(columns.status == "ready")).first()
                 source = source or db.execute(same.where(columns.status == "pending")).first()
-            elif who and ((who.world_size or 1) > 1 or graph.sharding.num_shards > 1):
+            elif who and ((who.world_size or 1) > 1 or sharding["num_shards"] > 1):
                 subject = ["register", "" if is_generated_name(name) else name, key]
-                claim = Claim(self._database, db, who, subject, (who.rank, graph.sharding.shard_id))
+                claim = Claim(self._database, db, who, subject, (who.rank, sharding["shard_id"]))
                 source = self._claimed(db, claim)
             source = source or self._listing_to_join(db, name, fingerprint, key, now)
             is_new = not source or (source.pipeline, source.fingerprint) != (name, fingerprint)
             version = secrets.token_hex(8) if is_new else source.id
             if is_new:
                 row = {"id": version, "pipeline": name, "created": now, "fingerprint": fingerprint}
-                row |= {"listing_key": key, "data_key": data_key(graph.document)}
+                row |= {"listing_key": key, "data_key": graph.data_key}
                 if source:  # the lease keeps workers off it while it is given a listing that is there already
                     row |= {"follows": source.follows or source.id, "lease_ends": now + SILENCE_SECONDS}
                 else:
@@ -131,7 +136,7 @@ class Registrar:
                 self._update(db, version, number=self._next_number(db))
             if claim:
                 claim.grant({"name": name, "version": version})
-        return version, is_new, source.id if is_new and source and source.status == "ready" else None
+        return Entered(version, is_new, source.id if is_new and source and source.status == "ready" else None)
 
     def _claimed(self, db: sa.Connection, claim: Claim) -> Any:
         """The version that another rank of the job got in this turn, unless it is gone or has failed."""
@@ -151,18 +156,11 @@ class Registrar:
         same = pending.where(columns.follows == leader.id, columns.pipeline == name, columns.fingerprint == fingerprint)
         return db.execute(same.limit(1)).first() or leader
 
-    def _insert(self, db: sa.Connection, graph: CheckedGraph, row: dict[str, Any]) -> None:
-        summary = {
-            "batch_size": graph.document.batch_size,
-            "seed": graph.document.seed,
-            "sharding": graph.sharding._asdict(),
-            "inputs": describe_inputs(graph.external_sources.values()),
-            "outputs": graph.describe_outputs(),
-        }
+    def _insert(self, db: sa.Connection, graph: Submission, row: dict[str, Any]) -> None:
         pending = {"number": self._next_number(db), "status": "pending", "outcome": {}, "listed": 0}
-        db.execute(self._versions.insert().values(**row, **pending, summary=summary))
-        db.execute(self._contents.insert().values(version=row["id"], graph=graph.document.to_json()))
-        self._registry.code.use(db, row["id"], {piece for op in graph.python_calls for piece in op.code or ()})
+        db.execute(self._versions.insert().values(**row, **pending, summary=graph.summary, graph_bytes=len(graph.text)))
+        db.execute(_INSERT_GRAPH, {"version": row["id"], "graph": graph.text})
+        self._registry.code.use(db, row["id"], graph.code)
 
     def _complete_one(self, version: str, snapshot: bytes, listings: list[Listing], contents: str) -> None:
         if not (graph := self._registry.graph(version)):
@@ -192,9 +190,8 @@ class Registrar:
             found |= {"listing_key": row.listing_key, "data_key": row.data_key, "lister": lister}
             self._update(db, final.id, **found)
             if final.snapshot_digest != checksum:
-                db.execute(
-                    self._contents.update().where(self._contents.c.version == final.id).values(snapshot=snapshot)
-                )
+                # Not in the statement, whose first values SQLAlchemy's cache keeps for good.
+                db.execute(self._contents.update().where(self._contents.c.version == final.id), {"snapshot": snapshot})
         facts = {"pipeline": row.pipeline, "version": final.id, "samples": outcome["samples"]}
         log.info(f"version %(version)s of '%(pipeline)s' is {'unchanged' if kept else 'listed'}", facts)
 

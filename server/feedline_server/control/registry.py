@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -11,6 +11,7 @@ from feedline._core.schema import brief, suggestion
 from feedline.errors import NotFoundError
 from feedline_server.control.code_store import CodeStore
 from feedline_server.control.db.database import Database
+from feedline_server.control.uses import Uses
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 
 log = logging.getLogger("feedline.control")
@@ -25,19 +26,23 @@ def iso_time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
 
 
+class Extent(NamedTuple):
+    """The bytes of a version's large parts, which are 0 for those that it lacks."""
+
+    graph: int = 0
+    snapshot: int = 0
+    snapshot_digest: str | None = None
+
+
 class Registry:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self.code = CodeStore(database)
+        self.code, self.uses = CodeStore(database), Uses(database)
         self._versions, self._contents = database.versions, database.contents
 
-    def describe(self, name: str, version: str | None, with_graph: bool, digest: str | None = None) -> dict[str, Any]:
+    def describe(self, name: str, version: str | None, digest: str | None = None) -> dict[str, Any]:
         with self._database.reading() as db:
-            row = self.find(db, name, version, digest)
-            description = self._description(db, row)
-            if with_graph:
-                description["graph"] = db.scalar(self._content(self._contents.c.graph, row.id))
-            return description
+            return self._description(db, self.find(db, name, version, digest))
 
     def newest_versions(self) -> list[dict[str, Any]]:
         versions = self._versions
@@ -50,7 +55,12 @@ class Registry:
     def versions_of(self, name: str) -> list[dict[str, Any]]:
         with self._database.reading() as db:
             self.find(db, name, None)
-            return self._brief_descriptions(db, db.execute(self.visible(name)).all())
+            rows = db.execute(self.visible(name)).all()
+            descriptions, uses = self._brief_descriptions(db, rows), self.uses.of(db, rows)
+        for each in descriptions:
+            use = uses[each["version"]]
+            each |= {"last_used": iso_time(use.time), "in_use": use.is_current}
+        return descriptions
 
     def delete(self, name: str, version: str | None) -> None:
         versions = self._versions
@@ -61,6 +71,20 @@ class Registry:
             self.code.sweep(db)
         what = "version %(version)s" if version else "every version"
         log.info(f"{what} of '%(pipeline)s' is deleted", {"pipeline": name, "version": version})
+
+    def extent(self, version: str) -> Extent:
+        columns = self._versions.c
+        snapshot = self._content(sa.func.length(self._contents.c.snapshot), version).scalar_subquery()
+        query = sa.select(columns.graph_bytes, snapshot, columns.snapshot_digest).where(columns.id == version)
+        with self._database.reading() as db:
+            row = db.execute(query).first()
+        return Extent(row[0] or 0, row[1] or 0, row[2]) if row else Extent()
+
+    def graph_text(self, version: str) -> bytes:
+        with self._database.reading() as db:
+            if not (text := db.scalar(self._content(sa.cast(self._contents.c.graph, sa.Text), version))):
+                raise NotFoundError(f"version {brief(version)} has just been deleted.")
+        return text.encode()
 
     def graph(self, version: str) -> CheckedGraph | None:
         """None if the version is gone."""

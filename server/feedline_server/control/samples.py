@@ -29,7 +29,7 @@ class SampleDirectory:
                 f"'indices' must be up to {MOST_SAMPLES_A_REQUEST:,} numbers from 0, with commas between them, "
                 f"not {brief(written)}."
             )
-        found = self._registry.describe(name, version, with_graph=False)
+        found = self._registry.describe(name, version)
         if found["samples"] is None:
             why = "it has no reader" if found["status"] == "ready" else f"it is {found['status']}: {found['reason']}"
             raise NotFoundError(f"pipeline '{name}' has no samples to name, since {why.rstrip('.')}.")

@@ -1,6 +1,7 @@
-"""Spares imports and compilation most of the garbage collector's work, which is a fifth of an import's time."""
+"""Says when garbage is collected, which is a fifth of an import's time, and when the system gets its memory back."""
 
 import contextlib
+import ctypes
 import gc
 from collections.abc import Iterator
 
@@ -26,3 +27,9 @@ def lasting_objects() -> Iterator[None]:
     with rare_collections():
         yield
         gc.freeze()
+
+
+def trim_heap() -> None:
+    """glibc would keep what each thread once allocated."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -143,7 +143,8 @@ class Worker:
 
     def _status(self) -> dict[str, Any]:
         trainers = [dataclasses.asdict(trainer) for trainer in self._service.trainers()]
-        return self._identity | {"loaders": self._service.loaders, "usage": self._state.usage(), "trainers": trainers}
+        load = {"loaders": self._service.loaders, "usage": self._state.usage(), "trainers": trainers}
+        return self._identity | load | {"versions": self._state.versions.in_use()}
 
 
 def _parse_advertise(advertise: str | None) -> tuple[str | None, int | None]:

@@ -1,7 +1,5 @@
 """What all of a worker's streams share."""
 
-import contextlib
-import ctypes
 import os
 import tempfile
 import threading
@@ -19,6 +17,7 @@ from feedline_server.engine.device import Gpu
 from feedline_server.engine.fair_share import FairQueue, LaunchLimit
 from feedline_server.graph.context import Task
 from feedline_server.graph.memo import MemoSpace
+from feedline_server.native.collector import trim_heap
 from feedline_server.native.compile_activity import is_compiling
 from feedline_server.ops.readers.fetch.cache import FileCache
 from feedline_server.user_code.packages import Packages
@@ -125,7 +124,7 @@ class WorkerState:
                 while drop_oldest(time.monotonic() - seconds):
                     pass
             if (used := self.memory.used) < most_used / 2:
-                _trim_heap()
+                trim_heap()
                 most_used = 0
             most_used = max(most_used, used)
 
@@ -148,9 +147,3 @@ def _batch_cache(given: int | None, engine: Engine, budget: Budget) -> BatchCach
     cache = BatchCache(min(budget.limit // 4, _MOST_DEFAULT_BATCH_CACHE) if given is None else given, engine, budget)
     budget.reclaimers.append(cache.drop_oldest)
     return cache
-
-
-def _trim_heap() -> None:
-    """glibc would keep what the threads of loaders that have gone once allocated."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

@@ -11,7 +11,9 @@ from tests.harness.rest import GRAPH
 from tests.harness.service import Daemon, eventually, feedline_says
 
 
-@pytest.mark.parametrize("command", ["demo", "serve", "control", "worker", "register", "list", "bench", "doctor"])
+@pytest.mark.parametrize(
+    "command", ["demo", "serve", "control", "worker", "register", "list", "bench", "doctor", "prune"]
+)
 def test_every_flag_has_help_and_a_variable(command):
     text = " ".join(feedline_says(command, "--help").partition("Options:")[2].split())
     flags = set(re.findall(r"--([a-z-]+)", text)) - {"help"}

@@ -19,6 +19,7 @@ CHECKS = [
     checks.response_schema_conformance,
 ]
 PIPELINE = "/v1/pipelines/{name}"
+PRUNE = "/v1/prune"
 SAMPLES = f"{PIPELINE}/samples"
 PREVIEWS = f"{PIPELINE}/preview", f"{PIPELINE}/preview.png"
 
@@ -37,7 +38,10 @@ def test_answers_are_as_the_spec_says(own_service):
     own_service.add_worker()
     bodies = GRAPH, GRAPH, missing, GRAPH | {"outputs": ["images"] * 10_001}
     assert [status("PUT", body=body, query=wait) for body in bodies] == [201, 200, 422, 413]
-    assert {status("GET", path, query={"indices": "0"} if path == SAMPLES else {}) for path in spec} == {200}
+    readable = set(spec) - {PRUNE}
+    assert {status("GET", path, query={"indices": "0"} if path == SAMPLES else {}) for path in readable} == {200}
+    assert status("PUT", body=GRAPH | {"seed": 1}, query=wait | {"graph": "false"}) == 201
+    assert [status("POST", PRUNE, query=query) for query in ({}, {"name": "gone"}, {"keep": 0})] == [200, 404, 422]
     assert [status("GET", SAMPLES, query={"indices": indices}) for indices in ("52,0", "53", "1,x")] == [200, 404, 422]
     for path in PREVIEWS:
         queries = {"start": 52}, {"version": "gone"}, {"start": 53}, {"count": 65}
@@ -77,5 +81,5 @@ def test_generated_requests_get_no_server_error_and_no_answer_outside_the_spec(o
     options += ["--max-examples=100", "--seed=0", "--suppress-health-check=all", "--request-timeout=90"]
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{own_service.url}/openapi.json", *options]
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"no_proxy": "*"}, capture_output=True, text=True)
-    assert done.returncode == 0 and "Tested: 15" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "Tested: 16" in done.stdout, done.stdout + done.stderr
     assert "Traceback" not in own_service.control.log + own_service.worker.log

@@ -13,6 +13,7 @@ import feedline
 from feedline_server.control import registry
 from feedline_server.control.db.database import Database
 from feedline_server.control.registrar import Registrar
+from feedline_server.control.submission import Submission
 from feedline_server.data.listing.listing import ListingBuilder
 from feedline_server.data.listing.snapshot import dump_snapshot
 from feedline_server.engine.compile.checked_graph import CheckedGraph
@@ -185,12 +186,12 @@ def test_a_snapshot_is_read_in_pieces(postgres, encoding, tmp_path, monkeypatch)
         (listing := ListingBuilder()).add("0.jpg", 0, 100)
         pipelines, snapshot = registry.Registry(database), dump_snapshot([listing.finish()])
         registrar = Registrar(database, pipelines)
-        version, _ = registrar.register("train", CheckedGraph(GRAPH), refresh=False)
+        version = registrar.register("train", Submission.of(CheckedGraph(GRAPH)), refresh=False).version
         with pytest.raises(feedline.StateError, match="lists 0 readers, and the pipeline has 1"):
             registrar.complete(version, dump_snapshot([]))
         registrar.complete(version, snapshot)
         assert pipelines.snapshot(version) == snapshot and len(snapshot) > 300
-        assert pipelines.describe("train", None, with_graph=False)["status"] == "ready"
+        assert pipelines.describe("train", None)["status"] == "ready"
 
 
 @pytest.mark.slow

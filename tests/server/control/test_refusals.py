@@ -28,6 +28,15 @@ def test_the_last_refusal_lasts_until_a_success_or_a_delete(service):
         assert http.delete("/v1/pipelines/refused").status_code == 404
 
 
+def test_code_that_the_service_does_not_take_leaves_a_refusal(service):
+    pipeline = feedline.pipeline_def(batch_size=1)(lambda: feedline.fn.readers.dataset(dataset=range(3)))()
+    with pytest.raises(feedline.ArgumentError, match="without a token") as raised:
+        service.client.register("coded", pipeline)
+    with http_for(service) as http:
+        assert refusals_of(http, "coded") == [("ArgumentError", str(raised.value))]
+    service.client.delete("coded")
+
+
 @pytest.mark.slow
 def test_a_reader_sees_refusals_and_leaves_none(data_root):
     writer, reader = "w" * 32, "r" * 32

@@ -14,6 +14,8 @@ code       The pieces of uploaded code. Each lasts while `code_uses` gives it a 
 claims     What the ranks of recent jobs have asked for. See claims.py.
 refusals   Each name's last refused registration.
 suspects   The samples of each version that have killed a process or hung a decoder.
+uses       When each version was last `used`, and the `clock` then. See uses.py.
+clock      One row: the `seconds` for which workers have been heard, and when that last `moved`.
 workers    Each worker's last heartbeat.
 """
 
@@ -36,7 +38,7 @@ from feedline_server.control.db.sqlite import Sqlite
 
 log = logging.getLogger("feedline.control")
 
-_TABLES = ("versions", "contents", "workers", "claims", "code", "code_uses", "refusals", "suspects")
+_TABLES = ("versions", "contents", "workers", "claims", "code", "code_uses", "refusals", "suspects", "uses", "clock")
 # Longer than a worker's pause between two tries to store a listing.
 _SHORTAGE_SECONDS = 10
 _WARNING_SECONDS = 60
@@ -90,7 +92,7 @@ class Database:
             remedy = "Make room on its disk" if self._lacks_room(error) else f"Check {self._backend.flag}"
             raise StateError(f"cannot open {name}: {_cause(error)}. {remedy}.") from None
         self.versions, self.contents, self.workers, self.claims, self.code, self.code_uses, *others = tables
-        self.refusals, self.suspects = others
+        self.refusals, self.suspects, self.uses, self.clock = others
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[sa.Connection]:

@@ -46,7 +46,7 @@ class Previewer:
     access: Access
 
     def make(self, wanted: Wanted, deadline: Deadline) -> Preview:
-        description = self.registry.describe(wanted.name, wanted.version, with_graph=False)
+        description = self.registry.describe(wanted.name, wanted.version)
         _require_samples(description)
         selection, version = _select(description, wanted), description["version"]
         if not (graph := self.registry.graph(version)):

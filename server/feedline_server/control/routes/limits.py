@@ -1,6 +1,7 @@
 """What a request may hold. Each limit is checked before the work that it bounds."""
 
 import json
+from collections.abc import AsyncIterator
 from typing import TypeVar
 
 import numpy as np
@@ -25,27 +26,28 @@ _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{}:,'))
 Message = TypeVar("Message", bound=BaseModel)
 
 
-async def read_body(request: Request, limit: int) -> bytes:
+def stated_length(request: Request) -> int:
+    """0 for a chunked body, which states none. The HTTP server has already refused one that is no number."""
+    return 0 if "transfer-encoding" in request.headers else int(request.headers.get("content-length", 0))
+
+
+async def chunks_of(request: Request, limit: int) -> AsyncIterator[bytes]:
     most = f"{limit >> 20} MiB" if limit >> 20 else f"{limit:,} bytes"
-    too_large = f"the request is larger than the limit of {most}."
-    # The HTTP server has already refused a length that is no number. A chunked body states none.
-    if int(request.headers.get("content-length", 0)) > limit:
+    too_large, length = f"the request is larger than the limit of {most}.", 0
+    if stated_length(request) > limit:
         raise LimitError(too_large)
-    body = bytearray()
     try:
         async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                body.clear()  # the traceback would keep it
+            if (length := length + len(chunk)) > limit:
                 raise LimitError(too_large)
+            yield chunk
     except ClientDisconnect:
         raise ArgumentError("the connection closed before the request was complete.") from None
-    return bytes(body)
 
 
 async def read_message(request: Request, kind: type[Message], limit: int) -> Message:
-    # As a parameter of a route, the body would be read whatever its size.
-    return parse_message(await read_body(request, limit), kind)
+    """For small bodies, which wait for no other. As a route's parameter, one would be read whatever its size."""
+    return parse_message(b"".join([chunk async for chunk in chunks_of(request, limit)]), kind)
 
 
 def parse_message(text: bytes | str, kind: type[Message]) -> Message:

@@ -1,7 +1,8 @@
 """/v1/pipelines"""
 
 import contextlib
-from typing import Annotated
+import json
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -17,17 +18,20 @@ from feedline_server.control.fleet import Fleet
 from feedline_server.control.refusals import Refusals
 from feedline_server.control.registrar import Registrar
 from feedline_server.control.registry import Registry
-from feedline_server.control.routes.limits import MAX_PIPELINE_BYTES, check_json_extent, parse_message, read_body
+from feedline_server.control.routes.limits import MAX_PIPELINE_BYTES, check_json_extent, parse_message
 from feedline_server.control.routes.responses import Changes, Json
 from feedline_server.control.routes.spec import (
     Answers,
     Sample,
     VersionDescription,
     VersionSummary,
+    VersionWithUse,
     pipeline_body,
     refusals,
 )
+from feedline_server.control.routes.traffic import Traffic
 from feedline_server.control.samples import INDICES, SampleDirectory
+from feedline_server.control.submission import Submission
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 
 # Parsing can take 60 times a protocol buffer's size, which cannot be measured beforehand as JSON can.
@@ -45,9 +49,10 @@ Name = Annotated[str, Path(json_schema_extra={"pattern": f"^{PIPELINE_NAME}$"})]
 Indices = Annotated[str, Query(description="As in 7,0,12.", json_schema_extra={"pattern": f"^{INDICES}$"})]
 Version = Annotated[str | None, Query(description="One version, in place of the newest.")]
 Digest = Annotated[str | None, Query(description="The newest version with this digest, unless `version` exists.")]
+Use = Annotated[bool, Query(description="Count the version as in use, so that it is not pruned.")]
 
 
-def _check(body: bytes) -> CheckedGraph:
+def _check(body: bytes) -> Submission:
     if not is_dali_pipeline(body):
         check_json_extent(body)
     elif len(body) > _MAX_DALI_BYTES:
@@ -55,7 +60,7 @@ def _check(body: bytes) -> CheckedGraph:
             f"the pipeline is larger than the limit of {_MAX_DALI_BYTES >> 20} MiB for DALI's form. "
             "Register feedline.Pipeline.deserialize(data) instead, which sends the JSON form."
         )
-    return CheckedGraph(load_pipeline_json(body))
+    return Submission.of(CheckedGraph(load_pipeline_json(body)))
 
 
 def pipeline_routes(
@@ -65,6 +70,7 @@ def pipeline_routes(
     directory: SampleDirectory,
     refused: Refusals,
     changes: Changes,
+    traffic: Traffic,
 ) -> APIRouter:
     router = APIRouter(prefix="/v1/pipelines", tags=["pipelines"], responses=refusals(401, 403, 503))
 
@@ -74,34 +80,49 @@ def pipeline_routes(
         request: Request,
         refresh: Annotated[bool, Query(description="List the data set again, even for the same graph.")] = True,
         wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for the listing.")] = 4,
+        graph: Annotated[bool, Query(description="Send the graph back.")] = True,
     ) -> Response:
         """Register a pipeline, given in its JSON form or as DALI serialized it."""
         check_pipeline_name(name)
         try:
-            answer = await enter(name, request, refresh, wait)
+            found, status = await enter(name, request, refresh, wait)
         except FeedlineError as error:
             if not isinstance(error, UnavailableError):  # the client tries again
                 await run_in_threadpool(refused.record, name, error)
             raise
         with contextlib.suppress(UnavailableError):
             await run_in_threadpool(refused.clear, name)
-        return answer
+        return await run_in_threadpool(described, found, graph, status)
 
-    async def enter(name: str, request: Request, refresh: bool, wait: float) -> Response:
+    async def enter(name: str, request: Request, refresh: bool, wait: float) -> tuple[dict[str, Any], int]:
         who = parse_message(job, Claimant) if (job := request.headers.get(JOB_HEADER)) else None
-        graph = await run_in_threadpool(_check, await read_body(request, MAX_PIPELINE_BYTES))
-        version, is_new = await run_in_threadpool(registrar.register, name, graph, refresh, who)
+        version, is_new, source = await traffic.receive(
+            request, MAX_PIPELINE_BYTES, "graph", _check, lambda graph: registrar.register(name, graph, refresh, who)
+        )
+        if source:
+            extent = await run_in_threadpool(registry.extent, source)
+            await traffic.run(extent.graph + extent.snapshot, registrar.take_listing, version, source)
         changes.announce()
         found = await changes.until(
-            lambda: registry.describe(name, version, with_graph=False),
+            lambda: registry.describe(name, version),
             lambda description: description["status"] != "pending",
             wait if await run_in_threadpool(fleet.live_workers) else 0,
         )
         if found["status"] == "failed":
             await run_in_threadpool(registrar.withdraw, version)
             raise decode_error(found["error"], found["reason"])
+        await run_in_threadpool(registry.uses.note, [found["version"]])
         status = 202 if found["status"] == "pending" else 201 if is_new and found["version"] == version else 200
-        return await run_in_threadpool(Json, found | {"graph": graph.document.to_json()}, status)
+        return found, status
+
+    def described(found: dict[str, Any], with_graph: bool, status: int = 200) -> Response:
+        """The graph is sent as the text that is stored, since parsing it would take many times the memory."""
+        if not with_graph:
+            return Json(found, status)
+        version, head = found["version"], json.dumps(found).removesuffix("}") + ', "graph": '
+        around = {"head": head.encode(), "tail": b"}", "media_type": Json.media_type, "status_code": status}
+        size = registry.extent(version).graph
+        return traffic.answer(("graph", version), size, lambda: registry.graph_text(version), **around)
 
     @router.get("", response_model=list[VersionSummary])
     def list_pipelines() -> Response:
@@ -109,11 +130,16 @@ def pipeline_routes(
         return Json(registry.newest_versions())
 
     @router.get("/{name}", response_model=VersionDescription, responses=refusals(404, 422))
-    def describe(name: Name, version: Version = None, graph: bool = True, digest: Digest = None) -> Response:
+    def describe(
+        name: Name, version: Version = None, graph: bool = True, digest: Digest = None, use: Use = False
+    ) -> Response:
         """A pipeline's status, version, sample count, classes, inputs, outputs and, unless `graph` is false, graph."""
-        return Json(registry.describe(name, version, graph, digest))
+        found = registry.describe(name, version, digest)
+        if use:
+            registry.uses.note([found["version"]])
+        return described(found, graph)
 
-    @router.get("/{name}/versions", response_model=list[VersionSummary], responses=refusals(404, 422))
+    @router.get("/{name}/versions", response_model=list[VersionWithUse], responses=refusals(404, 422))
     def list_versions(name: Name) -> Response:
         """All versions of a pipeline, newest first."""
         return Json(registry.versions_of(name))

@@ -16,8 +16,10 @@ from feedline_server.control.db.database import Database
 from feedline_server.control.registry import Registry
 from feedline_server.control.routes.limits import read_message
 from feedline_server.control.routes.responses import Json
+from feedline_server.control.routes.traffic import Traffic
 
 _MAX_BYTES = 2048
+_MOST_KNOWN = 10_000
 
 
 class Reading(Claimant):
@@ -33,12 +35,11 @@ class Reading(Claimant):
     finished: int = 0  # how many it has read to their end since
 
 
-def rank_routes(database: Database, registry: Registry) -> APIRouter:
+def rank_routes(database: Database, registry: Registry, traffic: Traffic) -> APIRouter:
     router = APIRouter(include_in_schema=False)
+    known: dict[str, bool] = {}  # whether a version shuffles
 
     def settle(reading: Reading) -> dict[str, Any]:
-        if reading.finished and not _shuffles(registry, reading.version):
-            return {}  # a rank has the same samples in every epoch
         with database.writing("claims") as db:
 
             def claim_on(*subject: object) -> Claim:
@@ -70,9 +71,25 @@ def rank_routes(database: Database, registry: Registry) -> APIRouter:
             "only one rank opens needs world_size=1."
         )
 
+    async def shuffles(version: str) -> bool:
+        """Every rank asks after every epoch, and a large graph takes seconds to open."""
+
+        def find_out() -> None:
+            if version not in known:
+                known[version] = _shuffles(registry, version)
+
+        if version not in known:
+            if len(known) >= _MOST_KNOWN:
+                known.clear()
+            await traffic.run((await run_in_threadpool(registry.extent, version)).graph, find_out)
+        return known.get(version, False)
+
     @router.post(RANKS_PATH)
     async def agree(request: Request) -> Response:
-        return Json(await run_in_threadpool(settle, await read_message(request, Reading, _MAX_BYTES)))
+        reading = await read_message(request, Reading, _MAX_BYTES)
+        if reading.finished and not await shuffles(reading.version):
+            return Json({})  # a rank has the same samples in every epoch
+        return Json(await run_in_threadpool(settle, reading))
 
     return router
 

@@ -23,7 +23,7 @@ _REFUSALS = {
     404: "No such pipeline, version or sample. It may just have been deleted.",
     413: "The request or its graph is past a limit.",
     422: "A parameter, the graph or its data set is refused. The name keeps the version that it had.",
-    503: "The database cannot be used for now. The request may be repeated.",
+    503: "The database cannot be used for now, or a large request came too slowly. The request may be repeated.",
     507: "The database's disk is full. Nothing was changed.",
 }
 _EXAMPLE = {
@@ -100,6 +100,13 @@ class VersionDescription(VersionSummary):
     column_classes: dict[str, list[str]] = Field(description="The same for each of a table's text columns.")
     code: dict[str, str] = Field(description="The SHA-256 of each file of its user code.")
     graph: dict[str, Any] | None = None
+
+
+class VersionWithUse(VersionSummary):
+    last_used: str = Field(
+        description="When it was last registered or read.", json_schema_extra={"format": "date-time"}
+    )
+    in_use: bool = Field(description="Now or in the last few minutes, which keeps it from being pruned.")
 
 
 class Sample(BaseModel):

@@ -1,5 +1,6 @@
 """/internal/v1: what workers call. It is not for users, and may change between releases."""
 
+import functools
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Path, Request, Response
@@ -11,8 +12,9 @@ from feedline_server.control.leases import Failure, Leases
 from feedline_server.control.loaders import Trainer
 from feedline_server.control.registrar import Registrar
 from feedline_server.control.registry import Registry
-from feedline_server.control.routes.limits import read_body, read_message
+from feedline_server.control.routes.limits import read_message
 from feedline_server.control.routes.responses import Changes, Json
+from feedline_server.control.routes.traffic import Traffic
 
 _HOLD_SECONDS = 1
 # Under SQLite's and PostgreSQL's limits on one value.
@@ -52,6 +54,7 @@ class ListingProgress(BaseModel):
 
 class Heartbeat(WorkerStatus):
     trainers: list[Trainer] = []
+    versions: list[Annotated[str, Field(pattern=_ID)]] = []  # that loaders and runners are using
     listing: dict[Annotated[str, Field(pattern=_ID)], ListingProgress]
 
 
@@ -64,17 +67,18 @@ class ListingFailure(BaseModel):
 
 
 def worker_routes(
-    registry: Registry, registrar: Registrar, fleet: Fleet, leases: Leases, changes: Changes
+    registry: Registry, registrar: Registrar, fleet: Fleet, leases: Leases, changes: Changes, traffic: Traffic
 ) -> APIRouter:
     router = APIRouter(prefix="/internal/v1", include_in_schema=False)
 
     @router.put("/workers/{worker}")
     async def heartbeat(worker: Id, request: Request) -> Response:
         status = (await read_message(request, Heartbeat, _MAX_MESSAGE_BYTES)).model_dump()
-        listing = status.pop("listing")
+        listing, in_use = status.pop("listing"), status.pop("versions")
         is_stored = await run_in_threadpool(fleet.heard_from, worker, status)
         if is_stored and await run_in_threadpool(leases.renew, worker, status["host"], listing):
             changes.announce()
+        await run_in_threadpool(registry.uses.note, [*in_use, *listing], is_heartbeat=True)
         jobs = await changes.until(lambda: leases.assign(worker, listing), bool, _HOLD_SECONDS)
         return Json({"list": jobs, "stop": await run_in_threadpool(leases.unwanted, worker, listing)})
 
@@ -85,7 +89,9 @@ def worker_routes(
 
     @router.put("/versions/{version}/snapshot", status_code=204)
     async def store_snapshot(version: Id, request: Request) -> None:
-        await run_in_threadpool(registrar.complete, version, await read_body(request, _MAX_SNAPSHOT_BYTES))
+        complete = functools.partial(registrar.complete, version)
+        graph_bytes = (await run_in_threadpool(registry.extent, version)).graph
+        await traffic.receive(request, _MAX_SNAPSHOT_BYTES, ("snapshot", version), complete, other_bytes=graph_bytes)
         changes.announce()
 
     @router.put("/versions/{version}/failure", status_code=204)
@@ -96,7 +102,9 @@ def worker_routes(
 
     @router.get("/versions/{version}/snapshot")
     def snapshot(version: Id) -> Response:
-        return Response(registry.snapshot(version), media_type="application/octet-stream")
+        extent = registry.extent(version)
+        key = "snapshot", version, extent.snapshot_digest
+        return traffic.answer(key, extent.snapshot, lambda: registry.snapshot(version))
 
     @router.get("/versions/{version}/earlier-snapshot")
     def earlier_snapshot(version: Id) -> Response:

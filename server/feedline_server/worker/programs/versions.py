@@ -31,6 +31,7 @@ from feedline_server.worker.programs.with_inputs import ProgramsWithInputs
 # Their graphs and constants count against no budget.
 _MOST_IDLE_VERSIONS = 16
 _LONGEST_ID = 80
+_JUST_LEFT_SECONDS = 3
 
 # A pipeline's name, and a version's id and digest. With user code each registration has an id, and so an entry.
 _Key = tuple[str, str, str]
@@ -125,6 +126,13 @@ class Versions:
     def own_id(self, name: str, version: str, digest: str) -> str:
         """Of a version that is in use under this id."""
         return self._entries[name, version, digest].version
+
+    def in_use(self) -> list[str]:
+        """Their own ids. A runner's call may come and go between two heartbeats, so those just left count too."""
+        with self._lock:
+            lately = time.monotonic() - _JUST_LEFT_SECONDS
+            used = (entry for key, entry in self._entries.items() if self._idle_since.get(key, math.inf) > lately)
+            return sorted({entry.version for entry in used if entry.version})
 
     def unload_oldest(self, idle_before: float = math.inf) -> bool:
         """Whether there was an idle version to unload."""
