@@ -1,5 +1,6 @@
 """Runs a pipeline in the caller's process. The only client module that touches the engine, and only when used."""
 
+import contextlib
 import copy
 import importlib.util
 import os
@@ -8,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
-from feedline._arrays.tensor_list import TensorList
+from feedline._arrays.tensor_list import TensorList, tensor_list
 from feedline._core.order import Rows
 from feedline._core.schema import refuse_unknown
 from feedline._core.settings import QueueDepth
@@ -80,8 +81,8 @@ class InProcessRun:
 
         feeds = {graph.value_name(call): call.feed for call in graph.calls if call.feed}
         code = {graph.value_name(call): call.code for call in graph.calls if call.code is not None}
-        gpu_output = any(node.device == "gpu" for node in graph.outputs)
-        self._engine = LocalRun(document, threads, device_id, gpu_output, code, processes)
+        gpu_outputs = [position for position, node in enumerate(graph.outputs) if node.device == "gpu"]
+        self._engine = LocalRun(document, threads, device_id, gpu_outputs, code, processes)
         on_demand = synchronous or document.get("prefetch_queue_depth") == QueueDepth(1, 1)._asdict()
         self._feeds = feeds
         self._fed_nodes = {value: op for value, op in self._engine.external_sources.items() if value not in feeds}
@@ -108,7 +109,7 @@ class InProcessRun:
         self._queues = {value: FeedQueue(op.repeat_last) for value, op in self._fed_nodes.items()}
         self._changed = threading.Condition()
         self._started = 0
-        self._ended = self.has_run = False
+        self._ended = self._is_scheduled = self.has_run = False
 
     def feed(self, name: str, data: Any, layout: str | None) -> None:
         values = {op.node.name or value: value for value, op in self._fed_nodes.items()}
@@ -123,15 +124,25 @@ class InProcessRun:
             self._prefetch()
             self._changed.notify_all()
 
+    def schedule(self) -> None:
+        """Start what can be started for the next `run`, which then calls no source for that batch."""
+        with self._changed, contextlib.suppress(StopIteration):  # `run` raises it again
+            self._prefetch()
+            if not (self._started or self._ended) and all(queue.waiting for queue in self._queues.values()):
+                self._start()
+                self._is_scheduled = True
+
     def run(self) -> tuple[TensorList, ...]:
         if os.getpid() != self._pid:
             raise StateError("this pipeline was built before a fork, and its threads stayed in the parent.")
         if self._ended:
             raise StopIteration
         with self._changed:
-            if self._on_demand and self._started:  # an interrupted run left its batch, which answers an earlier input
+            # An interrupted run left its batch, which answers an earlier input.
+            if self._on_demand and self._started and not self._is_scheduled:
                 self._engine.discard(1)
                 self._started = 0
+            self._is_scheduled = False
             self._prefetch()
             while not self._started:
                 self._start_or_wait()
@@ -146,7 +157,7 @@ class InProcessRun:
             raise
         with self._changed:
             self._prefetch()
-        return tuple(TensorList(*output) for output in outputs)
+        return tuple(tensor_list(*output) for output in outputs)
 
     def reset(self) -> None:
         if not self._ended:

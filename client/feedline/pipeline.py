@@ -1,5 +1,7 @@
 """Pipelines: define one with `pipeline_def`, then register it with a service or run it in this process."""
 
+import contextlib
+import enum
 import functools
 import inspect
 import json
@@ -9,40 +11,46 @@ import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
 
 from feedline._arrays.tensor_list import TensorList
 from feedline._core.json_formats import in_lowest_format
-from feedline._core.schema import ArgSchema, check_value, refuse_unknown
-from feedline._core.settings import check_batch_size, check_queue_depth, check_seed
+from feedline._core.schema import ENUMS, ArgSchema, brief, check_value, refuse_unknown
+from feedline._core.settings import DEFAULT_DEPTH, check_batch_size, check_queue_depth, check_seed
 from feedline._graph.conditionals.conversion import call_with_conditionals, do_not_convert
+from feedline._graph.dali.modules import other_names
+from feedline._graph.dot import as_dot
 from feedline._graph.nodes import DataNode, Graph, add_node, as_node
+from feedline._graph.scheduling import Scheduled
 from feedline._graph.serialized import load_pipeline_json
 from feedline._in_process import InProcessRun
 from feedline.errors import ArgumentError, StateError
-from feedline.types import CPU_ONLY_DEVICE_ID
+from feedline.types import CPU_ONLY_DEVICE_ID, DALIDataType
 
-__all__ = ["DataNode", "Pipeline", "do_not_convert", "pipeline_def"]
+__all__ = ["DataNode", "OperatorConcurrency", "Pipeline", "StreamPolicy", "do_not_convert", "pipeline_def"]
+
+if not TYPE_CHECKING:
+    __getattr__ = other_names(__name__)
 
 log = logging.getLogger("feedline")
 
 _SETTINGS = ("batch_size", "num_threads", "device_id", "seed", "prefetch_queue_depth", "py_num_workers", "output_names")
 # With one of these off, DALI does all the work for a batch inside the `run` that returns it.
 _ASYNC_SETTINGS = ("exec_async", "exec_pipelined")
-# These tune DALI's executor and cannot change a result.
-_IGNORED_SETTINGS = (
-    "bytes_per_sample",
-    "concurrency",
-    "default_cuda_stream_priority",
-    "enable_memory_stats",
-    "exec_dynamic",
-    "experimental_exec_dynamic",
-    "max_streams",
-    "py_callback_pickler",
-    "py_start_method",
-    "set_affinity",
-    "stream_policy",
-)
+# These tune DALI's executor and cannot change a result. Each is an attribute, with this default.
+_IGNORED_SETTINGS = {
+    "bytes_per_sample": 0,
+    "concurrency": None,
+    "default_cuda_stream_priority": 0,
+    "enable_memory_stats": False,
+    "exec_dynamic": True,
+    "experimental_exec_dynamic": None,
+    "max_streams": -1,
+    "py_callback_pickler": None,
+    "py_start_method": "fork",
+    "set_affinity": False,
+    "stream_policy": None,
+}
 # A function that has a parameter of one of these names keeps it to itself.
 _SHADOWABLE_SETTINGS = ("output_dtype", "output_ndim", "output_layout", "enable_checkpointing", "checkpoint")
 _DECLARATIONS = {
@@ -50,8 +58,13 @@ _DECLARATIONS = {
     "ndim": ArgSchema("output_ndim", "int", "", minimum=0),
     "layout": ArgSchema("output_layout", "str", ""),
 }
+_NO_STATISTICS = "Feedline keeps none of DALI's figures on memory. A worker's are in docs/operations/monitoring.md."
 # Whatever else takes a seed takes one of this size.
 _MAX_FRESH_SEED = 2**31 - 1
+
+
+StreamPolicy = enum.Enum("StreamPolicy", "SINGLE PER_BACKEND PER_OPERATOR UNSPECIFIED")
+OperatorConcurrency = enum.Enum("OperatorConcurrency", "NONE BACKEND FULL UNSPECIFIED")
 
 
 class _Entered(threading.local):
@@ -64,6 +77,8 @@ _entered = _Entered()
 
 class Pipeline:
     """A graph of operators with its batch size and seed.
+
+    The graph comes from `pipeline_def`, from `set_outputs`, or from a subclass's `define_graph`.
 
     Args:
         batch_size: Samples in a batch.
@@ -81,8 +96,10 @@ class Pipeline:
         output_layout: The same for their layouts.
         enable_checkpointing: Has no effect, since a Loader can always give its `state_dict`.
         checkpoint: Refused, since DALI's checkpoints cannot be read.
-        tuning: DALI's executor settings. With `exec_async=False` or `exec_pipelined=False`, as with a queue depth of 1,
-            sources and Python functions are called only by the `run` that returns their batch. The rest have no effect.
+        exec_pipelined: If False, as with a queue depth of 1, sources and Python functions are called only by the `run`
+            that returns their batch.
+        exec_async: The same.
+        tuning: The other settings of DALI's executor. Like `bytes_per_sample` and those after it, they have no effect.
     """
 
     def __init__(
@@ -91,8 +108,14 @@ class Pipeline:
         num_threads: int | None = None,
         device_id: int | None = None,
         seed: int | None = None,
-        *,
+        exec_pipelined: bool | None = True,
         prefetch_queue_depth: int | Mapping[str, int] | None = None,
+        exec_async: bool | None = True,
+        bytes_per_sample: int = 0,
+        set_affinity: bool = False,
+        max_streams: int | None = -1,
+        default_cuda_stream_priority: int | None = 0,
+        *,
         py_num_workers: int | None = None,
         output_names: Sequence[str] | None = None,
         output_dtype: Any = None,
@@ -103,22 +126,31 @@ class Pipeline:
         **tuning: Any,
     ) -> None:
         refuse_unknown(
-            "pipeline setting", tuning, _SETTINGS + _SHADOWABLE_SETTINGS + _ASYNC_SETTINGS + _IGNORED_SETTINGS
+            "pipeline setting", tuning, (*_SETTINGS, *_SHADOWABLE_SETTINGS, *_ASYNC_SETTINGS, *_IGNORED_SETTINGS)
         )
+        vars(self).update(_IGNORED_SETTINGS, **tuning)
+        self.bytes_per_sample, self.set_affinity, self.max_streams = bytes_per_sample, set_affinity, max_streams
+        self.default_cuda_stream_priority = default_cuda_stream_priority
         if checkpoint is not None:
             raise ArgumentError("DALI's checkpoints cannot be read. Resume with a Loader's load_state_dict.")
         self._declared = {"dtype": output_dtype, "ndim": output_ndim, "layout": output_layout}
         self.batch_size = self.max_batch_size = check_batch_size(batch_size)
-        self.num_threads = None if num_threads is None else check_value("num_threads", num_threads, "int", minimum=1)
+        # Older programs write -1 for a setting that they do not give.
+        self.num_threads = (
+            None if num_threads in (None, -1) else check_value("num_threads", num_threads, "int", minimum=1)
+        )
         self.py_num_workers = py_num_workers and check_value("py_num_workers", py_num_workers, "int", minimum=0)
-        cpu_only = device_id in (None, CPU_ONLY_DEVICE_ID)
+        cpu_only = device_id in (None, -1, CPU_ONLY_DEVICE_ID)
         self.device_id = None if cpu_only else check_value("device_id", device_id, "int", minimum=0)
         self.seed = seed
         self._chosen_seed: int | None = None  # in place of one that was not given
         self._depth = check_queue_depth(prefetch_queue_depth)
-        self._async = {
-            key: check_value(key, tuning[key], "bool") for key in _ASYNC_SETTINGS if tuning.get(key) is not None
-        }
+        self.exec_pipelined = exec_pipelined is None or check_value("exec_pipelined", exec_pipelined, "bool")
+        self.exec_async = exec_async is None or check_value("exec_async", exec_async, "bool")
+        self.cpu_queue_size, self.gpu_queue_size = depth = self._depth or DEFAULT_DEPTH
+        self.exec_separated = depth.cpu_size != depth.gpu_size
+        self.prefetch_queue_depth = depth._asdict() if self.exec_separated else depth.cpu_size
+        self._scheduled = Scheduled(max(depth) if self.exec_pipelined else 1)
         self._names = None if output_names is None else check_value("output_names", output_names, "str", many=True)
         self._graph: Graph | None = None
         self._structure: dict[str, Any] | None = None
@@ -128,9 +160,11 @@ class Pipeline:
     def seed(self) -> int | None:
         """The seed of a run in this process. Give it to another pipeline to repeat this one.
 
-        If none was given, it is None inside the function that defines the graph, since the graph decides.
+        If none was given, it is None inside the function that defines the graph, since the graph decides. In a
+        subclass with `define_graph`, it is None until that has been called.
         """
-        if self._given_seed is not None or (self._structure is None and self in _entered.pipelines):
+        is_coming = self in _entered.pipelines or type(self).define_graph is not Pipeline.define_graph
+        if self._given_seed is not None or (self._structure is None and is_coming):
             return self._given_seed
         if _has_shards(self._structure or {}):
             return 0
@@ -148,13 +182,36 @@ class Pipeline:
         """The pipeline that this thread is defining, in a `pipeline_def` function or under `with pipe:`."""
         return _entered.pipelines[-1] if _entered.pipelines else None
 
+    @staticmethod
+    def push_current(pipeline: "Pipeline") -> "Pipeline | None":
+        """Make it the current one until `pop_current`, and return the one that was."""
+        previous = Pipeline.current()
+        _entered.pipelines.append(pipeline)
+        return previous
+
+    @staticmethod
+    def pop_current() -> None:
+        if not _entered.pipelines:
+            raise StateError("no pipeline is current. Call push_current first.")
+        _entered.pipelines.pop()
+
     def __enter__(self) -> Self:
-        _entered.pipelines.append(self)
+        self.push_current(self)
         return self
 
     def __exit__(self, *_: object) -> None:
         """`with pipe:` is DALI's way to scope a graph. Nodes here belong to whichever pipeline outputs them."""
-        _entered.pipelines.pop()
+        self.pop_current()
+
+    def define_graph(self) -> Any:
+        """For a subclass: return the outputs. It is called once, when the graph is first needed."""
+        raise StateError("the pipeline has no graph. Use @pipeline_def, call set_outputs, or override define_graph.")
+
+    def iter_setup(self) -> None:
+        """For a subclass: `feed_input` one batch, or raise StopIteration to end the epoch.
+
+        `run` and `schedule_run` call it on their own thread, `prefetch_queue_depth` times at first and then once each.
+        """
 
     def set_outputs(self, *outputs: Any) -> None:
         """Make these nodes the pipeline's outputs. A number or an array becomes a constant."""
@@ -170,19 +227,21 @@ class Pipeline:
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, as `PUT /v1/pipelines/{name}` takes it."""
-        if self._structure is None:
-            raise StateError("the pipeline has no outputs yet. Call set_outputs, or use @pipeline_def.")
+        structure = self._defined()
         document = {
             "batch_size": self.batch_size,
             "seed": self._given_seed or 0,  # never a fresh one, or each registration would make a new version
             **({} if self._depth is None else {"prefetch_queue_depth": self._depth._asdict()}),
             **({} if self._names is None else {"output_names": self._names}),
-            **self._structure,
+            **structure,
         }
         return in_lowest_format(document)
 
-    def serialize(self, *, filename: str | os.PathLike[str] | None = None) -> bytes:
-        """Return the JSON form as bytes, and write it to `filename` if one is given."""
+    def serialize(
+        self, define_graph: Callable[[], Any] | None = None, filename: str | os.PathLike[str] | None = None
+    ) -> bytes:
+        """Return the JSON form as bytes, and write it to `filename` if given. `define_graph` is as for `build`."""
+        self._defined(define_graph)
         data = json.dumps(self.to_dict(), indent=1).encode()
         if filename is not None:
             Path(filename).write_bytes(data)
@@ -208,18 +267,85 @@ class Pipeline:
         pipeline._structure = document
         return pipeline
 
-    def build(self) -> None:
-        """Check the graph and list its data set, for a run in this process. `run` does this if needed."""
+    def deserialize_and_build(self, serialized_pipeline: bytes | str) -> None:
+        """Take the graph of a serialized pipeline, and its seed if this one has none. The other settings stay."""
+        if self._run is not None:
+            raise StateError("the pipeline is already built, so its graph cannot change.")
+        other = Pipeline.deserialize(serialized_pipeline, seed=self._given_seed)
+        self._graph, self._structure, self._given_seed = None, other._structure, other._given_seed
+        self._names = self._names or other._names
+        self.build()
+
+    def save_graph_to_dot_file(
+        self,
+        filename: str | os.PathLike[str],
+        *,
+        show_tensors: bool = False,
+        show_ids: bool | None = None,
+        use_colors: bool = False,
+    ) -> None:
+        """Write the graph for Graphviz: with the values' names, and in colours by device. `show_ids` has no effect."""
+        self.build()
+        Path(filename).write_text(as_dot(self.to_dict(), bool(show_tensors), bool(use_colors)), "utf-8")
+
+    def start_py_workers(self) -> None:
+        """Define the graph. The pool's processes are not forks of this one, so they can wait for `build`."""
+        self._defined()
+
+    def build(self, define_graph: Callable[[], Any] | None = None) -> None:
+        """Check the graph and list its data set, for a run in this process. `run` does this if needed.
+
+        `define_graph` takes the place of the method of that name.
+        """
+        self._defined(define_graph)
         self._built()
 
-    def run(self, **inputs: Any) -> tuple[TensorList, ...]:
+    def run(self, cuda_stream: Any = None, /, **inputs: Any) -> tuple[TensorList, ...]:
         """Return the next batch of each output. `inputs` are fed to the external sources of those names."""
+        self._built()
         for name, data in inputs.items():
             self.feed_input(name, data)
-        return self._built().run()
+        self._scheduled.add(self.iter_setup)
+        return self._next_outputs()
 
-    def feed_input(self, data_node: DataNode | str, data: Any, layout: str | None = None) -> None:
-        """Queue one batch for an external source, given as its node or its name. Without `no_copy` it is copied."""
+    def schedule_run(self) -> None:
+        """The first half of `run`: start a batch, and at the start of an epoch `prefetch_queue_depth` of them."""
+        run = self._built()
+        self._scheduled.add(self.iter_setup)
+        run.schedule()
+
+    def outputs(self, cuda_stream: Any = None) -> tuple[TensorList, ...]:
+        """The second half: wait for the oldest batch that was scheduled. With none, it raises StopIteration."""
+        return self._next_outputs()
+
+    share_outputs = outputs
+
+    def release_outputs(self) -> None:
+        """Has no effect: a batch's memory is used again once nothing refers to it."""
+
+    def empty(self) -> bool:
+        """Whether every batch that was scheduled has been taken."""
+        return not self._scheduled.count
+
+    def input_feed_count(self, input_name: str) -> int:
+        """How many batches to feed before the first `run`, for it to prefetch as DALI does. One is enough."""
+        return self._scheduled.depth
+
+    def feed_input(
+        self,
+        data_node: DataNode | str,
+        data: Any,
+        layout: str | None = None,
+        cuda_stream: Any = None,
+        use_copy_kernel: bool = False,
+    ) -> None:
+        """Queue one batch for an external source, given as its node or its name.
+
+        Without `no_copy` it is copied, from a GPU on the current stream. The last two arguments have no effect.
+        """
+        self._defined()
+        if layout is None and isinstance(data, TensorList):
+            layout = data.layout()
         if isinstance(data_node, DataNode):
             if self._graph is None or data_node._call not in self._graph.calls:
                 raise ArgumentError(f"{data_node!r} is not part of this pipeline.")
@@ -227,8 +353,9 @@ class Pipeline:
         self._built().feed(data_node, data, layout)
 
     def reset(self) -> None:
-        """Start the next epoch after an external source has raised StopIteration. Otherwise do nothing."""
+        """Start the next epoch after a source or `iter_setup` has raised StopIteration. Otherwise do nothing."""
         self._built().reset()
+        self._scheduled.reset()
 
     def reader_meta(self, name: str | None = None) -> dict[str, Any]:
         """The size and sharding of the named reader, or a dictionary of them for all readers."""
@@ -244,14 +371,78 @@ class Pipeline:
             return {reader: meta["epoch_size_padded"] for reader, meta in self.reader_meta().items()}
         return self.reader_meta(name)["epoch_size_padded"]
 
+    @property
+    def num_outputs(self) -> int:
+        return len(self._defined()["outputs"])
+
+    def output_dtype(self) -> list[DALIDataType | None]:
+        """The type that was declared for each output, or None."""
+        names = self._declarations("dtype", self.num_outputs)
+        return [None if name is None else DALIDataType(ENUMS["dtype"][name]) for name in names]
+
+    def output_ndim(self) -> list[int | None]:
+        """The number of axes that was declared for each output, or None."""
+        return self._declarations("ndim", self.num_outputs)
+
+    def output_stream(self) -> None:
+        """None: results are complete when they are returned."""
+
+    def enable_api_check(self, enable: bool) -> None:
+        """Has no effect: `run`, `schedule_run` and the iterators may be mixed."""
+
+    def executor_statistics(self) -> dict[str, Any]:
+        """Empty, as in DALI without `enable_memory_stats`. With that, it is refused."""
+        if vars(self)["enable_memory_stats"]:
+            raise StateError(f"executor_statistics: {_NO_STATISTICS}")
+        return {}
+
+    def external_source_shm_statistics(self) -> NoReturn:
+        """Refused."""
+        raise StateError(f"external_source_shm_statistics: {_NO_STATISTICS}")
+
+    def add_sink(self, edge: DataNode) -> NoReturn:
+        """Refused."""
+        raise ArgumentError("add_sink: only nodes that an output depends on are run. Make this one an output.")
+
+    # DALI's own are private, but the iterators of NVIDIA's examples call them.
+    _prefetch = schedule_run
+
+    def _check_api_type_scope(self, _: object) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def _defined(self, define_graph: Callable[[], Any] | None = None) -> dict[str, Any]:
+        """The nodes and outputs of the JSON form."""
+        if define_graph is not None and not callable(define_graph):
+            raise ArgumentError(f"'define_graph' must be a function, not {brief(define_graph)}. A path is filename=.")
+        if self._structure is None:
+            with self:
+                outputs = (define_graph or self.define_graph)()
+            self.set_outputs(*_as_outputs(outputs))
+        elif define_graph is not None:
+            raise StateError("the pipeline already has a graph. Leave out 'define_graph'.")
+        assert self._structure is not None
+        return self._structure
+
+    def _next_outputs(self) -> tuple[TensorList, ...]:
+        self._scheduled.take()
+        try:
+            return self._built().run()
+        except StopIteration:
+            self._scheduled.end()
+            raise
+
+    def _declarations(self, key: str, count: int) -> list[Any]:
+        given = self._declared[key]
+        items = given if isinstance(given, list | tuple) else [given] * count
+        if len(items) != count:
+            raise ArgumentError(f"output_{key} has {len(items)} items for {count} outputs.")
+        return list(map(_DECLARATIONS[key].check, items))
+
     def _as_declared(self, outputs: list[DataNode]) -> list[DataNode]:
         """The outputs, each behind a check of what was declared of it."""
         checks: list[dict[str, Any]] = [{} for _ in outputs]
-        for key, given in self._declared.items():
-            items = given if isinstance(given, list | tuple) else [given] * len(outputs)
-            if len(items) != len(outputs):
-                raise ArgumentError(f"output_{key} has {len(items)} items for {len(outputs)} outputs.")
-            for check, item in zip(checks, map(_DECLARATIONS[key].check, items), strict=True):
+        for key in self._declared:
+            for check, item in zip(checks, self._declarations(key, len(outputs)), strict=True):
                 if item is not None:
                     check[key] = item
         return [
@@ -261,12 +452,13 @@ class Pipeline:
 
     def _with(self, **settings: Any) -> "Pipeline":
         """A copy that is not built, in which the settings that are not None replace this pipeline's."""
-        own = {"num_threads": self.num_threads, "device_id": self.device_id, **self._async}
-        own |= {"py_num_workers": self.py_num_workers}
+        own = {key: getattr(self, key) for key in ("num_threads", "device_id", "py_num_workers", *_ASYNC_SETTINGS)}
         own |= {"seed": -1} if self._given_seed is None else {}
         given = {key: value for key, value in settings.items() if value is not None}
         other = Pipeline.deserialize(self.serialize(), **(own | given))
         other._graph = self._graph  # it holds the external sources' callbacks
+        if type(self).iter_setup is not Pipeline.iter_setup:
+            vars(other)["iter_setup"] = self.iter_setup
         if other._given_seed is None and self._given_seed is None:
             other._chosen_seed = self.seed
         return other
@@ -278,15 +470,20 @@ class Pipeline:
 
     def _built(self) -> InProcessRun:
         if self._run is None:
-            graph = self._graph or Graph([])  # one that was loaded has no callbacks
             document = self.to_dict() | {"seed": self.seed}
-            synchronous = not all(self._async.values())
+            graph = self._graph or Graph([])  # one that was loaded has no callbacks
+            synchronous = not (self.exec_async and self.exec_pipelined)
             self._run = InProcessRun(
                 document, graph, self.num_threads, self.device_id, synchronous, self.py_num_workers
             )
             if self._given_seed is None:
                 log.info("the pipeline was given no seed, and runs with seed=%d", self.seed)
         return self._run
+
+
+def _as_outputs(result: Any) -> Sequence[Any]:
+    """Of a function that defines a graph."""
+    return result if isinstance(result, list | tuple) else [] if result is None else [result]
 
 
 def _has_shards(structure: Mapping[str, Any]) -> bool:
@@ -314,7 +511,7 @@ def pipeline_def(function: Callable[..., Any] | None = None, /, **settings: Any)
         return functools.partial(pipeline_def, **settings)
     parameters = inspect.signature(function).parameters
     known = {*_SETTINGS, *_ASYNC_SETTINGS, *_IGNORED_SETTINGS, "enable_conditionals"}
-    known |= set(_SHADOWABLE_SETTINGS) - set(parameters)
+    known |= {*_SHADOWABLE_SETTINGS, "debug"} - set(parameters)
 
     @functools.wraps(function)
     def create(*args: Any, **keywords: Any) -> Pipeline:
@@ -322,9 +519,11 @@ def pipeline_def(function: Callable[..., Any] | None = None, /, **settings: Any)
         own = {key: value for key, value in keywords.items() if key in parameters or key not in overrides}
         chosen = settings | overrides
         converts = chosen.pop("enable_conditionals", False)
+        if chosen.pop("debug", False):
+            raise ArgumentError("Feedline lacks DALI's debug mode. Leave out 'debug', and return what you want to see.")
         with Pipeline(**chosen) as pipeline:
             outputs = call_with_conditionals(function, *args, **own) if converts else function(*args, **own)
-        pipeline.set_outputs(*(outputs if isinstance(outputs, list | tuple) else [] if outputs is None else [outputs]))
+        pipeline.set_outputs(*_as_outputs(outputs))
         return pipeline
 
     # Inside `tf.function`, AutoGraph would rewrite the operators' functions. It leaves alone what has this mark.

@@ -1,6 +1,7 @@
 """Element types, constants, interpolations, colour spaces and layouts, under DALI's names and numbers."""
 
-from typing import Any
+import enum
+from typing import TYPE_CHECKING, Any
 
 from feedline._core.enums import DALIDataType as DALIDataType
 from feedline._core.enums import DALIImageType as DALIImageType
@@ -8,6 +9,7 @@ from feedline._core.enums import DALIInterpType as DALIInterpType
 from feedline._core.enums import to_numpy_type as to_numpy_type
 from feedline._core.schema import ENUMS, check_value
 from feedline._graph.constants import ScalarConstant as ScalarConstant
+from feedline._graph.dali.modules import other_names
 from feedline._graph.external_source import BatchInfo as BatchInfo
 from feedline._graph.external_source import SampleInfo as SampleInfo
 from feedline._graph.nodes import Constant as Constant
@@ -27,6 +29,12 @@ NFCHW = "FCHW"
 SAME = ""
 
 CPU_ONLY_DEVICE_ID = -99999
+
+TensorLayout = str
+PipelineAPIType = enum.Enum("PipelineAPIType", "BASIC ITERATOR SCHEDULED", start=0)
+
+if not TYPE_CHECKING:
+    __getattr__ = other_names(__name__)
 
 
 def to_dali_type(framework_type: Any) -> DALIDataType:

@@ -8,7 +8,6 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,7 +16,7 @@ from feedline._core.enums import DALIDataType
 from feedline._core.schema import DEVICES, ArgSchema, Ref, brief, check_value, suggestion
 from feedline._graph.catalogue import catalogue, spelled
 from feedline._graph.constants import ScalarConstant, is_promotable, is_scalar, promoted, require_fit
-from feedline._graph.dali.names import current_arguments, current_name, dali_operators
+from feedline._graph.dali.names import LACKING, current_arguments, current_name, dali_operators
 from feedline._graph.indexing import parse_key
 from feedline._graph.input_sets import by_output, input_sets, share_draws
 from feedline.errors import ArgumentError
@@ -221,7 +220,7 @@ class Unmerged:
     __add__ = __sub__ = __mul__ = __truediv__ = __radd__ = __rsub__ = __rmul__ = __rtruediv__ = gpu = cpu = refuse
 
 
-class _MissingOperator(ArgumentError, AttributeError):
+class MissingName(ArgumentError, AttributeError):
     """Also an AttributeError, so that `hasattr(fn, name)` works."""
 
 
@@ -229,20 +228,20 @@ def missing_operator(group: str) -> Callable[[str], Any]:
     """The `__getattr__` of a module of `fn`. It knows DALI's deprecated names, and refuses any other."""
 
     def find(name: str) -> Any:
+        if name == "__path__" and group != "math":
+            return []  # Python looks for submodules only of what has this
         op = f"{group}.{name}".lstrip(".")
         if (current := current_name(op)) != op and current in catalogue():
             module, _, function = f"feedline.fn.{current}".rpartition(".")
             return getattr(importlib.import_module(module), function)
         if any(known.startswith(f"{op}.") for known in dali_operators()):
-            subgroup = ModuleType(f"feedline.fn.{op}")
-            vars(subgroup)["__getattr__"] = missing_operator(op)
-            return subgroup
+            return importlib.import_module(f"feedline.fn.{op}")
         if op in dali_operators():
-            advice = "DALI has it, but Feedline does not. docs/reference/dali-operators.md lists what it has."
+            advice = LACKING
         else:
             advice = f"Write {catalogue()[op].syntax}." if op in catalogue() else suggestion(op, catalogue())
         written = op if group == "math" else spelled(op)  # that module is no part of `fn`
-        raise _MissingOperator(f"{caller_location()}: unknown operator '{written}'. {advice}")
+        raise MissingName(f"{caller_location()}: unknown operator '{written}'. {advice}")
 
     return find
 

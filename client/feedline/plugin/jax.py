@@ -3,19 +3,23 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from feedline._client import Client
 from feedline._core.schema import brief
 from feedline._core.settings import check_batch_size
+from feedline._graph.dali.modules import other_names
 from feedline.errors import ArgumentError
 from feedline.pipeline import pipeline_def
 from feedline.plugin._jax_layout import RowParts, stack
 from feedline.plugin.base_iterator import BaseIterator, EpochOptions, LastBatchPolicy, Pipelines, as_pipelines
 
 __all__ = ["DALIGenericIterator", "FeedlineGenericIterator", "LastBatchPolicy", "data_iterator"]
+
+if not TYPE_CHECKING:
+    __getattr__ = other_names(__name__)
 
 
 class FeedlineGenericIterator(BaseIterator[dict[str, jax.Array]]):

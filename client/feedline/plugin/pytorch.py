@@ -5,7 +5,7 @@ docs/guides/dataloader.md and docs/guides/pytorch.md have the details.
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ import torch
 from feedline._arrays.tensor_list import TensorList
 from feedline._client import Client
 from feedline._core.schema import brief
+from feedline._graph.dali.modules import other_names
 from feedline.errors import ArgumentError
 from feedline.plugin._dataloader.dataloader import DataLoader
 from feedline.plugin.base_iterator import BaseIterator, EpochOptions, LastBatchPolicy, Pipelines, as_pipelines
@@ -26,6 +27,9 @@ __all__ = [
     "LastBatchPolicy",
     "feed_ndarray",
 ]
+
+if not TYPE_CHECKING:
+    __getattr__ = other_names(__name__)
 
 
 class FeedlineGenericIterator(BaseIterator[list[dict[str, torch.Tensor]]]):

@@ -5,13 +5,14 @@ import functools
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from feedline._arrays.recycling import Recycler
+from feedline._arrays.tensor_list import Names
 from feedline._code.bundle import Bundle
 from feedline._core import timing
 from feedline._core.order import Rows
@@ -40,6 +41,7 @@ from feedline_server.graph.document import blaming
 from feedline_server.graph.memo import MemoSpace
 from feedline_server.graph.ragged import DeviceRagged, Ragged, Spec, Stored
 from feedline_server.ops.external_source import spec_of
+from feedline_server.ops.readers.base import Reader
 from feedline_server.ops.user.function import PythonFunction
 from feedline_server.user_code.packages import OwnCode
 from feedline_server.user_code.pool.pool import Pool
@@ -87,7 +89,7 @@ class LocalRun:
         document: Mapping[str, Any],
         threads: int | None,
         device_id: int | None,
-        gpu_output: bool,
+        gpu_outputs: Collection[int],
         code: Mapping[str, Any],
         processes: int | None = None,
     ) -> None:
@@ -101,9 +103,11 @@ class LocalRun:
             for warning in listing.warnings:
                 log.warning("%s", warning)
         gpu = None
-        if gpu_output or any(op.node.device in ("gpu", "mixed") for op in graph.operators):
+        if gpu_outputs or any(op.node.device in ("gpu", "mixed") for op in graph.operators):
             gpu, reason = choose_gpu("auto", device_id or 0)
             log.info("the pipeline runs on %s", reason)
+        self._gpu_outputs = gpu_outputs
+        self._origins = [_reader_of(graph, value) for value in graph.document.outputs]
         self.external_sources = graph.external_sources
         self.has_user_code = bool(graph.user_code)
         self._depth = graph.document.depth or DEFAULT_DEPTH
@@ -168,8 +172,8 @@ class LocalRun:
         parts = None if self.external_sources else self._next_rows(self._graph.document.batch_size)
         self._prefetcher.admission.add(LocalJob(lambda: self._prepare(read_sources(), parts)))
 
-    def take(self) -> list[tuple[Any, np.ndarray, str]]:
-        """The oldest batch: for each output, a flat array, the shapes and the layout."""
+    def take(self) -> list[tuple[Any, np.ndarray, str, Names | None]]:
+        """The oldest batch: for each output, a flat array, the shapes, the layout and the samples' names."""
         job = self._prefetcher.take()
         assert job is not None
         batch, buffer = job.batch, job.destination
@@ -178,11 +182,13 @@ class LocalRun:
             raise _take_error(job)
         assert batch and buffer
         results = []
-        for _, output, offset in batch.places:
+        for position, (_, output, offset) in enumerate(batch.places):
             flat = buffer.memory[offset : offset + output.nbytes].view(output.dtype)
-            if self._engine.gpu and isinstance(output, Ragged):
+            if self._engine.gpu and isinstance(output, Ragged) and position not in self._gpu_outputs:
                 flat = output.data.copy()  # labels and draws stay on the host, as in DALI
-            results.append((flat, output.shapes, output.layout))
+            reader = self._origins[position]
+            names = functools.partial(_sample_name, reader, batch.task) if reader else None
+            results.append((flat, output.shapes, output.layout, names))
         return results
 
     def discard(self, count: int) -> None:
@@ -244,6 +250,20 @@ class LocalRun:
                 if len(fed[value]) != rows:
                     raise DataError(f"got {len(fed[value])} samples, while another source gave {rows}.")
         return fed
+
+
+def _reader_of(graph: CheckedGraph, value: str) -> Reader | None:
+    """The reader whose samples a value is made from, by way of each operator's first input."""
+    makers = {output: op for op in graph.operators for output in op.node.outputs}
+    while not isinstance(op := makers[value], Reader):
+        if not op.node.inputs or getattr(op, "reads_other_rows", False):
+            return None
+        value = op.node.inputs[0]
+    return op
+
+
+def _sample_name(reader: Reader, task: Task, row: int) -> str:
+    return reader.sample_place(int(reader.indices(task)[row]))
 
 
 def _take_error(job: Job[_Buffer]) -> BaseException:

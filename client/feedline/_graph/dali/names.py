@@ -10,6 +10,8 @@ from typing import Any
 from feedline._core.schema import ArgSchema, OperatorSchema
 from feedline.errors import ArgumentError
 
+LACKING = "DALI has it, but Feedline does not. docs/reference/dali-operators.md lists what it has."
+
 _RENAMED_ARGUMENTS = {
     "output_dtype": "dtype",
     "type": "dtype",
