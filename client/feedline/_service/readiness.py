@@ -61,7 +61,7 @@ def wait_until_ready(
             raise decode_error(found["error"], found["reason"])
         wanted, stalled = Wanted(found["version"]), found.get("stalled_seconds", 0)
         if is_listing := found["listed"] is not None:
-            deadline = Deadline(timeout - stalled)
+            deadline = Deadline(max(deadline.left, timeout - stalled))
             if progress and found["listed"] != listed:
                 progress(found["listed"])
             listed, reported = found["listed"], reported or found["reason"]  # a plain listing is no news

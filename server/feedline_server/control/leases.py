@@ -29,6 +29,8 @@ _OUTAGE_SECONDS = 3600
 _HANDOVER_SECONDS = 10
 # It may always pause for as long as it has worked, up to this, since all that work would be lost.
 _LONGEST_PAUSE_SECONDS = 600
+# For this long, new versions of the same data go to other workers than the one on which it hung.
+_AVOIDED_SECONDS = 600
 
 _GOING = {"stalled": 0, "outage": None}
 
@@ -50,6 +52,8 @@ class Leases:
         self._workers, self._versions = database.workers, database.versions
         # Until then a worker may be silent only because the control plane was away.
         self._hears_all_at = time.monotonic() + SILENCE_SECONDS
+        # Until when, by worker and `data_key`. A replica that does not know of one only loses a handover's time.
+        self._avoided: dict[tuple[str, str], float] = {}
 
     def renew(self, worker: str, host: str, listings: Mapping[str, Mapping[str, Any]]) -> bool:
         """Note a worker's progress. Return whether a listing was taken from it."""
@@ -95,7 +99,7 @@ class Leases:
                     if time.monotonic() > self._hears_all_at:
                         reason = "the worker died or fell silent. Its log may say why."
                         self.fail(row.id, Failure(row.lister, None, "DataError", reason, is_lost=True))
-                elif _is_best_for(row, worker, live) and self._lease(row, worker):
+                elif self._suits(row, worker, live) and self._lease(row, worker):
                     return [{"pipeline": row.pipeline, "version": row.id}]
         return []
 
@@ -108,6 +112,11 @@ class Leases:
         with self._database.writing() as db:
             if not (row := db.execute(self._own(failure.worker).where(self._versions.c.id == version)).first()):
                 return
+            if failure.has_hung:
+                now = time.monotonic()
+                self._avoided = {key: until for key, until in self._avoided.items() if until > now} | {
+                    (failure.worker, row.data_key): now + _AVOIDED_SECONDS
+                }
             if is_retried := may_help and not _failure_of(row):
                 fresh = {"lister": None, "lease_ends": 0, "listed": 0, "summed": (0, 0)}
                 self._update(db, version, **fresh, outcome={"failure": failure._asdict()})
@@ -123,6 +132,14 @@ class Leases:
         """For a worker that leaves in good order, which costs its versions no try."""
         with contextlib.suppress(DiskFullError), self._database.writing() as db:
             db.execute(self._versions.update().where(self._versions.c.lister == worker).values(lease_ends=0))
+
+    def _suits(self, row: Any, worker: str, live: Callable[[], _Workers]) -> bool:
+        def is_avoided(other: str) -> bool:
+            return self._avoided.get((other, row.data_key), 0) > time.monotonic()
+
+        if failure := _failure_of(row):
+            return worker in _best_after(failure, live())
+        return not is_avoided(worker) or all(is_avoided(each["id"]) for each in live())
 
     def _hangs(self, row: Any, progress: Mapping[str, Any]) -> bool:
         if progress["stalled"] < max(_HANDOVER_SECONDS, min(progress["worked"], _LONGEST_PAUSE_SECONDS)):
@@ -178,17 +195,15 @@ def _has_other(workers: _Workers, worker: str) -> bool:
     return any(each["id"] != worker for each in workers)
 
 
-def _is_best_for(row: Any, worker: str, live: Callable[[], _Workers]) -> bool:
+def _best_after(failure: Failure, workers: _Workers) -> list[str]:
     """The second try goes to a worker that is least likely to fail as the first did."""
-    if not (failure := _failure_of(row)):
-        return True
 
     def promise(other: Mapping[str, Any]) -> tuple[bool, int, bool]:
         memory = other["usage"].get("memory_budget", 0) if failure.error == "LimitError" else 0
         return other["id"] != failure.worker, memory, other["host"] != failure.host
 
-    promises = {each["id"]: promise(each) for each in live()}
-    return worker in promises and promises[worker] == max(promises.values())
+    best = max(map(promise, workers), default=None)
+    return [each["id"] for each in workers if promise(each) == best]
 
 
 def _verdict(first: Failure | None, last: Failure) -> tuple[str, str]:

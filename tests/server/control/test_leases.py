@@ -23,9 +23,12 @@ class Listing:
 
     def __init__(self, http):
         self._http, self._name, self._workers = http, next(_NAMES), {}
-        graph = changed(0, args={"file_root": self._name})
-        self._version = http.put(f"/v1/pipelines/{self._name}", json=graph, params={"wait": 0}).json()["version"]
+        self.register()
         assert self.is_given_to("first")
+
+    def register(self):
+        graph = changed(0, args={"file_root": self._name})
+        self._version = self._http.put(f"/v1/pipelines/{self._name}", json=graph, params={"wait": 0}).json()["version"]
 
     def beat(self, worker, memory=None, **progress):
         memory = self._workers[worker] = memory or self._workers.get(worker, 1)
@@ -80,6 +83,14 @@ def test_only_the_first_try_is_handed_over_early(listing):
     assert listing.is_stopped_on("first", stalled=10)
     assert not listing.is_given_to("first") and listing.is_given_to("second")
     assert not listing.is_stopped_on("second", stalled=59)
+
+
+def test_a_data_set_is_kept_from_the_worker_on_which_it_hung(listing):
+    listing.beat("second")
+    assert listing.is_stopped_on("first", stalled=10) and listing.is_given_to("second")
+    listing.fail("second", "DataError", "no such folder.")
+    listing.register()
+    assert not listing.is_given_to("first") and listing.is_given_to("second")
 
 
 def test_a_lack_of_memory_goes_to_the_largest_worker(listing):

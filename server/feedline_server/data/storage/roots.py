@@ -78,18 +78,6 @@ class Roots:
         with self.open(path) as file:
             return local_status(os.fstat(file.fileno()))
 
-    def read(self, path: str, what: str) -> bytes:
-        """A whole file, given by its resolved path. `what` names it in a message, as in "the table"."""
-
-        def attempt() -> bytes:
-            with self.open(path) as file:
-                return file.readall()
-
-        try:
-            return with_retries(attempt)
-        except OSError as error:
-            raise DataError(f"cannot read {what} {path}: {error.strerror}.") from None
-
     def open(self, path: str) -> RawIOBase:
         """Open a regular file, given by its absolute path or its URL. Raises OSError if it cannot be."""
         return (

@@ -22,8 +22,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from numba.core import event
-
 from feedline._core.error_codes import encode_error
 from feedline.errors import FeedlineError, LimitError, StateError
 from feedline_server.data.listing.listing import Listing
@@ -33,6 +31,7 @@ from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.user_code import with_code
+from feedline_server.native.compile_activity import is_compiling
 
 log = logging.getLogger("feedline.worker")
 
@@ -45,7 +44,6 @@ def run_listings(roots: Roots, worker: Connection) -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # when memory runs out, this goes and the worker stays
     roots.stores.outages.seconds = math.inf  # the control plane says when to give up
-    event.register("numba:run_pass", _Compiling())
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             _Job(roots, worker).run(worker.recv_bytes(), worker.recv_bytes())
@@ -53,15 +51,6 @@ def run_listings(roots: Roots, worker: Connection) -> None:
 
 def graph_in(description: bytes) -> CheckedGraph:
     return CheckedGraph(json.loads(description)["graph"])
-
-
-class _Compiling(event.Listener):
-    """Compiling is progress, however long a busy machine takes for it."""
-
-    def on_start(self, _: event.Event) -> None:
-        progress.advance()
-
-    on_end = on_start
 
 
 class _Job:
@@ -108,7 +97,7 @@ class _Job:
             before, cause = None, None
             with contextlib.suppress(ConnectionError):
                 while not ended.wait(_REPORT_SECONDS):
-                    if (now := (self._listed, self._summed, progress.steps())) != before:
+                    if (now := (self._listed, self._summed, progress.steps())) != before or is_compiling():
                         self._send("progress", *now[:2])
                         before = now
                     if outages.cause != cause:

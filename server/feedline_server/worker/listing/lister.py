@@ -110,7 +110,9 @@ class Lister:
         try:
             process = job.process = self._processes.take()
         except OSError as error:
-            raise _LostError(f"no process could be started for it ({error}).") from None
+            raise _LostError(
+                f"no process could be started for it ({error}). If that lasts, restart the worker."
+            ) from None
         outcome = None
         try:
             with contextlib.suppress(EOFError, OSError):

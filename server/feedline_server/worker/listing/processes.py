@@ -16,7 +16,7 @@ from feedline_server.worker.isolation.fork_server import Child, ForkServer
 from feedline_server.worker.memory.budget import Account, Budget, mebibytes
 
 # What all listings together may take outside the budget. It lets a full worker compile, import and list a small set.
-_FREE_BYTES = 192 << 20
+_FREE_BYTES = 128 << 20
 # In this time a process can fill some tens of megabytes.
 _WATCH_SECONDS = 0.01
 # A process that has listed keeps its imports, machine code and credentials for the next listing.

@@ -14,6 +14,7 @@ import pytest
 import feedline
 from feedline_server.data.listing import named_files
 from feedline_server.data.listing.named_files import list_named
+from feedline_server.data.storage.contents import Contents
 from feedline_server.data.storage.entries import entries_of
 from feedline_server.data.storage.roots import Roots
 from feedline_server.data.storage.stores import connections
@@ -207,7 +208,7 @@ def test_a_server_that_is_down_is_not_taken_for_a_missing_file(no_cloud, impatie
     with FakeStore() as server:
         url = server.put({})
     roots = Roots([url])
-    for attempt in (lambda: Samples(url, ["a"]), lambda: roots.is_file("a"), lambda: roots.read(f"{url}/a", "it")):
+    for attempt in (lambda: Samples(url, ["a"]), lambda: roots.is_file("a"), lambda: Contents(roots, f"{url}/a", "it")):
         with pytest.raises(OutageError, match=r"no connection .* trying again\.$"):
             attempt()
 
@@ -283,7 +284,7 @@ def test_an_open_object_behaves_as_a_file(store, scheme):
         with pytest.raises(OSError, match="changed while"):
             file.readall()
     assert (roots.status(f"{url}/a").size, roots.status(f"{url}/empty").size) == (len(store.objects["a"]), 0)
-    assert roots.read(f"{url}/empty", "it") == b"" and roots.is_file("empty") and not roots.is_file("gone")
+    assert Contents(roots, f"{url}/empty", "it").data == b"" and roots.is_file("empty") and not roots.is_file("gone")
     with pytest.raises(FileNotFoundError, match="No such file"):
         roots.open(f"{url}/gone")
     with pytest.raises(feedline.DataError, match=OUTSIDE):
@@ -408,13 +409,15 @@ def test_cloud_storage_gets_the_token_that_gcsfs_holds(store, monkeypatch):
 def test_roots_work_on_both_sides_of_a_fork(store, scheme):
     script = """
 import os, sys, threading
+from feedline_server.data.storage.contents import Contents
 from feedline_server.data.storage.roots import Roots
 roots = Roots([sys.argv[1]])
+read = lambda: Contents(roots, roots.resolve("a"), "it").data
 assert threading.active_count() == 1 and not {"fsspec", "aiohttp", "botocore", "pycurl"} & set(sys.modules)
-assert roots.read(roots.resolve("a"), "it") == b"1"
+assert read() == b"1"
 if not os.fork():
-    os._exit(7 * (roots.read(roots.resolve("a"), "it") == b"1"))
-assert os.waitstatus_to_exitcode(os.wait()[1]) == 7 and roots.read(roots.resolve("a"), "it") == b"1"
+    os._exit(7 * (read() == b"1"))
+assert os.waitstatus_to_exitcode(os.wait()[1]) == 7 and read() == b"1"
 """
     subprocess.run([sys.executable, "-c", script, store.put({"a": b"1"}, scheme)], check=True)
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import sys
+import time
 
 import psutil
 import pytest
@@ -84,8 +85,10 @@ def test_a_hung_listing_holds_up_nobody_and_a_sound_worker_takes_it_over(root):
         with pytest.raises(feedline.UnavailableError, match=r"not ready after 2 s.*no progress for \d+ s"):
             feedline.connect(service.url, timeout=2).register("hangs", numbered("hangs"))
         (process,) = listing_processes(stuck)
+        began = time.monotonic()
         with pytest.raises(feedline.UnavailableError, match="no progress"):
             service.client.loader("hangs", timeout=2)
+        assert time.monotonic() - began > 1.5  # a stall from before the call takes nothing from its timeout
         assert service.client.register("sound", numbered("sound"))["samples"] == 50
         service.add_worker()
         with service.client.loader("hangs") as loader:
