@@ -214,7 +214,7 @@ class WorkerPool:
                 watches.pop(stream, None)
                 continue
             if stream not in watches:
-                watches[stream] = CompileWatch(stream.connection.endpoint, deadline)
+                watches[stream] = stream.connection.compile_watch(deadline)
             if seconds := watches[stream].look():
                 stream.latency.note_compiling()
                 paused = max(paused, seconds * (stream in awaited))

@@ -16,7 +16,7 @@ from feedline._runner.connections import RunConnection
 from feedline._service import forks
 from feedline._transport.chunks import INPUT_CHUNK_BYTES, IncomingChunks, encode_chunks, parse_run_message
 from feedline._transport.compile_watch import CompileWatch, Timekeeper
-from feedline._transport.link import ending_of
+from feedline._transport.link import ask_activity, ending_of
 from feedline.errors import FeedlineError, TransportError, UnavailableError
 from feedline.v1 import worker_pb2 as wire
 
@@ -49,7 +49,7 @@ class Attempt:
         forks.open_calls.add(self)
         method = self._connection.channel.stream_stream(_RUN, response_deserializer=_parse)
         call = method(_requests(header, go, pieces), metadata=self._connection.endpoint.metadata)
-        watch = CompileWatch(self._connection.endpoint, deadline)
+        watch = CompileWatch(self._address, functools.partial(ask_activity, self._connection.endpoint), deadline)
 
         def check() -> None:
             if not deadline.left or (watch.is_long and not self._answered and self._can_move()):

@@ -1,6 +1,6 @@
 """Tells a worker that is compiling from one that has stalled, by asking it once a wait has grown long.
 
-The question has a call and a connection of its own, so it costs a normal batch nothing, and suits every kind of wait.
+The question has a call of its own, so it costs a normal batch nothing, and suits every kind of wait.
 """
 
 import contextlib
@@ -9,14 +9,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-import grpc
-
 from feedline._core import timing
 from feedline._core.deadline import Deadline
-from feedline._service.endpoint import Endpoint
-from feedline.errors import FeedlineError
-from feedline.v1 import worker_pb2 as wire
-from feedline.v1.worker_pb2_grpc import WorkerServiceStub
+from feedline._transport.link import OnActivity
 
 log = logging.getLogger("feedline")
 
@@ -28,11 +23,11 @@ class CompileWatch:
         seconds: How much of the wait the worker has spent compiling.
     """
 
-    def __init__(self, endpoint: Endpoint, deadline: Deadline) -> None:
+    def __init__(self, address: str, ask: Callable[[OnActivity], None], deadline: Deadline) -> None:
         self.deadline = deadline
         self.interval = min(timing.LATE_BATCH, deadline.seconds) / 4
         self.seconds = 0.0
-        self._endpoint = endpoint
+        self._address, self._ask = address, ask
         self._is_compiling = self._is_asking = False
         self._looked_at = self._asked_at = time.monotonic()
         self._log_after = timing.LATE_BATCH
@@ -50,10 +45,10 @@ class CompileWatch:
         self.seconds += seconds
         if self.seconds >= self._log_after:
             self._log_after = self.seconds + timing.LOG_WAIT
-            log.warning("the worker at %s is compiling. The timeout does not run meanwhile", self._endpoint.address)
+            log.warning("the worker at %s is compiling. The timeout does not run meanwhile", self._address)
         if not self._is_asking and now >= self._asked_at + self.interval:
             self._is_asking, self._asked_at = True, now
-            threading.Thread(target=self._ask, name="feedline-ask-worker", daemon=True).start()
+            self._ask(self._on_answer)
         return seconds
 
     def log_silence(self, usual: float = 0.0) -> None:
@@ -61,14 +56,10 @@ class CompileWatch:
         before, self._waited = self._waited, max(self._waited, self.deadline.seconds - self.deadline.left)
         since, every = max(usual, timing.LOG_SILENCE), timing.LOG_WAIT
         if self._waited >= since and (self._waited - since) // every > (before - since) // every:
-            log.warning("waiting up to %.0f s more for the worker at %s", self.deadline.left, self._endpoint.address)
+            log.warning("waiting up to %.0f s more for the worker at %s", self.deadline.left, self._address)
 
-    def _ask(self) -> None:
-        answer = wire.ActivityResponse()
-        with contextlib.suppress(grpc.RpcError, FeedlineError), self._endpoint.channel() as channel:
-            ask = WorkerServiceStub(channel).Activity
-            answer = ask(wire.ActivityRequest(), timeout=timing.PING_TIMEOUT, metadata=self._endpoint.metadata)
-        self._is_compiling, self._is_asking = answer.compiling, False
+    def _on_answer(self, is_compiling: bool) -> None:
+        self._is_compiling, self._is_asking = is_compiling, False
 
 
 class Timekeeper:

@@ -58,7 +58,6 @@ class Connection:
         upload_to: CudaDevice | None = None,
         in_helper: bool = False,
     ) -> None:
-        self.endpoint = endpoint
         self.address = endpoint.address
         self.in_helper = in_helper
         self.refusals: dict[str, str] = {}
@@ -89,6 +88,9 @@ class Connection:
     def send(self, **message: Any) -> None:
         self._link.outbox.put(wire.FeedRequest(**message))
 
+    def compile_watch(self, deadline: Deadline) -> CompileWatch:
+        return CompileWatch(self.address, self._link.ask_activity, deadline)
+
     def next_response(self, deadline: Deadline) -> wire.FeedResponse | None:
         """None if it does not come in time, which ends the call. Any other end is raised."""
 
@@ -100,7 +102,7 @@ class Connection:
 
         response, ending, is_late = None, ending_of(self.address, None), False
         try:
-            with Timekeeper().keeping(CompileWatch(self.endpoint, deadline), check):
+            with Timekeeper().keeping(self.compile_watch(deadline), check):
                 response, _ = next(self.responses, (None, 0.0))
         except Exception as error:
             ending = ending_of(self.address, error)

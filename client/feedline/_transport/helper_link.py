@@ -22,7 +22,7 @@ from typing import NamedTuple
 from feedline._core import timing
 from feedline._core.error_codes import decode_error
 from feedline._service.endpoint import Endpoint
-from feedline._transport.link import Responses
+from feedline._transport.link import OnActivity, Responses
 from feedline._transport.memfd import has_memfd
 from feedline.errors import TransportError
 from feedline.v1 import worker_pb2 as wire
@@ -55,6 +55,7 @@ class Kind(enum.IntEnum):
     MESSAGE = 1  # a FeedRequest or a FeedResponse
     ENDING = 2  # a Failure that ends the stream
     ENDPOINT = 3
+    ACTIVITY = 4  # the answer to an empty FeedRequest: one byte if the worker is compiling, and otherwise none
 
 
 class Frame(NamedTuple):
@@ -85,6 +86,7 @@ class HelperLink:
             raise HelperError("this program has no Python interpreter that it could start.")
         self.outbox = queue.SimpleQueue[wire.FeedRequest | None]()
         self._address = endpoint.address
+        self._asking = queue.SimpleQueue[OnActivity]()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             try:
                 self._messages, messages = map(ours.enter_context, socket.socketpair())
@@ -113,12 +115,20 @@ class HelperLink:
                 if frame.kind == Kind.ENDING:
                     failure = wire.Failure.FromString(frame.body)
                     raise decode_error(failure.type, failure.message)
-                yield wire.FeedResponse.FromString(frame.body), frame.seconds
+                if frame.kind == Kind.ACTIVITY:
+                    self._asking.get()(bool(frame.body))
+                else:
+                    yield wire.FeedResponse.FromString(frame.body), frame.seconds
             raise HelperError(f"the helper process that received from {self._address} {self._exit_reason()}.")
         finally:
             self.close()
             self._sender.join()
             self._sockets.close()
+
+    def ask_activity(self, on_answer: OnActivity) -> None:
+        """The helper asks, since this process may be a fork in which gRPC does not work."""
+        self._asking.put(on_answer)
+        self.outbox.put(wire.FeedRequest())
 
     def claim(self, _: wire.Segment) -> int:
         """The descriptor of the next new segment. The helper sends it before the batch that names it."""

@@ -4,6 +4,7 @@ If the transport has a `helper_reader`, it also reads each batch into a slot of 
 Slots are made on demand, so the helper never waits for one: the stream's credits and spare slots bound them.
 """
 
+import contextlib
 import itertools
 import json
 import mmap
@@ -77,6 +78,7 @@ class _Helper:
         self._endpoint = Endpoint.unpack(next(self._frames).body)
         self._timeout = timeout
         self._messages = messages
+        self._sending = threading.Lock()
         self._slots = _Slots(descriptors)
         self._opened = wire.Opened()
         self._reader: HelperReader | None = None
@@ -88,6 +90,9 @@ class _Helper:
         for frame in self._frames:
             request = wire.FeedRequest.FromString(frame.body)
             match request.WhichOneof("kind"):
+                case None:
+                    self._link.ask_activity(lambda is_compiling: self._send(Frame(Kind.ACTIVITY, bytes(is_compiling))))
+                    continue
                 case "start":
                     self._reader = self._reader_for(request.start.transport)
                 case "fetch":
@@ -130,18 +135,20 @@ class _Helper:
                     batch.segment.CopyFrom(slot.segment)
                     began, ended = max(answer.began, ended), time.perf_counter()  # reads overlap, and count once
                     seconds = ended - began
-                self._messages.sendall(Frame(Kind.MESSAGE, answer.response.SerializeToString(), seconds).pack())
+                self._send(Frame(Kind.MESSAGE, answer.response.SerializeToString(), seconds))
         except UnavailableError as error:
             answer = self._stream_error() or error
         except Exception as error:
             answer = error
         kind, message = encode_error(ending_of(self._endpoint.address, answer))
         try:
-            self._messages.sendall(
-                Frame(Kind.ENDING, wire.Failure(type=kind, message=message).SerializeToString()).pack()
-            )
+            self._send(Frame(Kind.ENDING, wire.Failure(type=kind, message=message).SerializeToString()))
         finally:
             os._exit(0)
+
+    def _send(self, frame: Frame) -> None:
+        with self._sending, contextlib.suppress(ConnectionError):  # the trainer has gone, and this process soon ends
+            self._messages.sendall(frame.pack())
 
     def _reader_for(self, number: wire.Transport) -> HelperReader | None:
         (transport,) = (each for each in TRANSPORTS.values() if each.number == number)

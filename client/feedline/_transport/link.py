@@ -1,6 +1,8 @@
 """The messages of one Feed call, to a worker and back."""
 
+import contextlib
 import queue
+import threading
 from collections.abc import Callable, Generator
 from typing import Protocol
 
@@ -17,6 +19,8 @@ from feedline.v1.worker_pb2_grpc import WorkerServiceStub
 
 # Each comes with the seconds that its batch has already spent in transfer.
 Responses = Generator[tuple[wire.FeedResponse, float], None, None]
+# Is told whether a worker is compiling. One that does not answer is not.
+OnActivity = Callable[[bool], None]
 
 
 class Link(Protocol):
@@ -24,6 +28,9 @@ class Link(Protocol):
 
     def responses(self) -> Responses:
         """For one thread, which must close the generator."""
+
+    def ask_activity(self, on_answer: OnActivity) -> None:
+        """It does not wait. The answer may come only while `responses` is read."""
 
     def close(self) -> None:
         """Make `responses` end. Any thread may call this, also twice."""
@@ -34,6 +41,7 @@ class DirectLink:
 
     def __init__(self, endpoint: Endpoint, on_end: Callable[[], None]) -> None:
         self.outbox = queue.SimpleQueue[wire.FeedRequest | None]()
+        self._endpoint = endpoint
         self._channel = endpoint.channel(liveness_options(timing.PING_TIMEOUT))
         forks.open_calls.add(self)
         # Only the generator holds the call, which so ends with it. If its finalizer ran as Python exits, it could wait
@@ -45,10 +53,28 @@ class DirectLink:
     def responses(self) -> Responses:
         return self._responses
 
+    def ask_activity(self, on_answer: OnActivity) -> None:
+        ask_activity(self._endpoint, on_answer)
+
     def close(self) -> None:
         self.outbox.put(None)
         self._channel.close()
         forks.open_calls.discard(self)
+
+
+def ask_activity(endpoint: Endpoint, on_answer: OnActivity) -> None:
+    """On a thread and a connection of its own."""
+
+    def ask() -> None:
+        answer = wire.ActivityResponse()
+        with contextlib.suppress(grpc.RpcError, FeedlineError), endpoint.channel() as channel:
+            method = WorkerServiceStub(channel).Activity
+            answer = method(wire.ActivityRequest(), timeout=timing.PING_TIMEOUT, metadata=endpoint.metadata)
+        forks.open_calls.discard(threading.current_thread())
+        on_answer(answer.compiling)
+
+    forks.open_calls.add(thread := threading.Thread(target=ask, name="feedline-ask-worker", daemon=True))
+    thread.start()
 
 
 def liveness_options(ping_timeout: float) -> dict[str, int]:

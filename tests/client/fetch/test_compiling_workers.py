@@ -7,6 +7,7 @@ import pytest
 import feedline
 from feedline import Pipeline, fn
 from feedline._core import timing
+from feedline._service.endpoint import Endpoint
 from tests.harness.numbered import values
 from tests.harness.service import eventually
 
@@ -55,6 +56,17 @@ def test_compiling_does_not_count_towards_a_timeout(alone, threads, place, caplo
     eventually(lambda: any(worker["usage"]["compiling"] for worker in alone.client.workers()))
     alone.set_fault("")
     assert sorted(epoch.result()) == ALL and call.result()[0].tolist() == [5]
+
+
+def test_a_helper_process_asks_for_its_trainer(alone, threads, caplog, monkeypatch):
+    """In a forked trainer, only it can use gRPC."""
+    with alone.client.loader(alone.register(), helper=True) as loader:
+        monkeypatch.setattr(Endpoint, "channel", None)
+        alone.set_fault("prepare compiles")
+        epochs = threads.submit(lambda: [sorted(values(loader)) for _ in range(2)])
+        eventually(lambda: "is compiling" in caplog.text)
+        alone.set_fault("")
+        assert epochs.result() == [ALL, ALL]
 
 
 def test_a_later_compile_is_no_stall_but_a_hang_after_it_is(alone, threads, caplog, monkeypatch):

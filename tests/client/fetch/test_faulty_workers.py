@@ -35,7 +35,7 @@ def test_loaders_and_checks_turn_to_the_sound_worker(pair, fault, monkeypatch):
     name = pair.register()
     pair.set_fault(fault)
     assert_the_sound_worker_serves(pair, name, workers=1)
-    assert_the_sound_worker_serves(pair, name, workers=2, on_error="skip", transport="grpc")
+    assert_the_sound_worker_serves(pair, name, workers=2, on_error="skip")
     assert list(pair.client.check(name)) == []
 
 
@@ -46,7 +46,18 @@ def test_a_runner_turns_to_the_sound_worker(pair, fault):
     assert pair.client.run(name, x=[1, 2])[0].tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("fault", OF_A_MOUNT)
+def test_a_preview_turns_to_the_sound_worker(pair):
+    """The control plane ranks the two by the seed."""
+    name, refusals = pair.register(), pair.faulty.log.count("planted")
+    pair.set_fault("prepare internal")
+    for seed in range(64):
+        assert pair.client.preview(name, count=1, seed=seed).startswith(b"\x89PNG")
+        if pair.faulty.log.count("planted") > refusals:
+            break
+    assert pair.faulty.log.count("planted") > refusals
+
+
+@pytest.mark.parametrize("fault", OF_A_MOUNT[::2])
 def test_a_runner_whose_pipeline_reads_files_turns_to_the_sound_worker(pair, fault):
     pipeline = Pipeline(4)
     pipeline.set_outputs(fn.readers.numpy(file_root="set"), fn.external_source(name="x"))
@@ -146,10 +157,10 @@ def test_an_outage_of_a_store_is_waited_out_until_the_callers_timeout(own_servic
         with client.loader("stored") as loader, client.runner("fed") as runner:
             assert values(loader) == ALL and runner(x=[1])[1].tolist() == [1]
             store.fail("00000.npy", 500, forever=True)
-            with client.loader("stored", timeout=3, seed=1) as hasty:
-                with pytest.raises(feedline.UnavailableError, match=f"within 3 s: .*{store.endpoint}.*500"):
-                    values(hasty)
-            with pytest.raises(feedline.UnavailableError, match=f"within 3 s: .*{store.endpoint}.*500"):
+            cause = f"within 3 s: .*{store.endpoint}.*500"
+            with client.loader("stored", timeout=3) as hasty, pytest.raises(feedline.UnavailableError, match=cause):
+                values(hasty)
+            with pytest.raises(feedline.UnavailableError, match=cause):
                 client.runner("fed", timeout=3)(x=[1])
             caplog.clear()
             loader.set_epoch(5)

@@ -23,6 +23,7 @@ from feedline._fetch.stream import WorkerStream
 from feedline._fetch.worker_watcher import WorkerWatcher
 from feedline._service.worker_ranking import Preference, job_number
 from feedline._transport.chunks import decode_chunk, encode_chunk
+from feedline._transport.compile_watch import CompileWatch
 from feedline._transport.connection import Arrival
 from feedline.v1 import worker_pb2 as wire
 
@@ -81,7 +82,7 @@ def test_a_list_that_lacks_a_worker_in_use_changes_nothing(listed, opened):
 class SimulatedWorker:
     """The connection to a worker that makes one batch after another. Like a real one, it allows only its credits."""
 
-    opened, endpoint = wire.Opened(credits=4), None
+    opened = wire.Opened(credits=4)
 
     def __init__(self, simulation, seconds):
         self.simulation, self.seconds, self.address = simulation, seconds, f"w{len(simulation.workers)}"
@@ -107,6 +108,9 @@ class SimulatedWorker:
 
     def receive(self, batch, seconds, upload):
         return Arrival(batch, None, lambda: self.skip(batch), seconds)
+
+    def compile_watch(self, deadline):
+        return CompileWatch(self.address, lambda on_answer: on_answer(False), deadline)
 
     def skip(self, batch):
         self.slots.remove(batch.ticket)

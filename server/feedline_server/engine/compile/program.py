@@ -134,7 +134,7 @@ class Program:
             names = ", ".join(reader.sample_place(index) for reader, index in found)
             sample = f"sample {found[0][1]} ({names})" if found else f"sample {error.row} of the batch"
             message = f"{error.label}, {sample}: {error}"
-            if isinstance(error, StorageError):
+            if isinstance(error, StorageError) or (isinstance(error, MismatchError) and not found):
                 raise WorkerDataError(message) from None
             if found and isinstance(error, HarmfulSampleError):
                 self.suspect([int(found[0][1])])

@@ -25,6 +25,7 @@ from feedline_server.engine.compile.program import Program
 from feedline_server.graph.context import Task
 from feedline_server.graph.document import blaming
 from feedline_server.graph.hangs import HarmfulSampleError
+from feedline_server.native.compile_activity import listen_to_forks
 from feedline_server.user_code.faults import describe_exit
 from feedline_server.user_code.packages import Packages
 from feedline_server.worker.isolation.fork_server import Child, ForkServer
@@ -51,6 +52,7 @@ class CrashCheck:
     def __init__(self, roots: Roots, packages: Packages, threads: int | None, device_id: int) -> None:
         # Numba would do this for the first kernel of each trial process, while a trainer waits.
         cpu_target.target_context.refresh()
+        listen_to_forks()
         self._fork_server = ForkServer(functools.partial(run_trials, roots, packages, threads, device_id))
         self._packages = packages
         self._trials = weakref.WeakKeyDictionary[Program, _Trials]()

@@ -32,6 +32,7 @@ from feedline_server.engine.user_code import dump_types, learn_types, load_code,
 from feedline_server.graph import hangs
 from feedline_server.graph.context import Task
 from feedline_server.graph.document import blaming
+from feedline_server.native.compile_activity import report_to_parent
 from feedline_server.ops.readers.base import Reader
 from feedline_server.ops.readers.dataset import DatasetReader
 from feedline_server.user_code.data_files import watch_code
@@ -104,6 +105,7 @@ def run_trials(roots: Roots, packages: Packages, threads: int | None, device_id:
         if request.get("learn"):
             worker.send_bytes(json.dumps(_findings_or_error(graph, packages, pool, Engine(None, threads))).encode())
             return
+        report_to_parent()  # a batch waits for this trial
         restore_code(graph, packages, snapshot, pool)
         engine = Engine(Gpu(device_id) if request["with_gpu"] else None, threads)
         program = Program(graph, request["on_gpu"], receive_specs(worker))
