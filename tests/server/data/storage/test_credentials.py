@@ -146,7 +146,7 @@ def google_instance(patch, issuer, folder):
     from google.auth import compute_engine
 
     patch.setattr("google.auth.default", lambda scopes, request: (compute_engine.Credentials(), None))
-    patch.setattr(compute_engine._metadata, "_GCE_METADATA_HOST", issuer.endpoint.removeprefix("http://"))
+    patch.setattr(compute_engine._metadata, "_get_metadata_root", lambda *_, **__: f"{issuer.endpoint}/")
     issuer.reply = 200, json.dumps({"email": "a@b", "scopes": [], "access_token": "given", "expires_in": 3600})
     return ("gs",)
 
