@@ -95,6 +95,22 @@ class Faults:
     def restart_trainer(self):
         self._chance.choice(self._trainers).restart.set()
 
+    def lose_mount(self):
+        with tempfile.TemporaryDirectory() as empty:
+            self._join_faulty(empty)
+
+    def run_out_of_memory(self):
+        self._join_faulty(self._service.data_root, "--memory", "1MiB")
+
+    def _join_faulty(self, data_root, *arguments):
+        """One more worker, until it has refused a batch."""
+        service, sound_root = self._service, self._service.data_root
+        service.data_root = data_root
+        worker = service.add_worker("cpu", *arguments)
+        service.data_root = sound_root
+        worker.wait_for("a batch failed")
+        worker.kill()
+
     def _some(self, count):
         return self._chance.sample(self._workers, count)
 
