@@ -7,6 +7,7 @@ import contextlib
 import importlib.util
 import os
 import signal
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -16,6 +17,8 @@ from feedline import Pipeline, fn, types
 from feedline_server.engine.machine import usable_cores
 from feedline_server.ops import operators
 from feedline_server.recipe import photo_files, to_model_input
+
+_SAY_SECONDS = 15
 
 
 def _decoding() -> list[Any]:
@@ -33,24 +36,29 @@ PARTS = _decoding, _reading_and_resizing
 
 
 @contextlib.contextmanager
-def compiling_ahead(device: str) -> Iterator[Callable[[], None]]:
-    """Gives what waits for the forks. Enter it before this process has threads."""
+def compiling_ahead(device: str) -> Iterator[Iterator[float]]:
+    """Gives what waits for the forks, and now and then yields the seconds so far. Enter it before any threads."""
     forks: list[int] = []
 
-    def wait() -> None:
+    def wait() -> Iterator[float]:
+        began = said_at = time.monotonic()
         while forks:
-            os.waitpid(forks[-1], 0)
-            forks.pop()
+            if os.waitpid(forks[-1], os.WNOHANG)[0]:
+                forks.pop()
+            elif (now := time.monotonic()) >= said_at + _SAY_SECONDS:
+                yield (said_at := now) - began
+            else:
+                time.sleep(0.02)
 
     try:
         if usable_cores() > 1 and (device == "cpu" or not importlib.util.find_spec("cupy")):
             operators()  # imported once for all
             forks += (os.fork() or _run_in_fork(part) for part in PARTS)
-        yield wait
+        yield wait()
     finally:
         for fork in forks:
             os.kill(fork, signal.SIGKILL)
-        wait()
+            os.waitpid(fork, 0)
 
 
 def run(part: Callable[[], list[Any]]) -> None:

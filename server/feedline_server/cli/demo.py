@@ -37,7 +37,7 @@ def demo(
         with lasting_objects():
             from feedline_server.cli.compile_ahead import compiling_ahead
 
-            wait_for_loops = stack.enter_context(compiling_ahead(device))
+            compiling = stack.enter_context(compiling_ahead(device))
             client = stack.enter_context(private_service(folder or PHOTOS, device))
         _say("Service", f"{client.url}, with a worker on {client.workers()[0]['device_reason']}")
         found = register_with_progress(client, "demo", recipe(_BATCH_SIZE, on_photos=folder is None))
@@ -46,7 +46,8 @@ def demo(
         with client.loader("demo", rank=0, world_size=1) as loader:
             _say("Transport", f"{loader.transport}. {loader.stats()['transport_reason']}")
             _say("Compiling", "the kernels, if this is the first run")
-            wait_for_loops()
+            for waited in compiling:
+                _say("Compiling", f"still, after {waited:.0f} s. Later runs find the kernels on disk")
             images, labels = next(batches := endless(loader))
             _say("Batch", f"images {images.dtype} {images.shape}, labels {labels.dtype} {labels.shape}")
             _say("Rate", f"{rate_of(batches, seconds):,.0f} images/s")

@@ -3,7 +3,11 @@
 import os
 import subprocess
 import sys
+import time
 
+import pytest
+
+from feedline_server.cli import compile_ahead
 from tests.support import ROOT
 
 PROGRAM = """
@@ -29,3 +33,12 @@ assert ahead and loops() == ahead, [name for name, signatures in loops().items()
 def test_the_recipe_needs_no_other_loop_to_decode_or_resize():
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     subprocess.run([sys.executable, "-c", PROGRAM], cwd=ROOT, env=environment, check=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_long_wait_for_the_forks_is_reported(monkeypatch):
+    monkeypatch.setattr(compile_ahead, "usable_cores", lambda: 2)
+    monkeypatch.setattr(compile_ahead, "run", lambda _: time.sleep(600))
+    monkeypatch.setattr(compile_ahead, "_SAY_SECONDS", 0.01)
+    with compile_ahead.compiling_ahead("cpu") as waits:
+        assert 0 < next(waits) < next(waits)
