@@ -29,6 +29,7 @@ from feedline_server.control.routes.prune import prune_routes
 from feedline_server.control.routes.ranks import rank_routes
 from feedline_server.control.routes.responses import Changes, Json
 from feedline_server.control.routes.spec import PLAIN_TEXT, LastRefusal, add_security, refusals
+from feedline_server.control.routes.suspects import suspect_routes
 from feedline_server.control.routes.traffic import Traffic
 from feedline_server.control.routes.workers import Worker, worker_routes
 from feedline_server.control.samples import SampleDirectory
@@ -51,6 +52,7 @@ def create_app(database: Database, fleet: Fleet, access: Access) -> FastAPI:
     app.include_router(rank_routes(database, registry, traffic))
     app.include_router(preview_routes(Previewer(registry, fleet, directory, access)))
     app.include_router(worker_routes(registry, registrar, fleet, Leases(database, fleet, registrar), changes, traffic))
+    app.include_router(suspect_routes(database))
     app.include_router(page_routes())
     for kind in (FeedlineError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)

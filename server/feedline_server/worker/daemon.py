@@ -17,6 +17,7 @@ from feedline._service.rest import ControlPlane
 from feedline.errors import ArgumentError
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.self_test import choose_gpu
+from feedline_server.graph.hangs import stuck_threads
 from feedline_server.native.collector import lasting_objects
 from feedline_server.net.access import Access, hide_process
 from feedline_server.net.addresses import WILDCARDS, bind, host_and_port
@@ -43,6 +44,8 @@ _CONTROL_SECONDS = 60
 _QUIET_SECONDS = 2.0
 # For the streams of a worker whose GPU is lost to tell their loaders so.
 _LAST_MESSAGE_SECONDS = 0.5
+# Each keeps a batch's memory, and takes what CPU time is spare.
+_MOST_STUCK_THREADS = 8
 
 
 class Worker:
@@ -92,7 +95,7 @@ class Worker:
         }
         log.info("worker at %s computes on %s", self._identity["address"], reason)
         log.info("the tcp transport listens at %s", host_and_port(name, self._tcp.port))
-        self._has_left = False
+        self._has_left, self._drain_seconds = False, settings.drain_seconds
         worker_id, processes = secrets.token_hex(6), ListingProcesses(listing_forks, self._state.memory)
         lister = Lister(control, worker_id, processes, crash_check, settings.allow_code)
         self._heartbeat = Heartbeat(control, worker_id, self._status, lister)
@@ -112,7 +115,14 @@ class Worker:
             time.sleep(0.05)
 
     def exit_if_broken(self) -> None:
-        """Only a new process can get a new CUDA context."""
+        """Only a new process can get a new CUDA context, or be rid of threads that are stuck in native code."""
+        if (stuck := stuck_threads()) >= _MOST_STUCK_THREADS:
+            try:
+                log.error("%d threads are stuck in decoders, so this worker exits. Start it again", stuck)
+                self.drain(self._drain_seconds)
+                self._state.transports.close()
+            finally:
+                os._exit(1)
         if fault := self._service.gpu_fault:
             try:
                 log.error("the CUDA context is broken, so this worker exits: %s", fault)

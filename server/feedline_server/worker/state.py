@@ -83,6 +83,8 @@ class WorkerState:
         self.memory.reclaimers.append(memos.give_back)  # the last, since a byte of these saves the most work
         self._closed = threading.Event()
         threading.Thread(target=self._expire, args=[settings.idle_seconds], name="feedline-expiry", daemon=True).start()
+        exchange = self.versions.suspects.run
+        threading.Thread(target=exchange, args=[self._closed], name="feedline-suspects", daemon=True).start()
 
     def usage(self) -> dict[str, int]:
         """Counts for the heartbeat, which /v1/workers shows."""

@@ -25,6 +25,7 @@ from feedline_server.user_code.packages import Packages
 from feedline_server.user_code.pool.pool import Pool
 from feedline_server.worker.memory.budget import Account, Budget
 from feedline_server.worker.memory.pool_memory import BudgetedPoolMemory
+from feedline_server.worker.programs.suspect_exchange import SuspectExchange
 from feedline_server.worker.programs.uploaded_code import fetch_bundles
 from feedline_server.worker.programs.with_inputs import ProgramsWithInputs
 
@@ -85,6 +86,7 @@ class Versions:
         budget: Budget,
         code: CodeSettings,
     ) -> None:
+        self.suspects = SuspectExchange(control)
         self._code = code
         self._control = control
         self._roots = roots
@@ -185,8 +187,7 @@ class Versions:
             if self._cache:
                 new = CachePartition(self._cache, reader.listing.sizes)
                 reader.cache_partition = self._partitions.setdefault((entry.version, number), new)
-        return (
-            ProgramsWithInputs(graph, self._roots, packages, entry.pool)
-            if graph.external_sources
-            else Program(graph, self._on_gpu, memo=self._memos.memo())
-        )
+        if graph.external_sources:
+            return ProgramsWithInputs(graph, self._roots, packages, entry.pool)
+        self.suspects.add(program := Program(graph, self._on_gpu, memo=self._memos.memo()), entry.version)
+        return program
