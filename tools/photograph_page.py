@@ -79,12 +79,13 @@ def _trainer(client: feedline.Client, name: str, step_seconds: float) -> Iterato
 def _photograph(url: str) -> bytes:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_OFFLINE)
-        page = browser.new_page(viewport={"width": 1360, "height": 900})
+        # Higher than the page, or the panels' feet would lie over them.
+        page = browser.new_page(viewport={"width": 1360, "height": 2000})
         page.goto(url)
-        page.locator(".tile").nth(5).hover(timeout=300_000)
+        page.locator(".tile").nth(5).click(timeout=300_000)
         page.get_by_role("button", name="crop_mirror_normalize").focus()
         page.wait_for_timeout(_WATCH_MS)
-        return page.screenshot(full_page=True)
+        return page.locator("body").screenshot()
 
 
 def main() -> None:
