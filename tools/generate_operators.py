@@ -11,6 +11,7 @@ import textwrap
 from pathlib import Path
 
 from dali_page import dali_page
+from ops_stub import ops_stub
 
 from feedline._core.schema import ENUMS, ArgSchema, OperatorSchema
 from feedline_server.graph.declaration import Operator
@@ -179,6 +180,7 @@ def generated_files() -> dict[Path, str]:
     return {
         ROOT / "client/feedline/_graph/catalogue.json": f"[\n{catalogue}\n]\n",
         ROOT / "client/feedline/math.py": math_module(schemas),
+        ROOT / "client/feedline/ops.pyi": ops_stub(NOTICE),
         ROOT / "docs/reference/operators.md": reference(schemas),
         ROOT / "docs/reference/dali-operators.md": dali_page(
             {schema.name: schema for schema in schemas}, HAND_WRITTEN, NOTICE

@@ -13,9 +13,9 @@ from feedline._arrays.batch import Batch
 from feedline._client import Client, connect
 from feedline._core.version import __version__ as __version__
 from feedline._fetch.bad_samples import BadSample
-from feedline._graph.dali.modules import Importer, other_names
 from feedline._graph.indexing import newaxis
 from feedline._loader.loader import Loader
+from feedline._porting.modules import Importer, other_names
 from feedline._runner.runner import Runner
 from feedline.errors import (
     AccessError,

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from feedline._graph.dali.modules import other_names
+from feedline._porting.modules import other_names
 from feedline.tensors import Tensor, TensorCPU, TensorGPU, TensorList, TensorListCPU, TensorListGPU
 
 __all__ = [

@@ -3,14 +3,8 @@
 Each is made from its function in `fn` when it is first asked for, as is each group such as `ops.readers`.
 """
 
-from typing import TYPE_CHECKING, Any
-
-from feedline._graph.dali.classes import Compose as Compose
-from feedline._graph.dali.classes import Operator as Operator
-from feedline._graph.dali.classes import fill_group
+from feedline._porting.classes import Compose as Compose
+from feedline._porting.classes import Operator as Operator
+from feedline._porting.classes import fill_group
 
 fill_group(globals(), "")
-
-if TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any: ...

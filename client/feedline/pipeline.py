@@ -18,12 +18,12 @@ from feedline._core.json_formats import in_lowest_format
 from feedline._core.schema import ENUMS, ArgSchema, brief, check_value, refuse_unknown
 from feedline._core.settings import DEFAULT_DEPTH, check_batch_size, check_queue_depth, check_seed
 from feedline._graph.conditionals.conversion import call_with_conditionals, do_not_convert
-from feedline._graph.dali.modules import other_names
 from feedline._graph.dot import as_dot
-from feedline._graph.nodes import DataNode, Graph, add_node, as_node
-from feedline._graph.scheduling import Scheduled
+from feedline._graph.nodes import Call, DataNode, Graph, add_node, as_node
 from feedline._graph.serialized import load_pipeline_json
 from feedline._in_process import InProcessRun
+from feedline._porting.modules import other_names
+from feedline._porting.scheduling import Scheduled
 from feedline.errors import ArgumentError, StateError
 from feedline.types import CPU_ONLY_DEVICE_ID, DALIDataType
 
@@ -81,7 +81,7 @@ class Pipeline:
     The graph comes from `pipeline_def`, from `set_outputs`, or from a subclass's `define_graph`.
 
     Args:
-        batch_size: Samples in a batch.
+        batch_size: Samples in a batch. It may be -1 if the pipeline is only for a runner, whose calls decide.
         num_threads: CPU threads for an in-process run. The default is one for each usable core.
         device_id: The GPU for an in-process run of a graph with `device=` or `.gpu()` hints.
         seed: Fixes the order and every random draw. With None or -1, a run in this process takes a fresh one, and a
@@ -134,7 +134,7 @@ class Pipeline:
         if checkpoint is not None:
             raise ArgumentError("DALI's checkpoints cannot be read. Resume with a Loader's load_state_dict.")
         self._declared = {"dtype": output_dtype, "ndim": output_ndim, "layout": output_layout}
-        self.batch_size = self.max_batch_size = check_batch_size(batch_size)
+        self.batch_size = self.max_batch_size = -1 if batch_size == -1 else check_batch_size(batch_size)
         # Older programs write -1 for a setting that they do not give.
         self.num_threads = (
             None if num_threads in (None, -1) else check_value("num_threads", num_threads, "int", minimum=1)
@@ -228,8 +228,10 @@ class Pipeline:
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, as `PUT /v1/pipelines/{name}` takes it."""
         structure = self._defined()
+        if not self._fed_calls():
+            check_batch_size(self.batch_size)
         document = {
-            "batch_size": self.batch_size,
+            "batch_size": abs(self.batch_size),
             "seed": self._given_seed or 0,  # never a fresh one, or each registration would make a new version
             **({} if self._depth is None else {"prefetch_queue_depth": self._depth._asdict()}),
             **({} if self._names is None else {"output_names": self._names}),
@@ -463,6 +465,24 @@ class Pipeline:
             other._chosen_seed = self.seed
         return other
 
+    def _fed_calls(self) -> list[Call]:
+        """The external sources that have no `source`."""
+        return (
+            [call for call in self._graph.calls if call.op == "external_source" and not call.feed]
+            if self._graph
+            else []
+        )
+
+    def _refuse_iter_setup(self) -> None:
+        """For a service. Sources that all have names are left to a runner."""
+        self._defined()
+        if type(self).iter_setup is not Pipeline.iter_setup and not all(call.name for call in self._fed_calls()):
+            raise ArgumentError(
+                f"{type(self).__name__}.iter_setup feeds batches in order from this process, and any worker may be "
+                "asked for any sample. Give each external source batch=False and a 'source' that takes a SampleInfo, "
+                "or run the pipeline without a service. For client.runner, give each a 'name'."
+            )
+
     def _share(self) -> None:
         """Others compute parts of the same epochs, so a seed that was not given is 0. A run under way keeps its own."""
         if self._run is None:
@@ -470,6 +490,7 @@ class Pipeline:
 
     def _built(self) -> InProcessRun:
         if self._run is None:
+            check_batch_size(self.batch_size)
             document = self.to_dict() | {"seed": self.seed}
             graph = self._graph or Graph([])  # one that was loaded has no callbacks
             synchronous = not (self.exec_async and self.exec_pipelined)

@@ -9,10 +9,10 @@ from feedline._core.enums import DALIInterpType as DALIInterpType
 from feedline._core.enums import to_numpy_type as to_numpy_type
 from feedline._core.schema import ENUMS, check_value
 from feedline._graph.constants import ScalarConstant as ScalarConstant
-from feedline._graph.dali.modules import other_names
 from feedline._graph.external_source import BatchInfo as BatchInfo
 from feedline._graph.external_source import SampleInfo as SampleInfo
 from feedline._graph.nodes import Constant as Constant
+from feedline._porting.modules import other_names
 
 # Reprs and users' pickles then name this module, and not a private one that may move.
 DALIDataType.__module__ = DALIImageType.__module__ = DALIInterpType.__module__ = to_numpy_type.__module__ = __name__

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from feedline._arrays.dlpack import GpuTensor
 from tests.emulation import captures, memory, streams
 from tests.emulation.compilers import CHECKED, UNCHECKED, compile_for_host
 
@@ -111,6 +112,12 @@ class ndarray:
 
     def view(self, dtype):
         return ndarray(self._values.view(dtype))
+
+    def __dlpack__(self, **options):
+        return GpuTensor(self._values, 0).__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return GpuTensor(self._values, 0).__dlpack_device__()
 
     def get(self):
         streams.get_current_stream().synchronize()

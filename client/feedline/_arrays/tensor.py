@@ -1,9 +1,9 @@
 """One array of a pipeline's result, with DALI's methods beside those of NumPy or CuPy."""
 
+import contextlib
 import ctypes
 import importlib
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -32,6 +32,16 @@ class _Axes(int):
 
     def __reduce__(self) -> Any:
         return int, (int(self),)
+
+
+class _Capsule:
+    """NumPy takes only an object that makes a DLPack capsule."""
+
+    def __init__(self, capsule: Any) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self._capsule
 
 
 class Tensor:
@@ -89,13 +99,13 @@ class TensorCPU(Tensor, np.ndarray):
     def copy_to_external(
         self, ptr: Any, cuda_stream: Any = None, non_blocking: bool = False, use_copy_kernel: bool = False
     ) -> None:
-        """Copy the bytes to an address in host memory or, with a `cuda_stream`, on the GPU. It waits for the copy."""
+        """Copy the bytes to an address in host memory or, with a `cuda_stream`, on the first GPU. It always waits."""
         whole = np.ascontiguousarray(self)
-        target = _target(ptr, whole.nbytes)
+        target, nbytes = _target(ptr, whole.nbytes), whole.nbytes
         if cuda_stream is None:
-            ctypes.memmove(target, whole.ctypes.data, whole.nbytes)
-        else:  # the program counts on a result that lies on a GPU
-            cuda_device(0).upload(target, whole.ctypes.data, whole.nbytes, _stream_handle(cuda_stream))
+            ctypes.memmove(target, whole.ctypes.data, nbytes)
+        elif nbytes:  # the program counts on a result that lies on a GPU
+            _upload(target, whole, _stream_handle(cuda_stream))
 
     def _as_gpu(self) -> "TensorGPU":
         return TensorGPU(self)._described(self._layout, self._source)
@@ -163,6 +173,12 @@ class TensorGPU(Tensor, NDArrayOperatorsMixin):
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._array.__dlpack_device__()
 
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """Of a sample, for Pillow. Without strides that would ask for a buffer."""
+        host = _acting(self)
+        return host.__array_interface__ | {"strides": host.strides}
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         array = self._host() if self._host else self._array.get()
         return np.array(array, dtype) if copy else np.asarray(array, dtype)
@@ -195,6 +211,9 @@ class TensorGPU(Tensor, NDArrayOperatorsMixin):
     def __int__(self) -> int:
         return int(_acting(self))
 
+    def __index__(self) -> int:
+        return _acting(self).__index__()
+
     def __float__(self) -> float:
         return float(_acting(self))
 
@@ -220,7 +239,7 @@ def checked_layout(layout: str | None, ndim: int) -> str:
 def host_array(data: Any) -> np.ndarray:
     """Contiguous, and without a copy if `data` is."""
     if _is_capsule(data):
-        data = np.from_dlpack(SimpleNamespace(__dlpack__=lambda capsule=data, **_: capsule))
+        data = np.from_dlpack(_Capsule(data))
     array = np.asarray(memoryview(data) if isinstance(data, bytes) else data, order="C")
     if array.dtype.kind not in "biuf" or not array.dtype.isnative:
         raise ArgumentError(f"a tensor holds numbers in this machine's byte order, not {brief(data)}.")
@@ -238,6 +257,16 @@ def gpu_array(data: Any) -> Any:
     if not isinstance(data, cupy.ndarray):
         data = cupy.from_dlpack(data) if _is_capsule(data) else cupy.asarray(data)
     return data if data.flags.c_contiguous else cupy.ascontiguousarray(data)
+
+
+def _upload(target: int, source: np.ndarray, after: int) -> None:
+    gpu = cuda_device(0)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(gpu.free_pinned, pinned := gpu.allocate_pinned(source.nbytes))
+        cleanup.callback(gpu.destroy_stream, stream := gpu.create_stream())
+        ctypes.memmove(pinned.ctypes.data, source.ctypes.data, source.nbytes)
+        gpu.passed(gpu.record(after), wait=True)
+        gpu.upload(target, pinned.ctypes.data, source.nbytes, stream)
 
 
 def _is_capsule(value: Any) -> bool:

@@ -178,7 +178,7 @@ class TensorListGPU(TensorList):
 
     def __getitem__(self, index: int) -> TensorGPU:
         sample = super().__getitem__(index)
-        sample._host = lambda: self.as_cpu().at(index)
+        sample._host = functools.cache(lambda: self.as_cpu().at(index))
         return sample
 
     def at(self, index: int) -> np.ndarray:

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,9 +13,13 @@ from feedline._core.schema import brief, check_value
 from feedline._graph.conditionals.branching import switch
 from feedline._graph.conditionals.conversion import call_with_conditionals
 from feedline._graph.nodes import DataNode, as_node, at_the_callers_line
+from feedline._porting.modules import other_names
 from feedline.errors import ArgumentError
 
 __all__ = ["Augmentation", "Policy", "augmentation", "select", "signed_bin"]
+
+if not TYPE_CHECKING:
+    __getattr__ = other_names(__name__)
 
 
 @dataclass(frozen=True, eq=False)

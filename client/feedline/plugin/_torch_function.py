@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from feedline import fn
-from feedline._graph.dali.classes import Operator
+from feedline._porting.classes import Operator
 
 
 def torch_python_function(*inputs: Any, function: Callable[..., Any], **options: Any) -> Any:

@@ -10,7 +10,7 @@ import jax
 from feedline._client import Client
 from feedline._core.schema import brief
 from feedline._core.settings import check_batch_size
-from feedline._graph.dali.modules import other_names
+from feedline._porting.modules import other_names
 from feedline.errors import ArgumentError
 from feedline.pipeline import pipeline_def
 from feedline.plugin._jax_layout import RowParts, stack

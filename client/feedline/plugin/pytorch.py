@@ -13,7 +13,7 @@ import torch
 from feedline._arrays.tensor_list import TensorList
 from feedline._client import Client
 from feedline._core.schema import brief
-from feedline._graph.dali.modules import other_names
+from feedline._porting.modules import other_names
 from feedline.errors import ArgumentError
 from feedline.plugin._dataloader.dataloader import DataLoader
 from feedline.plugin.base_iterator import BaseIterator, EpochOptions, LastBatchPolicy, Pipelines, as_pipelines

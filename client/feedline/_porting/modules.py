@@ -11,9 +11,9 @@ from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 from feedline._graph.catalogue import catalogue
-from feedline._graph.dali import classes
 from feedline._graph.dali.names import LACKING, current_name, dali_operators
 from feedline._graph.nodes import MissingName, caller_location, missing_operator
+from feedline._porting import classes
 from feedline.errors import ArgumentError
 
 
@@ -42,6 +42,8 @@ _BACKEND = _Module(
 # By the path after `feedline.`. A module that has a file is here for its other names.
 _MODULES = {
     "": _Module(),
+    "auto_aug.core": _Module("_Augmentation=auto_aug.core:Augmentation"),
+    "auto_aug.core._augmentation": _Module("auto_aug.core:Augmentation"),
     "backend": _BACKEND,
     "backend_impl": _BACKEND,
     "data_node": _Module("pipeline:DataNode :newaxis"),
@@ -56,7 +58,7 @@ _MODULES = {
     "experimental.torchvision.v2": _TORCHVISION,
     "experimental.torchvision.v2.functional": _TORCHVISION,
     "external_source": _Module("fn:external_source ops:ExternalSource"),
-    "pickling": _Module("", "pickle_by_value", "Leave it out: your own code always travels by value."),
+    "pickling": _Module("", "pickle_by_value", "Leave it out. docs/guides/custom-code.md says how code travels."),
     "pipeline": _Module(),
     "pipeline.experimental": _Module("pipeline:pipeline_def"),
     "plugin.jax": _Module(),
@@ -64,6 +66,7 @@ _MODULES = {
         "", "DALIGenericPeekableIterator peekable_data_iterator", "Use plugin.jax.data_iterator (docs/guides/jax.md)."
     ),
     "plugin.jax.fn": _Module("", "jax_function", _CUSTOM),
+    "plugin.jax.integration": _Module("", "*", _LOADER),
     "plugin.jax.iterator": _Module("plugin.jax:DALIGenericIterator plugin.jax:data_iterator"),
     "plugin.mxnet": _ITERATORS,
     "plugin.numba": _NUMBA,

@@ -34,15 +34,15 @@ class Operator:
     def __init__(self, *by_position: Any, **arguments: Any) -> None:
         names = _POSITIONAL.get(self._op, ())
         with at_the_callers_line(self._title):
-            if self._op not in catalogue():
+            if (function := _function(self._op)) is None:
                 raise ArgumentError(LACKING)
             if len(by_position) > len(names):
                 taken = f"only {', '.join(names)}" if names else "no argument"
                 raise ArgumentError(f"it takes {taken} by position. Name the arguments, and give inputs to the call.")
             self._arguments = _merged(dict(zip(names, by_position, strict=False)), arguments)
-            schema, parameters = catalogue()[self._op], inspect.signature(_function(self._op)).parameters
-            known = [*(arg.name for arg in schema.args), *parameters, "device", "name"]
-            refuse_unknown("argument", current_arguments(schema, self._arguments), known)
+            parameters = inspect.signature(function).parameters
+            if "unknown" in parameters:  # a generated function names all that it takes; the others check for themselves
+                refuse_unknown("argument", current_arguments(catalogue()[self._op], self._arguments), parameters)
 
     @property
     def device(self) -> str:
@@ -86,7 +86,9 @@ def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
 
 
 def _function(op: str) -> Any:
-    return functools.reduce(getattr, op.split("."), importlib.import_module("feedline.fn"))
+    """None, if Feedline lacks it."""
+    group, _, name = f"feedline.fn.{op}".rpartition(".")
+    return getattr(importlib.import_module(group), name, None)
 
 
 @functools.cache
@@ -117,7 +119,7 @@ def fill_group(namespace: dict[str, Any], group: str) -> None:
         if name.startswith("_"):
             raise AttributeError(f"module '{module}' has no attribute '{name}'")
         if (op := class_paths().get(path)) is not None:
-            doc = _function(op).__doc__ if op in catalogue() else LACKING
+            doc = function.__doc__ if (function := _function(op)) else LACKING
             body = {"_op": op, "_title": f"ops.{path}", "__module__": module, "__doc__": doc}
             return namespace.setdefault(name, type(name, (Operator,), body))
         if members(path):
