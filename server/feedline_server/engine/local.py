@@ -187,7 +187,7 @@ class LocalRun:
             if self._engine.gpu and isinstance(output, Ragged) and position not in self._gpu_outputs:
                 flat = output.data.copy()  # labels and draws stay on the host, as in DALI
             reader = self._origins[position]
-            names = functools.partial(_sample_name, reader, batch.task) if reader else None
+            names: Names | None = functools.partial(_sample_name, reader, batch.task) if reader else None
             results.append((flat, output.shapes, output.layout, names))
         return results
 
