@@ -13,6 +13,9 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
+
+import feedline
 from tests.harness.service import Service, contents, eventually
 from tests.support import make_dataset, recipe
 
@@ -89,7 +92,8 @@ class Faults:
     def restart_control(self):
         self._service.control.kill()
         self.cut()
-        time.sleep(self._chance.uniform(0, 3))
+        self.restart_trainer()  # which opens its loader during the outage
+        time.sleep(self._chance.uniform(0, 5))
         self._service.start_control(self._service.port)
 
     def restart_trainer(self):
@@ -101,6 +105,14 @@ class Faults:
 
     def run_out_of_memory(self):
         self._join_faulty(self._service.data_root, "--memory", "1MiB")
+
+    def register_wrong_file(self):
+        with tempfile.NamedTemporaryFile(suffix=".tar", dir=self._service.data_root) as file:
+            file.truncate(2 << 30)
+            pipeline = feedline.Pipeline(4)
+            pipeline.set_outputs(*feedline.fn.readers.file(file_root=".", file_list=file.name))
+            with pytest.raises(feedline.DataError, match=Path(file.name).name):
+                self._service.client.register("wrong", pipeline)
 
     def _join_faulty(self, data_root, *arguments):
         """One more worker, until it has refused a batch."""
