@@ -131,13 +131,14 @@ import logging, sys
 from feedline_server.data.storage.stores import outages
 from tests.server.ops.readers.files import reader
 logging.basicConfig()
-outages.RETRY_SECONDS, outages._QUIET_SECONDS = 1, 0
+outages.RETRY_SECONDS, outages._QUIET_SECONDS, outages._REMIND_SECONDS = 1, 0, 1
 reader(64, files=[sys.argv[1]]).run()
 """
     url = fill(store)
     store.fail("0.jpg", *[None] * served, *[500] * 10**5)
     with Daemon(f"{url}/0.jpg", program=[sys.executable, "-c", script], fresh=True) as program:
-        program.wait_for("waiting for")
+        # Python misses a signal that comes just as the main thread begins to wait, so not at the first line.
+        program.wait_for(r"(?s)(waiting for.*?){3}")
         program.process.send_signal(signal.SIGINT)
         assert program.process.wait(60) == -signal.SIGINT
 
