@@ -150,6 +150,7 @@ class Pipeline:
         self.cpu_queue_size, self.gpu_queue_size = depth = self._depth or DEFAULT_DEPTH
         self.exec_separated = depth.cpu_size != depth.gpu_size
         self.prefetch_queue_depth = depth._asdict() if self.exec_separated else depth.cpu_size
+        self._has_iterator = False
         self._scheduled = Scheduled(max(depth) if self.exec_pipelined else 1)
         self._names = None if output_names is None else check_value("output_names", output_names, "str", many=True)
         self._graph: Graph | None = None
@@ -326,8 +327,8 @@ class Pipeline:
         """Has no effect: a batch's memory is used again once nothing refers to it."""
 
     def empty(self) -> bool:
-        """Whether every batch that was scheduled has been taken."""
-        return not self._scheduled.count
+        """Whether every batch that was scheduled has been taken. An iterator always has more under way."""
+        return not (self._scheduled.count or self._has_iterator)
 
     def input_feed_count(self, input_name: str) -> int:
         """How many batches to feed before the first `run`, for it to prefetch as DALI does. One is enough."""

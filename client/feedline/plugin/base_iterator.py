@@ -13,6 +13,7 @@ from feedline._core.schema import brief, check_value, refuse_unknown
 from feedline._fetch.options import LoaderOptions
 from feedline.errors import ArgumentError, DataError, StateError
 from feedline.pipeline import Pipeline
+from feedline.plugin._dali_attributes import DaliAttributes
 from feedline.plugin._epochs import CountedEpochs, Epochs, LastBatchPolicy, PaddedEpochs, SpanningEpochs
 from feedline.plugin._feed import Feed, gpu_hints
 from feedline.plugin._local_feed import LocalFeed
@@ -54,7 +55,7 @@ class EpochOptions:
             raise ArgumentError("'reader_name' already gives 'size' and 'last_batch_padded'. Leave those two out.")
 
 
-class BaseIterator(Generic[_Step]):
+class BaseIterator(DaliAttributes, Generic[_Step]):
     """A subclass says where the outputs go, and gives each step its form.
 
     Attributes:
@@ -94,18 +95,14 @@ class BaseIterator(Generic[_Step]):
             # A registered name is there to be read an epoch at a time, and its user need not know the reader's name.
             registered = isinstance(pipelines[0], str) and epochs.size < 0 and bool(self._feeds[0].readers)
             self._epochs = self._plan(epochs, by_reader=epochs.reader_name is not None or registered)
+            reader, schedules = epochs.reader_name, [feed.schedule for feed in self._feeds]
+            padded = epochs.last_batch_padded if reader is None else self._feeds[0].readers[reader]
+            self._describe(pipelines, schedules, reader, epochs.last_batch_policy, padded)
             if epochs.prepare_first_batch and not self._gather():
                 raise DataError("the pipeline's source ended before its first batch. Check that it has data.")
         except BaseException:
             self.close()
             raise
-
-    @property
-    def size(self) -> int:
-        """The samples in this epoch as DALI counts them, padding included, or -1 if that is not known."""
-        return self._epochs.size
-
-    _size = size  # DALI's example scripts read this
 
     def __len__(self) -> int:
         if (length := self._epochs.length) is None:
@@ -155,6 +152,10 @@ class BaseIterator(Generic[_Step]):
             if self._step:
                 log.warning("reset() is ignored after step %d, because the epoch has not ended", self._step)
             return
+        self._rotate_shards()
+        self._next_epoch()
+
+    def _next_epoch(self) -> None:
         self._unread_ends = set(range(len(self._feeds)))
         if self._ended:
             for feed in self._feeds[len(self._gathered) :][:1]:  # the one whose source ended
