@@ -3,7 +3,7 @@
 import functools
 import importlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,9 +56,6 @@ class Framework:
     def move(self, array: Any) -> Any:
         """One of this framework's arrays, on `device`."""
         return array
-
-    def concatenate(self, arrays: Sequence[Any]) -> Any:
-        return self._import().concatenate(arrays)
 
     def takes_from_gpu(self, span: Span) -> bool:
         """If not, the output must go through host memory."""

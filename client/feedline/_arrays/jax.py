@@ -4,7 +4,7 @@ Reshaping or slicing a JAX array copies it and compiles a program for the shape,
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -44,9 +44,6 @@ class Jax(Framework):
 
     def move(self, array: Any) -> Any:
         return self._jax.device_put(array, self.target)
-
-    def concatenate(self, arrays: Sequence[Any]) -> Any:
-        return self._jax.numpy.concatenate(arrays)
 
     def takes_from_gpu(self, span: Span) -> bool:
         narrows = self._jax.dtypes.canonicalize_dtype(span.dtype) != span.dtype

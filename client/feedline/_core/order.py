@@ -1,8 +1,8 @@
 """Which positions of an epoch a rank takes at each step. Pure arithmetic, and part of the checkpoint format."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 LAST_BATCH_POLICIES = ["partial", "pad", "drop"]
 # A further policy, for DALI's full batches: ranks take turns at one stream of all the epochs.
@@ -30,9 +30,20 @@ class Sharding(NamedTuple):
         return samples * part // self.num_shards, samples * (part + 1) // self.num_shards
 
 
+class Run(NamedTuple):
+    """Consecutive positions of an epoch."""
+
+    epoch: int
+    start: int
+    length: int
+
+
+_NO_RUN = Run(0, 0, 0)
+
+
 @dataclass(frozen=True)
 class Rows:
-    """One batch: `count` positions from `start`, then `padding` masked copies of `pad_position`."""
+    """One batch: `count` positions from `start`, `padding` masked copies of `pad_position`, and then the `rest`."""
 
     seed: int
     epoch: int
@@ -40,6 +51,11 @@ class Rows:
     count: int
     padding: int = 0
     pad_position: int = 0
+    rest: tuple[Run, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return self.count + self.padding + sum(run.length for run in self.rest)
 
 
 @dataclass(frozen=True)
@@ -122,9 +138,35 @@ class RowIterator(Iterator[Rows]):
                 return rows
         raise StopIteration
 
-    def ahead(self) -> "RowIterator":
+    def ahead(self) -> Self:
         """The same batches, to look at without moving on."""
-        return RowIterator(self.schedule, self.seed, self.place, self.end_epoch)
+        return replace(self)
 
     def has_ended(self) -> bool:
         return next(self.ahead(), None) is None
+
+
+@dataclass
+class FullBatches(RowIterator):
+    """The same rows without their padding, cut into full batches, for epochs that never end.
+
+    A batch is computed as one even if it spans epochs, since operators such as `pad` look across it.
+    """
+
+    left_over: Run = _NO_RUN  # of the rows before `place`
+
+    def __next__(self) -> Rows:
+        runs: list[Run] = []
+        wanted = self.schedule.batch_size
+        while wanted:
+            while not self.left_over.length:
+                rows = super().__next__()
+                self.left_over = Run(rows.epoch, rows.start, rows.count)
+            epoch, start, length = self.left_over
+            taken = min(wanted, length)
+            if runs and (runs[-1].epoch, runs[-1].start + runs[-1].length) == (epoch, start):
+                runs[-1] = runs[-1]._replace(length=runs[-1].length + taken)
+            else:
+                runs.append(Run(epoch, start, taken))
+            self.left_over, wanted = Run(epoch, start + taken, length - taken), wanted - taken
+        return Rows(self.seed, *runs[0], rest=tuple(runs[1:]))

@@ -106,9 +106,11 @@ class Fetcher:
         window = self._window(upcoming)
         arrival, ownership = self._receive(window, self._connector.search())
         try:
+            if window[0].rest and len(arrival.batch.mask) != window[0].size:  # it ignores fields that it does not know
+                raise StateError("a worker is too old to compute a batch that spans epochs. Upgrade the workers.")
             spans = spans_of(arrival.batch, self._names, self._ragged, on_host)
             self.skips.admit(arrival.batch, self._share.schedule.samples)
-        except DataError:
+        except (DataError, StateError):
             arrival.release()
             raise
         outputs = ownership.take(arrival, spans)

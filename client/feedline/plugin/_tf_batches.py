@@ -1,13 +1,13 @@
 """Cuts a source's rows into a FeedlineDataset's batches, by its policy for the last batch of an epoch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from feedline._arrays.span import aligned_bytes
-from feedline._core.order import LAST_BATCH_POLICIES, RowIterator, Schedule
+from feedline._core.order import LAST_BATCH_POLICIES, FullBatches, RowIterator, Schedule
 from feedline._core.schema import check_value
 from feedline._service.ranks import resolve_ranks
 from feedline.errors import ArgumentError, DataError
@@ -85,43 +85,32 @@ class Batches:
     """One iterator's batches. Rows leave only through `advance`, so an error loses none."""
 
     def __init__(self, batching: Batching, order: RowIterator) -> None:
-        self._batching, self._order = batching, order
+        self._batching = batching
+        self._order = FullBatches(order.schedule, order.seed, order.place) if batching.fills else order
         self._cursor: Iterator[Part] | None = None
-        self._waiting: list[Part] = []
-        self._left_over: list[Part] = []
+        self._waiting: Part | None = None
 
     def peek(self) -> list[np.ndarray]:
         """The next batch's outputs, and its mask if that is wanted. Raises StopIteration after the last."""
-        batching, size = self._batching, self._batching.schedule.batch_size
+        batching = self._batching
         if self._cursor is None:
             self._cursor = batching.source.open(self._order)
-        while not self._waiting or (batching.fills and _rows(self._waiting) < size):
-            part = next(self._cursor)
-            if not batching.fills or not part.padding.any():  # padding comes alone, as one masked row
-                self._waiting.append(part)
-        *parts, last = self._waiting
-        wanted = size - _rows(parts)
-        parts.append(last.rows(0, wanted))
-        self._left_over = [last.rows(wanted)] if len(last.mask) > wanted else []
+        part = self._waiting = self._waiting or next(self._cursor)
         arrays = [
-            _joined([part.outputs[position] for part in parts], position, output.name)
+            _dense(part.outputs[position], position, output.name)
             for position, output in enumerate(batching.source.outputs)
         ]
         if batching.with_mask:
-            return [*arrays, np.concatenate([part.mask for part in parts])]
-        real = _rows(parts) - sum(int(part.padding.sum()) for part in parts)
+            return [*arrays, part.mask]
+        real = len(part.mask) - int(part.padding.sum())
         return [array[:real] for array in arrays] if batching.schedule.last_batch == "partial" else arrays
 
     def advance(self) -> None:
-        self._waiting = self._left_over
+        self._waiting = None
 
 
-def _rows(parts: Sequence[Part]) -> int:
-    return sum(len(part.mask) for part in parts)
-
-
-def _joined(pieces: Sequence[Any], position: int, name: str) -> np.ndarray:
-    blocks = [block for p in pieces for block in ([sample[None] for sample in p] if isinstance(p, list) else [p])]
+def _dense(output: Any, position: int, name: str) -> np.ndarray:
+    blocks = [sample[None] for sample in output] if isinstance(output, list) else [output]
     if len(blocks) == 1:
         return blocks[0]
     shape, dtype = blocks[0].shape[1:], blocks[0].dtype

@@ -29,14 +29,11 @@ class Output(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Consecutive rows. An output is one array, or a list of samples that may differ in shape."""
+    """A batch. An output is one array, or a list of samples that may differ in shape."""
 
     outputs: list[Any]
     mask: np.ndarray
     padding: np.ndarray  # a masked row may also be a stand-in
-
-    def rows(self, start: int, stop: int | None = None) -> "Part":
-        return Part([output[start:stop] for output in self.outputs], self.mask[start:stop], self.padding[start:stop])
 
 
 class Source:
@@ -110,7 +107,7 @@ class _LocalCursor(Iterator[Part]):
         run, self._run = self._run or self._template.again(self._order.place.epoch, self._order.ahead()), None
         outputs = run.run()
         self._run, rows = run, next(self._order)
-        mask = np.arange(rows.count + rows.padding) < rows.count
+        mask = np.arange(rows.size) < rows.size - rows.padding
         return Part(list(map(_on_host, outputs)), mask, ~mask)
 
 

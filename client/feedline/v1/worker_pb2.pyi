@@ -112,7 +112,7 @@ class Start(_message.Message):
     def __init__(self, transport: _Optional[_Union[Transport, str]] = ...) -> None: ...
 
 class Fetch(_message.Message):
-    __slots__ = ("ticket", "seed", "epoch", "start", "count", "padding", "pad_position", "suspicion", "report", "suspects")
+    __slots__ = ("ticket", "seed", "epoch", "start", "count", "padding", "pad_position", "suspicion", "report", "suspects", "rest")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -123,6 +123,7 @@ class Fetch(_message.Message):
     SUSPICION_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     SUSPECTS_FIELD_NUMBER: _ClassVar[int]
+    REST_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     seed: int
     epoch: int
@@ -133,7 +134,18 @@ class Fetch(_message.Message):
     suspicion: Suspicion
     report: Report
     suspects: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, ticket: _Optional[int] = ..., seed: _Optional[int] = ..., epoch: _Optional[int] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., padding: _Optional[int] = ..., pad_position: _Optional[int] = ..., suspicion: _Optional[_Union[Suspicion, str]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., suspects: _Optional[_Iterable[int]] = ...) -> None: ...
+    rest: _containers.RepeatedCompositeFieldContainer[Positions]
+    def __init__(self, ticket: _Optional[int] = ..., seed: _Optional[int] = ..., epoch: _Optional[int] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., padding: _Optional[int] = ..., pad_position: _Optional[int] = ..., suspicion: _Optional[_Union[Suspicion, str]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., suspects: _Optional[_Iterable[int]] = ..., rest: _Optional[_Iterable[_Union[Positions, _Mapping]]] = ...) -> None: ...
+
+class Positions(_message.Message):
+    __slots__ = ("epoch", "start", "length")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    start: int
+    length: int
+    def __init__(self, epoch: _Optional[int] = ..., start: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("loader", "host", "rank", "world_size", "batch_size", "epoch", "seconds", "samples_per_second", "wait_share", "queue_fill", "busy", "limit", "has_all_workers")

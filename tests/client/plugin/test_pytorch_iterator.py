@@ -16,7 +16,14 @@ import feedline
 from feedline import fn, pipeline_def, types
 from feedline.plugin import pytorch
 from feedline.plugin.pytorch import DALIClassificationIterator, DALIGenericIterator, LastBatchPolicy, feed_ndarray
-from tests.client.plugin.iterator_pipelines import batches_of, from_source, labels, numbered
+from tests.client.plugin.iterator_pipelines import (
+    assert_padded_files,
+    batches_of,
+    from_source,
+    labels,
+    numbered,
+    padded_files,
+)
 from tests.support import recipe
 
 FILL, DROP, PARTIAL = LastBatchPolicy.FILL, LastBatchPolicy.DROP, LastBatchPolicy.PARTIAL
@@ -82,6 +89,14 @@ def test_a_service_gives_the_tensors_of_an_in_process_run(service, data_root, po
 def test_a_batch_may_hold_several_epochs(data_root, where):
     with DALIGenericIterator(numbered(data_root, 2, 5), ["n"], reader_name="Reader", **where) as iterator:
         assert epochs(iterator, 2) == [[[0, 1, 0, 1, 0]], [[1, 0, 1, 0, 1]]]
+
+
+def test_a_batch_that_spans_epochs_is_padded_as_one(data_root, where):
+    with DALIGenericIterator(padded_files(data_root), ["bytes", "n"], reader_name="Reader", **where) as iterator:
+        steps = [step[0] for _ in range(2) for step in iterator]
+    assert [step["n"].flatten().tolist() for step in steps] == [[0, 1, 2], [3, 4, 0], [1, 2, 3], [4, 0, 1]]
+    for step in steps:
+        assert_padded_files(data_root, step["bytes"].numpy(), step["n"].numpy())
 
 
 def test_a_pipeline_is_registered_once_under_a_stable_name(client, data_root):
@@ -221,6 +236,47 @@ def test_a_subclass_may_reshape_each_step(data_root):
 
     iterator = Labels(numbered(data_root, 4, 2), ["n"], reader_name="Reader")
     assert (iterator.next(), list(iterator), iterator._size, iterator.batch_size) == (1, [5], 4, 2)
+
+
+def test_a_subclass_may_keep_its_size_and_look_for_a_first_batch(data_root):
+    class Sized(DALIGenericIterator):
+        def __init__(self, pipeline, size):
+            self.size = size
+            super().__init__(pipeline, ["n"], size)
+
+        def __next__(self):
+            return self._first_batch or super().__next__()
+
+    iterator = Sized(numbered(data_root, 6, 3), 6)
+    assert epochs(iterator, 1) == [[[0, 1, 2], [3, 4, 5]]]
+    with pytest.raises(feedline.StateError, match=r"fixed, here at 6\. Pass size=3"):
+        iterator._size = 3
+
+
+@pytest.mark.parametrize(
+    ("policy", "want"), [(DROP, [[[0, 1]], [[3, 4]]]), (PARTIAL, [[[0, 1], [2]], [[3, 4], [5, 6]]])]
+)
+def test_a_subclass_may_reset_through_dalis_counter(data_root, where, policy, want):
+    class Counting(DALIGenericIterator):
+        def reset(self):
+            assert self._counter >= self._size
+            self._counter = 0
+            assert not self._pipes[0].empty()
+
+    pipeline = numbered(data_root, 7, 2, shard_id=0, num_shards=2)
+    with Counting(
+        pipeline, ["n"], reader_name="Reader", last_batch_policy=policy, auto_reset=True, **where
+    ) as iterator:
+        assert (iterator._last_batch_policy, iterator._shard_sizes_per_gpu.tolist()) == (policy, [3, 4])
+        assert epochs(iterator, 2) == want
+
+
+def test_dalis_counter_cannot_move_an_iterator_within_an_epoch(data_root):
+    iterator = DALIGenericIterator(numbered(data_root, 6, 2), ["n"], reader_name="Reader")
+    next(iterator)
+    assert iterator._counter == 2
+    with pytest.raises(feedline.StateError, match="setting '_counter' cannot move"):
+        iterator._counter = 0
 
 
 def test_a_bad_sample_is_never_skipped(data_root, tmp_path, where):

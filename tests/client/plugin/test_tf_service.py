@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import feedline
+from tests.client.plugin.iterator_pipelines import assert_padded_files, padded_files
 from tests.client.plugin.tf_pipelines import SAMPLES, assert_an_error_loses_nothing, drawn, ids, numbered, three_files
 from tests.harness.processes import command_of
 from tests.harness.service import eventually
@@ -74,6 +75,17 @@ def test_the_service_and_this_process_agree(make, data_root, options):
     assert remote.element_spec == local.element_spec and remote.classes == local.classes
     for steps in (16, 2):
         assert as_bytes(list(remote.take(steps))) == as_bytes(local.take(steps))
+
+
+@pytest.mark.parametrize("where", [{}, {"service": None}], ids=["service", "in-process"])
+@pytest.mark.parametrize(
+    ("ranks", "want"), [({}, [0, 1, 2, 3, 4, 0, 1, 2, 3]), ({"rank": 1, "world_size": 2}, [3, 4, 3, 4, 3, 4, 3, 4, 3])]
+)
+def test_a_filled_batch_is_padded_as_one(make, data_root, where, ranks, want):
+    batches = list(make(padded_files(data_root), **where, **ranks).take(3).as_numpy_iterator())
+    assert [int(number) for _, numbers in batches for number in numbers.ravel()] == want
+    for batch in batches:
+        assert_padded_files(data_root, *batch)
 
 
 def test_a_pipeline_without_a_reader(tf, make):

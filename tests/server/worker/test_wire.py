@@ -87,6 +87,8 @@ def test_reads_stay_within_their_segment(channel, client):
         ({}, "empty or no FeedRequest"),
         ({"fetch": wire.Fetch(start=2**64 - 1, count=2)}, "positions end at 53"),
         ({"fetch": wire.Fetch(count=1, epoch=2**64 - 1)}, "an epoch that does not exist"),
+        ({"fetch": wire.Fetch(count=1, rest=[wire.Positions(start=50, length=4)])}, "positions end at 53"),
+        ({"fetch": wire.Fetch(count=1, rest=[wire.Positions(length=53)] * 20_000)}, "not 1,060,001"),
         ({"fetch": wire.Fetch(padding=2**32 - 1)}, "needs 1 to 1,048,576 rows"),
         ({"fetch": wire.Fetch(count=1, suspicion=7)}, "does not know suspicion 7"),
     ],

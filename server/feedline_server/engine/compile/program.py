@@ -193,12 +193,16 @@ class Computed(Planned):
 
 
 def task_for(parts: Sequence[Rows]) -> Task:
-    total, end = sum(rows.count + rows.padding for rows in parts), 0
+    total, end = sum(rows.size for rows in parts), 0
     epochs, positions, mask = np.empty(total, np.int64), np.empty(total, np.int64), np.zeros(total, bool)
     for rows in parts:
         start, middle, end = end, end + rows.count, end + rows.count + rows.padding
         epochs[start:end], mask[start:middle] = rows.epoch, True
         positions[start:middle], positions[middle:end] = np.arange(rows.count) + rows.start, rows.pad_position
+        for run in rows.rest:
+            start, end = end, end + run.length
+            epochs[start:end], mask[start:end] = run.epoch, True
+            positions[start:end] = np.arange(run.length) + run.start
     return Task(parts[0].seed, epochs, positions, mask)
 
 

@@ -12,7 +12,7 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from feedline._core.error_codes import encode_error
-from feedline._core.order import Rows
+from feedline._core.order import Rows, Run
 from feedline._core.settings import DEFAULT_DEPTH, MAX_BATCH_SIZE, MAX_QUEUE_DEPTH, QueueDepth, check_pipeline_name
 from feedline.errors import ArgumentError, FeedlineError, LimitError
 from feedline.v1 import worker_pb2 as wire
@@ -155,16 +155,20 @@ class _Delivery:
         if self._admission.unanswered >= credits:
             raise LimitError(f"a fetch came without a credit: only {credits} may be unanswered.")
         end = sample_count(self._program.graph) or MAX_COUNTER
-        if fetch.start + fetch.count > end or fetch.pad_position >= end or fetch.epoch > MAX_COUNTER:
+        pad_position = fetch.pad_position if fetch.padding else 0  # so that equal batches have equal rows
+        if len(fetch.rest) >= MAX_BATCH_SIZE:
+            raise ArgumentError(f"a fetch needs 1 to {MAX_BATCH_SIZE:,} rows, and this one has more parts than that.")
+        rest = tuple(Run(run.epoch, run.start, run.length) for run in fetch.rest)
+        rows = Rows(fetch.seed, fetch.epoch, fetch.start, fetch.count, fetch.padding, pad_position, rest)
+        runs = [Run(rows.epoch, rows.start, rows.count), *rest]
+        if fetch.pad_position >= end or any(run.start + run.length > end or run.epoch > MAX_COUNTER for run in runs):
             raise ArgumentError(f"a fetch names a position or an epoch that does not exist; positions end at {end}.")
-        if not 1 <= fetch.count + fetch.padding <= MAX_BATCH_SIZE:
-            raise ArgumentError(f"a fetch needs 1 to {MAX_BATCH_SIZE:,} rows, not {fetch.count + fetch.padding:,}.")
+        if not 1 <= rows.size <= MAX_BATCH_SIZE:
+            raise ArgumentError(f"a fetch needs 1 to {MAX_BATCH_SIZE:,} rows, not {rows.size:,}.")
         if fetch.suspicion not in wire.Suspicion.values():
             raise ArgumentError(f"the worker does not know suspicion {fetch.suspicion}.")
         if fetch.suspects:
             self._program.suspect(sample for sample in fetch.suspects if sample < MAX_COUNTER)
-        pad_position = fetch.pad_position if fetch.padding else 0  # so that equal batches have equal rows
-        rows = Rows(fetch.seed, fetch.epoch, fetch.start, fetch.count, fetch.padding, pad_position)
         self._admission.add(FetchJob(self._stream, fetch.ticket, rows, fetch.suspicion))
 
     def _answer(self, job: Job[Slot]) -> wire.FeedResponse:

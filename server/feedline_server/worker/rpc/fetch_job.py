@@ -44,7 +44,7 @@ class FetchJob(Job[Slot]):
         self._stream = stream
         self._rows = rows
         self._suspicion = suspicion
-        self._tables = (rows.count + rows.padding) * stream.row_bytes
+        self._tables = rows.size * stream.row_bytes
         self._claimed = 0
         self._stand_ins: StandIns | None = None
         self._lead: Lead | None = None
