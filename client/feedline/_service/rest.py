@@ -175,9 +175,11 @@ class ControlPlane:
 
 
 def _cause(error: BaseException | None, kind: type[E]) -> E | None:
-    while error and not isinstance(error, kind):
+    while error:
+        if isinstance(error, kind):
+            return error
         error = error.__cause__ or error.__context__
-    return error
+    return None
 
 
 def _parse_url(url: str, default_scheme: str) -> httpx.URL:
