@@ -204,6 +204,13 @@ class Pipeline:
         """`with pipe:` is DALI's way to scope a graph. Nodes here belong to whichever pipeline outputs them."""
         self.pop_current()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is not built. One is made when a method of a subclass is sent to other processes as a function."""
+        if self._run is None:
+            return vars(self)
+        unbuilt = {"_run": None, "_scheduled": Scheduled(self._scheduled.depth), "_has_iterator": False}
+        return vars(self) | unbuilt | {"_chosen_seed": None}  # or each rank would send other code
+
     def define_graph(self) -> Any:
         """For a subclass: return the outputs. It is called once, when the graph is first needed."""
         raise StateError("the pipeline has no graph. Use @pipeline_def, call set_outputs, or override define_graph.")
@@ -303,8 +310,11 @@ class Pipeline:
         self._defined(define_graph)
         self._built()
 
-    def run(self, cuda_stream: Any = None, /, **inputs: Any) -> tuple[TensorList, ...]:
-        """Return the next batch of each output. `inputs` are fed to the external sources of those names."""
+    def run(self, *cuda_stream: Any, **inputs: Any) -> tuple[TensorList, ...]:
+        """Return the next batch of each output. `inputs` are fed to the external sources of those names.
+
+        A stream has no effect, since the batch is complete when it is returned.
+        """
         self._built()
         for name, data in inputs.items():
             self.feed_input(name, data)

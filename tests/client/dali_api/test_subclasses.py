@@ -3,6 +3,7 @@
 import importlib
 import json
 
+import cloudpickle
 import numpy as np
 import pytest
 
@@ -116,6 +117,21 @@ def test_only_a_runners_pipeline_needs_no_batch_size(client):
     for refused in (pipeline.run, pipeline_def(fn.random.uniform, batch_size=-1)().serialize):
         with pytest.raises(feedline.ArgumentError, match="batch_size"):
             refused()
+
+
+def test_a_method_of_a_built_pipeline_can_travel_as_a_function():
+    class Doubling(Pipeline):
+        def double(self, sample):
+            return sample * 2
+
+        def define_graph(self):
+            return ops.PythonFunction(self.double)(fn.random.uniform())
+
+    pipeline = Doubling(2)
+    pipeline.run()
+    method = cloudpickle.loads(cloudpickle.dumps(pipeline.double))
+    assert method(3) == 6 and method.__self__.empty() and not pipeline.empty()
+    assert method.__self__.seed != pipeline.seed  # with a fresh seed in it, each rank's code would differ
 
 
 def test_a_synchronous_source_is_called_by_schedule_run():
