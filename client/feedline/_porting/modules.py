@@ -25,6 +25,7 @@ class _Module(NamedTuple):
 
 _CUSTOM = "Write the operator in Python, with fn.python_function or fn.custom_operator (docs/guides/custom-code.md)."
 _LOADER = "Take arrays from pipe.run() or from a loader (docs/guides/loader.md), and convert them."
+_SUBCLASS = "Derive from plugin.pytorch.DALIGenericIterator, and convert what its __next__ returns."
 _DYNAMIC = _Module("", "*", "Put the same operators of fn in a function with @pipeline_def, and call its run().")
 _TORCHVISION = _Module("", "*", "Use feedline.transforms (docs/guides/torchvision.md).")
 _NUMBA = _Module("", "NumbaFunction numba_function", f"{_CUSTOM} Such a function may call one that Numba compiled.")
@@ -61,6 +62,7 @@ _MODULES = {
     "pickling": _Module("", "pickle_by_value", "Leave it out. docs/guides/custom-code.md says how code travels."),
     "pipeline": _Module(),
     "pipeline.experimental": _Module("pipeline:pipeline_def"),
+    "plugin.base_iterator": _Module("", "_DaliBaseIterator", _SUBCLASS),
     "plugin.jax": _Module(),
     "plugin.jax.clu": _Module(
         "", "DALIGenericPeekableIterator peekable_data_iterator", "Use plugin.jax.data_iterator (docs/guides/jax.md)."
@@ -74,13 +76,18 @@ _MODULES = {
     "plugin.numba.fn": _NUMBA,
     "plugin.numba.fn.experimental": _NUMBA,
     "plugin.paddle": _ITERATORS,
-    "plugin.pytorch": _Module("plugin._torch_function:TorchPythonFunction"),
+    "plugin.pytorch": _Module(
+        "plugin._torch_function:TorchPythonFunction plugin._torch_utils:to_torch_type", "_DaliBaseIterator", _SUBCLASS
+    ),
     "plugin.pytorch.experimental": _Module(),
     "plugin.pytorch.experimental.proxy": _Module(
         "", "DALIServer DataLoader", "Use plugin.pytorch.DataLoader (docs/guides/dataloader.md)."
     ),
     "plugin.pytorch.fn": _Module("plugin._torch_function:torch_python_function"),
     "plugin.pytorch.loader_evaluator": _Module("", "LoaderEvaluator", "See docs/guides/throughput.md."),
+    "plugin.pytorch.torch_utils": _Module(
+        "plugin._torch_utils:to_torch_type plugin._torch_utils:to_torch_tensor plugin.pytorch:feed_ndarray"
+    ),
     "plugin_manager": _Module("", "load_library load_directory", _CUSTOM),
     "sysconfig": _Module("", "get_compile_flags get_include_dir get_include_flags get_lib_dir get_link_flags", _CUSTOM),
     "types": _Module(

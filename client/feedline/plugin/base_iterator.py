@@ -5,12 +5,13 @@ import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from feedline._arrays.frameworks import framework_for
 from feedline._client import Client
 from feedline._core.schema import brief, check_value, refuse_unknown
 from feedline._fetch.options import LoaderOptions
+from feedline._porting.modules import other_names
 from feedline.errors import ArgumentError, DataError, StateError
 from feedline.pipeline import Pipeline
 from feedline.plugin._dali_attributes import DaliAttributes
@@ -21,6 +22,9 @@ from feedline.plugin._origin import find_origin
 from feedline.plugin._service_feed import ServiceFeed
 
 __all__ = ["LastBatchPolicy"]
+
+if not TYPE_CHECKING:
+    __getattr__ = other_names(__name__)
 
 log = logging.getLogger("feedline")
 

@@ -65,6 +65,20 @@ def test_a_function_on_pytorchs_tensors():
     assert got == [[[2, 1], [4, 3]], [[1, 2], [4, 6]]]
 
 
+def test_results_as_pytorchs_tensors():
+    from feedline.plugin.pytorch.torch_utils import to_torch_tensor
+
+    from feedline.plugin.pytorch import to_torch_type
+
+    (output,) = outputs_of("cpu", (source(np.array([[1, 2], [3, 4]], np.int16)) + np.int16(1),), 2)
+    shared, copied = to_torch_tensor(output[1], copy=False), to_torch_tensor(output, copy=True)
+    assert shared.dtype == to_torch_type[output.dtype] == to_torch_type[output[1].dtype] == torch.int16
+    shared.zero_()
+    assert (output.as_array().tolist(), copied.tolist()) == ([[2, 3], [0, 0]], [[2, 3], [4, 5]])
+    with pytest.raises(feedline.ArgumentError, match="takes a pipeline's output"):
+        to_torch_tensor([1], copy=True)
+
+
 @pytest.mark.dali
 def test_dali_has_no_other_groups_or_classes():
     importlib.import_module("nvidia.dali")
