@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from feedline._core.error_codes import decode_error
 from feedline._core.order import Rows
@@ -124,7 +125,7 @@ class WorkerStream:
                 self.latency.start(hindered=self.ready > 1, afresh=trial)
             self._fetches = [*self._fetches, fetch]
         suspects = self._suspects.copy()
-        fields = vars(rows) | {"rest": [run._asdict() for run in rows.rest]}
+        fields: dict[str, Any] = vars(rows) | {"rest": [run._asdict() for run in rows.rest]}
         self.connection.send(
             fetch=wire.Fetch(ticket=fetch.ticket, suspicion=suspicion, suspects=suspects, report=news, **fields)
         )
