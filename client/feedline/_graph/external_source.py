@@ -267,7 +267,9 @@ def external_source(
     shared = None if source is None else Source(source, num_outputs, cycle, batch, bool(batch_info), options)
     declared = {"layout": layout, "dtype": dtype, "ndim": ndim}
     if num_outputs is None:
-        return add_node("external_source", [], {**declared, **options, "name": name}, shared and (shared, 0))
+        node = add_node("external_source", [], {**declared, **options, "name": name}, shared and (shared, 0))
+        node._call.is_fed_samples = batch is False
+        return node
     assert shared is not None
     check_value("num_outputs", num_outputs, "int", minimum=1)
     for key, value in declared.items():

@@ -47,6 +47,7 @@ class Call:
     code: Any = None  # the user's function or operator, if it was given as an object
     origin: object = None  # shared by the uses that one call with lists of inputs has made
     order: int = field(default_factory=lambda: next(_creation_order))
+    is_fed_samples: bool = False  # an external source with batch=False, for a front end that feeds it
 
     def reads(self) -> list["DataNode"]:
         return [*self.inputs, *(value for value in self.args.values() if isinstance(value, DataNode))]
