@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 from numba import uint8
 
-from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, refuse_rows
 from feedline_server.graph.declaration import Input, KernelOperator, Output, Plan, operator
 from feedline_server.graph.kernel import Kernel, Stream, grid_for
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
 from feedline_server.native.compiling import jit
 from feedline_server.native.primitives import inner, native, pointer
-from feedline_server.ops.common.axes import one_of, require_type
+from feedline_server.ops.common.axes import require_type
+from feedline_server.ops.common.images import image_layout
 from feedline_server.ops.common.pieces import PieceCutter, Pieces
 
-_LAYOUTS = ("HW", "HWC", "CHW", "FHW", "FHWC", "FCHW")
 LEVELS = 256
 _MOST_PIXELS = 2**31 - 1
 # Neighbouring elements that the CPU counts in histograms of their own, so that equal ones do not wait for each other.
@@ -43,11 +42,11 @@ class Equalize(KernelOperator):
 
     def infer(self, source: Spec) -> Spec:
         require_type(source.dtype, ["uint8"])
-        return replace(source, layout=_layout(source.layout, source.ndim))
+        return replace(source, layout=image_layout(source.layout, source.ndim))
 
     def plan(self, batch: Batch, source: Extents) -> Plan:
         shapes, cutter = source.shapes, PieceCutter(batch, source)
-        first = _layout(source.layout, shapes.shape[1]).index("H")
+        first = image_layout(source.layout, shapes.shape[1]).index("H")
         planes, pixels, channels = (part.prod(axis=1) for part in np.split(shapes, [first, first + 2], axis=1))
         refuse_uncountable(pixels)
         planes, pixels, channels = planes[cutter.samples], pixels[cutter.samples], channels[cutter.samples]
@@ -90,14 +89,6 @@ def _kernel(name: str, piece: np.dtype) -> Kernel:
 
 def _grid(table: np.ndarray) -> tuple[int, int]:
     return grid_for(table["planes"] * -(-table["pixels"] // _PIXELS_A_JOB) * -(-table["channels"] // _CHANNELS_A_JOB))
-
-
-def _layout(given: str, ndim: int) -> str:
-    layout = given or next((layout for layout in _LAYOUTS if len(layout) == ndim), "")
-    if layout not in _LAYOUTS:
-        found = f"the layout {given!r}" if given else f"{ndim} axes"
-        raise ArgumentError(f"the input has {found}, and must be {one_of(_LAYOUTS)}. See fn.reshape and fn.transpose.")
-    return layout
 
 
 def _histogram_bytes(table: np.ndarray) -> int:

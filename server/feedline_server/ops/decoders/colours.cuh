@@ -1,7 +1,6 @@
 // Stores an 8-bit RGB pixel in the colour space COLOURS and the type Out, by the rules of colours.py.
 #include "../common/convert.cuh"
-
-struct Rgb { int red, green, blue; };
+#include "../common/rgb.cuh"
 
 template <class Value> __device__ inline Out scaled(Value value) {
   if constexpr (COLOURS == RAW || (same<Out, unsigned char> && same<Value, int>)) return Out(value);

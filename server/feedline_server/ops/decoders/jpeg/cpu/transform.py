@@ -15,7 +15,7 @@ _RANK = np.argsort(_PAIRED)
 PLACES = (16 * (_RANK // 2) + _RANK % 2)[:, None] + 2 * _RANK
 
 # Weights are times 2^13 sqrt(2). They differ from the nearest integers as the products of libjpeg's factors do.
-_ODD = [  # of frequencies 1, 3, 5 and 7 in each of the first four samples
+ODD = [  # of frequencies 1, 3, 5 and 7 in each of the first four samples
     (11363, 9633, 6437, 2260),
     (9633, -2259, -11362, -6436),
     (6437, -11362, 2261, 9633),
@@ -37,7 +37,7 @@ def _pass(block: Value, shift: int) -> Value:
     outer, middle = (_weighted(pairs[0], (8192, sign * 8192)) + (1 << shift - 1) for sign in (1, -1))
     wide, narrow = _weighted(pairs[1], (10703, 4433)), _weighted(pairs[1], (4433, -10704))
     even = [outer + wide, middle + narrow, middle - narrow, outer - wide]
-    odd = [_weighted(pairs[2], weights[:2]) + _weighted(pairs[3], weights[2:]) for weights in _ODD]
+    odd = [_weighted(pairs[2], weights[:2]) + _weighted(pairs[3], weights[2:]) for weights in ODD]
     lines = [even[i] + odd[i] for i in range(4)] + [even[i] - odd[i] for i in (3, 2, 1, 0)]
     return (joined(lines) >> shift).clip(-(1 << 15), (1 << 15) - 1).to(np.int16)
 

@@ -1,32 +1,6 @@
 // The inverse DCT of one block, in one thread's registers.
-//
-// It is exact integer arithmetic between two roundings, so any order of the sums gives libjpeg's accurate result.
-// The weights are what the 13-bit factors of its flow graph (Loeffler, Ligtenberg and Moschytz) add up to.
+#include "arithmetic.cuh"
 #include "image.cuh"
-
-// Transforms the eight values that lie STRIDE apart, and divides them by 2^SHIFT.
-template <int STRIDE, int SHIFT> __device__ inline void inverse_dct(int* values) {
-  constexpr int EVEN[4][4] = {
-      {8192, 10703, 8192, 4433}, {8192, 4433, -8192, -10704}, {8192, -4433, -8192, 10704}, {8192, -10703, 8192, -4433}};
-  constexpr int ODD[4][4] = {
-      {11363, 9633, 6437, 2260}, {9633, -2259, -11362, -6436}, {6437, -11362, 2261, 9633}, {2260, -6436, 9633, -11363}};
-  // Unsigned, so that the sums of a damaged block wrap round and are not undefined.
-  unsigned even[4], odd[4];
-#pragma unroll
-  for (int x = 0; x < 4; x++) {
-    even[x] = 1 << (SHIFT - 1), odd[x] = 0;
-#pragma unroll
-    for (int u = 0; u < 4; u++) {
-      even[x] += EVEN[x][u] * unsigned(values[2 * u * STRIDE]);
-      odd[x] += ODD[x][u] * unsigned(values[(2 * u + 1) * STRIDE]);
-    }
-  }
-#pragma unroll
-  for (int x = 0; x < 4; x++) {
-    values[x * STRIDE] = int(even[x] + odd[x]) >> SHIFT;
-    values[(7 - x) * STRIDE] = int(even[x] - odd[x]) >> SHIFT;
-  }
-}
 
 // Whether all lie from -LIMIT to LIMIT - 1, which is a power of two.
 template <unsigned LIMIT> __device__ inline bool all_within(const int (&values)[64]) {
@@ -35,8 +9,6 @@ template <unsigned LIMIT> __device__ inline bool all_within(const int (&values)[
   for (int i = 0; i < 64; i++) bits |= values[i] + LIMIT;
   return bits < 2 * LIMIT;
 }
-
-__device__ inline int clamp_to_byte(int value) { return min(max(value, 0), 255); }
 
 // `coefficients` and `steps` are in zigzag order. Returns false for values that no picture gives: libjpeg-turbo
 // holds them in 16 bits, and what it makes of an overflow depends on the CPU.

@@ -16,15 +16,6 @@ __device__ inline int quantization_step(const Image& image, int component, int z
   return byte_of(image, table + 1 + 2 * zigzag) << 8 | byte_of(image, table + 2 + 2 * zigzag);
 }
 
-// JFIF's equations, in 16-bit fixed point.
-__device__ inline Rgb from_ycbcr(int luma, int blue, int red) {
-  constexpr int HALF = 1 << 15;
-  blue -= 128, red -= 128;
-  return {clamp_to_byte(luma + ((91881 * red + HALF) >> 16)),
-          clamp_to_byte(luma + ((HALF - 22554 * blue - 46802 * red) >> 16)),
-          clamp_to_byte(luma + ((116130 * blue + HALF) >> 16))};
-}
-
 extern "C" __global__ void __launch_bounds__(PATCH_WIDTH)
     write_pixels(const Image* __restrict__ images, const int* __restrict__ owners, short* __restrict__ coefficients,
                  Out* __restrict__ batch, unsigned* verdicts) {
