@@ -1,6 +1,8 @@
 """What lies beyond the ends of an axis. borders.cuh holds the same rules for the GPU."""
 
-from feedline_server.native.primitives import native
+import numpy as np
+
+from feedline_server.native.primitives import inner, native
 
 CONSTANT, CLAMP, REFLECT_101, REFLECT_1001, WRAP = range(5)
 KERNEL_NAMES = {"CONSTANT": CONSTANT, "CLAMP": CLAMP, "REFLECT_101": REFLECT_101, "WRAP": WRAP}
@@ -10,6 +12,14 @@ BORDERS = {
     "wrap": WRAP,
     **dict.fromkeys(["clamp", "edge"], CLAMP),
     **dict.fromkeys(["constant", "const", "pad"], CONSTANT),
+}
+# The names that `border_mode` takes.
+OPENCV_BORDERS = {
+    "constant": CONSTANT,
+    "replicate": CLAMP,
+    "reflect": REFLECT_1001,
+    "reflect_101": REFLECT_101,
+    "wrap": WRAP,
 }
 
 
@@ -28,3 +38,13 @@ def fold(border: int, index: int, extent: int) -> int:
     period = 2 * (extent - shared_end)
     index %= period
     return index if index < extent else period - index - 1 + shared_end
+
+
+@inner
+def fill_margins(row: np.ndarray, border: int, before: int, width: int, after: int, channels: int) -> None:
+    """`row` has `width` pixels between its two margins. The border is not CONSTANT."""
+    for outside in range(before + after):
+        pixel = outside if outside < before else outside + width
+        inside = before + fold(border, pixel - before, width)
+        for channel in range(channels):
+            row[pixel * channels + channel] = row[inside * channels + channel]

@@ -19,7 +19,7 @@ from feedline_server.ops.common.frames import Frames, require_sequences
 from feedline_server.ops.image.base import MAX_EXTENT, ImageOperator, refuse_huge
 from feedline_server.ops.image.mapping import CHANNEL, to_five_axes
 from feedline_server.ops.warp.on_cpu import warp_on_cpu
-from feedline_server.ops.warp.parts import FARTHEST, PART, PERSPECTIVE, SPHERE, WATER, Warp
+from feedline_server.ops.warp.parts import BENT, FARTHEST, PART, Warp
 
 TYPES = ["uint8", "int16", "uint16", "int32", "float32"]
 IMAGES = "uint8, int16, uint16, int32 or float32. F may come first, and C before or after the spatial axes."
@@ -121,12 +121,10 @@ class WarpOperator(KernelOperator):
             BORDER=params.border,
             CHANNELS=channels if channels <= _MOST_UNROLLED and (parts["channels"] == channels).all() else 0,
             BENDS=bool(parts["bend"].any()),
-            PERSPECTIVE=PERSPECTIVE,
-            SPHERE=SPHERE,
-            WATER=WATER,
             THREADS=_THREADS,
             SIDE=_SIDE,
             FARTHEST=FARTHEST,
+            **BENT,
             **borders.KERNEL_NAMES,
         )
         grid = grid_for(parts["planes"] * (-(-parts["extents"] // [1, _SIDE, _SIDE])).prod(axis=1))

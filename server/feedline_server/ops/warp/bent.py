@@ -1,19 +1,20 @@
-"""experimental.warp_perspective, sphere and water"""
+"""experimental.warp_perspective, sphere, water and jitter"""
 
 import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, as_single
-from feedline_server.graph.declaration import Arg, Input, Needs, operator
-from feedline_server.ops.common.borders import CLAMP, CONSTANT, REFLECT_101, REFLECT_1001, WRAP
+from feedline_server.graph.declaration import Arg, Ignored, Input, Needs, operator
+from feedline_server.ops.common.borders import CLAMP, CONSTANT, OPENCV_BORDERS
 from feedline_server.ops.common.convert import convert, truncate
 from feedline_server.ops.common.frames import Frames
+from feedline_server.ops.image.base import MAX_EXTENT
+from feedline_server.ops.random.base import RandomOperator
 from feedline_server.ops.transforms.matrices import affine, diagonal, inverted
 from feedline_server.ops.warp.base import SIZE, ByMatrix, Interpolation, WarpOperator, given_size
-from feedline_server.ops.warp.parts import PERSPECTIVE, SPHERE, STRAIGHT, WATER
+from feedline_server.ops.warp.parts import JITTER, PERSPECTIVE, SPHERE, STRAIGHT, WATER
 
 _IMAGES = "uint8, int16, uint16, int32 or float32 images. F may come first, and C before or after H and W."
-_BORDERS = {"constant": CONSTANT, "replicate": CLAMP, "reflect": REFLECT_1001, "reflect_101": REFLECT_101, "wrap": WRAP}
 
 
 def _refuse_volumes(lengths: np.ndarray) -> None:
@@ -39,7 +40,7 @@ class WarpPerspective(ByMatrix):
         'What lies around `abcd`: "constant", "replicate" (`aa abcd dd`), "reflect" (`ba abcd dc`), "reflect_101" '
         '(`cb abcd cb`) or "wrap" (`cd abcd ab`).',
         "constant",
-        choices=list(_BORDERS),
+        choices=list(OPENCV_BORDERS),
     )
     fill_value: list[float] = Arg(
         "float", "The constant: one, or one for each channel. The default is 0.", [], many=True
@@ -66,7 +67,7 @@ class WarpPerspective(ByMatrix):
         parts["bend"] = PERSPECTIVE
 
     def outside(self, dtype: np.dtype) -> tuple[int, np.ndarray]:
-        return _BORDERS[self.border_mode], convert(as_single(self.fill_value or [0]), dtype).astype(np.float32)
+        return OPENCV_BORDERS[self.border_mode], convert(as_single(self.fill_value or [0]), dtype).astype(np.float32)
 
 
 class _Distortion(WarpOperator):
@@ -120,3 +121,35 @@ class Water(_Distortion):
     def bend(self, batch: Batch, parts: np.ndarray) -> None:
         parts["bend"] = np.where(self.mask.values(batch), WATER, STRAIGHT)
         parts["terms"] = self.ampl_x, self.freq_x, self.phase_x, self.ampl_y, self.freq_y, self.phase_y
+
+
+@operator("jitter")
+class Jitter(RandomOperator, _Distortion):
+    """Read each pixel from a place nearby, drawn for that pixel. Beyond an edge, the nearest pixel stands in.
+
+    The channels and the frames of a sample move alike.
+    """
+
+    nDegree: int = Arg(
+        "int",
+        "How many whole steps there are to draw from along each axis: `-(nDegree // 2)` and those after it.",
+        2,
+        minimum=1,
+        maximum=MAX_EXTENT,
+    )
+    # Every point is the centre of one of the image's pixels.
+    interp_type = Ignored("interp", "nn")
+    fill_value = Ignored("float", 0.0)
+
+    def check(self) -> None:
+        self.interp_type = "nn"
+
+    def origin(self, lengths: np.ndarray) -> np.ndarray:
+        return np.zeros_like(lengths)
+
+    def bend(self, batch: Batch, parts: np.ndarray) -> None:
+        parts["bend"] = np.where(self.mask.values(batch), JITTER, STRAIGHT)
+        parts["terms"][:, :2], parts["key"] = (self.nDegree, -(self.nDegree // 2)), self.sample_keys(batch)
+
+    def outside(self, dtype: np.dtype) -> tuple[int, np.ndarray]:
+        return CLAMP, np.zeros(1, np.float32)

@@ -17,7 +17,10 @@ FARTHEST = 1 << 29
     PERSPECTIVE,  # (x / z, y / z)
     SPHERE,  # (a, b) + (x, y) * |(x, y)| / c
     WATER,  # (x + a sin(b y + c), y + d cos(e x + f))
-) = range(4)
+    JITTER,  # (x + i, y + j), where i and j are draws of the key and the pixel, from b up to but not including b + a
+    MAPPED,  # (a + the pixel's value in the first map, a + that in the second)
+) = range(6)
+BENT = {"PERSPECTIVE": PERSPECTIVE, "SPHERE": SPHERE, "WATER": WATER, "JITTER": JITTER, "MAPPED": MAPPED}
 
 # A part has one matrix: it is a sample, or a frame where the matrix differs by frame. It is `planes` volumes with
 # interleaved `channels`, and an image is a volume of depth 1. Offsets count elements, and extents are D, H and W.
@@ -32,6 +35,8 @@ PART = np.dtype(
         ("matrix", np.float32, (3, 4)),  # from a point of the result to one of the source
         ("bend", np.int64),
         ("terms", np.float32, 6),
+        ("key", np.uint64),
+        ("maps", np.int64, 2),  # of float32, with a value for each pixel of a plane
     ]
 )
 

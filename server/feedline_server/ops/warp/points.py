@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from numba import float32, uint64
 
-from feedline_server.native.primitives import inner
-from feedline_server.ops.warp.parts import PERSPECTIVE, SPHERE, WATER
+from feedline_server.data.order.rng import hashed
+from feedline_server.native.primitives import inner, pointer
+from feedline_server.ops.warp.parts import JITTER, MAPPED, PERSPECTIVE, SPHERE, WATER
 
 RUN = 256
 
@@ -34,3 +35,14 @@ def trace(points: np.ndarray, part: Any, has_depth: bool, left: int, y: int, z: 
         for i in range(uint64(count)):
             points[1, i] += terms[3] * np.cos(terms[4] * points[0, i] + terms[5])
             points[0, i] += shift
+    elif part.bend == JITTER:
+        key, first, span, least = part.key, y * part.extents[2] + left, uint64(terms[0]), terms[1]
+        for i in range(uint64(count)):
+            bits = hashed(key, first + np.int64(i))
+            points[0, i] += float32(np.int32((bits >> uint64(32)) * span >> uint64(32))) + least
+            points[1, i] += float32(np.int32((bits & uint64(0xFFFFFFFF)) * span >> uint64(32))) + least
+    elif part.bend == MAPPED:
+        for axis in range(2):
+            values, shift = pointer(part.maps[axis] + 4 * (y * part.extents[2] + left), float32), terms[0]
+            for i in range(uint64(count)):
+                points[axis, i] = values[i] + shift

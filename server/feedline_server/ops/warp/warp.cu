@@ -1,9 +1,11 @@
 // Reads each pixel of the result from a point of the source, with the arithmetic of on_cpu.py. CHANNELS is 0 where
 // only the table knows them.
 #include "../common/convert.cuh"
+#include "../common/memory.cuh"
+#include "../noise/hash.cuh"
 #include "sampling.cuh"
 
-__device__ inline void bend(float* point, const Part& part) {
+__device__ inline void bend(float* point, const Part& part, long long pixel) {
   const float x = point[0], y = point[1], *terms = part.terms;
   if (part.bend == PERSPECTIVE) {
     point[0] = x / point[2], point[1] = y / point[2];
@@ -12,6 +14,13 @@ __device__ inline void bend(float* point, const Part& part) {
     point[0] = terms[0] + x * scale, point[1] = terms[1] + y * scale;
   } else if (part.bend == WATER) {
     point[0] = x + terms[0] * sinf(terms[1] * y + terms[2]), point[1] = y + terms[3] * cosf(terms[4] * x + terms[5]);
+  } else if (part.bend == JITTER) {
+    const unsigned long long bits = hash(part.key, pixel), span = terms[0];
+    point[0] = x + (float(int((bits >> 32) * span >> 32)) + terms[1]);
+    point[1] = y + (float(int((bits & 0xFFFFFFFF) * span >> 32)) + terms[1]);
+  } else if (part.bend == MAPPED) {
+    point[0] = at<const float>(part.maps[0])[pixel] + terms[0];
+    point[1] = at<const float>(part.maps[1])[pixel] + terms[0];
   }
 }
 
@@ -37,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         const float* row = part.matrix[axis];
         point[axis] = row[0] * (x + 0.5f) + (row[1] * (y + 0.5f) + row[2] * (z + 0.5f) + row[3]);
       }
-      if (BENDS) bend(point, part);
+      if (BENDS) bend(point, part, (long long)y * width + x);
       const Neighbours xs = locate(point[0], part.lengths[2], channels);
       const Neighbours ys = locate(point[1], part.lengths[1], row_stride);
       const Neighbours zs = HAS_DEPTH ? locate(point[2], part.lengths[0], depth_stride) : Neighbours{0, 0, 0};
