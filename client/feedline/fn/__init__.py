@@ -48,6 +48,8 @@ __all__ = [
     "grid_mask",
     "hsv",
     "hue",
+    "jitter",
+    "jpeg_compression_distortion",
     "laplacian",
     "lookup_table",
     "mel_filter_bank",
@@ -1098,6 +1100,66 @@ def hue(
         result: The adjusted images. Integers are rounded, halves away from zero, and saturate.
     """
     return call_operator("hue", locals())
+
+
+def jitter(
+    data: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    nDegree: int = 2,
+    seed: int = -1,
+    draw_group: str | None = None,
+    mask: int | Operand = 1,
+    interp_type: types.DALIInterpType | str = types.INTERP_NN,
+    fill_value: float = 0.0,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Read each pixel from a place nearby, drawn for that pixel. Beyond an edge, the nearest pixel stands in.
+
+    The channels and the frames of a sample move alike.
+
+    Args:
+        data: uint8, int16, uint16, int32 or float32 images. F may come first, and C before or after H and W.
+        nDegree: How many whole steps there are to draw from along each axis: `-(nDegree // 2)` and those after it.
+        seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
+        mask: If 0, the sample stays as it is.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The warped samples.
+    """
+    return call_operator("jitter", locals())
+
+
+def jpeg_compression_distortion(
+    images: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    quality: int | Operand = 50,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Give images the artefacts of JPEG: the pixels that libjpeg decodes from its own file, with 4:2:0 chroma.
+
+    Args:
+        images: uint8 RGB, with the layout HWC or FHWC.
+        quality: From 1, the worst, to 100. A number beyond these counts as the nearer one.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The distorted images.
+    """
+    return call_operator("jpeg_compression_distortion", locals())
 
 
 def laplacian(

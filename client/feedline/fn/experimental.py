@@ -10,12 +10,84 @@ from feedline import types
 from feedline._graph.nodes import DataNode, Operand, call_operator, missing_operator
 
 __all__ = [
+    "dilate",
+    "erode",
     "filter",
+    "median_blur",
+    "remap",
     "resize",
     "warp_perspective",
 ]
 
 __getattr__ = missing_operator("experimental")
+
+
+def dilate(
+    images: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    mask_size: int | Sequence[int] | Operand = (3, 3),
+    anchor: int | Sequence[int] | Operand = (-1, -1),
+    iterations: int = 1,
+    border_mode: str = "constant",
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Replace each value by the greatest of its channel in a rectangle around it.
+
+    The rectangle and its anchor may differ between frames, if `per_frame` marks them.
+
+    Args:
+        images: uint8, uint16 or float32, with the layout HW, HWC or CHW, or one of these after F.
+        mask_size: The rectangle's width and height.
+        anchor: The x and y in the rectangle that lie over the result's pixel. -1 is half the side, rounded down.
+        iterations: The rectangle reaches this many times as far in each direction.
+        border_mode: What lies around `abcd`: "constant" (nothing that counts), "replicate" (`aa abcd dd`), "reflect"
+            (`ba abcd dc`), "reflect_101" (`cb abcd cb`) or "wrap" (`cd abcd ab`).
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The filtered images.
+    """
+    return call_operator("experimental.dilate", locals())
+
+
+def erode(
+    images: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    mask_size: int | Sequence[int] | Operand = (3, 3),
+    anchor: int | Sequence[int] | Operand = (-1, -1),
+    iterations: int = 1,
+    border_mode: str = "constant",
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Replace each value by the least of its channel in a rectangle around it.
+
+    The rectangle and its anchor may differ between frames, if `per_frame` marks them.
+
+    Args:
+        images: uint8, uint16 or float32, with the layout HW, HWC or CHW, or one of these after F.
+        mask_size: The rectangle's width and height.
+        anchor: The x and y in the rectangle that lie over the result's pixel. -1 is half the side, rounded down.
+        iterations: The rectangle reaches this many times as far in each direction.
+        border_mode: What lies around `abcd`: "constant" (nothing that counts), "replicate" (`aa abcd dd`), "reflect"
+            (`ba abcd dc`), "reflect_101" (`cb abcd cb`) or "wrap" (`cd abcd ab`).
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The filtered images.
+    """
+    return call_operator("experimental.erode", locals())
 
 
 def filter(
@@ -55,6 +127,64 @@ def filter(
         result: The filtered samples.
     """
     return call_operator("experimental.filter", locals())
+
+
+def median_blur(
+    images: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    window_size: int | Sequence[int] | Operand = (3, 3),
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Replace each value by the median of its channel in a window around it. Beyond an edge, its pixels repeat.
+
+    Args:
+        images: uint8, uint16 or float32, with the layout HW, HWC or CHW, or one of these after F.
+        window_size: The width and the height, both odd.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The filtered images.
+    """
+    return call_operator("experimental.median_blur", locals())
+
+
+def remap(
+    data: Operand | None = None,
+    mapx: Operand | None = None,
+    mapy: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    interp: types.DALIInterpType | str = types.INTERP_LINEAR,
+    pixel_origin: str = "corner",
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Read each pixel from the point that two maps give: `result[y, x] = data(mapx[y, x], mapy[y, x])`.
+
+    Outside the image lies 0. The maps may differ between frames, if their layout starts with F.
+
+    Args:
+        data: uint8, int16, uint16, int32 or float32, with the layout HW, HWC or CHW, or one of these after F.
+        mapx: float32, with the image's height and width, and at most one channel.
+        mapy: As `mapx`.
+        interp: Take the pixel that holds a point, or blend those around it.
+        pixel_origin: The point of the first pixel that is (0, 0). OpenCV uses the centre.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The warped samples.
+    """
+    return call_operator("experimental.remap", locals())
 
 
 def resize(
