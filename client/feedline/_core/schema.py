@@ -143,8 +143,9 @@ class InputSchema:
 class OutputSchema:
     name: str
     doc: str
-    only_if: str | None = None  # the flag or optional input that switches this output on, or "ARGUMENT != VALUE"
-    for_each: str | None = None  # the list that has an item for each of these outputs
+    # The flag or optional input that switches this output on, "ARGUMENT != VALUE", or "ARGUMENT == ONE or OTHER".
+    only_if: str | None = None
+    for_each: str | None = None  # the list that has an item for each of these outputs, or their number
 
 
 @dataclass(frozen=True)
@@ -199,19 +200,23 @@ class OperatorSchema:
         return next((arg.name for arg in self.args if arg.kind == "feature"), None)
 
     def outputs_for(self, args: Mapping[str, Any], input_count: int = 0) -> list[OutputSchema]:
-        given = {**args, **{item.name: True for item in self.inputs[:input_count]}}
+        given = {arg.name: arg.default for arg in self.args} | dict(args)
+        given |= {item.name: True for item in self.inputs[:input_count]}
         outputs = []
         for item in self.outputs:
             if item.for_each:
-                outputs += [replace(item, name=f"{item.name}{i}") for i in range(len(args.get(item.for_each, ())))]
+                count = each if isinstance(each := args.get(item.for_each, 0), int) else len(each)
+                outputs += [replace(item, name=f"{item.name}{i}") for i in range(count)]
             elif item.only_if is None or _holds(item.only_if, given):
                 outputs.append(item)
         return outputs
 
 
 def _holds(condition: str, given: Mapping[str, Any]) -> bool:
-    name, _, excluded = condition.partition(" != ")
-    return given.get(name) != excluded if excluded else bool(given.get(name))
+    name, *comparison = condition.split(" ", 2)
+    if not comparison:
+        return bool(given.get(name))
+    return (str(given[name]) in comparison[1].split(" or ")) == (comparison[0] == "==")
 
 
 def check_value(name: str, value: Any, kind: str, **rules: Any) -> Any:

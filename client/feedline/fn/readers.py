@@ -13,16 +13,159 @@ from feedline._graph.nodes import DataNode, Operand, call_operator, missing_oper
 from feedline.tfrecord import Feature
 
 __all__ = [
+    "caffe",
+    "caffe2",
     "coco",
     "dataset",
     "file",
+    "mxnet",
+    "nemo_asr",
     "numpy",
+    "sequence",
     "table",
     "tfrecord",
     "webdataset",
 ]
 
 __getattr__ = missing_operator("readers")
+
+
+def caffe(
+    *extra_inputs: Operand,
+    label_available: bool = True,
+    path: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None,
+    image_available: bool = True,
+    random_shuffle: bool = False,
+    shuffle_after_epoch: bool = False,
+    shuffle_after_epoch_seed: int | None = None,
+    weights: float | Sequence[float] | None = None,
+    class_weights: float | Sequence[float] | None = None,
+    balance_classes: bool = False,
+    shard_id: int = 0,
+    num_shards: int = 1,
+    stick_to_shard: bool = False,
+    pad_last_batch: bool = False,
+    seed: int = -1,
+    checksums: bool | None = None,
+    dont_use_mmap: bool = False,
+    initial_fill: int = 1024,
+    lazy_init: bool = False,
+    prefetch_queue_depth: int = 1,
+    read_ahead: bool = False,
+    skip_cached_images: bool = False,
+    tensor_init_bytes: int = 1048576,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> list[DataNode]:
+    """Read images and labels from Caffe's LMDB databases. It needs the extra `lmdb`.
+
+    docs/guides/shards.md has the details.
+
+    Args:
+        label_available: Whether records have a label.
+        path: Required. The folders of the LMDB databases, on a disk.
+        image_available: Whether records have an image.
+        random_shuffle: Visit the whole shard in a new random order each epoch.
+        shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
+        shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
+            so with several the default is 0 and not the pipeline's seed.
+        weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
+            shuffled.
+        class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
+        balance_classes: Beyond DALI: draw every class equally often.
+        shard_id: Which contiguous part of the data set to start with.
+        num_shards: How many parts to cut the data set into.
+        stick_to_shard: Keep the same part, instead of moving to the next each epoch.
+        pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
+        seed: Replaces the pipeline's seed for shuffling.
+        checksums: Beyond DALI: whether listing reads every sample or none, for a checksum that each read must match.
+            By default a service reads all that is not in a bucket, once. False lets another copy of the files go
+            unverified. See docs/guides/storage.md.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        image: The bytes of an image file or, from a database of raw pixels, uint8 of shape [height, width, channels].
+        label: Int32 of shape [1], or [0] for a record without one.
+    """
+    return call_operator("readers.caffe", locals())
+
+
+def caffe2(
+    *extra_inputs: Operand,
+    label_type: int = 0,
+    num_labels: int = 1,
+    additional_inputs: int = 0,
+    bbox: bool = False,
+    path: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None,
+    image_available: bool = True,
+    random_shuffle: bool = False,
+    shuffle_after_epoch: bool = False,
+    shuffle_after_epoch_seed: int | None = None,
+    weights: float | Sequence[float] | None = None,
+    class_weights: float | Sequence[float] | None = None,
+    balance_classes: bool = False,
+    shard_id: int = 0,
+    num_shards: int = 1,
+    stick_to_shard: bool = False,
+    pad_last_batch: bool = False,
+    seed: int = -1,
+    checksums: bool | None = None,
+    dont_use_mmap: bool = False,
+    initial_fill: int = 1024,
+    lazy_init: bool = False,
+    prefetch_queue_depth: int = 1,
+    read_ahead: bool = False,
+    skip_cached_images: bool = False,
+    tensor_init_bytes: int = 1048576,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> Any:
+    """Read images, labels and more from Caffe2's LMDB databases. It needs the extra `lmdb`.
+
+    docs/guides/shards.md has the details.
+
+    Args:
+        label_type: 0: one label. 1: the indices of the labels that apply. 2: a vector. 3: indices, and then a tensor
+            of their weights. 4: no label. With 1 and 3 the output has `num_labels` values.
+        num_labels: The number of classes, for `label_type` 1 and 3.
+        additional_inputs: How many tensors follow the labels.
+        bbox: Whether a box follows those.
+        path: Required. The folders of the LMDB databases, on a disk.
+        image_available: Whether records have an image.
+        random_shuffle: Visit the whole shard in a new random order each epoch.
+        shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
+        shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
+            so with several the default is 0 and not the pipeline's seed.
+        weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
+            shuffled.
+        class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
+        balance_classes: Beyond DALI: draw every class equally often.
+        shard_id: Which contiguous part of the data set to start with.
+        num_shards: How many parts to cut the data set into.
+        stick_to_shard: Keep the same part, instead of moving to the next each epoch.
+        pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
+        seed: Replaces the pipeline's seed for shuffling.
+        checksums: Beyond DALI: whether listing reads every sample or none, for a checksum that each read must match.
+            By default a service reads all that is not in a bucket, once. False lets another copy of the files go
+            unverified. See docs/guides/storage.md.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        image: The bytes of an image file or, from a database of raw pixels, uint8 of shape [height, width, channels].
+        label: Int32 or float32 as stored, with one axis. Weights are float32.
+        additional: A further tensor's numbers, with one axis.
+        box: Int32 of shape [4].
+        unused: Empty. DALI has this output too, and programs unpack it.
+    """
+    return call_operator("readers.caffe2", locals())
 
 
 def coco(
@@ -204,6 +347,149 @@ def file(
     return call_operator("readers.file", locals())
 
 
+def mxnet(
+    *extra_inputs: Operand,
+    path: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None,
+    index_path: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None,
+    random_shuffle: bool = False,
+    shuffle_after_epoch: bool = False,
+    shuffle_after_epoch_seed: int | None = None,
+    weights: float | Sequence[float] | None = None,
+    class_weights: float | Sequence[float] | None = None,
+    balance_classes: bool = False,
+    shard_id: int = 0,
+    num_shards: int = 1,
+    stick_to_shard: bool = False,
+    pad_last_batch: bool = False,
+    seed: int = -1,
+    checksums: bool | None = None,
+    dont_use_mmap: bool = False,
+    initial_fill: int = 1024,
+    lazy_init: bool = False,
+    prefetch_queue_depth: int = 1,
+    read_ahead: bool = False,
+    skip_cached_images: bool = False,
+    tensor_init_bytes: int = 1048576,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> list[DataNode]:
+    """Read images and labels from MXNet's RecordIO files, without MXNet. docs/guides/shards.md has the details.
+
+    Args:
+        path: Required. The .rec files.
+        index_path: Required. One .idx file, whose offsets count through all of `path` in order.
+        random_shuffle: Visit the whole shard in a new random order each epoch.
+        shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
+        shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
+            so with several the default is 0 and not the pipeline's seed.
+        weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
+            shuffled.
+        class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
+        balance_classes: Beyond DALI: draw every class equally often.
+        shard_id: Which contiguous part of the data set to start with.
+        num_shards: How many parts to cut the data set into.
+        stick_to_shard: Keep the same part, instead of moving to the next each epoch.
+        pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
+        seed: Replaces the pipeline's seed for shuffling.
+        checksums: Beyond DALI: whether listing reads every sample or none, for a checksum that each read must match.
+            By default a service reads all that is not in a bucket, once. False lets another copy of the files go
+            unverified. See docs/guides/storage.md.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        contents: Each record's bytes after its header and labels, as uint8.
+        label: Each record's labels, as float32 with one axis.
+    """
+    return call_operator("readers.mxnet", locals())
+
+
+def nemo_asr(
+    *extra_inputs: Operand,
+    manifest_filepaths: str | Sequence[str] | None = None,
+    read_sample_rate: bool = True,
+    read_text: bool = True,
+    read_idxs: bool = False,
+    sample_rate: float = -1.0,
+    downmix: bool = True,
+    dtype: types.DALIDataType | str = types.FLOAT,
+    quality: float = 50.0,
+    antialias: bool = True,
+    min_duration: float = 0.0,
+    max_duration: float = 0.0,
+    random_shuffle: bool = False,
+    shuffle_after_epoch: bool = False,
+    shuffle_after_epoch_seed: int | None = None,
+    weights: float | Sequence[float] | None = None,
+    class_weights: float | Sequence[float] | None = None,
+    balance_classes: bool = False,
+    shard_id: int = 0,
+    num_shards: int = 1,
+    stick_to_shard: bool = False,
+    pad_last_batch: bool = False,
+    seed: int = -1,
+    checksums: bool | None = None,
+    dont_use_mmap: bool = False,
+    initial_fill: int = 1024,
+    lazy_init: bool = False,
+    prefetch_queue_depth: int = 1,
+    read_ahead: bool = False,
+    skip_cached_images: bool = False,
+    tensor_init_bytes: int = 1048576,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> Any:
+    """Read and decode the speech that NeMo's manifests list. docs/guides/tables.md has the details.
+
+    It decodes what `decoders.audio` does. An entry's `offset` and `duration` choose a part of its file.
+
+    Args:
+        manifest_filepaths: Required. The manifests.
+        read_sample_rate: Give the rates.
+        read_text: Give the transcripts.
+        read_idxs: Give the entries' places.
+        sample_rate: The rate to resample to. One that is not above 0 keeps the file's.
+        downmix: Give the mean of the channels.
+        dtype: The values' type. They are scaled to its range, which is -1 to 1 for float32.
+        quality: From 0 to 100. The filter has 3 lobes a side at 0, 16 at 50 and 64 at 100.
+        antialias: When the rate falls, remove the frequencies that the new rate cannot hold. Without this they fold
+            into those that it can, as in DALI.
+        min_duration: If above 0, leave out entries that state a shorter duration, or none.
+        max_duration: If above 0, leave out entries that state a longer duration.
+        random_shuffle: Visit the whole shard in a new random order each epoch.
+        shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
+        shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
+            so with several the default is 0 and not the pipeline's seed.
+        weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
+            shuffled.
+        class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
+        balance_classes: Beyond DALI: draw every class equally often.
+        shard_id: Which contiguous part of the data set to start with.
+        num_shards: How many parts to cut the data set into.
+        stick_to_shard: Keep the same part, instead of moving to the next each epoch.
+        pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
+        seed: Replaces the pipeline's seed for shuffling.
+        checksums: Beyond DALI: whether listing reads every sample or none, for a checksum that each read must match.
+            By default a service reads all that is not in a bucket, once. False lets another copy of the files go
+            unverified. See docs/guides/storage.md.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        audio: The signals, in the shape [time], or [time, channels] without `downmix`.
+        rate: The files' own rates in Hz, before any resampling, as float32 scalars.
+        text: The transcripts in UTF-8, as uint8.
+        index: Each entry's place among those kept of its manifest, as int64 of shape [1].
+    """
+    return call_operator("readers.nemo_asr", locals())
+
+
 def numpy(
     *extra_inputs: Operand,
     file_root: str | PathLike[str] | None = None,
@@ -290,6 +576,74 @@ def numpy(
         array: Each file's array, in row-major order and this machine's byte order.
     """
     return call_operator("readers.numpy", locals())
+
+
+def sequence(
+    *extra_inputs: Operand,
+    file_root: str | PathLike[str] | None = None,
+    sequence_length: int | None = None,
+    step: int = 1,
+    stride: int = 1,
+    image_type: types.DALIImageType | str = types.RGB,
+    random_shuffle: bool = False,
+    shuffle_after_epoch: bool = False,
+    shuffle_after_epoch_seed: int | None = None,
+    weights: float | Sequence[float] | None = None,
+    class_weights: float | Sequence[float] | None = None,
+    balance_classes: bool = False,
+    shard_id: int = 0,
+    num_shards: int = 1,
+    stick_to_shard: bool = False,
+    pad_last_batch: bool = False,
+    seed: int = -1,
+    checksums: bool | None = None,
+    dont_use_mmap: bool = False,
+    initial_fill: int = 1024,
+    lazy_init: bool = False,
+    prefetch_queue_depth: int = 1,
+    read_ahead: bool = False,
+    skip_cached_images: bool = False,
+    tensor_init_bytes: int = 1048576,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Read and decode runs of frames, from a folder of image files for each video.
+
+    Folders and frames are in sorted order, so number the files with leading zeros. A sequence stays within a folder,
+    and one that would run past its end is left out. A GPU worker decodes on CPU threads too.
+
+    Args:
+        file_root: Required. The folder that holds the videos' folders.
+        sequence_length: Required. The frames in a sequence.
+        step: From one sequence's first frame to the next one's.
+        stride: From one frame of a sequence to the next.
+        image_type: The colour space, as in `decoders.image`.
+        random_shuffle: Visit the whole shard in a new random order each epoch.
+        shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
+        shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
+            so with several the default is 0 and not the pipeline's seed.
+        weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
+            shuffled.
+        class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
+        balance_classes: Beyond DALI: draw every class equally often.
+        shard_id: Which contiguous part of the data set to start with.
+        num_shards: How many parts to cut the data set into.
+        stick_to_shard: Keep the same part, instead of moving to the next each epoch.
+        pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
+        seed: Replaces the pipeline's seed for shuffling.
+        checksums: Beyond DALI: whether listing reads every sample or none, for a checksum that each read must match.
+            By default a service reads all that is not in a bucket, once. False lets another copy of the files go
+            unverified. See docs/guides/storage.md.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        frames: The pixels, as uint8 in the layout FHWC.
+    """
+    return call_operator("readers.sequence", locals())
 
 
 def table(

@@ -31,12 +31,13 @@ def have_one_layout(one: Listing, other: Listing) -> bool:
 
 def _is_unchanged(earlier: Listing, later: Listing, since: float) -> bool:
     before, now = earlier.files, later.files
-    if not (earlier.checks and later.checks):
+    old, new = earlier.checked.checks, later.checked.checks
+    if not (old and new):
         is_old = (now.times != NO_TIME) & (now.times <= since * 1e9)
         return bool(is_old.all()) and have_one_layout(earlier, later)
     if contents_digest([earlier]) != contents_digest([later]):
         return False
-    if earlier.checks.is_whole and later.checks.is_whole:
+    if old.is_whole and new.is_whole:
         return True
     if not np.array_equal(before.tags, now.tags):
         return False
@@ -44,7 +45,7 @@ def _is_unchanged(earlier: Listing, later: Listing, since: float) -> bool:
     if len(now.tags) and (kind_of(now.tags) == S3_TAG).all():
         return True
     # An inode shows a time that was set back.
-    has_same_inodes = earlier.checks.place != later.checks.place or np.array_equal(before.inodes, now.inodes)
+    has_same_inodes = old.place != new.place or np.array_equal(before.inodes, now.inodes)
     return has_same_inodes and np.array_equal(before.times, now.times)
 
 
@@ -57,7 +58,7 @@ def _digest(parts: Iterable[_Part]) -> str:
 
 
 def _proofs(listing: Listing, prefix: str) -> Iterator[_Part]:
-    checks, files = listing.checks, listing.files.status(slice(None))
+    checks, files = listing.checked.checks, listing.files.status(slice(None))
     if checks and len(checks.sums):
         yield f"{prefix}.sums", checks.sums
     if not checks or checks.is_whole:

@@ -80,6 +80,11 @@ class Listing:
         """The files that hold the samples."""
         return self.packing.files if self.packing else self
 
+    @property
+    def checked(self) -> "Listing":
+        """The listing that has the Checks: this one, unless its samples are several whole files."""
+        return self.files if self.files.checks else self
+
     def with_sums(self, part: int) -> "Listing":
         """With only this row of the sums, as a Source needs it."""
         return replace(self, checks=self.checks and replace(self.checks, sums=self.checks.sums[part : part + 1]))

@@ -1,6 +1,7 @@
 """Lists a graph's data set, and gives its readers the listing."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from feedline.errors import DataError
 from feedline_server.data.listing.comparison import have_one_layout
@@ -40,6 +41,12 @@ def list_dataset(
 
 def _with_checks(reader: Reader, roots: Roots, earlier: Sequence[Listing] | None, progress: SumProgress) -> Listing:
     found = reader.listing
+    if reader.reads_several_files and found.packing:
+        earlier = earlier and [one.checked for one in earlier]
+        files = with_checks(
+            roots, reader.folder(roots), [found.files], found.files, reader.checksums, earlier, progress
+        )
+        return replace(found, packing=replace(found.packing, files=files))
     listing = with_checks(roots, reader.folder(roots), reader.runs(), found, reader.checksums, earlier, progress)
     # Sums that were taken after a shard was rewritten would vouch for the new bytes under the old labels.
     if found.packing and listing.checks and listing.checks.sums.any() and (name := has_changed(roots, found.files)):

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from feedline._core.order import Sharding
-from feedline.errors import ArgumentError, DataError
+from feedline.errors import ArgumentError, DataError, StateError
 from feedline_server.data.listing.listing import Listing, Progress
 from feedline_server.data.order import rng
 from feedline_server.data.order.weighted import WeightedOrder, sample_weights
@@ -18,6 +18,12 @@ from feedline_server.ops.readers.fetch.cache import CachePartition
 from feedline_server.ops.readers.fetch.sources import CheckedSource, Source
 
 BYTES = Spec(np.dtype(np.uint8), (None,))
+
+
+def require_fit(fits: object) -> None:
+    """For `learn`, which may be given a snapshot that is damaged or another reader's."""
+    if not fits:
+        raise StateError("the data set snapshot does not fit this reader. Register the pipeline again.")
 
 
 class Reader(HostOperator):
@@ -65,6 +71,8 @@ class Reader(HostOperator):
 
     # Only the data shows its outputs' types or axes, so `infer` is called once it has its `listing`.
     typed_by_data: ClassVar[bool] = False
+    # A sample is several whole files, which others share. So the Checks are those of the listing's `files`.
+    reads_several_files: ClassVar[bool] = False
 
     listing: Listing
     cache_partition: CachePartition | None = None
@@ -132,6 +140,10 @@ class Reader(HostOperator):
     def sample_place(self, index: int) -> str:
         container = self.listing.container(index)
         return f"{self.sample_name(index)} in {container}" if container else self.sample_name(index)
+
+    def source_info(self, output: int, index: int) -> str:
+        """Where one output's sample comes from, in DALI's form, since programs take this text apart."""
+        return self.sample_place(index)
 
     def fetch(self, batch: Batch) -> Ragged:
         """Each row's run of bytes, from the worker's cache or from storage."""

@@ -46,5 +46,5 @@ def decode_alone(file):
     files = Ragged.from_samples(as_samples([file]), "")
     headers = read_headers(files)
     out = Extents.of(Spec(np.dtype(np.float32), ()), headers[:, [FRAMES, CHANNELS]]).on_host()
-    decode_sounds(Sounds(headers, np.ones(1), filters_for(0, True)), files, out)
+    decode_sounds(Sounds(headers, np.zeros(1, np.int64), np.ones(1), filters_for(0, True)), files, out)
     return out[0]

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import int64
 
+from feedline_server.data.formats.protobuf import DELIMITED, FIXED32, VARINT, field_at, varint_at
 from feedline_server.data.formats.tfrecord.crc32c import checksum_holds, link_crc32c
 from feedline_server.graph.context import as_single, refuse_rows
 from feedline_server.graph.ragged import Extents, Ragged, Spec
@@ -25,8 +25,7 @@ _MOST_FEATURES_NAMED = 1 << 16
 _ABSENT, _NO_LIST, _BYTES, _FLOATS, _INTEGERS = range(-1, 4)
 _KINDS = {"string": _BYTES, "float32": _FLOATS, "int64": _INTEGERS}
 _NAMES = {kind: name for name, kind in _KINDS.items()}
-_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
-_FIRST, _SECOND = 1 << 3 | _DELIMITED, 2 << 3 | _DELIMITED  # tags of fields that hold messages
+_FIRST, _SECOND = 1 << 3 | DELIMITED, 2 << 3 | DELIMITED  # tags of fields that hold messages
 _NO_STRING, _DAMAGE = -1, -2  # in place of a count
 _SOUND, _BAD_CHECKSUM, _MALFORMED = range(3)
 _FAULTS = {
@@ -174,14 +173,14 @@ def _next_entry(data: np.ndarray, at: int, features_end: int, end: int) -> tuple
     If the step was over an entry, there follow the bounds of its name and of its Feature, and otherwise -1.
     """
     is_inside = at < features_end
-    tag, start, after = _field(data, at, features_end if is_inside else end)
+    tag, start, after = field_at(data, at, features_end if is_inside else end)
     if tag != _FIRST:
         return after, features_end, -1, -1, -1, -1
     if not is_inside:
         return start, after, -1, -1, -1, -1
     at = name = name_end = feature = feature_end = start
     while at < after:
-        tag, start, at = _field(data, at, after)
+        tag, start, at = field_at(data, at, after)
         if at < 0:
             return at, features_end, -1, -1, -1, -1
         if tag == _FIRST:
@@ -196,10 +195,10 @@ def _kind_of(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     """A Feature's kind and where its lists start, or -1 on damage. A list of another kind replaces those before."""
     kind, first = _NO_LIST, at
     while at < end:
-        tag, _, after = _field(data, at, end)
+        tag, _, after = field_at(data, at, end)
         if after < 0:
             return _NO_LIST, after
-        if tag & 7 == _DELIMITED and tag >> 3 <= _INTEGERS and tag >> 3 != kind:
+        if tag & 7 == DELIMITED and tag >> 3 <= _INTEGERS and tag >> 3 != kind:
             kind, first = tag >> 3, at
         at = after
     return kind, first
@@ -210,21 +209,21 @@ def _values(data: np.ndarray, kind: int, at: int, end: int, target: np.ndarray) 
     """Count a Feature's values, and write them unless `target` is empty."""
     count = 0
     while at < end:
-        tag, item, at = _field(data, at, end)
-        while tag == kind << 3 | _DELIMITED and item < at:
-            own, start, item = _field(data, item, at)
+        tag, item, at = field_at(data, at, end)
+        while tag == kind << 3 | DELIMITED and item < at:
+            own, start, item = field_at(data, item, at)
             if item < 0:
                 return _DAMAGE
             # Numbers come packed, or each in a field of its own. Either way they lie between `start` and `item`.
-            if kind == _INTEGERS and own in (_FIRST, 1 << 3 | _VARINT):
+            if kind == _INTEGERS and own in (_FIRST, 1 << 3 | VARINT):
                 while start < item:
-                    value, start = _varint(data, start, item)
+                    value, start = varint_at(data, start, item)
                     if start < 0:
                         return _DAMAGE
                     for i in range(8 if len(target) else 0):
                         target[8 * count + i] = value >> 8 * i & 255
                     count += 1
-            elif kind == _FLOATS and own in (_FIRST, 1 << 3 | _FIXED32):
+            elif kind == _FLOATS and own in (_FIRST, 1 << 3 | FIXED32):
                 if (item - start) % 4:
                     return _DAMAGE
                 _copy(target[4 * count :], data[start:item])
@@ -239,31 +238,3 @@ def _values(data: np.ndarray, kind: int, at: int, end: int, target: np.ndarray) 
 def _copy(target: np.ndarray, source: np.ndarray) -> None:
     for i in range(min(len(target), len(source))):
         target[i] = source[i]
-
-
-@_inner
-def _field(data: np.ndarray, at: int, end: int) -> tuple[int, int, int]:
-    """A field's tag, and where its value starts and ends. All are -1 on damage."""
-    tag, at = _varint(data, at, end)
-    wire, after = tag & 7, -1
-    if at < 0 or not 8 <= tag < 1 << 32:
-        return -1, -1, -1
-    if wire == _VARINT:
-        after = _varint(data, at, end)[1]
-    elif wire == _DELIMITED:
-        length, at = _varint(data, at, end)
-        after = at + length if at >= 0 and 0 <= length <= end - at else -1
-    elif wire in (_FIXED32, _FIXED64):
-        after = at + (4 if wire == _FIXED32 else 8)
-    return (tag, at, after) if 0 <= after <= end else (-1, -1, -1)
-
-
-@_inner
-def _varint(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
-    """The number, and where it ends, or -1."""
-    value = 0
-    for i in range(min(10, end - at)):
-        value |= int64(data[at + i] & 127) << 7 * i
-        if data[at + i] < 128:
-            return value, at + i + 1
-    return 0, -1

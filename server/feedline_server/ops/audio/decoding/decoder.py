@@ -17,8 +17,43 @@ from feedline_server.ops.decoders.pictures import require_files
 _COPIES = 3
 
 
+class SoundDecoding(HostOperator):
+    """An operator whose first output is decoded sound."""
+
+    needs_consumers = True
+
+    downmix: bool
+    dtype: np.dtype
+    quality: float
+    antialias: bool
+
+    @property
+    def signals(self) -> Spec:
+        return Spec(self.dtype, (None,) if self.downmix else (None, None))
+
+    def decode(
+        self, batch: Batch, files: Ragged, headers: np.ndarray, asked: np.ndarray, firsts: np.ndarray
+    ) -> tuple[Ragged, Ragged]:
+        """The signals and their rates. Each has its header's number of frames, from one of `firsts` on."""
+        rates = np.where(asked > 0, asked, headers[:, RATE])
+        steps = headers[:, RATE] / rates
+        frames = np.where(steps == 1, headers[:, FRAMES], np.ceil(headers[:, FRAMES] * rates / headers[:, RATE]))
+        shapes = frames[:, None] if self.downmix else np.stack([frames, headers[:, CHANNELS]], axis=1)
+        # That filter takes any axes as one, and only here is it known that the second holds channels.
+        for op in self.consumers[0]:
+            if isinstance(op, PreemphasisFilter) and op.node.inputs[0] == self.node.outputs[0]:
+                with blaming(op.node.label):
+                    mono_lengths(shapes)
+        out = batch.room_for(Extents.of(Spec(self.dtype, ()), shapes))
+        counts = np.maximum(headers[:, FRAMES] * headers[:, CHANNELS], out.counts)
+        batch.claim(_COPIES * 4 * int(counts.max()))
+        sounds = Sounds(headers, firsts, steps, filters_for(self.quality, self.antialias))
+        batch.in_parallel(lambda run: decode_sounds(sounds[run], files.part(run), out.part(run)), counts, VALUES_A_RUN)
+        return out, Ragged.from_dense(rates.astype(np.float32))
+
+
 @operator("decoders.audio")
-class DecodeAudio(HostOperator):
+class DecodeAudio(SoundDecoding):
     """Decode WAV, FLAC, Ogg (Vorbis or Opus), MP3, AIFF, W64, NIST SPHERE, CAF, AU and libsndfile's other formats.
 
     The format is told by the content, not the name. An MP3 file gives all its frames, even without a header that counts
@@ -28,7 +63,6 @@ class DecodeAudio(HostOperator):
     """
 
     role = "decoder"
-    needs_consumers = True
 
     encoded = Input("The bytes of sound files.", host_needs=Needs.DATA)
     audio = Output("The signals, in the shape [time, channels], or [time] with `downmix`.")
@@ -53,22 +87,8 @@ class DecodeAudio(HostOperator):
 
     def infer(self, source: Spec) -> tuple[Spec, Spec]:
         require_files(source)
-        return Spec(self.dtype, (None,) if self.downmix else (None, None)), Spec(np.dtype(np.float32), ())
+        return self.signals, Spec(np.dtype(np.float32), ())
 
     def compute(self, batch: Batch, files: Ragged) -> tuple[Ragged, Ragged]:
-        headers, asked = read_headers(files), self.sample_rate.values(batch)
-        rates = np.where(asked > 0, asked, headers[:, RATE])
-        steps = headers[:, RATE] / rates
-        frames = np.where(steps == 1, headers[:, FRAMES], np.ceil(headers[:, FRAMES] * rates / headers[:, RATE]))
-        shapes = frames[:, None] if self.downmix else np.stack([frames, headers[:, CHANNELS]], axis=1)
-        # That filter takes any axes as one, and only here is it known that the second holds channels.
-        for op in self.consumers[0]:
-            if isinstance(op, PreemphasisFilter) and op.node.inputs[0] == self.node.outputs[0]:
-                with blaming(op.node.label):
-                    mono_lengths(shapes)
-        out = batch.room_for(Extents.of(Spec(self.dtype, ()), shapes))
-        counts = np.maximum(headers[:, FRAMES] * headers[:, CHANNELS], out.counts)
-        batch.claim(_COPIES * 4 * int(counts.max()))
-        sounds = Sounds(headers, steps, filters_for(self.quality, self.antialias))
-        batch.in_parallel(lambda run: decode_sounds(sounds[run], files.part(run), out.part(run)), counts, VALUES_A_RUN)
-        return out, Ragged.from_dense(rates.astype(np.float32))
+        firsts = np.zeros(len(files), np.int64)
+        return self.decode(batch, files, read_headers(files), self.sample_rate.values(batch), firsts)

@@ -41,9 +41,11 @@ def cannot_decode(row: int, name: str) -> SampleError:
     return SampleError(row, f"the file's format is {name}, which libsndfile cannot decode. {way_out}")
 
 
-def decode(file: np.ndarray, row: int, part: Part, out: np.ndarray) -> None:
-    """`out` has the shape [frames, channels] that the header gave."""
+def decode(file: np.ndarray, row: int, part: Part, out: np.ndarray, first: int = 0) -> None:
+    """`out` has the shape [frames, channels], for the frames from `first` on."""
     with opened(file, row, part) as sound:
+        if first:  # some codings cannot seek
+            sound.seek(first) if sound.seekable() else sound.read(first, "int16")
         count = len(sound.read(out=out)) if sound.channels == out.shape[1] else 0
     if count != len(out):
         raise SampleError(row, f"the file is damaged: only {count:,} of its {len(out):,} frames can be decoded.")

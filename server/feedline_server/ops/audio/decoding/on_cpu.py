@@ -20,6 +20,7 @@ _FLOATS = 0  # in place of the size of the result's integers
 @dataclass(frozen=True)
 class Sounds(RowParams):
     headers: np.ndarray
+    firsts: np.ndarray  # the frames to start at, from which on the headers count theirs
     steps: np.ndarray  # the file's rate over the result's
     filters: Filters
 
@@ -32,7 +33,8 @@ def decode_sounds(sounds: Sounds, files: Ragged, out: Ragged) -> None:
     is_direct = is_kept & ((size == _FLOATS) | ((kinds != FLOAT_WAV) & (kinds != CODED_FLOATS)))
     targets = np.stack([out.addresses, out.counts, channels, is_direct], axis=1)
     if (kinds <= FLOAT_WAV).any():
-        _decode_wavs(files.addresses, headers, targets, sounds.steps, sounds.filters, size)
+        sources = files.addresses + sounds.firsts * headers[:, CHANNELS] * headers[:, WIDTH]
+        _decode_wavs(sources, headers, targets, sounds.steps, sounds.filters, size)
 
     def decode_the_rest() -> None:
         for row in np.flatnonzero(kinds > FLOAT_WAV).tolist():
@@ -40,7 +42,9 @@ def decode_sounds(sounds: Sounds, files: Ragged, out: Ragged) -> None:
             # `out` is the host stage's memory, which no other batch gets while a view of it lives.
             values = out[row].reshape(shape) if is_direct[row] else np.empty(shape, np.float32)
             with limited(row, file := files[row], values.nbytes):
-                library.decode(file, row, library.Part(*headers[row, OFFSET:].tolist()), values)
+                library.decode(
+                    file, row, library.Part(*headers[row, OFFSET:].tolist()), values, int(sounds.firsts[row])
+                )
             if not is_direct[row]:
                 _finish(values.reshape(-1), shape[1], targets[row], sounds.steps[row], sounds.filters, size)
 
