@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline._core.enums import DALIDataType, to_numpy_type
+from feedline._core.framework_tensors import is_tensor_type, without_tensors
 from feedline._core.schema import ENUMS, ArgSchema, TypedNumber, brief, check_value
 from feedline.errors import ArgumentError
 
@@ -80,21 +81,21 @@ def is_scalar(value: Any) -> bool:
 
 def is_promotable(value: Any) -> bool:
     if isinstance(value, list | tuple | range):
-        return all(is_scalar(item) or isinstance(item, list | tuple) for item in value)
-    return is_scalar(value) or hasattr(value, "__array__")
+        return all(is_scalar(item) or isinstance(item, list | tuple) for item in without_tensors(value))
+    return is_scalar(value) or is_tensor_type(type(value))
 
 
 def promoted(value: Any, dtype: Any = None, shape: Any = None) -> dict[str, Any]:
     """The arguments of the `constant` that holds this value."""
-    wanted = _DTYPE.check(dtype)
+    wanted, value, shape = _DTYPE.check(dtype), without_tensors(value), without_tensors(shape)
     shape = None if shape is None else check_value("shape", shape, "int", many=True, minimum=0)
     if is_scalar(value):
         return _from_numbers([value], wanted, [] if shape is None else shape)
     if isinstance(value, list | tuple | range):
         return _from_numbers(list(value), wanted, shape)
-    if not hasattr(value, "__array__"):
+    if not isinstance(value, np.ndarray):
         raise ArgumentError(f"a constant is a number, a list or an array, not {brief(value)}.")
-    return _from_array(_on_host(value), wanted, shape)
+    return _from_array(np.asarray(value), wanted, shape)
 
 
 def _scalar_type(value: Any) -> str:
@@ -137,12 +138,6 @@ def _from_array(array: np.ndarray, wanted: str | None, shape: list[int] | None) 
     if flat.size > _LONGEST_LIST:
         return {"data": f"{own}:{base64.b64encode(flat.tobytes()).decode()}", **common}
     return {"fdata" if flat.dtype.kind == "f" else "idata": flat.tolist(), **common}
-
-
-def _on_host(array: Any) -> np.ndarray:
-    if hasattr(array, "detach"):  # PyTorch
-        return array.detach().cpu().numpy()
-    return array.get() if hasattr(array, "__cuda_array_interface__") and hasattr(array, "get") else np.asarray(array)
 
 
 def require_fit(least: float, greatest: float, name: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline._arrays.tensor_list import TensorList
+from feedline._core.framework_tensors import as_numpy
 from feedline._core.schema import ENUMS, brief, check_value
 from feedline._graph.nodes import add_node, caller_location
 from feedline.errors import ArgumentError, DataError
@@ -212,10 +213,7 @@ def _is_usable_in_place(batch: Any) -> bool:
 def as_array(value: Any, label: str, row: int | None = None) -> np.ndarray:
     if isinstance(value, bytes | bytearray):
         return np.frombuffer(bytes(value), np.uint8)
-    if hasattr(value, "detach"):  # PyTorch
-        value = value.detach().cpu().numpy()
-    elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
-        value = value.get()
+    value = as_numpy(value)
     try:
         array = np.array(value)
     except ValueError:
@@ -250,7 +248,7 @@ def external_source(
             iteration number, a `BatchInfo` with `batch_info=True`, or a `SampleInfo` with `batch=False`.
             A lone parameter whose default is None or an integer gets it too.
         num_outputs: The source gives this many outputs at once, and a list of nodes is returned.
-            `layout`, `dtype` and `ndim` may then be lists.
+            `layout`, `dtype` and `ndim` may then be lists. Outputs beyond the list of layouts have none.
         cycle: At the end of an iterable, "no" stops, "quiet" starts again, and "raise" raises
             StopIteration and starts again after `Pipeline.reset`.
         batch: Whether the source gives whole batches or single samples.
@@ -275,6 +273,8 @@ def external_source(
     for key, value in declared.items():
         if not isinstance(value, list | tuple):
             declared[key] = [value] * num_outputs
+        elif key == "layout" and len(value) < num_outputs:
+            declared[key] = [*value, *[None] * (num_outputs - len(value))]
         elif len(value) != num_outputs:
             raise ArgumentError(f"{shared.label}: '{key}' has {len(value)} items for {num_outputs} outputs.")
     return [

@@ -4,6 +4,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
+from feedline._core.framework_tensors import without_tensors
 from feedline._core.schema import brief
 from feedline._graph.constants import ScalarConstant
 from feedline.errors import ArgumentError
@@ -32,7 +33,7 @@ def parse_key(key: Any, node_type: type) -> tuple[str, list[Any], dict[str, Any]
         if isinstance(part, node_type):
             nodes.append(part)
             return f"${len(nodes)}"
-        number = part.value if isinstance(part, ScalarConstant) else part
+        (number,) = without_tensors([part.value if isinstance(part, ScalarConstant) else part])
         if part is Ellipsis:
             raise ArgumentError("'...' cannot be an index. Write a ':' for each axis that it stands for.")
         if not isinstance(number, numbers.Integral | None):

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from feedline._core.enums import DALIDataType
+from feedline._core.framework_tensors import without_tensors
 from feedline._core.schema import DEVICES, ArgSchema, Ref, brief, check_value, suggestion
 from feedline._graph.catalogue import catalogue, spelled
 from feedline._graph.constants import ScalarConstant, is_promotable, is_scalar, promoted, require_fit
@@ -250,7 +251,7 @@ def missing_operator(group: str) -> Callable[[str], Any]:
 def add_node(op: str, inputs: Sequence[Any], given: Mapping[str, Any], feed: Any = None, origin: object = None) -> Any:
     """Check one call of an operator, and return its DataNode, or a list or a dictionary of them."""
     schema, source = catalogue()[op], caller_location()
-    args = dict(given)
+    args = {key: without_tensors(value) for key, value in given.items()}
     device, name = args.pop("device", None), args.pop("name", None)
     with at_the_callers_line(spelled(op)):
         args = current_arguments(schema, args)

@@ -4,7 +4,7 @@ Shapes here are floats with a row for each sample. Before any batch there is one
 does not show an extent, so one piece of code describes a result at registration and plans it for a batch.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -85,12 +85,49 @@ def chosen_axes(axes: PerSample, names: str | None, batch: Batch | None, ndim: i
     return None if np.isnan(values).any() else _from_the_front(values, ndim, axes.name)
 
 
-def _from_the_front(axes: np.ndarray, ndim: int, argument: str) -> np.ndarray:
+# The values of an argument that has one for each chosen axis, in the shape of those axes.
+ForAxes = Callable[[PerSample], np.ndarray]
+
+
+def axes_or_all(
+    axes: PerSample, names: str | None, batch: Batch | None, ndim: int, layout: str
+) -> tuple[np.ndarray, ForAxes] | None:
+    """As `chosen_axes`, but an empty list means all, and the samples' lists may differ in length.
+
+    A shorter one repeats its last axis, as do the values that go with it.
+    """
+    if batch is None or axes.ref is None or not np.ptp(batch.values[axes.ref].counts):
+        if (chosen := chosen_axes(axes, names, batch, ndim, layout)) is None:
+            return None
+        chosen = chosen if chosen.size else np.tile(np.arange(ndim), (len(chosen), 1))
+        return chosen, lambda argument: argument.columns(batch, chosen.shape[1], "axes")
+    lists = axes.ragged(batch)
+    refuse_rows(lists.counts > ndim, lambda row: f"'{axes.name}' lists {lists.counts[row]} of the {ndim} axes.")
+    counts = np.where(lists.counts, lists.counts, ndim)
+    places = np.minimum(np.arange(ndim), counts[:, None] - 1)
+
+    def for_axes(argument: PerSample) -> np.ndarray:
+        values = argument.ragged(batch)
+        given = values.counts
+        refuse_rows(
+            (given != 1) & (given != counts),
+            lambda row: f"'{argument.name}' has {given[row]} values. Give one, or one for each of {counts[row]} axes.",
+        )
+        return values.data[values.starts[:, None] + places * (given > 1)[:, None]].astype(np.float64)
+
+    listed = np.take(lists.data, lists.starts[:, None] + places, mode="clip")
+    numbers = np.where(lists.counts[:, None], listed, places).astype(np.float64)
+    return _from_the_front(numbers, ndim, axes.name, ndim - counts), for_axes
+
+
+def _from_the_front(axes: np.ndarray, ndim: int, argument: str, repeats: np.ndarray | int = 0) -> np.ndarray:
+    """`repeats` is how many of a row's axes only fill it up."""
     allowed = f"it must be from {-ndim} to {ndim - 1}" if ndim else "a scalar has no axes"
     outside = (axes < -ndim) | (axes >= ndim)
     refuse_rows(outside, lambda row: f"'{argument}' gives the axis {axes[row][outside[row]][0]:.0f}, but {allowed}.")
     result = (axes % max(ndim, 1)).astype(np.int64)
-    refuse_rows(np.diff(np.sort(result)) == 0, lambda row: f"'{argument}' gives an axis twice: {shown(axes[row])}.")
+    twice = (np.diff(np.sort(result)) == 0).sum(axis=1) > repeats
+    refuse_rows(twice, lambda row: f"'{argument}' gives an axis twice: {shown(axes[row])}.")
     return result
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from feedline_server.graph.context import Batch, PerSample
 from feedline_server.graph.declaration import Arg, Plan, operator
 from feedline_server.graph.ragged import Extents, Spec
-from feedline_server.ops.common.axes import chosen_axes
+from feedline_server.ops.common.axes import axes_or_all
 from feedline_server.ops.common.convert import truncate
 from feedline_server.ops.gather.base import Gather
 from feedline_server.ops.gather.window import Window
@@ -43,18 +43,16 @@ class Pad(Gather):
         return Plan(shapes, replace(Window.cut(source.shapes, np.zeros_like(shapes), shapes), fills=fills))
 
     def _padded(self, batch: Batch | None, source: np.ndarray, layout: str) -> np.ndarray:
-        axes = chosen_axes(self.axes, self.axis_names, batch, source.shape[1], layout)
-        if axes is None:
+        if (chosen := axes_or_all(self.axes, self.axis_names, batch, source.shape[1], layout)) is None:
             return np.full_like(source, np.nan)
-        if not axes.size:
-            axes = np.tile(np.arange(source.shape[1]), (len(source), 1))
+        axes, for_axes = chosen
         least = source.max(axis=0)[axes]
         if self.shape.given and self.shape.constant != []:
-            asked = self.shape.columns(batch, axes.shape[1], "axes")
+            asked = for_axes(self.shape)
             least = np.where(asked <= 0, least, asked)
         extents = np.maximum(np.take_along_axis(source, axes, 1), least)
         if self.align.given and self.align.constant != []:
-            multiples = self.align.columns(batch, axes.shape[1], "axes")
+            multiples = for_axes(self.align)
             extents = np.ceil(extents / multiples) * multiples
         padded = source.copy()
         np.put_along_axis(padded, axes, extents, 1)

@@ -10,7 +10,7 @@ from feedline_server.graph.declaration import Arg, Input, Needs, Output, Plan, o
 from feedline_server.graph.lowering import CompositeOperator, Lowering
 from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.cast import as_type
-from feedline_server.ops.common.axes import chosen_axes, shown
+from feedline_server.ops.common.axes import ForAxes, axes_or_all, shown
 from feedline_server.ops.common.borders import BORDERS, CONSTANT
 from feedline_server.ops.common.convert import round_half_away, truncate
 from feedline_server.ops.common.owned import OwnedKernel
@@ -92,11 +92,12 @@ class Slice(CompositeOperator):
 
     def box(self, batch: Batch | None, source: np.ndarray, layout: str) -> tuple[np.ndarray, np.ndarray]:
         """Its start and its extents, on every axis."""
-        axes = self._axes(batch, source.shape[1], layout)
-        if axes is None:
+        if (chosen := self._axes(batch, source.shape[1], layout)) is None:
             return np.full_like(source, np.nan), np.full_like(source, np.nan)
+        axes, for_axes = chosen
         starts, extents = np.zeros_like(source), source.copy()
-        for whole, part in zip((starts, extents), self._span(batch, np.take_along_axis(source, axes, 1)), strict=True):
+        span = self._span(for_axes, np.take_along_axis(source, axes, 1))
+        for whole, part in zip((starts, extents), span, strict=True):
             np.put_along_axis(whole, axes, part, 1)
 
         def refuse(bad: np.ndarray, problem: str) -> None:
@@ -119,20 +120,19 @@ class Slice(CompositeOperator):
             refuse(np.abs(channels - count) > 0, f"does not have {count} channels, as 'fill_values' does.")
         return starts, extents
 
-    def _axes(self, batch: Batch | None, ndim: int, layout: str) -> np.ndarray | None:
+    def _axes(self, batch: Batch | None, ndim: int, layout: str) -> tuple[np.ndarray, ForAxes] | None:
         names = self.axis_names
         if names is None and not self.axes.given:
             if not layout and ndim < 2:
                 raise ArgumentError(f"by default it cuts the axes 1 and 0, but the input has {ndim}. Give 'axes'.")
             names, layout = "WH", layout or "HW"
-        axes = chosen_axes(self.axes, names, batch, ndim, layout)
-        return np.tile(np.arange(ndim), (len(axes), 1)) if axes is not None and not axes.size else axes
+        return axes_or_all(self.axes, names, batch, ndim, layout)
 
-    def _span(self, batch: Batch | None, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _span(self, for_axes: ForAxes, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         def coordinate(absolute: PerSample, relative: PerSample) -> np.ndarray | None:
             if relative.given:
-                return relative.columns(batch, lengths.shape[1], "axes") * lengths
-            return absolute.columns(batch, lengths.shape[1], "axes") if absolute.given else None
+                return for_axes(relative) * lengths
+            return for_axes(absolute) if absolute.given else None
 
         start, shape, end = (coordinate(getattr(self, n), getattr(self, f"rel_{n}")) for n in ("start", "shape", "end"))
         start = np.zeros_like(lengths) if start is None else start

@@ -18,7 +18,11 @@ _FARTHEST = 2**31 - 1
 
 class RandomWindow(RandomOperator):
     random_area: list[float] = Arg(
-        "float", "The least and greatest share of the image's area.", [0.08, 1.0], many=True, minimum=0, maximum=1
+        "float",
+        "The least and greatest share of the image's area. A draw above 1 is an attempt that fails.",
+        [0.08, 1.0],
+        many=True,
+        minimum=0,
     )
     random_aspect_ratio: list[float] = Arg(
         "float", "The least and greatest width over height.", [0.75, 1.333333], many=True, minimum=0
