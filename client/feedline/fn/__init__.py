@@ -18,6 +18,7 @@ __all__ = [
     "batch_permutation",
     "bb_flip",
     "bbox_paste",
+    "bbox_rotate",
     "box_encoder",
     "brightness",
     "brightness_contrast",
@@ -35,6 +36,7 @@ __all__ = [
     "crop_mirror_normalize",
     "custom_operator",
     "decoders",
+    "element_extract",
     "equalize",
     "erase",
     "expand_dims",
@@ -84,11 +86,13 @@ __all__ = [
     "saturation",
     "scalar_labels",
     "segmentation",
+    "sequence_rearrange",
     "shapes",
     "slice",
     "spectrogram",
     "sphere",
     "squeeze",
+    "ssd_random_crop",
     "stack",
     "tensor_resize",
     "to_decibels",
@@ -237,6 +241,52 @@ def bbox_paste(
         moved: The boxes in their new places.
     """
     return call_operator("bbox_paste", locals())
+
+
+def bbox_rotate(
+    bboxes: Operand | None = None,
+    labels: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    angle: float | Operand | None = None,
+    input_shape: int | Sequence[int] | Operand | None = None,
+    shape_layout: str = "HW",
+    bbox_layout: str = "xyXY",
+    bbox_normalized: bool = True,
+    keep_size: bool = False,
+    size: float | Sequence[float] | Operand = (),
+    mode: str = "expand",
+    remove_threshold: float = 0.1,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> Any:
+    """Move boxes to where `rotate`, given the same `angle`, `keep_size` and `size`, puts their image.
+
+    They are cut to the result. One that loses too much by that is removed, as is one without area.
+
+    Args:
+        bboxes: float32 `[N, 4]`.
+        labels: Any tensors with a row for each box.
+        angle: Required. In degrees, counter-clockwise.
+        input_shape: Required. The image's shape before it turns.
+        shape_layout: The names of that shape's first axes, with H and W among them.
+        bbox_layout: Two corners, or a corner and a size.
+        bbox_normalized: Whether boxes are fractions of the extents, and not pixels.
+        keep_size: The rotated image has the size that it had.
+        size: The rotated image's height and width.
+        mode: Whether a box grows to hold its turned corners, grows by half of that, or keeps its size.
+        remove_threshold: The share of its area that a box must keep.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        kept_boxes: The boxes that are left, in their new places.
+        kept_labels: Their labels.
+    """
+    return call_operator("bbox_rotate", locals())
 
 
 def box_encoder(
@@ -753,6 +803,31 @@ def crop_mirror_normalize(
         result: The transformed samples.
     """
     return call_operator("crop_mirror_normalize", locals())
+
+
+def element_extract(
+    data: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    element_map: int | Sequence[int] | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> Any:
+    """Take frames out of sequences, each as an output of its own.
+
+    Args:
+        data: Tensors whose first axis counts frames. A layout must start with F.
+        element_map: Required. The frames to take.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        element: That frame of each sample, without the first axis.
+    """
+    return call_operator("element_extract", locals())
 
 
 def equalize(
@@ -1822,7 +1897,7 @@ def random_crop_generator(
 
     Args:
         image_shape: Integers: a height, a width and perhaps the channels.
-        random_area: The least and greatest share of the image's area.
+        random_area: The least and greatest share of the image's area. A draw above 1 is an attempt that fails.
         random_aspect_ratio: The least and greatest width over height.
         num_attempts: Tries before the largest window of an allowed ratio is taken.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
@@ -1865,7 +1940,7 @@ def random_resized_crop(
     Args:
         images: Images, videos or volumes. The layout has H and W and may have F, D and C.
         size: Required. The height and width, or one number for both.
-        random_area: The least and greatest share of the image's area.
+        random_area: The least and greatest share of the image's area. A draw above 1 is an attempt that fails.
         random_aspect_ratio: The least and greatest width over height.
         num_attempts: Tries before the largest window of an allowed ratio is taken.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
@@ -2234,6 +2309,31 @@ def scalar_labels(
     return call_operator("scalar_labels", locals())
 
 
+def sequence_rearrange(
+    data: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    new_order: int | Sequence[int] | Operand | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Put the frames of sequences in another order. Frames may be repeated or left out.
+
+    Args:
+        data: Tensors whose first axis counts frames. A layout must start with F.
+        new_order: Required. For each new frame, the old one. Lists may differ in length, but none may be empty.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The new sequences.
+    """
+    return call_operator("sequence_rearrange", locals())
+
+
 def shapes(
     data: Operand | None = None,
     /,
@@ -2411,6 +2511,46 @@ def squeeze(
         result: The same memory: nothing is copied.
     """
     return call_operator("squeeze", locals())
+
+
+def ssd_random_crop(
+    data: Operand | None = None,
+    boxes: Operand | None = None,
+    labels: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    num_attempts: int = 1,
+    seed: int = -1,
+    draw_group: str | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> list[DataNode]:
+    """Cut an image and its boxes to a random window, as SSD does. `random_bbox_crop` has more choices.
+
+    One of the overlaps 0, 0.1, 0.3, 0.5, 0.7 and 0.9 is drawn, or no crop at all, and then `num_attempts` windows with
+    0.3 to 1 of each side. The first one is taken whose sides, as fractions, are within a factor of 2, whose
+    intersection over union with every box reaches the overlap, and that holds a box's centre. Otherwise all is drawn
+    again, so an image without boxes stays whole.
+
+    Args:
+        data: Images of any type. Without a layout they are HWC or HW.
+        boxes: float32 `[N, 4]`: left, top, right and bottom, as fractions of the extents.
+        labels: Any tensors with a row for each box.
+        num_attempts: Windows to try for each overlap drawn.
+        seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.
+        draw_group: Beyond DALI: a name. Operators that share it draw alike, from the pipeline's seed.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The window's pixels.
+        kept_boxes: The boxes whose centres it holds, cut to it, as fractions of it.
+        kept_labels: Their labels.
+    """
+    return call_operator("ssd_random_crop", locals())
 
 
 def stack(

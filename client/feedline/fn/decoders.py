@@ -205,7 +205,7 @@ def image_random_crop(
 
     Args:
         encoded: The bytes of image files.
-        random_area: The least and greatest share of the image's area.
+        random_area: The least and greatest share of the image's area. A draw above 1 is an attempt that fails.
         random_aspect_ratio: The least and greatest width over height.
         num_attempts: Tries before the largest window of an allowed ratio is taken.
         seed: Replaces the pipeline's seed. Operators with the same `seed` draw alike.

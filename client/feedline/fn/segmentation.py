@@ -11,6 +11,7 @@ from feedline._graph.nodes import DataNode, Operand, call_operator, missing_oper
 __all__ = [
     "random_mask_pixel",
     "random_object_bbox",
+    "select_masks",
 ]
 
 __getattr__ = missing_operator("segmentation")
@@ -100,3 +101,35 @@ def random_object_bbox(
         label: The object's class, or the background for the whole mask, as int32.
     """
     return call_operator("segmentation.random_object_bbox", locals())
+
+
+def select_masks(
+    mask_ids: Operand | None = None,
+    polygons: Operand | None = None,
+    vertices: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    reindex_masks: bool = False,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> list[DataNode]:
+    """Keep the polygons of some masks, as `readers.coco` gives them, in the order of `mask_ids`.
+
+    As in DALI, each mask gives one polygon: its last, if it has several.
+
+    Args:
+        mask_ids: int32 `[K]`: the masks to keep, each once.
+        polygons: int32 `[N, 3]`: a mask, its first vertex and the one after its last.
+        vertices: Any type, with a row of coordinates for each vertex.
+        reindex_masks: Number the masks by their places in `mask_ids`.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        kept_polygons: `[K, 3]`, which count in the kept vertices.
+        kept_vertices: Their vertices.
+    """
+    return call_operator("segmentation.select_masks", locals())

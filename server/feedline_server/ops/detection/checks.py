@@ -21,7 +21,7 @@ def width_of(table: Extents, widths: Sequence[int], items: str = "boxes") -> int
     """The numbers in a row, which all samples must agree on."""
     found = table.shapes[:, 1]
     agreed = [int(found[0])] if found[0] in widths else widths
-    refuse_rows(~np.isin(found, agreed), lambda row: _wrong_shape(table.shapes[row], agreed, items))
+    refuse_rows(found != agreed[0], lambda row: _wrong_shape(table.shapes[row], agreed, items))
     return agreed[0]
 
 

@@ -8,6 +8,7 @@ from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Input,
 from feedline_server.graph.ragged import Ragged, Spec
 from feedline_server.ops.detection.checks import refuse_boxes, require_label_for_each, require_table, width_of, written
 from feedline_server.ops.detection.crop_search import Rules, find_windows
+from feedline_server.ops.detection.labels import describe_kept, kept_rows
 from feedline_server.ops.random.base import RandomOperator
 
 _DEFAULT_ATTEMPTS = 10_000
@@ -106,13 +107,11 @@ class RandomBboxCrop(RandomOperator, HostOperator):
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         boxes = inputs[0]
         require_table(boxes, self._widths)
-        if any(labels.ndim == 0 for labels in inputs[1:]):
-            raise ArgumentError("the labels are scalars, but need a row for each box.")
         width = len(self.bbox_layout) if self.bbox_layout else boxes.shape[1]
         if width:
             self._pixels(None, width // 2)
         window = Spec(boxes.dtype, (width and width // 2,))
-        labels = [Spec(item.dtype, (None, *item.shape[1:])) for item in inputs[1:]]
+        labels = map(describe_kept, inputs[1:])
         indices = [Spec(np.dtype(np.int32), (None,))] * self.output_bbox_indices
         return window, window, Spec(boxes.dtype, (None, width)), *labels, *indices
 
@@ -138,9 +137,7 @@ class RandomBboxCrop(RandomOperator, HostOperator):
         numbers = as_single(moved.reshape(-1, 2 * ndim)[:, np.argsort(order)]).ravel()
         results = [Ragged.from_dense(as_single(windows[:, part])) for part in range(2)]
         results.append(Ragged.from_flat(numbers, np.hstack([left, inputs[0].shapes[:, 1:]])))
-        for labels in inputs[1:]:
-            chosen = np.repeat(kept, np.repeat(labels.shapes[:, 1:].prod(axis=1), counts))
-            results.append(Ragged.from_flat(labels.spread().data[chosen], np.hstack([left, labels.shapes[:, 1:]])))
+        results += [kept_rows(labels, kept, left) for labels in inputs[1:]]
         if self.output_bbox_indices:
             results.append(Ragged.from_flat((np.flatnonzero(kept) - edges[rows]).astype(np.int32), left))
         return tuple(results)
