@@ -149,7 +149,8 @@ class Fetcher:
                     search.add(self._pool.nearest.address, error)
                 elif not deadline.left:
                     if search.cause:
-                        raise search.timed_out() from None
+                        last = f"The last to be asked, at {self._pool.nearest.address}, had not answered."
+                        raise UnavailableError(f"{search.timed_out()} {last}") from None
                     raise
                 else:
                     search.announce("the last worker is lost, and the loader looks for another: %s", error)

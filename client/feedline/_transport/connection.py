@@ -93,6 +93,7 @@ class Connection:
 
     def next_response(self, deadline: Deadline) -> wire.FeedResponse | None:
         """None if it does not come in time, which ends the call. Any other end is raised."""
+        is_late = False
 
         def check() -> None:
             nonlocal is_late
@@ -100,7 +101,7 @@ class Connection:
                 is_late = True
                 self._link.close()
 
-        response, ending, is_late = None, ending_of(self.address, None), False
+        response, ending = None, ending_of(self.address, None)
         try:
             with Timekeeper().keeping(self.compile_watch(deadline), check):
                 response, _ = next(self.responses, (None, 0.0))
