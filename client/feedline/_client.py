@@ -82,7 +82,7 @@ class Client:
         check_pipeline_name(name)
         document, graph = pipeline, None
         if isinstance(pipeline, Pipeline):
-            pipeline._refuse_iter_setup()
+            pipeline._require_servable()
             pipeline._share()
             document, graph = pipeline.to_dict(), pipeline._graph
             document = with_code(name, graph, document, self._control, may_wait=refresh) if graph else document

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from feedline._arrays.tensor_list import TensorList, tensor_list
 from feedline._core.order import Rows
+from feedline._core.run_checkpoint import START, Mark
 from feedline._core.schema import refuse_unknown
 from feedline._core.settings import QueueDepth
 from feedline._graph.external_source import FeedQueue, Samples, Source, SourceReader, as_samples
@@ -32,7 +33,10 @@ def refuse_command() -> str:
 class _Sources:
     """All of a pipeline's callbacks. They are called on one thread, a batch at a time."""
 
-    def __init__(self, feeds: Mapping[str, tuple[Source, int]], reader_of: Callable[[Source], SourceReader]) -> None:
+    def __init__(
+        self, feeds: Mapping[str, tuple[Source, int]], reader_of: Callable[[Source], SourceReader], iteration: int
+    ) -> None:
+        self.iteration = iteration  # the batches of this epoch so far
         self._feeds = feeds
         self._readers = {source: reader_of(source) for source in dict(feeds.values())}
         self._ended = False
@@ -46,12 +50,13 @@ class _Sources:
         except StopIteration:
             self._ended = True
             raise
+        self.iteration += 1
         return {value: (batches[source][index], None) for value, (source, index) in self._feeds.items()}
 
     def restart(self) -> None:
         for reader in self._readers.values():
             reader.restart()
-        self._ended = False
+        self._ended, self.iteration = False, 0
 
 
 class InProcessRun:
@@ -69,6 +74,7 @@ class InProcessRun:
         device_id: int | None,
         synchronous: bool,
         processes: int | None,
+        start: Mark = START,
     ) -> None:
         # An uninstalled server leaves folders of compiled loops behind, which are found as a package without a file.
         server = importlib.util.find_spec("feedline_server")
@@ -82,30 +88,38 @@ class InProcessRun:
         feeds = {graph.value_name(call): call.feed for call in graph.calls if call.feed}
         code = {graph.value_name(call): call.code for call in graph.calls if call.code is not None}
         gpu_outputs = [position for position, node in enumerate(graph.outputs) if node.device == "gpu"]
-        self._engine = LocalRun(document, threads, device_id, gpu_outputs, code, processes)
+        self._engine = LocalRun(document, threads, device_id, gpu_outputs, code, processes, start)
         on_demand = synchronous or document.get("prefetch_queue_depth") == QueueDepth(1, 1)._asdict()
         self._feeds = feeds
         self._fed_nodes = {value: op for value, op in self._engine.external_sources.items() if value not in feeds}
         self._on_demand = on_demand and (bool(feeds) or self._engine.has_user_code)
         self._pid = os.getpid()
-        self._begin(0)
+        self._start_mark = start
+        self._begin(start)
 
     def again(self, epoch: int, order: Iterator[Rows] | None = None) -> Self:
         """An independent run over the same listing: from `epoch` on, or of just the batches in `order`."""
-        other = copy.copy(self)
-        other._engine = self._engine.again(epoch, order)
-        other._begin(epoch)
+        if self._start_mark != START:
+            raise StateError("a pipeline with a 'checkpoint' resumes only through run() or an iterator. Leave it out.")
+        other, start = copy.copy(self), Mark(epoch, source_epoch=epoch)
+        other._engine = self._engine.again(start, order)
+        other._begin(start)
         return other
+
+    @property
+    def mark(self) -> Mark:
+        """After the last batch that `run` has returned."""
+        return self._engine.mark
 
     def describe(self) -> dict[str, Any]:
         """The data set and the outputs, and by their labels the external sources that call back or wait to be fed."""
         called = [source.label for source, _ in self._feeds.values()]
         return self._engine.describe() | {"called": called, "fed": [op.node.label for op in self._fed_nodes.values()]}
 
-    def _begin(self, epoch: int) -> None:
+    def _begin(self, start: Mark) -> None:
         weakref.finalize(self, self._engine.stop)
         self.reader_meta = self._engine.reader_meta
-        self._sources = _Sources(self._feeds, lambda source: self._engine.source_reader(source, epoch))
+        self._sources = _Sources(self._feeds, lambda source: self._engine.source_reader(source, start), start.iteration)
         self._queues = {value: FeedQueue(op.repeat_last) for value, op in self._fed_nodes.items()}
         self._changed = threading.Condition()
         self._started = 0
@@ -166,6 +180,7 @@ class InProcessRun:
             self._engine.discard(self._started)
             self._started = 0
             self._sources.restart()
+            self._engine.next_epoch()
             self._ended = False
 
     def _prefetch(self) -> None:
@@ -187,7 +202,8 @@ class InProcessRun:
     def _start(self) -> None:
         read = self._read_now().copy if self._on_demand else self._sources.read
         fed = {value: queue.take() for value, queue in self._queues.items()}
-        self._engine.start(lambda: fed | read())
+        sources = self._sources  # not `self`, which must be free to die while batches are under way
+        self._engine.start(lambda: fed | read(), lambda: sources.iteration)
         self._started += 1
         self.has_run = True
 

@@ -1,6 +1,7 @@
 """Pipelines: define one with `pipeline_def`, then register it with a service or run it in this process."""
 
 import contextlib
+import copy
 import enum
 import functools
 import inspect
@@ -9,18 +10,21 @@ import logging
 import os
 import secrets
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
 
 from feedline._arrays.tensor_list import TensorList
 from feedline._core.json_formats import in_lowest_format
+from feedline._core.run_checkpoint import START, Mark, RunCheckpoint, outline
 from feedline._core.schema import ENUMS, ArgSchema, brief, check_value, refuse_unknown
 from feedline._core.settings import DEFAULT_DEPTH, check_batch_size, check_queue_depth, check_seed
 from feedline._graph.conditionals.conversion import call_with_conditionals, do_not_convert
 from feedline._graph.dot import as_dot
 from feedline._graph.nodes import Call, DataNode, Graph, add_node, as_node
 from feedline._graph.serialized import load_pipeline_json
+from feedline._graph.served_source import HOW_TO_BE_PURE
 from feedline._in_process import InProcessRun
 from feedline._porting.modules import other_names
 from feedline._porting.scheduling import Scheduled
@@ -94,8 +98,9 @@ class Pipeline:
         output_dtype: The type that every output must have, or a list with a type or None for each.
         output_ndim: The same for the number of axes of their samples.
         output_layout: The same for their layouts.
-        enable_checkpointing: Has no effect, since a Loader can always give its `state_dict`.
-        checkpoint: Refused, since DALI's checkpoints cannot be read.
+        enable_checkpointing: Checkpoints work without it. With it, `build` warns of sources that they cannot resume.
+        checkpoint: What `checkpoint()` or an iterator's `checkpoints()` gave. The pipeline takes its seed, and goes on
+            at the next batch.
         exec_pipelined: If False, as with a queue depth of 1, sources and Python functions are called only by the `run`
             that returns their batch.
         exec_async: The same.
@@ -122,7 +127,7 @@ class Pipeline:
         output_ndim: int | Sequence[int | None] | None = None,
         output_layout: str | Sequence[str | None] | None = None,
         enable_checkpointing: bool | None = None,
-        checkpoint: None = None,
+        checkpoint: bytes | str | None = None,
         **tuning: Any,
     ) -> None:
         refuse_unknown(
@@ -131,8 +136,10 @@ class Pipeline:
         vars(self).update(_IGNORED_SETTINGS, **tuning)
         self.bytes_per_sample, self.set_affinity, self.max_streams = bytes_per_sample, set_affinity, max_streams
         self.default_cuda_stream_priority = default_cuda_stream_priority
-        if checkpoint is not None:
-            raise ArgumentError("DALI's checkpoints cannot be read. Resume with a Loader's load_state_dict.")
+        self._enable_checkpointing = bool(enable_checkpointing)
+        self._resumed = None if checkpoint is None else RunCheckpoint.from_bytes(checkpoint)
+        self._served_mark: Mark | None = None  # how far iterators have read its source from a service
+        self._ask_iterator: Callable[[], bytes | None] | None = None  # for the checkpoint, while one reads it
         self._declared = {"dtype": output_dtype, "ndim": output_ndim, "layout": output_layout}
         self.batch_size = self.max_batch_size = -1 if batch_size == -1 else check_batch_size(batch_size)
         # Older programs write -1 for a setting that they do not give.
@@ -164,6 +171,8 @@ class Pipeline:
         If none was given, it is None inside the function that defines the graph, since the graph decides. In a
         subclass with `define_graph`, it is None until that has been called.
         """
+        if self._resumed:
+            return self._resumed.seed
         is_coming = self in _entered.pipelines or type(self).define_graph is not Pipeline.define_graph
         if self._given_seed is not None or (self._structure is None and is_coming):
             return self._given_seed
@@ -206,10 +215,11 @@ class Pipeline:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is not built. One is made when a method of a subclass is sent to other processes as a function."""
+        unread = vars(self) | {"_has_iterator": False, "_served_mark": None, "_ask_iterator": None}
         if self._run is None:
-            return vars(self)
-        unbuilt = {"_run": None, "_scheduled": Scheduled(self._scheduled.depth), "_has_iterator": False}
-        return vars(self) | unbuilt | {"_chosen_seed": None}  # or each rank would send other code
+            return unread
+        unbuilt = {"_run": None, "_scheduled": Scheduled(self._scheduled.depth)}
+        return unread | unbuilt | {"_chosen_seed": None}  # or each rank would send other code
 
     def define_graph(self) -> Any:
         """For a subclass: return the outputs. It is called once, when the graph is first needed."""
@@ -367,8 +377,25 @@ class Pipeline:
 
     def reset(self) -> None:
         """Start the next epoch after a source or `iter_setup` has raised StopIteration. Otherwise do nothing."""
-        self._built().reset()
+        if self._run:
+            self._run.reset()
         self._scheduled.reset()
+
+    def checkpoint(self, filename: str | os.PathLike[str] | None = None) -> bytes:
+        """The place after the last batch that was returned, for `Pipeline(checkpoint=...)`. It also goes to `filename`.
+
+        While an iterator reads the pipeline, it is that iterator's checkpoint.
+        """
+        data = (self._ask_iterator and self._ask_iterator()) or self._checkpoint_at(self._built().mark).to_bytes()
+        if not self._enable_checkpointing:
+            self._warn_of_state()
+        if filename is not None:
+            Path(filename).write_bytes(data)
+        return data
+
+    @property
+    def is_restored_from_checkpoint(self) -> bool:
+        return self._resumed is not None
 
     def reader_meta(self, name: str | None = None) -> dict[str, Any]:
         """The size and sharding of the named reader, or a dictionary of them for all readers."""
@@ -470,6 +497,7 @@ class Pipeline:
         given = {key: value for key, value in settings.items() if value is not None}
         other = Pipeline.deserialize(self.serialize(), **(own | given))
         other._graph = self._graph  # it holds the external sources' callbacks
+        other._resumed = self._resumed
         if type(self).iter_setup is not Pipeline.iter_setup:
             vars(other)["iter_setup"] = self.iter_setup
         if other._given_seed is None and self._given_seed is None:
@@ -484,14 +512,37 @@ class Pipeline:
             else []
         )
 
-    def _refuse_iter_setup(self) -> None:
-        """For a service. Sources that all have names are left to a runner."""
+    def _checkpoint_at(self, mark: Mark) -> RunCheckpoint:
+        samples = next((meta["epoch_size"] for meta in self.reader_meta().values()), None)
+        return RunCheckpoint(outline(self._defined()), self.batch_size, samples, self.seed or 0, mark)
+
+    def _warn_of_state(self) -> None:
+        for source in {call.feed[0] for call in (self._graph.calls if self._graph else ()) if call.feed}:
+            if not source.takes_argument:
+                warnings.warn(
+                    f"{source.label}: a checkpoint does not hold the place of this source, which will start again. "
+                    "Move it on yourself, or use a callable that takes a SampleInfo, a BatchInfo or the iteration.",
+                    stacklevel=3,
+                )
+
+    def _without_checkpoint(self) -> "Pipeline":
         self._defined()
+        other = copy.copy(self)
+        other._resumed = None
+        return other
+
+    def _require_servable(self) -> None:
+        """Sources that all have names are left to a runner."""
+        self._defined()
+        if self._resumed:
+            raise ArgumentError(
+                "a registration holds no place, so the pipeline's 'checkpoint' would be lost. Give the pipeline to a "
+                "PyTorch or JAX iterator with service=, or leave it out and resume with a loader's load_state_dict."
+            )
         if type(self).iter_setup is not Pipeline.iter_setup and not all(call.name for call in self._fed_calls()):
             raise ArgumentError(
-                f"{type(self).__name__}.iter_setup feeds batches in order from this process, and any worker may be "
-                "asked for any sample. Give each external source batch=False and a 'source' that takes a SampleInfo, "
-                "or run the pipeline without a service. For client.runner, give each a 'name'."
+                f"{type(self).__name__}.iter_setup feeds batches in order from this process, so it keeps state and "
+                f"cannot be served. {HOW_TO_BE_PURE} For client.runner, give each external source a 'name'."
             )
 
     def _share(self) -> None:
@@ -505,9 +556,18 @@ class Pipeline:
             document = self.to_dict() | {"seed": self.seed}
             graph = self._graph or Graph([])  # one that was loaded has no callbacks
             synchronous = not (self.exec_async and self.exec_pipelined)
+            start = self._resumed.mark if self._resumed else START
             self._run = InProcessRun(
-                document, graph, self.num_threads, self.device_id, synchronous, self.py_num_workers
+                document, graph, self.num_threads, self.device_id, synchronous, self.py_num_workers, start
             )
+            if self._resumed:
+                try:
+                    self._resumed.require_fit(self._checkpoint_at(start))
+                except StateError:
+                    self._run = None
+                    raise
+            if self._enable_checkpointing:
+                self._warn_of_state()
             if self._given_seed is None:
                 log.info("the pipeline was given no seed, and runs with seed=%d", self.seed)
         return self._run
@@ -560,4 +620,5 @@ def pipeline_def(function: Callable[..., Any] | None = None, /, **settings: Any)
 
     # Inside `tf.function`, AutoGraph would rewrite the operators' functions. It leaves alone what has this mark.
     vars(create)["autograph_info__"] = None
+    vars(create)["_is_pipeline_def"] = True
     return create

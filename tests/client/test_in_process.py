@@ -196,7 +196,8 @@ def test_no_copy_reads_an_array_where_it_lies(device):
             [[0, 1, 2], [3, 4, 5]],
             [[0, 1, 2] * 2, [3, 4, 5] * 2],
         ]
-        read = pipeline._run._engine._prepare({"data_0": pipeline._run._queues["data_0"]._last}).values["data_0"]
+        engine, given = pipeline._run._engine, {"data_0": pipeline._run._queues["data_0"]._last}
+        read = engine._prepare(given, engine._cursor.take).values["data_0"]
         return read.addresses[0] == (data.ctypes.data if device == "cpu" else data.data.ptr)
 
     assert (fed(no_copy=True), fed(no_copy=False)) == (True, False)

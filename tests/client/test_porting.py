@@ -80,7 +80,6 @@ def test_outputs_that_are_as_declared_are_unchanged():
         ({"output_layout": ["C", None]}, "output 0 has the layout 'W'"),
         ({"output_ndim": [1]}, "output_ndim has 1 items for 2 outputs"),
         ({"output_dtype": "real"}, "'output_dtype' must be one of"),
-        ({"checkpoint": b"x"}, "load_state_dict"),
     ],
 )
 def test_settings_that_are_refused(settings, message):

@@ -48,6 +48,7 @@ class Bundle:
         weakref.finalize(self, self._file.close)
         self._classes: dict[tuple[str, str], type] = {}
         self._modules: set[str] = set()
+        self.module_generators: list[Any] = []  # the random generators in its modules' variables
         with zipfile.ZipFile(self._file, "w") as archive:
             self._write(archive, obj, what)
         self._file.flush()
@@ -90,6 +91,7 @@ class Bundle:
                     "connections when the first sample needs them, and not before."
                 ) from None
         self._classes, origins = pickler.classes, {}
+        self.holds_generators = bool(pickler.generators)
         for name, path, module, state in self._reached(pickler.modules):
             origins[name] = str(path)
             archive.writestr(zipfile.ZipInfo(f"modules/{name}"), _source(path, module))
@@ -111,6 +113,7 @@ class Bundle:
                 module, state = sys.modules.get(module_in(name)), {}
                 for variable, data, pickler in state_of(module) if module else ():
                     state[variable] = data
+                    self.module_generators += pickler.generators
                     named |= pickler.modules - self._modules
                     self._classes = pickler.classes | self._classes
                 yield name, path, module, state

@@ -1,6 +1,6 @@
 """cloudpickle, made to give the same bytes for the same program in every process, since they identify a version.
 
-The persistent ids below are part of the stored format. `feedline_server/user_code/bundles.py` reads them.
+The persistent ids below are part of the stored format. `unpickling.py` reads them.
 """
 
 import dis
@@ -52,6 +52,11 @@ class Pickler(cloudpickle.Pickler):
         torch = sys.modules.get("torch")
         self._tensor: Any = torch.Tensor if torch else ()
         self._generators = {random.Random, np.random.RandomState, np.random.Generator, torch and torch.Generator}
+
+    @property
+    def generators(self) -> list[Any]:
+        """The random generators that it has met, but for the global ones."""
+        return [obj for obj, described in self._ids.values() if described and described[0] == "generator"]
 
     def persistent_id(self, obj: Any) -> Any:
         kind = type(obj)

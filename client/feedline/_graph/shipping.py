@@ -6,15 +6,15 @@ from typing import Any
 
 from feedline._code.bundle import Bundle
 from feedline._core.deadline import Deadline
-from feedline._graph.external_source import SampleInfo, Source
+from feedline._graph.external_source import Source
 from feedline._graph.nodes import Call, Graph
-from feedline._graph.user_code import is_importable, path_of
+from feedline._graph.served_source import ServedSource, served
+from feedline._graph.user_code import is_importable
 from feedline._service.readiness import POLL_SECONDS
 from feedline._service.rest import ControlPlane
-from feedline.errors import ArgumentError
 
-# A source that has not stopped by then never does.
-_ENDLESS = 1 << 32
+# For one call that makes a whole batch, or that may first have to go through the earlier epochs.
+_LONG_CALL_SECONDS = 600
 
 _Node = dict[str, Any]
 
@@ -65,25 +65,22 @@ def _sources(nodes: dict[Call, _Node], batch_size: int) -> Iterator[tuple[Call, 
         if call.feed:
             fed.setdefault(call.feed[0], []).append(call)
     for source, calls in fed.items():
-        if source.iterated or source.batch or not source.takes_argument:
-            raise ArgumentError(
-                f"{source.label}: any worker may be asked for any sample, so a source cannot keep a place of its own. "
-                "Pass batch=False and a callable that takes a SampleInfo, or use fn.readers.dataset. Or replace "
-                "'source' with a 'name' and send the samples with client.runner, or run it in-process with pipe.run()."
-            )
-        bundle = Bundle(source.data, f"the source of {source.label}")  # first, since a call may open files
+        form = served(source, batch_size)
         used = {call.feed[1]: nodes[call] for call in calls}
         for call in calls:
             del nodes[call]
         # It comes last, so that the random operators keep the places, and so the draws, that they have in-process.
-        nodes[calls[0]] = _node_for(source, used, batch_size)
-        yield calls[0], bundle
+        nodes[calls[0]] = _node_for(source, form, used, batch_size)
+        yield calls[0], form.bundle
 
 
-def _node_for(source: Source, used: dict[int, _Node], batch_size: int) -> _Node:
+def _node_for(source: Source, form: ServedSource, used: dict[int, _Node], batch_size: int) -> _Node:
     first, places = next(iter(used.values())), range(source.num_outputs or 1)
     declared = [used.get(place, {}).get("args", {}) for place in places]
-    args = {"sample_info": batch_size, "output_layouts": [one.get("layout", "") for one in declared]}
+    args: dict[str, Any] = {"batch_info" if source.batch else "sample_info": batch_size}
+    args["output_layouts"] = [one.get("layout", "") for one in declared]
+    if source.batch or form.is_by_epochs:
+        args["timeout"] = _LONG_CALL_SECONDS
     for key in ("dtype", "ndim"):
         if all(key in one for one in declared):
             args[f"output_{key}s"] = [one[key] for one in declared]
@@ -91,32 +88,7 @@ def _node_for(source: Source, used: dict[int, _Node], batch_size: int) -> _Node:
         args["keys"] = list(map(str, places))
     outputs = [used[place]["outputs"][0] if place in used else f"{first['outputs'][0]}_{place}" for place in places]
     node = first | {"outputs": outputs}
-    if (samples := _epoch_length(source, batch_size)) is None:
-        args |= {"function": path_of(source.data), "num_outputs": len(places)}
+    if form.samples is None:
+        args |= {"function": form.path, "num_outputs": len(places)}
         return node | {"op": "python_function", "args": args}
-    return node | {"op": "readers.dataset", "args": args | {"dataset": path_of(source.data), "samples": samples}}
-
-
-def _epoch_length(source: Source, batch_size: int) -> int | None:
-    """The first position at which it raises StopIteration, found by bisection."""
-
-    def has_ended(position: int, epoch: int = 0) -> bool:
-        try:
-            source.data(SampleInfo.at(position, epoch, batch_size))
-        except Exception as error:  # any other is that sample's own, or comes of files that only workers have
-            return isinstance(error, StopIteration)
-        return False
-
-    low, high = -1, 0
-    while not has_ended(high):
-        if high > _ENDLESS:
-            return None
-        low, high = high, 2 * high + 1
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if has_ended(middle) else (middle, high)
-    if not high:
-        raise ArgumentError(f"{source.label}: it raises StopIteration for its first sample.")
-    if has_ended(high - 1, epoch=1) or not has_ended(high, epoch=1):
-        raise ArgumentError(f"{source.label}: its second epoch is not {high:,} samples long, as the first is.")
-    return high
+    return node | {"op": "readers.dataset", "args": args | {"dataset": form.path, "samples": form.samples}}

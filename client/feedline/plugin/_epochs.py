@@ -36,6 +36,15 @@ class Epochs:
     def start_afresh(self) -> None:
         """A source has begun again, so nothing of this epoch was read ahead."""
 
+    @property
+    def progress(self) -> int:
+        """What a checkpoint keeps of it."""
+        return 0
+
+    def resume(self, progress: int) -> None:
+        while self.progress < progress:
+            self.advance()
+
 
 class PaddedEpochs(Epochs):
     """A reader's epochs, in streams that are padded so that each epoch starts a batch."""
@@ -54,6 +63,10 @@ class PaddedEpochs(Epochs):
 
     def advance(self) -> None:
         self._epoch += 1
+
+    @property
+    def progress(self) -> int:
+        return self._epoch
 
 
 class SpanningEpochs(Epochs):
@@ -75,6 +88,10 @@ class SpanningEpochs(Epochs):
             steps = -(-max(self._due) // schedule.stride) - self._taken
         self._taken += steps
         self.steps, self.size = steps, steps * schedule.batch_size
+
+    @property
+    def progress(self) -> int:
+        return self._epoch
 
 
 class CountedEpochs(Epochs):
@@ -101,8 +118,15 @@ class CountedEpochs(Epochs):
 
     def advance(self) -> None:
         if self._spans:
-            self._ahead = (self._ahead + (self.steps or 0) * self._stride) % self.size
-            self.steps = -(-(self.size - self._ahead) // self._stride)
+            self.resume((self._ahead + (self.steps or 0) * self._stride) % self.size)
+
+    @property
+    def progress(self) -> int:
+        return self._ahead
+
+    def resume(self, progress: int) -> None:
+        if self._spans:
+            self._ahead, self.steps = progress, -(-(self.size - progress) // self._stride)
 
     def start_afresh(self) -> None:
         self._ahead, self.steps = 0, self.length

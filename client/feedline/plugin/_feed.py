@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline._core.order import Schedule
+from feedline._core.run_checkpoint import Mark, RunCheckpoint
 from feedline._graph.catalogue import role_of
 from feedline.pipeline import Pipeline
 
@@ -13,6 +14,8 @@ class Feed:
     outputs: int  # how many arrays a batch has
     readers: dict[str, bool]  # whether each has `pad_last_batch`, by name
     schedule: Schedule  # this feed's share of a padded epoch
+    mark: Mark  # where the next batch begins
+    resumed: RunCheckpoint | None  # what it began at
 
     def pad(self) -> None:
         """Make the stream what it would be with `pad_last_batch`. Only before the first `run`."""
@@ -24,6 +27,9 @@ class Feed:
 
     def restart(self) -> None:
         """Go on after StopIteration."""
+
+    def checkpoint(self, mark: Mark) -> RunCheckpoint:
+        raise NotImplementedError
 
     def close(self) -> None:
         """Batches that are still held stay valid."""

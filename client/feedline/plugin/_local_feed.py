@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from feedline._arrays.span import Span
 from feedline._arrays.tensor_list import TensorList
 from feedline._arrays.unpack import require_dense
 from feedline._core.order import Schedule, Sharding
+from feedline._core.run_checkpoint import START, Mark, RunCheckpoint
 from feedline.errors import ArgumentError, DeviceError, StateError
 from feedline.pipeline import Pipeline
 from feedline.plugin._feed import Feed, is_reader
@@ -22,10 +23,12 @@ _Reads = collections.deque[tuple[Fence, object]]
 
 
 class LocalFeed(Feed):
-    """`places` has a framework, with its device, for each output."""
+    """`places` has a framework, with its device, for each output. Those in `ragged` are lists of samples."""
 
-    def __init__(self, pipeline: Pipeline, names: Sequence[str], places: Sequence[Framework]) -> None:
-        self._pipeline, self._names, self._places = pipeline, names, places
+    def __init__(
+        self, pipeline: Pipeline, names: Sequence[str], places: Sequence[Framework], ragged: Collection[int]
+    ) -> None:
+        self._pipeline, self._names, self._places, self._ragged = pipeline, names, places, ragged
         self._failure: Exception | None = None
         self._results: Sequence[TensorList] | None = None  # kept until they have been converted
         # The engine's GPU memory must not return to its pool while the framework's copy of it is still queued.
@@ -39,6 +42,9 @@ class LocalFeed(Feed):
         self._takes_feed_input = bool(run.describe()["fed"])
         if metas and run.has_run and not self._takes_feed_input:
             self._pipeline = pipeline._with()  # it has run before, so its reader is not at the start of an epoch
+        goes_on = run.has_run and self._pipeline is pipeline
+        self.resumed = None if goes_on else pipeline._resumed
+        self.mark = run.mark if goes_on else self.resumed.mark if self.resumed else START
         samples, sharding = None, Sharding()
         for meta in metas.values():  # the readers of a pipeline agree on these
             samples = meta["epoch_size"]
@@ -67,11 +73,15 @@ class LocalFeed(Feed):
         while self._reads and self._reads[0][0](False):
             self._reads.popleft()
         outputs = [self._convert(position, result) for position, result in enumerate(self._results)]
-        self._results = None
+        self._results, self.mark = None, self._pipeline._built().mark
         return outputs
 
     def restart(self) -> None:
         self._pipeline.reset()
+        self.mark = self._pipeline._built().mark
+
+    def checkpoint(self, mark: Mark) -> RunCheckpoint:
+        return self._pipeline._checkpoint_at(mark)
 
     def close(self) -> None:
         self._finish_reads()
@@ -80,12 +90,13 @@ class LocalFeed(Feed):
     def _convert(self, position: int, result: TensorList) -> Any:
         name, framework = self._names[position], self._places[position]
         shapes = np.array(result.shape(), np.int64)
-        require_dense(position, name, shapes)
-        array = result.as_tensor()
-        span = Span(name, array.dtype, 0, shapes)
+        array = result._flat
+        span = Span(name, array.dtype, 0, shapes, position in self._ragged)
+        if not span.ragged:
+            require_dense(position, name, shapes)
         ordinal = self._pipeline.device_id or 0
         if isinstance(array, np.ndarray) or not framework.takes_from_gpu(span) or framework.gpu_ordinal() != ordinal:
-            return framework.output_from_host(result.as_array().reshape(-1), span)
+            return framework.output_from_host(result.as_cpu()._flat, span)
         output = framework.copy_on_gpu(cuda_device(ordinal), array.data.ptr, span)
         self._reads.append((framework.fence(cuda_device(ordinal)), array))
         return output

@@ -3,12 +3,14 @@
 import logging
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from feedline._arrays.frameworks import framework_for
 from feedline._client import Client
+from feedline._core.run_checkpoint import START, Mark, RunCheckpoint
 from feedline._core.schema import brief, check_value, refuse_unknown
 from feedline._fetch.options import LoaderOptions
 from feedline._porting.modules import other_names
@@ -32,7 +34,12 @@ _Step = TypeVar("_Step")
 Pipelines = Pipeline | str | Sequence[Pipeline | str]
 
 _SET_BY_THE_ITERATOR = {"device", "framework", "last_batch", "ragged"}
-_SERVICE_OPTIONS = {"refresh", "version", *(field.name for field in fields(LoaderOptions))} - _SET_BY_THE_ITERATOR
+_SERVICE_OPTIONS = {
+    "checkpoints",
+    "refresh",
+    "version",
+    *(field.name for field in fields(LoaderOptions)),
+} - _SET_BY_THE_ITERATOR
 
 
 @dataclass
@@ -68,6 +75,7 @@ class BaseIterator(DaliAttributes, Generic[_Step]):
     """
 
     _framework: ClassVar[str]
+    _ragged: Collection[int] = ()  # the outputs that come as lists of samples
 
     def __init__(
         self,
@@ -86,14 +94,17 @@ class BaseIterator(DaliAttributes, Generic[_Step]):
         self._auto_reset = epochs.auto_reset in (True, "yes")
         self._feeds: list[Feed] = []
         self._gathered: list[list[Any]] = []  # the next step's batches, as far as they have come
+        self._marks: dict[int, Mark] = {}  # where each of those began
         self._surplus = [0] * len(pipelines)  # batches of the last epoch that each feed must still pass over
         self._unread_ends: set[int] = set()  # feeds whose source may not have reported the last epoch's end yet
         self._step = 0
         self._ended = self._closed = False
         self._lock = threading.RLock()  # for threads that share it
+        options = dict(options)
+        saved = _resumed_by(pipelines, options.pop("checkpoints", None))
         try:
             for position, pipeline in enumerate(pipelines):
-                self._feeds.append(self._open(position, pipeline, service, **options))
+                self._feeds.append(self._open(position, pipeline, saved[position], service, **options))
             self._check_feeds(epochs.reader_name)
             self.batch_size = self._feeds[0].batch_size
             # A registered name is there to be read an epoch at a time, and its user need not know the reader's name.
@@ -102,7 +113,12 @@ class BaseIterator(DaliAttributes, Generic[_Step]):
             reader, schedules = epochs.reader_name, [feed.schedule for feed in self._feeds]
             padded = epochs.last_batch_padded if reader is None else self._feeds[0].readers[reader]
             self._describe(pipelines, schedules, reader, epochs.last_batch_policy, padded)
-            if epochs.prepare_first_batch and not self._gather():
+            self._counting = [bool(self._epochs.steps), epochs.size, epochs.last_batch_policy.name, bool(padded)]
+            is_resumed = self._resume()
+            for position, pipeline in enumerate(pipelines):
+                if isinstance(pipeline, Pipeline):
+                    pipeline._ask_iterator = _asking(weakref.ref(self), position)
+            if epochs.prepare_first_batch and not (self._finished or self._gather() or is_resumed):
                 raise DataError("the pipeline's source ended before its first batch. Check that it has data.")
         except BaseException:
             self.close()
@@ -159,6 +175,44 @@ class BaseIterator(DaliAttributes, Generic[_Step]):
         self._rotate_shards()
         self._next_epoch()
 
+    def checkpoints(self) -> list[bytes]:
+        """One for each pipeline. An iterator like this one, on pipelines with these, goes on at the next step."""
+        with self._lock:
+            if self._closed:
+                raise StateError("the iterator is closed. Take its checkpoints before that.")
+            shared = {"counting": self._counting, "progress": self._epochs.progress, "step": self._step}
+            states = []
+            for position, feed in enumerate(self._feeds):
+                own = {"surplus": self._surplus[position], "unread_end": position in self._unread_ends}
+                own |= {"shard": int(self._shards_id[position])}
+                mark = self._marks[position] if position < len(self._gathered) else feed.mark
+                states.append(replace(feed.checkpoint(mark), iterator=shared | own).to_bytes())
+            return states
+
+    def _resume(self) -> bool:
+        """Count on from the pipelines' checkpoints, if they have any. The end of a source shows again by itself."""
+        saved = [feed.resumed for feed in self._feeds]
+        if not any(saved):
+            return False
+        states = [one.iterator for one in saved if one and one.iterator]
+        if not states and (self._epochs.steps is None or all(feed.mark == START for feed in self._feeds)):
+            return True
+        if len(states) < len(saved) or len({(state["progress"], state["step"]) for state in states}) > 1:
+            raise StateError(
+                "to know where its epochs end, an iterator needs the checkpoints of one call of an iterator's "
+                "checkpoints(), one for each pipeline."
+            )
+        if states[0]["counting"] != self._counting:
+            raise StateError(
+                "the checkpoint is from an iterator of another 'size', 'reader_name', 'last_batch_policy' or padding. "
+                "Create this one with the same arguments."
+            )
+        self._epochs.resume(states[0]["progress"])
+        self._step, self._surplus = states[0]["step"], [state["surplus"] for state in states]
+        self._unread_ends = {position for position, state in enumerate(states) if state["unread_end"]}
+        self._shards_id[:] = [state["shard"] for state in states]
+        return True
+
     def _next_epoch(self) -> None:
         self._unread_ends = set(range(len(self._feeds)))
         if self._ended:
@@ -193,12 +247,23 @@ class BaseIterator(DaliAttributes, Generic[_Step]):
     def _assemble(self, batches: list[list[Any]]) -> _Step:
         raise NotImplementedError
 
-    def _open(self, position: int, pipeline: Pipeline | str, service: str | Client | None, /, **options: Any) -> Feed:
-        origin = find_origin(pipeline, service, options.pop("version", None), options.pop("refresh", None))
+    def _open(
+        self,
+        position: int,
+        pipeline: Pipeline | str,
+        saved: RunCheckpoint | None,
+        service: str | Client | None,
+        /,
+        **options: Any,
+    ) -> Feed:
+        given = pipeline if isinstance(pipeline, Pipeline) else None
+        wanted = given._without_checkpoint() if given and saved and service is not None else pipeline
+        origin = find_origin(wanted, service, options.pop("version", None), options.pop("refresh", None))
         if isinstance(origin, Pipeline):
             origin.build()
             devices = self._devices(position, origin.device_id, gpu_hints(origin))
-            return LocalFeed(origin, self.output_map, [framework_for(self._framework, item) for item in devices])
+            places = [framework_for(self._framework, item) for item in devices]
+            return LocalFeed(origin, self.output_map, places, self._ragged)
         if isinstance(pipeline, str):
             devices = self._devices(position, None, gpu_hints(origin.graph))
         else:
@@ -207,7 +272,8 @@ class BaseIterator(DaliAttributes, Generic[_Step]):
                 options["world_size"] = 1  # as in DALI, only its own shards divide a Pipeline
         device = next((item for item in devices if item != "cpu"), "cpu")
         on_host = [output for output, item in enumerate(devices) if item != device]
-        return ServiceFeed(origin, framework_for(self._framework, device), device, on_host, options)
+        options["ragged"] = [output for output in self._ragged if output < len(devices)]
+        return ServiceFeed(origin, given, saved, framework_for(self._framework, device), device, on_host, options)
 
     def _check_feeds(self, reader_name: str | None) -> None:
         for feed in self._feeds:
@@ -255,7 +321,7 @@ class BaseIterator(DaliAttributes, Generic[_Step]):
 
     def _require_full(self, batches: list[list[Any]]) -> None:
         for batch in batches:
-            if (rows := batch[0].shape[0]) != self.batch_size:
+            if (rows := len(batch[0])) != self.batch_size:
                 raise DataError(
                     f"step {self._step} has {rows} samples, and the epoch's length counts on {self.batch_size}. "
                     "Leave out 'size' to read until the source ends."
@@ -269,6 +335,7 @@ class BaseIterator(DaliAttributes, Generic[_Step]):
         """Get each pipeline's batch for the next step, unless a source has ended. After an error it carries on."""
         while len(self._gathered) < len(self._feeds):
             position = len(self._gathered)
+            self._marks[position] = self._feeds[position].mark
             try:
                 batch = self._feeds[position].run()
             except StopIteration:
@@ -295,6 +362,24 @@ def as_pipelines(pipelines: Any) -> list[Pipeline | str]:
             hint = " Call the function to get its Pipeline." if callable(item) else ""
             raise ArgumentError(f"expected a Pipeline, a registered name or a list of them, not {brief(item)}.{hint}")
     return items
+
+
+def _resumed_by(pipelines: Sequence[Pipeline | str], checkpoints: Any) -> list[RunCheckpoint | None]:
+    """A Pipeline has its own checkpoint. Those of registered names are given to the iterator."""
+    if checkpoints is None:
+        return [None if isinstance(pipeline, str) else pipeline._resumed for pipeline in pipelines]
+    return list(map(RunCheckpoint.from_bytes, one_each(checkpoints, pipelines)))
+
+
+def one_each(checkpoints: Any, pipelines: Sequence[object]) -> Sequence[Any]:
+    if not isinstance(checkpoints, list | tuple) or len(checkpoints) != len(pipelines):
+        raise ArgumentError(f"'checkpoints' must be a list with one for each pipeline, not {brief(checkpoints)}.")
+    return checkpoints
+
+
+def _asking(iterator: "weakref.ref[BaseIterator[Any]]", position: int) -> Callable[[], bytes | None]:
+    """An iterator may read a copy of the pipeline, or a service, and then only it knows the place."""
+    return lambda: found.checkpoints()[position] if (found := iterator()) and not found._closed else None
 
 
 def _check_size(size: Any) -> int:

@@ -14,7 +14,7 @@ from feedline._porting.modules import other_names
 from feedline.errors import ArgumentError
 from feedline.pipeline import pipeline_def
 from feedline.plugin._jax_layout import RowParts, stack
-from feedline.plugin.base_iterator import BaseIterator, EpochOptions, LastBatchPolicy, Pipelines, as_pipelines
+from feedline.plugin.base_iterator import BaseIterator, EpochOptions, LastBatchPolicy, Pipelines, as_pipelines, one_each
 
 __all__ = ["DALIGenericIterator", "FeedlineGenericIterator", "LastBatchPolicy", "data_iterator"]
 
@@ -40,8 +40,9 @@ class FeedlineGenericIterator(BaseIterator[dict[str, jax.Array]]):
         pmap_compatible: Add that axis for a single pipeline too.
         devices: A device for each pipeline. The default is the one that its `device_id` numbers, or JAX's default.
         service: A URL or a Client to read from. By default the pipelines run in this process.
-        options: For a service: `refresh` of `Client.register`, and `rank`, `world_size`, `version`, `batch_size`,
-            `seed`, `transport`, `zero_copy`, `workers`, `helper` and `timeout` of `Client.loader`.
+        options: For a service: `checkpoints` for registered names, `refresh` of `Client.register`, and `rank`,
+            `world_size`, `version`, `batch_size`, `seed`, `transport`, `zero_copy`, `workers`, `helper` and `timeout`
+            of `Client.loader`.
     """
 
     _framework = "jax"
@@ -116,7 +117,8 @@ def data_iterator(
 
     The new function takes the old one's arguments and a Pipeline's settings. With `sharding` or `devices` its
     `batch_size` is the total, and the old one is called for each part of a batch with `shard_id` and `num_shards`.
-    The arguments here are the iterator's; `devices` also makes `pmap_compatible` the default.
+    The arguments here are the iterator's; `devices` also makes `pmap_compatible` the default. To resume, give the
+    new function `checkpoints`, from an iterator's `checkpoints()`.
     """
     arguments = {key: value for key, value in locals().items() if key not in ("pipeline_fn", "options")}
     devices = arguments["devices"] = _check_devices(devices, sharding)
@@ -125,10 +127,14 @@ def data_iterator(
 
     def decorate(function: Callable[..., Any]) -> Callable[..., FeedlineGenericIterator]:
         @functools.wraps(function)
-        def create(*args: Any, **keywords: Any) -> FeedlineGenericIterator:
+        def create(*args: Any, checkpoints: Any = None, **keywords: Any) -> FeedlineGenericIterator:
             calls = [keywords]
             if sharding is not None or devices is not None:
                 calls = _calls_for_shards(function, keywords, sharding, devices)
+            if checkpoints is not None:
+                calls = [
+                    call | {"checkpoint": one} for call, one in zip(calls, one_each(checkpoints, calls), strict=True)
+                ]
             pipelines = [pipeline_def(function)(*args, **call) for call in calls]
             if calls[0].get("num_shards", 1) != 1:
                 for pipeline in pipelines:

@@ -21,9 +21,11 @@ from feedline.plugin.base_iterator import BaseIterator, EpochOptions, LastBatchP
 __all__ = [
     "DALIClassificationIterator",
     "DALIGenericIterator",
+    "DALIRaggedIterator",
     "DataLoader",
     "FeedlineClassificationIterator",
     "FeedlineGenericIterator",
+    "FeedlineRaggedIterator",
     "LastBatchPolicy",
     "feed_ndarray",
 ]
@@ -50,8 +52,9 @@ class FeedlineGenericIterator(BaseIterator[list[dict[str, torch.Tensor]]]):
         service: A URL or a Client to read from. By default the pipelines run in this process.
         device: Where to put every output. By default those with a GPU hint go to the pipeline's GPU, if PyTorch
             has one, and the rest to the CPU.
-        options: For a service: `refresh` of `Client.register`, and `rank`, `world_size`, `version`, `batch_size`,
-            `seed`, `transport`, `zero_copy`, `workers`, `helper` and `timeout` of `Client.loader`.
+        options: For a service: `checkpoints` for registered names, `refresh` of `Client.register`, and `rank`,
+            `world_size`, `version`, `batch_size`, `seed`, `transport`, `zero_copy`, `workers`, `helper` and `timeout`
+            of `Client.loader`.
     """
 
     _framework = "torch"
@@ -113,6 +116,57 @@ class FeedlineClassificationIterator(FeedlineGenericIterator):
         super().__init__(output_map=["data", "label"], **arguments, **options)
 
 
+class FeedlineRaggedIterator(FeedlineGenericIterator):
+    """A FeedlineGenericIterator for outputs whose samples differ in shape.
+
+    Args:
+        output_types: For each output, DENSE_TAG for one tensor, SPARSE_LIST_TAG for a list with a tensor for each
+            sample, or SPARSE_COO_TAG for a sparse tensor that has room for the largest. The default is all dense.
+    """
+
+    DENSE_TAG = "dense"
+    SPARSE_LIST_TAG = "sparse_list"
+    SPARSE_COO_TAG = "sparse_coo"
+
+    def __init__(
+        self,
+        pipelines: Pipelines,
+        output_map: Sequence[str],
+        size: int = -1,
+        reader_name: str | None = None,
+        output_types: Sequence[str] | None = None,
+        *arguments: Any,
+        **options: Any,
+    ) -> None:
+        tags = [self.DENSE_TAG, self.SPARSE_LIST_TAG, self.SPARSE_COO_TAG]
+        types = [self.DENSE_TAG] * len(output_map) if output_types is None else output_types
+        if not isinstance(types, list | tuple) or len(types) != len(output_map) or any(t not in tags for t in types):
+            raise ArgumentError(f"'output_types' must have one of {tags} for each output, and is {brief(types)}.")
+        self._ragged = [position for position, tag in enumerate(types) if tag != self.DENSE_TAG]
+        self._sparse = [position for position, tag in enumerate(types) if tag == self.SPARSE_COO_TAG]
+        super().__init__(pipelines, output_map, size, reader_name, *arguments, **options)
+
+    def _assemble(self, batches: list[list[Any]]) -> list[dict[str, torch.Tensor]]:
+        steps = super()._assemble(batches)
+        for step in steps:
+            for name in (self.output_map[position] for position in self._sparse):
+                step[name] = _as_sparse(step[name])
+        return steps
+
+
+def _as_sparse(samples: Any) -> torch.Tensor:
+    if not samples:  # a PARTIAL step may leave a shard none
+        return torch.empty(0, 0).to_sparse()
+    shapes = np.array([[1, *sample.shape] for sample in samples])
+    indices = np.concatenate([np.indices(shape).reshape(len(shape), -1) for shape in shapes], axis=1)
+    indices[0] = np.repeat(np.arange(len(samples)), shapes.prod(axis=1))
+    values = torch.cat([sample.reshape(-1) for sample in samples])
+    size = len(samples), *shapes.max(axis=0)[1:].tolist()
+    places = torch.from_numpy(indices).to(values.device)
+    return torch.sparse_coo_tensor(places, values, size, is_coalesced=True, check_invariants=False)
+
+
+DALIRaggedIterator = FeedlineRaggedIterator
 DALIGenericIterator = FeedlineGenericIterator
 DALIClassificationIterator = FeedlineClassificationIterator
 

@@ -1,5 +1,6 @@
 """`register` and `list`."""
 
+import inspect
 import json
 import runpy
 import sys
@@ -23,19 +24,27 @@ from feedline_server.cli.options import flag, flag_group
 @flag_group("client", connected_client)
 def register(
     client: feedline.Client,
-    name: Annotated[str, typer.Argument(metavar="NAME", help="What loaders will ask for.")],
-    source: Annotated[
+    name: Annotated[
         str,
         typer.Argument(
-            metavar="FILE.json|FILE.pb|FILE.py:FUNCTION",
-            help="The pipeline's JSON form, what DALI's serialize() wrote, or a function that returns a Pipeline when "
-            "called without arguments.",
+            metavar="[NAME]",
+            help="What loaders will ask for. The default is the file's name, or MODEL for Triton's MODEL/1/dali.py.",
         ),
     ],
+    source: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="FILE.json|FILE.pb|FILE.py[:FUNCTION]",
+            help="The pipeline's JSON form, what DALI's serialize() wrote, or a function that returns a Pipeline when "
+            "called without arguments. The default is the one with @autoserialize.",
+        ),
+    ] = None,
     refresh: Annotated[bool | None, flag("refresh", "List the data set again, which is the default.")] = None,
     no_refresh: Annotated[bool, flag("no-refresh", "Keep the listing that is stored for this graph.")] = False,
 ) -> None:
     """Register a pipeline, and wait until it is ready."""
+    if source is None:
+        name, source = _name_for(name), name
     found = register_with_progress(client, name, _load(source), refresh is not False and not no_refresh)
     print(f"{name} is ready as version {found['version']}: {count_samples(found)}")
     for output in found["outputs"]:
@@ -102,17 +111,25 @@ def print_table(columns: dict[str, str], rows: list[dict[str, Any]], if_empty: s
     console.print(table if rows else if_empty)
 
 
-def _load(source: str) -> Any:
+def _file_and_function(source: str) -> tuple[Path, str | None]:
     script, colon, function = source.rpartition(":")
-    is_python = bool(colon) and script.endswith(".py")
-    path = Path(script if is_python else source)
-    if not is_python and path.suffix == ".py":
-        raise ArgumentError(f"say which function of {path} builds the pipeline, as in {path}:train.")
+    return (Path(script), function) if colon and script.endswith(".py") else (Path(source), None)
+
+
+def _name_for(source: str) -> str:
+    path = _file_and_function(source)[0].absolute()
+    if not path.suffix and not path.is_file():
+        raise ArgumentError(f"say which file has the pipeline, as in `feedline register {source} train.py`.")
+    return path.parent.parent.name if path.name == "dali.py" and path.parent.name.isdigit() else path.stem
+
+
+def _load(source: str) -> Any:
+    path, function = _file_and_function(source)
     try:
         text = path.read_bytes()
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}.") from None
-    if is_python:
+    if path.suffix == ".py":
         return _call(path, function)
     try:
         return load_pipeline_json(text)
@@ -120,10 +137,22 @@ def _load(source: str) -> Any:
         raise ArgumentError(f"{path}: {error}") from None
 
 
-def _call(path: Path, function: str) -> Any:
+def _marked(path: Path, names: dict[str, Any]) -> str:
+    functions = {value: name for name, value in names.items() if inspect.isfunction(value)}
+    marked = [name for value, name in functions.items() if vars(value).get("_is_autoserialize")]
+    if len(marked) != 1:
+        raise ArgumentError(
+            f"say which function of {path} builds the pipeline, as in {path}:{[*marked, 'train'][0]}, or mark just one "
+            "with @autoserialize of feedline.plugin.triton."
+        )
+    return marked[0]
+
+
+def _call(path: Path, function: str | None) -> Any:
     sys.path.insert(0, str(path.resolve().parent))  # as when it is run, so that it finds its neighbours
     try:
         names = runpy.run_path(str(path), run_name=path.stem)
+        function = _marked(path, names) if function is None else function
         if function not in names:
             known = [name for name, value in names.items() if callable(value) and not name.startswith("_")]
             raise ArgumentError(f"{path} defines no '{function}'. {suggestion(function, known)}")

@@ -2,17 +2,24 @@
 
 from dataclasses import replace
 
-from feedline._core.order import SPAN_EPOCHS, Place, RowIterator, Rows, Schedule
+from feedline._core.order import SPAN_EPOCHS, RowIterator, Rows, Schedule
+from feedline._core.run_checkpoint import Mark
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import sample_count
 
 
 class Cursor:
-    def __init__(self, graph: CheckedGraph, epoch: int) -> None:
+    def __init__(self, graph: CheckedGraph, start: Mark) -> None:
         policy = "pad" if any(reader.pad_last_batch for reader in graph.readers) else SPAN_EPOCHS
         schedule = Schedule(sample_count(graph), graph.sharding, graph.document.batch_size, last_batch=policy)
-        self._order = RowIterator(schedule, graph.document.seed, Place(epoch, 0))
-        self._rest: Rows | None = None  # an external source may ask for less than a batch
+        self._order = RowIterator(schedule, graph.document.seed, start.place)
+        # An external source may ask for less than a batch.
+        self._rest: Rows | None = start.left_over(schedule, graph.document.seed)
+
+    @property
+    def mark(self) -> Mark:
+        """Without the sources' part."""
+        return Mark(*self._order.place, self._rest.size if self._rest else 0)
 
     def take(self, wanted: int) -> list[Rows]:
         parts = []

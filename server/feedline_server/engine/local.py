@@ -16,6 +16,7 @@ from feedline._arrays.tensor_list import Names
 from feedline._code.bundle import Bundle
 from feedline._core import timing
 from feedline._core.order import Rows
+from feedline._core.run_checkpoint import Mark
 from feedline._core.settings import DEFAULT_DEPTH
 from feedline._graph.external_source import Samples, Source, SourceReader
 from feedline.errors import DataError, LimitError
@@ -73,9 +74,10 @@ class _Buffer:
 
 
 class LocalJob(Job[Any]):
-    def __init__(self, prepare: Callable[[], Prepared]) -> None:
+    def __init__(self, prepare: Callable[[], Prepared], marks: list[Mark]) -> None:
         super().__init__()
         self._prepare = prepare
+        self.marks = marks  # where the batch after it begins, once its rows are known
 
     def prepare(self) -> Prepared:
         return self._prepare()
@@ -91,7 +93,8 @@ class LocalRun:
         device_id: int | None,
         gpu_outputs: Collection[int],
         code: Mapping[str, Any],
-        processes: int | None = None,
+        processes: int | None,
+        start: Mark,
     ) -> None:
         self._graph = graph = CheckedGraph(document)
         self._processes = processes or threads or usable_cores()
@@ -119,12 +122,12 @@ class LocalRun:
         needs_a_batch = self.external_sources or any(op.results is None for op in graph.user_code)
         self._program = None if needs_a_batch else Program(graph, gpu is not None, memo=self._memo)
         self._fed_specs: dict[str, Spec] = {}  # what `_program` was made for
-        self._begin(0, None)
+        self._begin(start, None)
 
-    def again(self, epoch: int, order: Iterator[Rows] | None) -> Self:
-        """An independent run that shares this one's listing and threads: from `epoch` on, or of `order`."""
+    def again(self, start: Mark, order: Iterator[Rows] | None) -> Self:
+        """An independent run that shares this one's listing and threads: from `start` on, or of `order`."""
         other = copy.copy(self)
-        other._begin(epoch, order)
+        other._begin(start, order)
         return other
 
     def describe(self) -> dict[str, Any]:
@@ -138,12 +141,12 @@ class LocalRun:
             "outputs": graph.describe_outputs() if known else None,
         }
 
-    def source_reader(self, source: Source, epoch: int) -> SourceReader:
-        document = self._graph.document
+    def source_reader(self, source: Source, start: Mark) -> SourceReader:
+        document, place = self._graph.document, (start.source_epoch, start.iteration)
         if not source.is_parallel:
-            return SourceReader(source, document.batch_size, epoch)
+            return SourceReader(source, document.batch_size, *place)
         stream = self._graph.random_streams + self._parallel_sources.setdefault(source, len(self._parallel_sources))
-        return ParallelSourceReader(source, document.batch_size, epoch, self._processes, document.seed, stream)
+        return ParallelSourceReader(source, document.batch_size, *place, self._processes, document.seed, stream)
 
     def _pool_for(self, own: OwnCode) -> Pool | None:
         """For data sets, and for the functions that ask for it."""
@@ -157,9 +160,10 @@ class LocalRun:
         pool.start()
         return pool
 
-    def _begin(self, epoch: int, order: Iterator[Rows] | None) -> None:
+    def _begin(self, start: Mark, order: Iterator[Rows] | None) -> None:
         depth, gpu = self._depth, self._engine.gpu
-        self._next_rows = Cursor(self._graph, epoch).take if order is None else lambda _: [*itertools.islice(order, 1)]
+        self._cursor, self._order = Cursor(self._graph, start), order
+        self.mark = start  # after the last batch that was taken
         allocate = (GpuRecycler(gpu, depth.gpu_size) if gpu else Recycler(depth.gpu_size)).allocate
         # A source or a function may keep state, so it sees the batches in order.
         serial = bool(self.external_sources) or any(not op.pool for op in self._graph.python_calls)
@@ -167,15 +171,32 @@ class LocalRun:
         self._prefetcher = Prefetcher(self._engine, admission)
         self.stop = self._prefetcher.admission.stop
 
-    def start(self, read_sources: Callable[[], SourceData]) -> None:
+    def start(self, read_sources: Callable[[], SourceData], iteration: Callable[[], int]) -> None:
+        """`iteration` tells how many batches of their epoch the sources have given."""
+        marks: list[Mark] = []
+
+        def next_rows(wanted: int) -> list[Rows]:
+            parts = self._cursor.take(wanted) if self._order is None else [*itertools.islice(self._order, 1)]
+            marks.append(self._cursor.mark._replace(source_epoch=self.mark.source_epoch, iteration=iteration()))
+            return parts
+
         # Host stages that overlap get their rows here, in order. With sources, the data decides how many there are.
-        parts = None if self.external_sources else self._next_rows(self._graph.document.batch_size)
-        self._prefetcher.admission.add(LocalJob(lambda: self._prepare(read_sources(), parts)))
+        parts = [] if self.external_sources else next_rows(self._graph.document.batch_size)
+        rows_for = next_rows if self.external_sources else lambda _: parts
+        self._prefetcher.admission.add(LocalJob(lambda: self._prepare(read_sources(), rows_for), marks))
+
+    def next_epoch(self) -> None:
+        """Of the sources, with no batch under way. Without a reader it is also the draws', as on a service."""
+        epoch = self.mark.source_epoch + 1
+        if not self._graph.readers:
+            self._cursor = Cursor(self._graph, Mark(epoch))
+        self.mark = self._cursor.mark._replace(source_epoch=epoch)
 
     def take(self) -> list[tuple[Any, np.ndarray, str, Names | None]]:
         """The oldest batch: for each output, a flat array, the shapes, the layout and the samples' names."""
         job = self._prefetcher.take()
-        assert job is not None
+        assert isinstance(job, LocalJob)
+        (self.mark,) = job.marks[-1:] or [self.mark]
         batch, buffer = job.batch, job.destination
         self._prefetcher.finish(job)
         if job.error:
@@ -209,11 +230,10 @@ class LocalRun:
             for reader in self._graph.readers
         }
 
-    def _prepare(self, given: SourceData, parts: list[Rows] | None = None) -> Prepared:
+    def _prepare(self, given: SourceData, rows_for: Callable[[int], list[Rows]]) -> Prepared:
         fed, gpu = self._accepted(given), self._engine.gpu
         specs = {name: spec_of(batch) for name, batch in fed.items()}
-        if parts is None:
-            parts = self._next_rows(next(map(len, fed.values()), self._graph.document.batch_size))
+        parts = rows_for(next(map(len, fed.values()), self._graph.document.batch_size))
         if not parts:
             raise StopIteration
         task = replace(task_for(parts), fed=fed)

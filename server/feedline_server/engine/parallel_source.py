@@ -2,11 +2,13 @@
 
 import collections
 import concurrent.futures
+import copy
 
 import numpy as np
 
 from feedline._code.bundle import Bundle
 from feedline._graph.external_source import Samples, Source, SourceReader, as_samples
+from feedline._graph.served_source import pure_form
 from feedline._graph.user_code import path_of
 from feedline.errors import DataError
 from feedline_server.data.order import rng
@@ -23,10 +25,12 @@ _CALL_SECONDS = 600
 class ParallelSourceReader(SourceReader):
     """`seed` and `stream` give the samples' random keys, as for a random operator."""
 
-    def __init__(self, source: Source, batch_size: int, epoch: int, processes: int, seed: int, stream: int) -> None:
-        super().__init__(source, batch_size, epoch)
+    def __init__(
+        self, source: Source, batch_size: int, epoch: int, iteration: int, processes: int, seed: int, stream: int
+    ) -> None:
+        super().__init__(source, batch_size, epoch, iteration)
         self._seed, self._stream = seed, stream
-        self._bundle = Bundle(source, f"the source of {source.label}")
+        self._bundle = _bundle_of(source, batch_size)
         node = {"kind": SourceCall.__name__, "label": source.label, "settings": {"path": path_of(source.data)}}
         nodes = {"": node | {"bundle": self._bundle.fileno()}}
         self._pool = Pool({"nodes": nodes, "allowed": [], "files": {}, "folder": None}, processes)
@@ -57,3 +61,13 @@ class ParallelSourceReader(SourceReader):
         epochs = np.full(self._batch_size, self._epoch)
         keys = rng.derive(rng.epoch_keys(self._seed, self._stream, epochs), positions)
         return Request(keys.tolist(), epochs.tolist(), positions.tolist())
+
+
+def _bundle_of(source: Source, batch_size: int) -> Bundle:
+    """A pool seeds held generators for each sample, so each process would draw its own permutation of an epoch."""
+    bundle = Bundle(source, what := f"the source of {source.label}")
+    if not bundle.holds_generators or (source.batch and not source.batch_info):
+        return bundle
+    other = copy.copy(source)
+    other.data = pure_form(source, source.data, bundle, batch_size) or source.data
+    return bundle if other.data is source.data else Bundle(other, what)

@@ -1,4 +1,4 @@
-"""The one place that unpickles. Only a pool's processes import it. `feedline/_code/bundle.py` describes the format."""
+"""The one place that unpickles what was sent. Only a pool imports it. `feedline/_code/bundle.py` has the format."""
 
 import contextlib
 import importlib.util
@@ -6,19 +6,18 @@ import io
 import json
 import logging
 import os
-import pickle
 import socket
 import sys
 import zipfile
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import IO, Any
+from typing import Any
 
 from feedline._code.bundle import BUNDLE_FORMAT, python_release
 from feedline._code.files import module_in
 from feedline._code.module_state import pickled
-from feedline._code.pickling import global_generators
+from feedline._code.unpickling import Unpickler
 from feedline._core.error_codes import OtherCodeError
 from feedline.errors import ArgumentError, FeedlineError
 from feedline_server.user_code.faults import described, missing_module
@@ -47,7 +46,7 @@ class Bundles:
             self._take_modules(archive)
             try:
                 with archive.open("object") as member:
-                    return _Unpickler(member, self.generators).load()
+                    return Unpickler(member, self.generators).load()
             except FeedlineError:
                 raise
             except ModuleNotFoundError as error:
@@ -107,38 +106,9 @@ class Bundles:
         if is_same and b"generator" not in data:
             return
         try:
-            value = _Unpickler(io.BytesIO(data), generators).load()
+            value = Unpickler(io.BytesIO(data), generators).load()
             if generators or not is_same:
                 setattr(owner, name, value)
         except Exception as error:
             log.warning("%s.%s stays as its import made it, since loading it %s", module.__name__, variable, error)
         self.generators += generators
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], generators: list[Any]) -> None:
-        super().__init__(file)
-        self._generators = generators
-        self._made: dict[int, tuple[object, Any]] = {}
-
-    def persistent_load(self, described: Any) -> Any:
-        if type(described) is str:
-            return described
-        if id(described) not in self._made:
-            self._made[id(described)] = described, self._make(*described)
-        return self._made[id(described)][1]
-
-    def _make(self, what: str, kind: Any, *parts: Any) -> Any:
-        if what == "set":
-            return kind(*parts)
-        if what == "global generator":
-            importlib.import_module(kind)
-            return global_generators()[kind]
-        if what == "generator":
-            self._generators.append(kind(*(bits() for bits in parts)))
-            return self._generators[-1]
-        dtype, shape, strides, data, attributes = parts
-        flat = sys.modules["torch"].from_numpy(data).view(dtype)
-        tensor = flat.as_strided(shape, strides).as_subclass(kind)
-        vars(tensor).update(attributes)
-        return tensor

@@ -158,7 +158,7 @@ def test_settings_in_dalis_order():
 @pytest.mark.dali
 def test_a_pipeline_has_all_of_dalis_public_names():
     theirs = importlib.import_module("nvidia.dali").Pipeline
-    assert {name for name in dir(theirs) if name[0] != "_" and "checkpoint" not in name} <= set(dir(Pipeline(1)))
+    assert {name for name in dir(theirs) if name[0] != "_"} <= set(dir(Pipeline(1)))
 
 
 def test_a_graph_from_a_function_goes_through_serialization_and_to_graphviz(tmp_path):

@@ -49,6 +49,28 @@ def test_register_and_list(service, tmp_path):
     )
 
 
+TRITON_MODEL = """
+import feedline as dali
+from feedline.plugin.triton import autoserialize
+
+@autoserialize
+@dali.pipeline_def(batch_size=4, num_threads=1, device_id=0)
+def pipe():
+    return dali.fn.external_source(name="INPUT_0") + 1
+"""
+
+
+def test_register_finds_the_pipeline_that_is_marked_for_triton(service, tmp_path):
+    def register(*arguments, status=0):
+        return feedline_says("register", *arguments, status=status, FEEDLINE_CONTROL=service.url)
+
+    (model := tmp_path / "adding/1/dali.py").parent.mkdir(parents=True)
+    model.write_text(TRITON_MODEL)
+    assert re.match(r"adding is ready .*takes INPUT_0", register(model))
+    model.write_text(TRITON_MODEL.replace("@autoserialize", ""))
+    assert "mark just one with @autoserialize" in register("named", model, status=1)
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_serve_takes_its_workers_with_it(data_root, tmp_path_factory, stop):
     folder = tmp_path_factory.mktemp("serve")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from feedline_server.data.order import rng
-from feedline_server.graph.context import Batch
+from feedline_server.graph.context import Batch, Task
 from feedline_server.graph.declaration import Arg, Operator
 
 
@@ -18,6 +18,8 @@ class RandomOperator(Operator):
     ordinal: int
 
     def sample_keys(self, batch: Batch) -> np.ndarray:
-        task = batch.task
+        return self.keys_of(batch.task)
+
+    def keys_of(self, task: Task) -> np.ndarray:
         seed, stream = (task.seed, self.ordinal) if self.seed < 0 else (self.seed, rng.OWN_SEED_STREAM)
         return rng.derive(rng.epoch_keys(seed, stream, task.epochs), task.positions)

@@ -40,7 +40,7 @@ class DatasetReader(Reader, PythonCall):
 
     @property
     def takes_whole_batches(self) -> bool:
-        return self.collate
+        return self.collate or bool(self.batch_info)
 
     def check(self) -> None:
         Reader.check(self)
@@ -72,14 +72,12 @@ class DatasetReader(Reader, PythonCall):
 
     def probe(self) -> str:
         """A hash of a few samples. It shows most changes of the data, and whether two unlike objects hold the same."""
-        assert self.pool
         digests: list[str | None] = []
         faults: list[tuple[int, SampleError]] = []
-        indices = some_of(self.samples, _PROBED_SAMPLES)
-        for index, key in zip(indices.tolist(), rng.derive(np.zeros(len(indices), np.uint64), indices), strict=True):
+        indices = some_of(self.samples, _PROBED_SAMPLES).tolist()
+        for index in indices:
             try:
-                reply = self.pool.submit(self.node.outputs[0], Request([int(key)], [0], [index]), self.timeout, True)
-                digests += reply.result().rows
+                digests.append(self._digest_of(index))
             except SampleError as error:
                 digests.append(None)
                 faults.append((index, error))
@@ -90,7 +88,19 @@ class DatasetReader(Reader, PythonCall):
             raise DataError(
                 f"sample {index} ({self.sample_name(index)}): {first} (All others that were tried fail too.)"
             )
+        # The trainer has tried it too, unless it lacks the files.
+        index, digest = next(pair for pair in zip(indices, digests, strict=False) if pair[1])
+        if self.is_source and self._digest_of(index) != digest:
+            raise ArgumentError(
+                f"its source keeps state, so it cannot be served: asked again for sample {index}, it gave other data. "
+                "Compute each result from the argument alone, as docs/guides/custom-code.md shows."
+            )
         return hash_json(digests)
+
+    def _digest_of(self, index: int) -> str:
+        assert self.pool
+        request = Request(rng.derive(np.zeros(1, np.uint64), np.array([index])).tolist(), [0], [index])
+        return self.pool.submit(self.node.outputs[0], request, self.timeout, True).result().rows[0]
 
     def _indices(self, batch: Batch) -> np.ndarray:
         return self.indices(batch.task)

@@ -32,11 +32,11 @@ class PythonFunction(PythonCall, TakesKeywords):
 
     @property
     def takes_whole_batches(self) -> bool:
-        return self.batch_processing
+        return self.batch_processing or bool(self.batch_info)
 
     def call(self) -> tuple[type[Call], dict[str, Any]]:
         kind, settings = super().call()
-        if self.sample_info:
+        if self.is_source:
             return kind, settings
         own = {"positional": self.positional, "input_names": self.input_names, "kwargs": self.kwargs}
         return FunctionCall, settings | own | {"batch_processing": self.batch_processing}

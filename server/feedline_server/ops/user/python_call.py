@@ -3,6 +3,7 @@
 import concurrent.futures
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import IO, Any, NoReturn
 
 import numpy as np
@@ -17,6 +18,7 @@ from feedline_server.graph.ragged import MAX_AXES, Extents, Ragged, Spec
 from feedline_server.ops.user.base import UserCode
 from feedline_server.user_code.calls import Call, Context, Request, Row
 from feedline_server.user_code.pool.pool import FatalSampleError, Pool
+from feedline_server.user_code.source_batches import BatchSourceCall
 
 # Several for each process, since samples differ in length. One for each sample would cost more than a cheap function.
 _RUNS_A_PROCESS = 2
@@ -55,6 +57,7 @@ class PythonCall(UserCode, HostOperator):
     )
     code: list[str] | None = Arg("str", "In JSON: the SHA-256 of each piece of its uploaded code.", many=True)
     sample_info: int | None = Arg("int", "In JSON: it is a source, and its SampleInfo has this batch size.", minimum=1)
+    batch_info: int | None = Arg("int", "In JSON: it is a source of batches of this size, for a BatchInfo.", minimum=1)
 
     pool: Pool | None = None
     bundle: IO[bytes] | Bundle | None = None  # what `code` names, once it has been fetched or made
@@ -65,6 +68,10 @@ class PythonCall(UserCode, HostOperator):
         raise NotImplementedError
 
     @property
+    def is_source(self) -> bool:
+        return bool(self.sample_info or self.batch_info)
+
+    @property
     def title(self) -> str:
         """The name of the function, or of the data set's class."""
         return self.path.partition(":")[2].strip("<>")
@@ -72,7 +79,8 @@ class PythonCall(UserCode, HostOperator):
     def call(self) -> tuple[type[Call], dict[str, Any]]:
         """What calls the code, and its settings."""
         shared = {"path": self.path, "outputs": len(self.node.outputs), "keys": self.keys}
-        return Call, shared | {"sample_info": self.sample_info}
+        kind = BatchSourceCall if self.batch_info else Call
+        return kind, shared | {"sample_info": self.batch_info or self.sample_info}
 
     def check(self) -> None:
         super().check()
@@ -112,7 +120,11 @@ class PythonCall(UserCode, HostOperator):
         task, samples = batch.task, [[item[row] for row in range(len(batch))] for item in inputs]
         known = [(spec.dtype.name, spec.ndim) for spec in self.results or ()]
         types = known or list(zip(self._dtypes, self._ndims, strict=True))
-        rows = self.sample_keys(batch).tolist(), task.epochs.tolist(), self._indices(batch).tolist()
+        # Whichever of its rows are wanted, a source's batch is made with the random key of its first.
+        keyed = (
+            replace(task, positions=task.positions // self.batch_info * self.batch_info) if self.batch_info else task
+        )
+        rows = self.keys_of(keyed).tolist(), task.epochs.tolist(), self._indices(batch).tolist()
         return Request(*rows, samples, types, is_trial=task.is_trial)
 
     def rows(self, batch: Batch, request: Request) -> list[Row]:

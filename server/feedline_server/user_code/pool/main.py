@@ -24,6 +24,7 @@ import numpy as np
 from feedline._code.decoding import decode
 from feedline._code.encoding import encode
 from feedline._code.module_state import pickled
+from feedline._code.seeding import next_draws, seed_all, seed_new_generators_from_random
 from feedline._core.error_codes import blaming_the_worker, encode_error
 from feedline.errors import FeedlineError
 from feedline_server.graph.context import MismatchError, SampleError
@@ -35,10 +36,11 @@ from feedline_server.user_code.collation import CollatingCall
 from feedline_server.user_code.packages import Packages
 from feedline_server.user_code.pool.processes import POSITION
 from feedline_server.user_code.pool.shared_file import PROGRESS, REQUEST_START, write_at
-from feedline_server.user_code.seeding import next_draws, seed_all, seed_new_generators_from_random
-from feedline_server.user_code.source_batches import SourceCall
+from feedline_server.user_code.source_batches import BatchSourceCall, SourceCall
 
-_KINDS: dict[str, type[Call]] = {kind.__name__: kind for kind in (Call, FunctionCall, CollatingCall, SourceCall)}
+_KINDS: dict[str, type[Call]] = {
+    kind.__name__: kind for kind in (Call, FunctionCall, CollatingCall, SourceCall, BatchSourceCall)
+}
 _Result = TypeVar("_Result")
 
 
