@@ -1,0 +1,1 @@
+"""clahe, with OpenCV's rules for tiles, for clipping and for rounding."""
