@@ -25,6 +25,7 @@ __all__ = [
     "cast",
     "cast_like",
     "cat",
+    "clahe",
     "color_space_conversion",
     "color_twist",
     "constant",
@@ -35,6 +36,7 @@ __all__ = [
     "crop",
     "crop_mirror_normalize",
     "custom_operator",
+    "debayer",
     "decoders",
     "element_extract",
     "equalize",
@@ -474,6 +476,42 @@ def cat(
     return call_operator("cat", locals())
 
 
+def clahe(
+    images: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    tiles_x: int | None = None,
+    tiles_y: int | None = None,
+    clip_limit: float | None = None,
+    luma_only: bool = True,
+    bins: int = 256,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Contrast-limited adaptive histogram equalization, by OpenCV's rules.
+
+    Each tile's histogram is clipped and equalized, and a pixel blends the results of the four nearest tiles. Only
+    the conversions of `luma_only` differ from OpenCV's: by 1 in about 1% of the values, and rarely by more.
+
+    Args:
+        images: uint8, with the layout HW or HWC, or one of these after F.
+        tiles_x: Required. The tiles across.
+        tiles_y: Required. The tiles down.
+        clip_limit: Required. The most that a level may count, in multiples of the mean count. The rest is spread
+            evenly. 0 is no limit.
+        luma_only: Equalize only the lightness of RGB, the L* of L*a*b*. If False, each channel by itself.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: The equalized images.
+    """
+    return call_operator("clahe", locals())
+
+
 def color_space_conversion(
     images: Operand | None = None,
     /,
@@ -803,6 +841,41 @@ def crop_mirror_normalize(
         result: The transformed samples.
     """
     return call_operator("crop_mirror_normalize", locals())
+
+
+def debayer(
+    mosaic: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    blue_position: int | Sequence[int] | Operand | None = None,
+    algorithm: str | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Make RGB images of the values of a sensor with a Bayer filter.
+
+    An image that is 2 pixels high or wide is reflected at its edges, where OpenCV gives black.
+
+    Args:
+        mosaic: uint8 or uint16, with an even height and width. HW, or HWC with one channel, or one of these after F.
+        blue_position: Required. The y and x of blue in the 2x2 tile that starts at the second row and column, as in
+            OpenCV's names: [0, 0] is BG, whose first pixel is red. It may differ between frames, if `per_frame` marks
+            it.
+        algorithm: "bilinear_ocv" takes the mean of the nearest values of a colour, and "gray_ocv" makes one channel
+            of those. "edgeaware_ocv" takes green along the axis on which green changes less, and "default_npp" along
+            that on which the pixel's own colour does. Each runs on every worker. As in DALI, the default is
+            "default_npp" if the graph puts the operator on the GPU, and otherwise "bilinear_ocv". "vng_ocv" is
+            refused.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: HWC or FHWC, of the same type.
+    """
+    return call_operator("debayer", locals())
 
 
 def element_extract(

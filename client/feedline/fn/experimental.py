@@ -10,6 +10,7 @@ from feedline import types
 from feedline._graph.nodes import DataNode, Operand, call_operator, missing_operator
 
 __all__ = [
+    "debayer",
     "dilate",
     "erode",
     "filter",
@@ -20,6 +21,39 @@ __all__ = [
 ]
 
 __getattr__ = missing_operator("experimental")
+
+
+def debayer(
+    mosaic: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    blue_position: int | Sequence[int] | Operand | None = None,
+    algorithm: str | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Another name for `debayer`.
+
+    Args:
+        mosaic: uint8 or uint16, with an even height and width. HW, or HWC with one channel, or one of these after F.
+        blue_position: Required. The y and x of blue in the 2x2 tile that starts at the second row and column, as in
+            OpenCV's names: [0, 0] is BG, whose first pixel is red. It may differ between frames, if `per_frame` marks
+            it.
+        algorithm: "bilinear_ocv" takes the mean of the nearest values of a colour, and "gray_ocv" makes one channel
+            of those. "edgeaware_ocv" takes green along the axis on which green changes less, and "default_npp" along
+            that on which the pixel's own colour does. Each runs on every worker. As in DALI, the default is
+            "default_npp" if the graph puts the operator on the GPU, and otherwise "bilinear_ocv". "vng_ocv" is
+            refused.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        result: HWC or FHWC, of the same type.
+    """
+    return call_operator("experimental.debayer", locals())
 
 
 def dilate(

@@ -55,7 +55,7 @@ def test_every_kernel_of_the_tensor_operators_on_the_oldest_and_the_newest_gpus(
     with emulated_gpu(), mock.patch.object(GpuStream, "launch") as launch:
         compute("emulated", graph, noise([(40, 40, 3)]), layout="HWC", prefetch_queue_depth=1)
     kernels = {call.args[0] for call in launch.call_args_list}
-    assert len({kernel.name for kernel in kernels}) == 29  # one or two for each operator
+    assert len({kernel.name for kernel in kernels}) == 32  # one or two for each operator
     assert {kernel.file.name for kernel in (*kernels, *kernels_for("rgb", U8))} == {
         path.name for path in (ROOT / "server").rglob("*.cu")
     }

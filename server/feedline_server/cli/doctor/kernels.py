@@ -60,6 +60,8 @@ FAMILIES = {
     "filter": Family(lambda x: [fn.filter(x, _blur(3)), fn.filter(x, _blur(9)), fn.gaussian_blur(x, sigma=1)], 1),
     "rank": Family(lambda x: [fn.experimental.median_blur(x), fn.experimental.dilate(x)], 0),
     "compression": Family(lambda x: [fn.jpeg_compression_distortion(x)], 0),
+    "clahe": Family(lambda x: [fn.clahe(x, tiles_x=2, tiles_y=2, clip_limit=2)], 0),
+    "debayer": Family(lambda x: [fn.debayer(x[:32, :32, 0], blue_position=0)], 0),
     "noise": Family(lambda x: [fn.noise.gaussian(x, stddev=9), fn.noise.shot(x), fn.noise.salt_and_pepper(x)], 1),
     "reductions": Family(lambda x: [fn.reductions.sum(x)], 0),
     "arithmetic": Family(lambda x: [x * [1, 2, 3], fn.lookup_table(x, keys=[128], values=[1.0])], 0),
