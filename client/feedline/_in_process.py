@@ -19,6 +19,8 @@ from feedline._graph.nodes import Graph
 from feedline.errors import ArgumentError, StateError
 
 _Fed = dict[str, tuple[Samples, str | None]]
+# How long dropping a pipeline waits for its sources. One may be waiting for the thread that drops it.
+_LAST_CALL_SECONDS = 1.0
 _NEEDS_THE_SERVER = (
     "needs Feedline's server, and only its client is installed. Run `pip install .` in the root of Feedline's "
     "repository, or install its git URL without #subdirectory=client."
@@ -40,18 +42,26 @@ class _Sources:
         self._feeds = feeds
         self._readers = {source: reader_of(source) for source in dict(feeds.values())}
         self._ended = False
+        self._reading = threading.RLock()  # a collection inside a source may close it
 
     def read(self) -> _Fed:
-        # Batches that were already asked for must not run on into the next epoch.
-        if self._ended:
-            raise StopIteration
         try:
-            batches = {source: reader.read() for source, reader in self._readers.items()}
+            with self._reading:
+                # Batches that were already asked for must not run on into the next epoch.
+                if self._ended:
+                    raise StopIteration
+                batches = {source: reader.read() for source, reader in self._readers.items()}
         except StopIteration:
             self._ended = True
             raise
         self.iteration += 1
         return {value: (batches[source][index], None) for value, (source, index) in self._feeds.items()}
+
+    def close(self) -> None:
+        """Call no source again, and let a call end, so that the program may rewind or reuse its sources."""
+        self._ended = True
+        if self._reading.acquire(timeout=_LAST_CALL_SECONDS):
+            self._reading.release()
 
     def restart(self) -> None:
         for reader in self._readers.values():
@@ -120,6 +130,7 @@ class InProcessRun:
         weakref.finalize(self, self._engine.stop)
         self.reader_meta = self._engine.reader_meta
         self._sources = _Sources(self._feeds, lambda source: self._engine.source_reader(source, start), start.iteration)
+        weakref.finalize(self, self._sources.close).atexit = False
         self._queues = {value: FeedQueue(op.repeat_last) for value, op in self._fed_nodes.items()}
         self._changed = threading.Condition()
         self._started = 0

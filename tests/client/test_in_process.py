@@ -1,6 +1,7 @@
 import gc
 import importlib
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -150,6 +151,26 @@ def test_bad_data_from_a_source(batch, options, message):
 def test_a_sources_own_error_reaches_the_caller():
     with pytest.raises(ZeroDivisionError):
         sourced(lambda: 1 / 0).run()
+
+
+def test_dropping_a_pipeline_waits_for_its_source(monkeypatch):
+    monkeypatch.setattr("feedline._in_process._LAST_CALL_SECONDS", 60)
+    entered, dropping, calls = threading.Event(), threading.Event(), []
+
+    def source(step):
+        if step == 1:
+            entered.set()
+            dropping.wait(60)
+            time.sleep(0.1)  # a slow call, which the drop would overtake
+        calls.append(step)
+        return np.zeros((2, 1))
+
+    pipeline = sourced(source)
+    pipeline.run()
+    assert entered.wait(60)
+    dropping.set()
+    del pipeline
+    assert calls[:2] == [0, 1]
 
 
 def test_a_dropped_pipeline_ends_its_threads(data_root):
