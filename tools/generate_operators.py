@@ -81,33 +81,43 @@ def function(schema: OperatorSchema) -> list[str]:
     ]
 
 
+def children_of(group: str, groups: list[str]) -> list[str]:
+    return [name for parent, _, name in (other.rpartition(".") for other in groups) if parent == group]
+
+
+def module_path(group: str, groups: list[str]) -> Path:
+    path = ROOT / "client/feedline/fn" / group.replace(".", "/")
+    return path / "__init__.py" if children_of(group, groups) else path.with_suffix(".py")
+
+
 def module(group: str, schemas: list[OperatorSchema], groups: list[str]) -> str:
     written = [schema for schema in schemas if schema.name not in HAND_WRITTEN]
     body = "\n\n\n".join("\n".join(function(schema)) for schema in written)
     borrowed = [schema.name for schema in schemas if schema.name in HAND_WRITTEN]
-    children = [] if group else groups
+    children = children_of(group, groups)
     names = sorted([schema.name.rpartition(".")[2] for schema in schemas] + children)
+    for_calls = "DataNode, Operand, call_operator, " * bool(body)
     abstract = ", ".join(name for name in ("Mapping", "Sequence") if f"{name}[" in body)
     lines = [
         f'"""The operators `fn.{group + "." if group else ""}*`.\n\n{NOTICE}\n"""\n',
         *[f"from collections.abc import {abstract}"] * bool(abstract),
         *["from os import PathLike"] * ("PathLike[" in body),
-        "from typing import Any\n",
+        *["from typing import Any\n"] * bool(body),
         *["from feedline import types"] * ("types." in body),
         *sorted(
             [
                 *(f"from {HAND_WRITTEN[name]} import {name.rpartition('.')[2]}" for name in borrowed),
-                "from feedline._graph.nodes import DataNode, Operand, call_operator, missing_operator",
+                f"from feedline._graph.nodes import {for_calls}missing_operator",
             ]
         ),
-        *[f"from feedline.fn import {', '.join(children)}"] * bool(children),
+        *[f"from feedline.fn{'.' * bool(group)}{group} import {', '.join(children)}"] * bool(children),
         *["from feedline.tfrecord import Feature"] * (", Feature]" in body),
         "\n__all__ = [",
         *(f'    "{name}",' for name in names),
         f']\n\n__getattr__ = missing_operator("{group}")\n\n',
         body,
     ]
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines).rstrip() + "\n"
 
 
 def math_module(schemas: list[OperatorSchema]) -> str:
@@ -175,6 +185,7 @@ def generated_files() -> dict[Path, str]:
     by_group: dict[str, list[OperatorSchema]] = {}
     for schema in (schema for schema in schemas if not schema.syntax):
         by_group.setdefault(schema.name.rpartition(".")[0], []).append(schema)
+    by_group = {group.rpartition(".")[0]: [] for group in by_group} | by_group
     groups = sorted(group for group in by_group if group)
     catalogue = ",\n".join(json.dumps(dataclasses.asdict(schema)) for schema in schemas)
     return {
@@ -185,7 +196,7 @@ def generated_files() -> dict[Path, str]:
         ROOT / "docs/reference/dali-operators.md": dali_page(
             {schema.name: schema for schema in schemas}, HAND_WRITTEN, NOTICE
         ),
-        **{ROOT / f"client/feedline/fn/{g or '__init__'}.py": module(g, own, groups) for g, own in by_group.items()},
+        **{module_path(g, groups): module(g, own, groups) for g, own in by_group.items()},
     }
 
 
@@ -194,6 +205,7 @@ def main() -> None:
     if "--check" in sys.argv and stale:
         sys.exit(f"out of date: {', '.join(map(str, stale))}. Run python tools/generate_operators.py.")
     for path, text in stale.items():
+        path.parent.mkdir(exist_ok=True)
         path.write_text(text)
         print("wrote", path.relative_to(ROOT))
 

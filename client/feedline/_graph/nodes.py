@@ -131,6 +131,14 @@ class DataNode:
         """Each sample's shape, as a list of int64 or of `dtype`."""
         return add_node("shapes", [self], {"dtype": dtype, "device": device or "cpu"})
 
+    def property(self, key: str, *, device: str | None = None) -> "DataNode":
+        """Each sample's "source_info" or "layout", as the bytes of a text."""
+        return add_node("get_property", [self], {"key": key, "device": device or "cpu"})
+
+    def source_info(self, *, device: str | None = None) -> "DataNode":
+        """The file or record that each sample comes from, as the bytes of a text."""
+        return self.property("source_info", device=device)
+
     __add__, __radd__ = _both_ways("add")
     __sub__, __rsub__ = _both_ways("sub")
     __mul__, __rmul__ = _both_ways("mul")

@@ -11,7 +11,7 @@ from feedline._graph.custom_operator import custom_operator
 from feedline._graph.external_source import external_source
 from feedline._graph.nodes import DataNode, Operand, call_operator, missing_operator
 from feedline._graph.python_function import python_function
-from feedline.fn import decoders, experimental, noise, random, readers, reductions, segmentation, transforms
+from feedline.fn import decoders, experimental, io, noise, random, readers, reductions, segmentation, transforms
 
 __all__ = [
     "audio_resample",
@@ -49,9 +49,11 @@ __all__ = [
     "full",
     "full_like",
     "gaussian_blur",
+    "get_property",
     "grid_mask",
     "hsv",
     "hue",
+    "io",
     "jitter",
     "jpeg_compression_distortion",
     "laplacian",
@@ -1153,6 +1155,34 @@ def gaussian_blur(
         result: The filtered samples. Integers are rounded, halves away from zero, and saturate.
     """
     return call_operator("gaussian_blur", locals())
+
+
+def get_property(
+    data: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    key: str | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Give each sample's source or layout as text, as `node.property(key)` does. It needs none of the data.
+
+    The source is that of the reader which is reached by following first inputs, and is empty if there is none. It is a
+    file's name, `TAR:OFFSET:MEMBER`, `FILE at index OFFSET` for a record, or `DATABASE at key KEY`.
+
+    Args:
+        data: Any tensors.
+        key: Required. The property.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        text: The text's bytes, as uint8.
+    """
+    return call_operator("get_property", locals())
 
 
 def grid_mask(

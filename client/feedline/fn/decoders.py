@@ -15,6 +15,7 @@ __all__ = [
     "image_crop",
     "image_random_crop",
     "image_slice",
+    "numpy",
 ]
 
 __getattr__ = missing_operator("decoders")
@@ -295,3 +296,31 @@ def image_slice(
         images: The pixels, in the layout HWC.
     """
     return call_operator("decoders.image_slice", locals())
+
+
+def numpy(
+    encoded: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    dtype: types.DALIDataType | str | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Decode the bytes of .npy files, such as a tar shard's members. Nothing is ever unpickled.
+
+    The number of axes and, without `dtype`, the type are those that most of the first batch has. An array that
+    differs in them is a bad sample.
+
+    Args:
+        encoded: The bytes of .npy files.
+        dtype: The type to convert to, as `cast` does. The default is the stored one.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        array: Each file's array, in row-major order and this machine's byte order.
+    """
+    return call_operator("decoders.numpy", locals())

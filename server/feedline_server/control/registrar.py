@@ -171,7 +171,7 @@ class Registrar:
         outcome = graph.describe_data() | {"outputs": graph.describe_outputs(), "code": code}
         if probed := probe_digest(graph, contents, code):
             outcome["probe_digest"] = probed
-        if graph.user_code:
+        if graph.may_read_unlisted:
             outcome["registration"] = version  # which from now on names the version that is kept, if one is
         digest, checksum = version_digest(graph.document, contents, code), hashlib.sha256(snapshot).hexdigest()
         earlier = self._unchanged_version(version, snapshot, listings, digest)

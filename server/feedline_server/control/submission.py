@@ -32,4 +32,10 @@ class Submission:
         }
         keys = document.fingerprint(), listing_key(document), data_key(document)
         code = {piece for op in graph.python_calls for piece in op.code or ()}
-        return cls(json.dumps(document.to_json()), *keys, summary, code, bool(graph.readers or graph.user_code))
+        return cls(
+            json.dumps(document.to_json()),
+            *keys,
+            summary,
+            code,
+            bool(graph.readers or graph.may_read_unlisted or graph.typed_by_trial),
+        )

@@ -42,7 +42,7 @@ from feedline_server.graph.document import blaming
 from feedline_server.graph.memo import MemoSpace
 from feedline_server.graph.ragged import DeviceRagged, Ragged, Spec, Stored
 from feedline_server.ops.external_source import spec_of
-from feedline_server.ops.readers.base import Reader
+from feedline_server.ops.readers.properties import origin_of
 from feedline_server.ops.user.function import PythonFunction
 from feedline_server.user_code.packages import OwnCode
 from feedline_server.user_code.pool.pool import Pool
@@ -110,7 +110,7 @@ class LocalRun:
             gpu, reason = choose_gpu("auto", device_id or 0)
             log.info("the pipeline runs on %s", reason)
         self._gpu_outputs = gpu_outputs
-        self._origins = [_reader_of(graph, value) for value in graph.document.outputs]
+        self._origins = [origin_of(graph.operators, value) for value in graph.document.outputs]
         self.external_sources = graph.external_sources
         self.has_user_code = bool(graph.user_code)
         self._depth = graph.document.depth or DEFAULT_DEPTH
@@ -119,7 +119,7 @@ class LocalRun:
         declare_types(graph)
         self._workspace = self._engine.workspace()
         self._memo = _memo_space().memo()
-        needs_a_batch = self.external_sources or any(op.results is None for op in graph.user_code)
+        needs_a_batch = self.external_sources or any(op.results is None for op in graph.typed_by_trial)
         self._program = None if needs_a_batch else Program(graph, gpu is not None, memo=self._memo)
         self._fed_specs: dict[str, Spec] = {}  # what `_program` was made for
         self._begin(start, None)
@@ -207,8 +207,8 @@ class LocalRun:
             flat = buffer.memory[offset : offset + output.nbytes].view(output.dtype)
             if self._engine.gpu and isinstance(output, Ragged) and position not in self._gpu_outputs:
                 flat = output.data.copy()  # labels and draws stay on the host, as in DALI
-            reader = self._origins[position]
-            names: Names | None = functools.partial(_sample_name, reader, batch.task) if reader else None
+            origin = self._origins[position]
+            names: Names | None = functools.partial(origin.source_info, batch.task) if origin else None
             results.append((flat, output.shapes, output.layout, names))
         return results
 
@@ -270,20 +270,6 @@ class LocalRun:
                 if len(fed[value]) != rows:
                     raise DataError(f"got {len(fed[value])} samples, while another source gave {rows}.")
         return fed
-
-
-def _reader_of(graph: CheckedGraph, value: str) -> Reader | None:
-    """The reader whose samples a value is made from, by way of each operator's first input."""
-    makers = {output: op for op in graph.operators for output in op.node.outputs}
-    while not isinstance(op := makers[value], Reader):
-        if not op.node.inputs or getattr(op, "reads_other_rows", False):
-            return None
-        value = op.node.inputs[0]
-    return op
-
-
-def _sample_name(reader: Reader, task: Task, row: int) -> str:
-    return reader.sample_place(int(reader.indices(task)[row]))
 
 
 def _take_error(job: Job[_Buffer]) -> BaseException:

@@ -1,4 +1,4 @@
-"""Learns the types of a Python function's outputs, by running the graph up to it until one call succeeds."""
+"""Learns the types of outputs such as a Python function's, by running the graph up to it until one call succeeds."""
 
 import logging
 from collections.abc import Mapping
@@ -15,8 +15,8 @@ from feedline_server.engine.compile.scopes import Condition, Scope, Scopes
 from feedline_server.engine.core import Engine
 from feedline_server.graph.context import Task
 from feedline_server.graph.ragged import DeviceRagged, Spec
+from feedline_server.graph.trials import TypedByTrial
 from feedline_server.ops.conditional import Branching
-from feedline_server.ops.user.base import UserCode
 from feedline_server.ops.user.python_call import NoGoodRowError, TypesFound
 
 log = logging.getLogger("feedline")
@@ -27,7 +27,9 @@ _MOST_SAMPLES, _MOST_FAILURES = 1024, 64
 _Results = tuple[Spec, ...]
 
 
-def try_on_batch(graph: CheckedGraph, op: UserCode, engine: Engine, fed: Mapping[str, Spec], task: Task) -> _Results:
+def try_on_batch(
+    graph: CheckedGraph, op: TypedByTrial, engine: Engine, fed: Mapping[str, Spec], task: Task
+) -> _Results:
     on_host = {
         value: batch.on_host(batch.owner.get().reshape(-1)) if isinstance(batch, DeviceRagged) else batch
         for value, batch in task.fed.items()
@@ -51,7 +53,7 @@ def try_on_batch(graph: CheckedGraph, op: UserCode, engine: Engine, fed: Mapping
     return results
 
 
-def try_on_dataset(graph: CheckedGraph, op: UserCode, engine: Engine) -> _Results:
+def try_on_dataset(graph: CheckedGraph, op: TypedByTrial, engine: Engine) -> _Results:
     failures: list[str] = []
     results = _search(engine, graph.leading_to(op), failures)
     if not results and graph.scopes.of(op.node.outputs[0]):
@@ -109,14 +111,14 @@ class _ForcedBranches(Scopes):
         return [self._instead.get(condition, condition) for condition in super().conditions(op)]
 
 
-def _forced_to(graph: CheckedGraph, op: UserCode) -> CheckedGraph:
+def _forced_to(graph: CheckedGraph, op: TypedByTrial) -> CheckedGraph:
     """The last resort, for a branch that is rarely taken."""
     trial = graph.leading_to(op)
     trial.scopes = _ForcedBranches(trial, graph.scopes.of(op.node.outputs[0]))
     return trial
 
 
-def _not_reached(op: UserCode) -> ArgumentError:
+def _not_reached(op: TypedByTrial) -> ArgumentError:
     return ArgumentError(
         f"{op.node.label}: none of the first samples takes its branch, and none gets through {op.path} if sent there, "
         "so its types cannot be learnt. Declare them with 'output_dtypes' and 'output_ndims'."

@@ -22,7 +22,7 @@ from feedline_server.engine.type_probe import try_on_batch, try_on_dataset
 from feedline_server.graph.context import Task
 from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import Spec
-from feedline_server.ops.user.base import UserCode
+from feedline_server.graph.trials import TypedByTrial
 from feedline_server.ops.user.python_call import PythonCall
 from feedline_server.user_code.packages import Packages
 from feedline_server.user_code.pool.pool import Pool
@@ -73,11 +73,11 @@ def learn_types(graph: CheckedGraph, engine: Engine) -> None:
 
 def recall_types(graph: CheckedGraph, stored: bytes) -> None:
     """Take the types from `dump_types`. It needs no code, but where the code is loaded it must agree."""
-    if not graph.user_code:
+    if not graph.typed_by_trial:
         return
     try:
         found = {value: tuple(_spec_from(*item) for item in items) for value, items in json.loads(stored).items()}
-        for op in graph.user_code:
+        for op in graph.typed_by_trial:
             if results := found.get(op.node.outputs[0]):
                 op.results = tuple(spec for spec, _ in zip(results, op.node.outputs, strict=True))
     except (AttributeError, TypeError, ValueError) as error:
@@ -88,7 +88,7 @@ def recall_types(graph: CheckedGraph, stored: bytes) -> None:
 def restore_code(graph: CheckedGraph, packages: Packages, snapshot: bytes, pool: Pool | None) -> None:
     """What a worker does for a registered version, once its data set is attached. `pool` runs all its Python calls."""
 
-    def missing(op: UserCode) -> _Results:
+    def missing(op: TypedByTrial) -> _Results:
         raise StateError(f"{op.node.label}: the snapshot lacks its types. Register the pipeline again.")
 
     paths = [op.path for op in graph.user_code if not isinstance(op, PythonCall)]
@@ -100,14 +100,14 @@ def restore_code(graph: CheckedGraph, packages: Packages, snapshot: bytes, pool:
 
 def typed_for(graph: CheckedGraph, engine: Engine, fed: Mapping[str, Spec], task: Task) -> CheckedGraph:
     """The graph for batches that are fed as `task` is. `graph` stays as it is, for batches of other types."""
-    if any(op.results is None for op in graph.user_code):
+    if any(op.results is None for op in graph.typed_by_trial):
         graph = graph.with_own_user_code()
         _type_each(graph, fed, lambda op: try_on_batch(graph, op, engine, fed, task))
     return graph
 
 
 def dump_types(graph: CheckedGraph) -> bytes:
-    typed = {op.node.outputs[0]: op.results for op in graph.user_code if op.results}
+    typed = {op.node.outputs[0]: op.results for op in graph.typed_by_trial if op.results}
     return json.dumps({key: [[s.dtype.name, s.shape, s.layout] for s in own] for key, own in typed.items()}).encode()
 
 
@@ -137,9 +137,11 @@ def _spec_from(dtype: str, shape: list[int | None], layout: str) -> Spec:
     return Spec(np.dtype(check_value("dtype", dtype, "dtype")), extents, check_value("layout", layout, "str"))
 
 
-def _type_each(graph: CheckedGraph, fed: Mapping[str, Spec], try_out: Callable[[UserCode], _Results | None]) -> None:
+def _type_each(
+    graph: CheckedGraph, fed: Mapping[str, Spec], try_out: Callable[[TypedByTrial], _Results | None]
+) -> None:
     specs = graph.infer(fed) if fed else graph.specs
-    for op in graph.user_code:
+    for op in graph.typed_by_trial:
         if not all(value in specs for value in op.node.reads):
             continue
         with blaming(op.node.label):

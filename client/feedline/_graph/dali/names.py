@@ -23,6 +23,7 @@ _RENAMED_ARGUMENTS = {
 # Arguments that have no effect in DALI either, with how the names of the operators that take them start.
 _RETIRED_ARGUMENTS = {
     "seed": ("",),  # of one that draws nothing
+    "normalize_text": ("readers.nemo_asr",),
     "image_type": ("crop", "resize", "slice"),
     **dict.fromkeys(("memory_stats", "split_stages", "use_chunk_allocator"), ("decoders.image",)),
 }

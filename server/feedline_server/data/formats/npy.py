@@ -13,6 +13,7 @@ from feedline._core.schema import ENUMS, brief
 from feedline.errors import DataError
 from feedline_server.data.listing.listing import Listing
 from feedline_server.data.storage.roots import Roots
+from feedline_server.graph.context import refuse_rows
 from feedline_server.graph.ragged import MAX_BATCH_BYTES, Ragged
 
 _MAGIC = b"\x93NUMPY"
@@ -71,6 +72,16 @@ def distinct_headers(files: Ragged) -> tuple[list[bytes], np.ndarray]:
     heads = _beginnings(files, lengths, max(int(lengths.max()), 1))
     _, rows, which = np.unique(heads.view(f"V{heads.shape[1]}")[:, 0], return_index=True, return_inverse=True)
     return [heads[row, : lengths[row]].tobytes() for row in rows], which
+
+
+def require_whole(files: Ragged, shapes: np.ndarray, data_ends: np.ndarray) -> None:
+    refuse_rows(
+        files.counts < data_ends,
+        lambda row: (
+            f"the file is cut short: it has {files.counts[row]:,} bytes, and an array of shape "
+            f"{shapes[row].tolist()} needs {data_ends[row]:,}. Copy or save it again."
+        ),
+    )
 
 
 def _beginnings(files: Ragged, lengths: np.ndarray, width: int) -> np.ndarray:

@@ -3,7 +3,6 @@
 The bytes may be anything: every position is checked against the end of the message that it lies in.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +10,11 @@ from numba import int64
 
 from feedline_server.graph.context import refuse_rows
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.native.primitives import copy_bytes, inner, native
+from feedline_server.native.primitives import inner, native
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
 # What is known of a field: how often it occurs, and its last number or the bounds of its bytes.
 FIELD = np.dtype([(name, np.int64) for name in ("count", "value", "start", "end")])
-
-Allocate = Callable[[Extents], Ragged]
 
 
 class Messages(NamedTuple):
@@ -41,12 +38,6 @@ class Messages(NamedTuple):
     def repeated(self, number: int, most: int) -> np.ndarray:
         """A row of FIELD for each of the first occurrences of a field of bytes or messages."""
         return self._walk(most, number)
-
-    def bytes_of(self, fields: np.ndarray, extents: Extents, allocate: Allocate) -> Ragged:
-        """`extents` must have their sizes."""
-        result = allocate(extents)
-        _copy_fields(self.data, fields, result.data)
-        return result
 
     def numbers(self, number: int, dtype: np.dtype) -> Ragged:
         """The values of a repeated field of float32, int32 or int64, whether or not they are packed."""
@@ -85,14 +76,6 @@ def _walk(data: np.ndarray, bounds: np.ndarray, number: int, table: np.ndarray, 
                 elif tag & 7 == DELIMITED:
                     field.start, field.end = start, at
         is_damaged[row] = at < 0
-
-
-@native
-def _copy_fields(data: np.ndarray, fields: np.ndarray, target: np.ndarray) -> None:
-    address = int64(target.ctypes.data)
-    for field in fields:
-        copy_bytes(address, int64(data.ctypes.data) + field.start, field.end - field.start)
-        address += field.end - field.start
 
 
 @native

@@ -8,7 +8,6 @@ Samples have no names and the listing has no columns.
 
 import itertools
 import re
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +15,7 @@ from numba import int64
 
 from feedline._core.schema import brief
 from feedline.errors import DataError
+from feedline_server.data.formats.payloads import keep_only
 from feedline_server.data.formats.text import Text
 from feedline_server.data.listing.listing import Listing, ListingBuilder, Packing, Progress
 from feedline_server.data.listing.shards import name_shards, open_shard
@@ -94,14 +94,14 @@ def _no_record(index: Text, files: Listing, offset: int) -> DataError:
     )
 
 
-def parse_records(records: Ragged, allocate: Callable[[Extents], Ragged] = Extents.on_host) -> tuple[Ragged, Ragged]:
-    """The payloads and the labels. It overwrites `records`, and raises SampleError for a bad one."""
+def parse_records(records: Ragged) -> tuple[Ragged, Ragged]:
+    """The payloads, which overwrite `records`, and the labels. Raises SampleError for a bad record."""
     places = np.empty((4, len(records)), np.int64)
     _locate(records.data, records.offsets, places)
     refuse_rows(places[0] < 0, lambda row: _FAULTS[places[0, row]])
-    payloads, labels = (allocate(Extents.of(*pair)) for pair in ((PAYLOAD, places[1:2].T), (LABELS, places[3:].T)))
-    _fill(records.data, places, payloads.data, labels.data)
-    return payloads, labels
+    labels = Extents.of(LABELS, places[3:].T).on_host()
+    _copy_labels(records.data, places[2], labels.offsets, labels.data)
+    return keep_only(records.data, places[0], Extents.of(PAYLOAD, places[1:2].T)), labels
 
 
 @native
@@ -145,9 +145,7 @@ def _word(data: np.ndarray, at: int) -> int:
 
 
 @native
-def _fill(data: np.ndarray, places: np.ndarray, payloads: np.ndarray, labels: np.ndarray) -> None:
-    source, payload, label = int64(data.ctypes.data), int64(payloads.ctypes.data), int64(labels.ctypes.data)
-    for row in range(places.shape[1]):
-        copy_bytes(payload, source + places[0, row], places[1, row])
-        copy_bytes(label, source + places[2, row], 4 * places[3, row])
-        payload, label = payload + places[1, row], label + 4 * places[3, row]
+def _copy_labels(data: np.ndarray, starts: np.ndarray, offsets: np.ndarray, labels: np.ndarray) -> None:
+    source, target = int64(data.ctypes.data), int64(labels.ctypes.data)
+    for row in range(len(starts)):
+        copy_bytes(target + 4 * offsets[row], source + starts[row], 4 * (offsets[row + 1] - offsets[row]))

@@ -40,6 +40,11 @@ def list_named(roots: Roots, folder: str, entries: Iterable[Entry], progress: Pr
     return builder.finish()
 
 
+def look_up(roots: Roots, folder: str, names: list[str]) -> list[_Found]:
+    """For each name as it is spelled. Of what lies outside the roots it tells only that."""
+    return _Finder(roots, folder).look_up(names)
+
+
 def spellings(name: str) -> Iterator[str]:
     """The name as written, then as Windows or macOS may have changed it. On disk it is UTF-8, whatever the locale."""
     yield _as_on_disk(name)
@@ -63,7 +68,7 @@ class _Finder:
     def find(self, written: Sequence[str]) -> tuple[list[str], list[_Found]]:
         """For each, the spelling that is there, and its status."""
         names = list(map(_as_on_disk, written))
-        found = self._look_up(names)
+        found = self.look_up(names)
         for spelling in (1, 2):
             if any(isinstance(one, StoreError) for one in found):
                 break
@@ -71,11 +76,11 @@ class _Finder:
                 i: list(spellings(written[i]))[spelling] for i, one in enumerate(found) if isinstance(one, OSError)
             }
             others = {i: name for i, name in others.items() if name != names[i]}
-            for (i, name), status in zip(others.items(), self._look_up(list(others.values())), strict=True):
+            for (i, name), status in zip(others.items(), self.look_up(list(others.values())), strict=True):
                 names[i], found[i] = name, status
         return names, found
 
-    def _look_up(self, names: list[str]) -> list[_Found]:
+    def look_up(self, names: list[str]) -> list[_Found]:
         found: dict[str, _Found] = {}
         reads: dict[str, Read] = {}
         for name in names:

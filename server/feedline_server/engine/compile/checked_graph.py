@@ -17,10 +17,13 @@ from feedline_server.graph.context import SampleError
 from feedline_server.graph.declaration import Operator
 from feedline_server.graph.document import blaming, parse_document
 from feedline_server.graph.ragged import MAX_AXES, Spec, refuse_oversize
+from feedline_server.graph.trials import TypedByTrial
 from feedline_server.ops import operators
 from feedline_server.ops.external_source import ExternalSource
 from feedline_server.ops.random.base import RandomOperator
 from feedline_server.ops.readers.base import Reader
+from feedline_server.ops.readers.by_path import ReadFile
+from feedline_server.ops.readers.properties import GetProperty, origin_of
 from feedline_server.ops.user.base import UserCode
 from feedline_server.ops.user.python_call import PythonCall
 
@@ -46,6 +49,9 @@ class CheckedGraph:
         self.sharding = self.readers[0].sharding if self.readers else Sharding()
         align(self.readers)
         assign_consumers(self.operators, self.document.outputs)
+        for op in self.operators:
+            if isinstance(op, GetProperty):
+                op.origin = origin_of(self.operators, op.node.inputs[0])
         self._untyped = {reader for reader in self.readers if reader.typed_by_data}
         self.specs = self.infer({})
 
@@ -66,6 +72,19 @@ class CheckedGraph:
         return [op for op in self.operators if isinstance(op, UserCode)]
 
     @property
+    def typed_by_trial(self) -> list[TypedByTrial]:
+        return [op for op in self.operators if isinstance(op, TypedByTrial)]
+
+    @property
+    def file_reads(self) -> list[ReadFile]:
+        return [op for op in self.operators if isinstance(op, ReadFile)]
+
+    @property
+    def may_read_unlisted(self) -> bool:
+        """Whether its results may depend on data that no listing holds."""
+        return bool(self.user_code or self.file_reads)
+
+    @property
     def python_calls(self) -> list[PythonCall]:
         return [op for op in self.operators if isinstance(op, PythonCall)]
 
@@ -83,7 +102,7 @@ class CheckedGraph:
     def with_own_user_code(self) -> Self:
         """A copy, whose user code can be given types while this graph's has none."""
         other = copy.copy(self)
-        other.operators = [copy.copy(op) if isinstance(op, UserCode) else op for op in self.operators]
+        other.operators = [copy.copy(op) if isinstance(op, TypedByTrial) else op for op in self.operators]
         return other
 
     def leading_to(self, last: Operator) -> Self:
@@ -113,7 +132,7 @@ class CheckedGraph:
             node = op.node
             if isinstance(op, ExternalSource) or op in self._untyped or not all(value in specs for value in node.reads):
                 continue
-            if isinstance(op, UserCode) and op.results is None:
+            if isinstance(op, TypedByTrial) and op.results is None:
                 continue
             with _refusing(op):
                 results = op.describe_outputs(specs)

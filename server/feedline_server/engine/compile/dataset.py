@@ -62,6 +62,8 @@ def attach_dataset(graph: CheckedGraph, listings: Sequence[Listing], roots: Root
     for reader in graph.readers:
         with blaming(reader.node.label):
             reader.attach(roots)
+    for op in graph.file_reads:
+        op.attach(roots)
 
 
 def sample_count(graph: CheckedGraph) -> int | None:

@@ -11,13 +11,13 @@ import numpy as np
 from feedline._core.schema import ENUMS, ArgSchema
 from feedline.errors import ArgumentError, DataError, StateError
 from feedline_server.data.formats.file_list import FileList
-from feedline_server.data.formats.npy import Header, common_type, distinct_headers, parse_header
+from feedline_server.data.formats.npy import Header, common_type, distinct_headers, parse_header, require_whole
 from feedline_server.data.formats.unlabelled_folders import DEFAULT_PATTERN, list_two_levels
 from feedline_server.data.listing.folders import require_folder
 from feedline_server.data.listing.listing import Listing, Progress
 from feedline_server.data.listing.named_files import list_named
 from feedline_server.data.storage.roots import Roots
-from feedline_server.graph.context import Batch, PerSample, SampleError, refuse_rows
+from feedline_server.graph.context import Batch, PerSample, SampleError
 from feedline_server.graph.declaration import Arg, Ignored, Output, operator
 from feedline_server.graph.document import Node
 from feedline_server.graph.ragged import Extents, Ragged, Spec
@@ -122,13 +122,7 @@ class NumpyReader(Reader):
         _, shapes, is_fortran, is_swapped, data_starts, data_ends = (
             np.array(field)[which] for field in zip(*headers, strict=True)
         )
-        refuse_rows(
-            files.counts < data_ends,
-            lambda row: (
-                f"the file is cut short: it has {files.counts[row]:,} bytes, and an array of shape "
-                f"{shapes[row].tolist()} needs {data_ends[row]:,}. Copy or save it again."
-            ),
-        )
+        require_whole(files, shapes, data_ends)
         starts, extents = self._region(batch, shapes.astype(np.float64))
         arrays = batch.room_for(Extents.of(self._stored, extents))
         window = self._window(shapes.astype(np.int64), starts, extents, is_fortran, is_swapped)

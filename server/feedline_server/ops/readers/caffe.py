@@ -116,7 +116,7 @@ class CaffeReader(_DatabaseReader):
 
     def compute(self, batch: Batch) -> tuple[Ragged, ...]:
         datums = Datums(self.fetch(batch))
-        images = (datums.images(self._kinds[_IMAGE], batch.room_for),) if self.image_available else ()
+        images = (datums.images(self._kinds[_IMAGE]),) if self.image_available else ()
         return (*images, datums.labels()) if self.label_available else images
 
 
@@ -161,7 +161,7 @@ class Caffe2Reader(_DatabaseReader):
         if self.label_type == WEIGHTED:
             kinds[_WEIGHTS] = ("float32",)
         elif self.label_type == SPARSE and (self.additional_inputs or self.bbox):
-            kinds[_WEIGHTS] = None  # DALI leaves their place free without weights too
+            kinds[_WEIGHTS] = None  # as in DALI, the weights' place stays free
         kinds |= {f"additional input {i}": ("int32", "int64", "float32") for i in range(self.additional_inputs)}
         return kinds | ({_BOX: ("int32",)} if self.bbox else {})
 
@@ -178,7 +178,8 @@ class Caffe2Reader(_DatabaseReader):
 
     def compute(self, batch: Batch) -> tuple[Ragged, ...]:
         each = Tensors.each_of(self.fetch(batch), list(self.allowed_kinds()))
-        found = {one.name: one.take(self._kinds[one.name], batch.room_for) for one in each if one.name in self._kinds}
+        found = {one.name: one.take(self._kinds[one.name]) for one in each[::-1] if one.name in self._kinds}
+        found = dict(reversed(found.items()))
         if self.label_type == SINGLE:
             counts = found[_LABEL].counts
             refuse_rows(counts != 1, lambda row: f"the record has {counts[row]} labels. Choose another 'label_type'.")

@@ -54,4 +54,4 @@ class MXNetReader(Reader):
         return f"{self.listing.container(index)} at index {self.listing.packing.offsets[index]}"
 
     def compute(self, batch: Batch) -> tuple[Ragged, Ragged]:
-        return parse_records(self.fetch(batch), batch.room_for)
+        return parse_records(self.fetch(batch))

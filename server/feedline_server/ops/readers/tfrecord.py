@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from feedline._core.schema import refuse_unknown
-from feedline.errors import ArgumentError, StateError
+from feedline.errors import ArgumentError
 from feedline_server.data.formats.tfrecord.examples import Feature, parse_examples
-from feedline_server.data.formats.tfrecord.records import check_features, list_records
+from feedline_server.data.formats.tfrecord.records import HEADER_BYTES, check_features, list_records
 from feedline_server.data.listing.listing import Listing, Progress
 from feedline_server.data.listing.shards import find_indices, find_shards
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Ignored, Output, operator
 from feedline_server.graph.ragged import Ragged, Spec
-from feedline_server.ops.readers.base import Reader
+from feedline_server.ops.readers.base import Reader, require_fit
 
 
 @operator("readers.tfrecord")
@@ -75,13 +75,16 @@ class TFRecordReader(Reader):
 
     def learn(self, listing: Listing) -> None:
         super().learn(listing)
-        if not listing.packing:
-            raise StateError("the data set snapshot does not fit this reader. Register the pipeline again.")
+        require_fit(listing.packing)
 
     def sample_name(self, index: int) -> str:
         assert self.listing.packing
         files = self.listing.packing.file
         return f"record {index - np.searchsorted(files, files[index])}"
+
+    def source_info(self, output: int, index: int) -> str:
+        assert self.listing.packing
+        return f"{self.listing.container(index)} at index {self.listing.packing.offsets[index] - HEADER_BYTES}"
 
     def compute(self, batch: Batch) -> tuple[Ragged, ...]:
         return tuple(parse_examples(self.fetch(batch), list(self._features.values()), batch.room_for))

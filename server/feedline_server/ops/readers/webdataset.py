@@ -1,12 +1,13 @@
 """readers.webdataset"""
 
 import functools
+import os
 from dataclasses import replace
 
 import numpy as np
 
 from feedline._core.schema import brief, refuse_unknown
-from feedline.errors import ArgumentError, StateError
+from feedline.errors import ArgumentError
 from feedline_server.data.formats.webdataset.keys import MAX_EXTENSIONS
 from feedline_server.data.formats.webdataset.samples import INLINE, Component, Request, list_tars
 from feedline_server.data.listing.listing import Listing, Progress
@@ -15,7 +16,7 @@ from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.readers.base import BYTES, Reader
+from feedline_server.ops.readers.base import BYTES, Reader, require_fit
 from feedline_server.ops.readers.fetch.cache import copy_each
 from feedline_server.ops.readers.fetch.sources import CheckedSource, Source
 from feedline_server.ops.readers.fetch.tar_headers import TarHeaders
@@ -97,8 +98,7 @@ class WebdatasetReader(Reader):
 
     def learn(self, listing: Listing) -> None:
         super().learn(listing)
-        if not (listing.packing and len(listing.name_ends) and all(map(self._is_sound, range(len(self.ext))))):
-            raise StateError("the data set snapshot does not fit this reader. Register the pipeline again.")
+        require_fit(listing.packing and len(listing.name_ends) and all(map(self._is_sound, range(len(self.ext)))))
 
     def _is_sound(self, place: int) -> bool:
         component, shape = self._request.components[place], self.listing.sizes.shape
@@ -134,8 +134,7 @@ class WebdatasetReader(Reader):
 
     def attach(self, roots: Roots) -> None:
         components, far, checks = self._request.components, self._far_runs(), self.listing.checks
-        if checks and len(checks.sums) not in (0, 1 + len(far)):
-            raise StateError("the data set snapshot does not fit this reader. Register the pipeline again.")
+        require_fit(not checks or len(checks.sums) in (0, 1 + len(far)))
         located = {place: self._located(place) for place, one in enumerate(components) if not one.is_number}
         self._headers = TarHeaders(roots, self.listing, self._request, located)
         super().attach(roots)
@@ -150,6 +149,17 @@ class WebdatasetReader(Reader):
         assert runs.packing
         headers = functools.partial(self._headers.first_wrong, runs.packing.offsets)
         return CheckedSource(roots, self.folder(roots), runs, headers)
+
+    def source_info(self, output: int, index: int) -> str:
+        assert self.listing.packing
+        component, name = self._request.components[output], self.sample_name(index)
+        offsets, sizes = self._located(output)
+        name, offset = f"{name}.{os.fsdecode(component.alternatives[0])}", int(offsets[index])
+        if component.is_number or sizes[index] <= INLINE:  # the listing has its bytes in place of their offset
+            offset = 0
+        elif len(component.alternatives) > 1 or not self.case_sensitive_extensions:
+            name = self._headers.name_at(index, offset) or name
+        return f"{self.listing.container(index)}:{offset}:{name}"
 
     def compute(self, batch: Batch) -> tuple[Ragged, ...]:
         indices, runs = self.indices(batch.task), self.fetch(batch)

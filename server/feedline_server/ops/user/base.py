@@ -1,26 +1,24 @@
 """What all operators that run a user's code share."""
 
 import json
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from feedline._core.schema import brief
 from feedline._graph.user_code import check_path
 from feedline.errors import ArgumentError
 from feedline_server.graph.declaration import Arg
-from feedline_server.graph.ragged import Spec
+from feedline_server.graph.trials import TypedByTrial
 from feedline_server.ops.random.base import RandomOperator
 from feedline_server.user_code.packages import Package
 
 
-class UserCode(RandomOperator):
+class UserCode(TypedByTrial, RandomOperator):
     """Making and checking one imports nothing, so the control plane can do it. Only `take` brings in the code.
 
-    The graph leaves its outputs untyped until it has `results`, which engine/user_code.py finds.
+    engine/user_code.py finds its `results`, and asks for `declared_results` only after `take`.
     """
 
     path_argument: ClassVar[str]
-    results: tuple[Spec, ...] | None = None
     package: Package  # given with the code
 
     @property
@@ -37,14 +35,6 @@ class UserCode(RandomOperator):
     def take(self, code: Any) -> None:
         """Keep what `path` stands for, or raise ArgumentError if it does not suit the node."""
         raise NotImplementedError
-
-    def declared_results(self, inputs: Sequence[Spec]) -> tuple[Spec, ...] | None:
-        """After `take`: the results, if they can be told without data."""
-        return self.results
-
-    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        assert self.results is not None
-        return self.results
 
 
 class TakesKeywords(UserCode):

@@ -30,7 +30,8 @@ from feedline_server.data.storage import progress
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
-from feedline_server.engine.user_code import with_code
+from feedline_server.engine.core import Engine
+from feedline_server.engine.user_code import dump_types, learn_types, with_code
 from feedline_server.native.compile_activity import is_compiling
 
 log = logging.getLogger("feedline.worker")
@@ -76,8 +77,11 @@ class _Job:
         if graph.user_code:
             self._ask("allow")  # before a listing, which may take minutes
         listings = list_dataset(graph, self._roots, self._on_listed, earlier, self._on_summed)
-        if not graph.user_code:
+        if not graph.typed_by_trial:
             return dump_snapshot(listings)
+        if not graph.user_code:
+            learn_types(graph, Engine(None, 1))
+            return with_code(dump_snapshot(listings), dump_types(graph), {})
         findings = self._ask("learn", dump_snapshot(listings, compress=False))
         for listing, probe in zip(listings, findings["probes"], strict=True):
             listing.facts.update({"probe": probe} if probe else {})

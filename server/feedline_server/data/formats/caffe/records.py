@@ -2,13 +2,17 @@
 
 Datum { 1: channels, 2: height, 3: width, 4: bytes, 5: label, 6: floats, 7: whether the bytes are an image file }
 TensorProtos { 1, repeated: Tensor { 1: extents, 2: type, 3: floats, 4: int32s, 5: bytes, 6: strings, 10: int64s }}
+
+Images overwrite the records, so they are to be taken last.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from feedline_server.data.formats.protobuf import Allocate, Messages
+from feedline_server.data.formats.payloads import keep_only
+from feedline_server.data.formats.protobuf import Messages
 from feedline_server.graph.context import refuse_rows
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 
@@ -37,7 +41,7 @@ class Datums:
     def kind(self, row: int = 0) -> str:
         return PIXELS if self._has_pixels[row] else ENCODED
 
-    def images(self, kind: str, allocate: Allocate) -> Ragged:
+    def images(self, kind: str) -> Ragged:
         fields = self._fields
         refuse_rows(
             fields["count"][_FLOAT_DATA] > fields["count"][_DATA],
@@ -45,7 +49,7 @@ class Datums:
         )
         refuse_rows(self._has_pixels != (kind == PIXELS), lambda row: _other_kind("the image", self.kind(row), kind))
         shapes = fields["value"][[_HEIGHT, _WIDTH, _CHANNELS]].T if kind == PIXELS else None
-        return _images(self._messages, fields[_DATA], shapes, allocate)
+        return _images(self._messages, fields[_DATA], shapes)
 
     def labels(self) -> Ragged:
         is_there = self._fields["count"][_LABEL] > 0
@@ -81,22 +85,22 @@ class Tensors:
     def kind(self, row: int = 0) -> str:
         return _KINDS.get(code := int(self._codes[row]), f"of the type {code}")
 
-    def take(self, kind: str, allocate: Allocate = Extents.on_host) -> Ragged:
+    def take(self, kind: str) -> Ragged:
         refuse_rows(self._codes != _CODES[kind], lambda row: _other_kind(self.name, self.kind(row), kind))
         if kind == ENCODED:
             (first,) = self.messages.repeated(_STRINGS, 1)
             refuse_rows(first["count"] == 0, lambda row: f"{self.name} has no string.")
-            return _images(self.messages, first, None, allocate)
+            return _images(self.messages, first, None)
         if kind != PIXELS:
             return self.messages.numbers(_NUMBER_FIELDS[kind], np.dtype(kind))
         extents = self.messages.numbers(_EXTENTS, np.dtype(np.int64))
         counts, values = extents.counts, np.append(extents.data, 1)
         refuse_rows((counts < 2) | (counts > 3), lambda row: f"{self.name} has {counts[row]} axes, and needs 2 or 3.")
         shapes = values[np.where(np.arange(3) < counts[:, None], extents.starts[:, None] + np.arange(3), -1)]
-        return _images(self.messages, self.fields[_BYTES], shapes, allocate)
+        return _images(self.messages, self.fields[_BYTES], shapes)
 
 
-def dense_labels(indices: Ragged, weights: Ragged | None, count: int, allocate: Allocate) -> Ragged:
+def dense_labels(indices: Ragged, weights: Ragged | None, count: int, allocate: Callable[[Extents], Ragged]) -> Ragged:
     """1 or the weight at each of the indices, and else 0."""
     rows, is_wrong = np.repeat(np.arange(len(indices)), indices.counts), np.zeros(len(indices), bool)
     is_wrong[rows[~((indices.data >= 0) & (indices.data < count))]] = True
@@ -112,7 +116,7 @@ def dense_labels(indices: Ragged, weights: Ragged | None, count: int, allocate: 
     return labels
 
 
-def _images(messages: Messages, fields: np.ndarray, shapes: np.ndarray | None, allocate: Allocate) -> Ragged:
+def _images(messages: Messages, fields: np.ndarray, shapes: np.ndarray | None) -> Ragged:
     """Without `shapes` they are files."""
     sizes = fields["end"] - fields["start"]
     if shapes is not None:
@@ -121,7 +125,7 @@ def _images(messages: Messages, fields: np.ndarray, shapes: np.ndarray | None, a
             lambda row: f"the image has {sizes[row]:,} bytes, which do not fit its shape {shapes[row].tolist()}.",
         )
     extents = Extents.of(spec_of(ENCODED), sizes[:, None] if shapes is None else shapes)
-    return messages.bytes_of(fields, extents, allocate)
+    return keep_only(messages.data, fields["start"], extents)
 
 
 def _other_kind(name: str, found: str, kind: str) -> str:

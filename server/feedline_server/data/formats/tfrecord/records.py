@@ -30,7 +30,7 @@ from feedline_server.graph.context import SampleError, refuse_rows
 from feedline_server.graph.ragged import Ragged
 from feedline_server.native.compiling import cached_jit
 
-_LENGTH_BYTES, _HEADER_BYTES = 8, 12
+_LENGTH_BYTES, HEADER_BYTES = 8, 12
 _RECORDS_AT_ONCE = 1 << 13
 _RECORDS_SEARCHED = 1000
 _LABELLED_BYTES_AT_ONCE = 1 << 22
@@ -102,7 +102,7 @@ def _first_records(roots: Roots, files: Listing) -> Iterator[np.ndarray]:
 def _find_records(shard: Shard, at_once: int = _RECORDS_AT_ONCE) -> Iterator[np.ndarray]:
     """Rows of a run's offset and size. Each lot is valid until the next is asked for."""
     link_crc32c()
-    table = np.empty((at_once + LARGEST_WINDOW // _HEADER_BYTES, 2), np.int64)
+    table = np.empty((at_once + LARGEST_WINDOW // HEADER_BYTES, 2), np.int64)
     position = count = total = 0
     while position < shard.size:
         state, position, count = _walk(shard.window(position), position, shard.size, table, count)
@@ -133,20 +133,20 @@ def _fault(shard: Shard, state: int, position: int, record: int) -> DataError:
 def _walk(data: np.ndarray, base: int, file_size: int, table: np.ndarray, count: int) -> tuple[int, int, int]:
     """Add the records whose headers lie in `data`. Returns why it stopped, where in the file, and the new `count`."""
     at = int64(0)
-    while at + _HEADER_BYTES <= len(data):
+    while at + HEADER_BYTES <= len(data):
         if not checksum_holds(data, at, at + _LENGTH_BYTES):
             return _BAD_HEADER, base + at, count
-        length, start = little_endian(data, at, at + _LENGTH_BYTES), base + at + _HEADER_BYTES
+        length, start = little_endian(data, at, at + _LENGTH_BYTES), base + at + HEADER_BYTES
         if not 0 <= length <= file_size - start - CHECKSUM_BYTES:
             return _CUT_SHORT, base + at, count
         table[count, 0], table[count, 1] = start, length + CHECKSUM_BYTES
-        at, count = at + _HEADER_BYTES + length + CHECKSUM_BYTES, count + 1
-    return _CUT_SHORT if 0 < file_size - base - at < _HEADER_BYTES else _MORE, base + at, count
+        at, count = at + HEADER_BYTES + length + CHECKSUM_BYTES, count + 1
+    return _CUT_SHORT if 0 < file_size - base - at < HEADER_BYTES else _MORE, base + at, count
 
 
 def _indexed_rows(roots: Roots, path: str, records: np.ndarray) -> np.ndarray:
     """The records that an index of DALI's `tfrecord2idx` names, in its order."""
-    known = {(offset - _HEADER_BYTES, size + _HEADER_BYTES): row for row, (offset, size) in enumerate(records.tolist())}
+    known = {(offset - HEADER_BYTES, size + HEADER_BYTES): row for row, (offset, size) in enumerate(records.tolist())}
     rows = []
     for number, fields in index_lines(roots, path):
         are_numbers = len(fields) == 2 and all(re.fullmatch("[0-9]{1,18}", field) for field in fields)

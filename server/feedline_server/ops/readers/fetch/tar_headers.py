@@ -50,6 +50,15 @@ class TarHeaders:
                     return int(row)
         return -1
 
+    def name_at(self, sample: int, offset: int) -> str:
+        """Of the member whose bytes begin there. Empty if that is not under the sample's key, as a link's target."""
+        assert self._listing.packing
+        with open_shard(self._roots, self._listing.files, self._listing.packing.file[sample]) as shard:
+            name = _name_before(shard, offset)
+        return (
+            os.fsdecode(name) if extension_of(name) and key_of(name) == os.fsencode(self._listing.name(sample)) else ""
+        )
+
     def _is_alias(self, place: int, sample: int, offset: int, name: bytes) -> bool:
         """Whether the member of this other name is the sample's all the same. Only the whole shard can tell."""
         assert self._listing.packing
@@ -77,12 +86,16 @@ class TarHeaders:
             return {self._alias(shard, member.name, target.offset) for member, target in pairs}
 
     def _alias(self, shard: Shard, name: bytes, offset: int) -> _Alias:
-        table, text, window = _room()
-        lead = min(offset, tar.LEAD)
-        shard.read(offset - lead, window[tar.LEAD - lead : tar.LEAD])
-        row, extension = tar.member_after(window, offset, table, text), extension_of(name) or b""
-        seen = text[table[row]["name"] : table[row]["body"]].tobytes() if row >= 0 else b""
+        extension, seen = extension_of(name) or b"", _name_before(shard, offset)
         return key_of(name), extension if self._request.case_sensitive else extension.lower(), offset, seen
+
+
+def _name_before(shard: Shard, offset: int) -> bytes:
+    table, text, window = _room()
+    lead = min(offset, tar.LEAD)
+    shard.read(offset - lead, window[tar.LEAD - lead : tar.LEAD])
+    row = tar.member_after(window, offset, table, text)
+    return text[table[row]["name"] : table[row]["body"]].tobytes() if row >= 0 else b""
 
 
 def _room() -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -7,10 +7,9 @@ import pytest
 
 import feedline
 from feedline_server.data.formats.caffe.databases import list_values
-from feedline_server.data.formats.caffe.records import ENCODED, PIXELS, Datums, Tensors
+from feedline_server.data.formats.caffe.records import PIXELS, Datums, Tensors
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import SampleError
-from feedline_server.graph.ragged import Extents
 from tests.server.ops.readers.formats.written import batch_of, damaged, datum, field, read, tensors, write_database
 from tests.support import assert_same, noise
 
@@ -73,15 +72,15 @@ def test_a_bad_record_is_named_by_its_key(tmp_path, reader, arguments, value, me
 
 
 def test_any_damage_gives_a_bad_sample_or_bytes_of_that_record_alone():
-    (image,), kinds = noise([(2, 3, 2)]), [PIXELS, ENCODED, "int32", "float32"]
+    (image,), kinds = noise([(2, 3, 2)]), [PIXELS, "int32", "float32"]
 
     def of_datums(records):
-        return [Datums(records).images(PIXELS, Extents.on_host), Datums(records).labels()]
+        return [Datums(records).labels(), Datums(records).images(PIXELS)]
 
     def of_tensors(records):
-        return [one.take(one.name) for one in Tensors.each_of(records, kinds)]
+        return [one.take(one.name) for one in Tensors.each_of(records, kinds)[::-1]]
 
-    whole = tensors(image, b"abc", np.int32([-1, 300]), np.float32([1, 2]))
+    whole = tensors(image, np.int32([-1, 300]), np.float32([1, 2]))
     for parse, good in ((of_datums, datum(image, 300)), (of_tensors, whole)):
         expected, refused = [output[0] for output in parse(batch_of(good))], 0
         for wrong in damaged(good, 400):

@@ -39,6 +39,15 @@ def texts(samples):
     return [sample.tobytes().decode() for sample in samples]
 
 
+def as_bytes(text):
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+def saved(array):
+    np.save(buffer := io.BytesIO(), array)
+    return np.frombuffer(buffer.getvalue(), np.uint8)
+
+
 def batch_of(*records):
     return Ragged.from_samples([np.frombuffer(one, np.uint8) for one in records], "")
 

@@ -1,0 +1,84 @@
+"""io.file.read"""
+
+import functools
+import os
+from dataclasses import replace
+
+import numpy as np
+
+from feedline.errors import ArgumentError, DataError
+from feedline_server.data.listing.listing import Listing, ListingBuilder, Packing
+from feedline_server.data.listing.named_files import look_up
+from feedline_server.data.storage.retries import StoreError
+from feedline_server.data.storage.roots import Roots
+from feedline_server.data.storage.status import Status
+from feedline_server.graph.context import Batch, MismatchError, PerSample, refuse_rows
+from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Input, Needs, Output, operator
+from feedline_server.graph.ragged import Extents, Ragged, Spec
+from feedline_server.ops.readers.base import BYTES
+from feedline_server.ops.readers.fetch.local_files import unreadable
+from feedline_server.ops.readers.fetch.sources import storage_for
+
+
+@operator("io.file.read")
+class ReadFile(HostOperator):
+    """Read the files whose paths another node gives. They must lie in the worker's data roots.
+
+    No listing holds these files, so nothing notices that one has changed. docs/guides/storage.md says what follows.
+    """
+
+    filepaths = Input("Each sample's path or URL as uint8. Zeros at its end are dropped.", host_needs=Needs.DATA)
+    contents = Output("The bytes, as uint8.")
+
+    offset: PerSample = Arg("int", "Beyond DALI: the first byte to read.", 0, per_sample=True, minimum=0)
+    size: PerSample = Arg(
+        "int", "Beyond DALI: how many bytes to read. -1 is all that follow.", -1, per_sample=True, minimum=-1
+    )
+    dont_use_mmap = Ignored("bool", False)
+    use_o_direct = Ignored("bool", False)
+
+    def attach(self, roots: Roots) -> None:
+        self._roots, self._folder = roots, roots.resolve("")
+
+    def infer(self, paths: Spec) -> Spec:
+        if paths.dtype != np.uint8 or paths.ndim != 1:
+            raise ArgumentError(
+                f"needs the bytes of paths (uint8, one axis), but got {paths.dtype} of shape {list(paths.shape)}. "
+                "Make each with np.frombuffer(path.encode(), np.uint8)."
+            )
+        return BYTES
+
+    def compute(self, batch: Batch, paths: Ragged) -> Ragged:
+        files = self._found(paths)
+        starts, asked = self.offset.values(batch), self.size.values(batch)
+        refuse_rows(
+            starts + np.maximum(asked, 0) > files.sizes,
+            lambda row: (
+                f"{files.name(row)} has {files.sizes[row]:,} bytes, too few for the 'offset' {starts[row]:.0f} and "
+                f"the 'size' {asked[row]:.0f}."
+            ),
+        )
+        starts, rows = starts.astype(np.int64), np.arange(len(files))
+        sizes = np.where(asked < 0, files.sizes - starts, asked.astype(np.int64))
+        parts = replace(files, sizes=sizes, packing=Packing(files, rows, starts))
+        contents = batch.room_for(Extents.of(BYTES, sizes[:, None]))
+        storage = storage_for(self._folder, files)(self._roots, self._folder, parts)
+        batch.read(functools.partial(storage.read, rows, 0 * rows, contents))
+        return contents
+
+    def _found(self, paths: Ragged) -> Listing:
+        text, starts = paths.data.tobytes(), paths.starts
+        bounds = zip(starts.tolist(), (starts + paths.counts).tolist(), strict=True)
+        names = [os.fsdecode(text[start:end].rstrip(b"\0")) for start, end in bounds]
+        is_no_path = np.array([not name or "\0" in name for name in names])
+        refuse_rows(is_no_path, lambda row: "the path is empty, or has a zero byte in it.")
+        found, files = look_up(self._roots, self._folder, names), ListingBuilder()
+        # A failure of the storage first: the others' errors must then not pass for bad samples.
+        for row in sorted(range(len(found)), key=lambda row: not isinstance(found[row], StoreError)):
+            if isinstance(status := found[row], Status):
+                files.add(names[row], None, status.size)
+            elif isinstance(status, DataError):
+                raise MismatchError(row, str(status))  # another worker may have other roots
+            else:
+                raise unreadable(row, self._roots.join(self._folder, names[row]), status)
+        return files.finish()
