@@ -126,6 +126,9 @@ class InProcessRun:
         called = [source.label for source, _ in self._feeds.values()]
         return self._engine.describe() | {"called": called, "fed": [op.node.label for op in self._fed_nodes.values()]}
 
+    def digest(self) -> str:
+        return self._engine.digest()
+
     def _begin(self, start: Mark) -> None:
         weakref.finalize(self, self._engine.stop)
         self.reader_meta = self._engine.reader_meta

@@ -20,6 +20,7 @@ from feedline._core.run_checkpoint import Mark
 from feedline._core.settings import DEFAULT_DEPTH
 from feedline._graph.external_source import Samples, Source, SourceReader
 from feedline.errors import DataError, LimitError
+from feedline_server.data.listing.comparison import contents_digest
 from feedline_server.data.storage.roots import Roots
 from feedline_server.data.storage.stores.outages import again_in_an_outage
 from feedline_server.engine.admission import Admission
@@ -38,7 +39,7 @@ from feedline_server.engine.recycling import GpuRecycler
 from feedline_server.engine.self_test import choose_gpu
 from feedline_server.engine.user_code import declare_types, learn_types, load_code, pool_setup, typed_for
 from feedline_server.graph.context import Task
-from feedline_server.graph.document import blaming
+from feedline_server.graph.document import blaming, hash_json
 from feedline_server.graph.memo import MemoSpace
 from feedline_server.graph.ragged import DeviceRagged, Ragged, Spec, Stored
 from feedline_server.ops.external_source import spec_of
@@ -140,6 +141,12 @@ class LocalRun:
             "output_names": graph.document.output_names,
             "outputs": graph.describe_outputs() if known else None,
         }
+
+    def digest(self) -> str:
+        """Of the graph and its listings, without the seed and the batch size. Checkpoints store it."""
+        written = self._graph.document.without_sources()
+        listings = [reader.listing for reader in self._graph.readers]
+        return hash_json([written["nodes"], written["outputs"], contents_digest(listings)])[:32]
 
     def source_reader(self, source: Source, start: Mark) -> SourceReader:
         document, place = self._graph.document, (start.source_epoch, start.iteration)
