@@ -26,9 +26,10 @@ from tests.harness.stores import no_cloud, store  # noqa: F401
 from tests.imports import imported_names
 from tests.server.data.formats.shard_files import example, integers, pipeline_of, write_records
 from tests.server.ops.decoders.image_files import encode, pillow
+from tests.server.ops.readers.formats.written import datum, write_database
 from tests.support import ROOT, noise
 
-EXTRAS = ["coco", "gcs", "parquet", "postgres", "s3"]
+EXTRAS = ["coco", "gcs", "lmdb", "parquet", "postgres", "s3"]
 # The distributions that are not named like their modules.
 DISTRIBUTIONS = {
     "cuda.bindings": "cuda-bindings",
@@ -111,6 +112,7 @@ def cases(folder, buckets):
     soundfile.write(folder / "sound.flac", sound, 8000)
     write_records(folder / "one.tfrecord", [example(label=integers(7))])
     pyarrow.parquet.write_table(pyarrow.table({"label": [5]}), folder / "one.parquet")
+    write_database(folder / "database", [datum(b"image", 6)])
 
     def read(root, *files):
         return fn.readers.file(file_root=str(root), files=list(files))[0]
@@ -122,6 +124,7 @@ def cases(folder, buckets):
     features = {"label": tfrecord.FixedLenFeature([1], tfrecord.int64)}
     yield "tfrecord", fn.readers.tfrecord(path="one.tfrecord", features=features, checksums=True)["label"], [[7]]
     yield "parquet", fn.readers.table(path="one.parquet", label_columns=["label"]), [[5]]
+    yield "lmdb", fn.readers.caffe(path="database")[1], [[6]]
     for scheme, root in buckets.items():
         yield scheme, read(root, scheme), [list(b"bytes")]
 
