@@ -1,4 +1,4 @@
-"""`fn.python_function`"""
+"""`fn.python_function` and `fn.dl_tensor_python_function`"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from feedline._graph.user_code import add_code_node
 from feedline.errors import ArgumentError
 
 MOST_OUTPUTS = 256
+FUNCTION_OPERATORS = ("python_function", "dl_tensor_python_function")
 
 
 def python_function(
@@ -39,13 +40,39 @@ def python_function(
         kwargs: Keyword arguments for the function: JSON values, or nodes.
         options: `seed`, `timeout`, `name`, `device`, and DALI's tuning arguments.
     """
-    with at_the_callers_line("fn.python_function"):
+    options |= {"batch_processing": batch_processing, "parallel": parallel, "kwargs": kwargs}
+    options |= {"output_layouts": output_layouts, "output_dtypes": output_dtypes, "output_ndims": output_ndims}
+    return _add_function("python_function", inputs, function, num_outputs, options)
+
+
+def dl_tensor_python_function(
+    *inputs: Operand,
+    function: Callable[..., Any] | str | None = None,
+    num_outputs: int = 1,
+    batch_processing: bool = True,
+    **options: Any,
+) -> Any:
+    """As `python_function`, but the function gets DLPack capsules in host memory, and may return such capsules.
+
+    Args:
+        inputs: The function gets its own copies of their samples.
+        function: A callable, or its import path "package.module:name".
+        num_outputs: The function returns a tuple of this many, and a list of nodes is returned.
+        batch_processing: Call it once a batch, with lists of samples, for lists of samples.
+        options: The other arguments of `python_function`, and `synchronize_stream`, which has no effect.
+    """
+    options |= {"batch_processing": batch_processing}
+    return _add_function("dl_tensor_python_function", inputs, function, num_outputs, options)
+
+
+def _add_function(op: str, inputs: Sequence[Operand], function: Any, num_outputs: int, args: dict[str, Any]) -> Any:
+    with at_the_callers_line(f"fn.{op}"):
         if num_outputs == 0:
             raise ArgumentError("'num_outputs' is 0, but only nodes that an output depends on are run. Return a value.")
         count = check_value("num_outputs", num_outputs, "int", minimum=1, maximum=MOST_OUTPUTS)
-        args = options | declared_outputs(count, output_layouts, output_dtypes, output_ndims)
-    args |= {"num_outputs": count, "batch_processing": batch_processing, "parallel": parallel}
-    return add_code_node("python_function", "function", function, inputs, kwargs, args)
+        args |= declared_outputs(count, *map(args.get, ("output_layouts", "output_dtypes", "output_ndims")))
+    kwargs = args.pop("kwargs", None)
+    return add_code_node(op, "function", function, inputs, kwargs, args | {"num_outputs": count})
 
 
 def declared_outputs(count: int, layouts: str | Sequence[str] | None, dtypes: Any, ndims: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from feedline._code.bundle import Bundle
 from feedline._core.deadline import Deadline
 from feedline._graph.external_source import Source
 from feedline._graph.nodes import Call, Graph
+from feedline._graph.python_function import FUNCTION_OPERATORS
 from feedline._graph.served_source import ServedSource, served
 from feedline._graph.user_code import is_importable
 from feedline._service.readiness import POLL_SECONDS
@@ -38,14 +39,14 @@ def with_code(
 
 def _sending_rule(calls: list[Call], control: ControlPlane, may_wait: bool) -> Callable[[Call], bool]:
     """A function that workers could import is sent only if they take code and do not allow its package."""
-    functions = [call for call in calls if call.op == "python_function" and call.code is not None]
+    functions = [call for call in calls if call.op in FUNCTION_OPERATORS and call.code is not None]
     has_choice = any(is_importable(_path(call)) for call in functions)
     workers, deadline = [], Deadline(control.timeout if may_wait else 0)
     while has_choice and not (workers := control.json("GET", "/v1/workers")) and deadline.left:
         time.sleep(POLL_SECONDS)
 
     def needs_sending(call: Call) -> bool:
-        if call.op != "python_function":
+        if call.op not in FUNCTION_OPERATORS:
             return call.op == "readers.dataset"
         module = _path(call).partition(":")[0]
         lacking = [w for w in workers if not any(f"{module}.".startswith(f"{p}.") for p in w["allowed_packages"])]

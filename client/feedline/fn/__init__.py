@@ -10,7 +10,7 @@ from feedline import types
 from feedline._graph.custom_operator import custom_operator
 from feedline._graph.external_source import external_source
 from feedline._graph.nodes import DataNode, Operand, call_operator, missing_operator
-from feedline._graph.python_function import python_function
+from feedline._graph.python_function import dl_tensor_python_function, python_function
 from feedline.fn import decoders, experimental, io, noise, random, readers, reductions, segmentation, transforms
 
 __all__ = [
@@ -38,6 +38,7 @@ __all__ = [
     "custom_operator",
     "debayer",
     "decoders",
+    "dl_tensor_python_function",
     "element_extract",
     "equalize",
     "erase",

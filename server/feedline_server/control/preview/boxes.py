@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from feedline._graph.python_function import FUNCTION_OPERATORS
 from feedline_server.control.preview.labels import class_name
 from feedline_server.control.preview.lineage import Output, Producer
 
@@ -13,9 +14,10 @@ _MOST_ROWS = 1 << 18
 # Boxes that are fractions of their image may overshoot it, but not as far as this. Boxes in pixels do.
 _LARGEST_FRACTION = 2
 _SAME_BOX = 2e-3
-_BOX_OUTPUTS = {"readers.coco": 1, "random_bbox_crop": 2, "box_encoder": 0, "bb_flip": 0, "bbox_paste": 0}
+_BOX_OUTPUTS = {"readers.coco": 1, "random_bbox_crop": 2, "ssd_random_crop": 1}
+_BOX_OUTPUTS |= dict.fromkeys(("box_encoder", "bb_flip", "bbox_paste", "bbox_rotate"), 0)
 # After these, what an earlier operator says of the order of a box's numbers may no longer hold.
-_REORDERING = ("cat", "stack", "subscript", "coord_transform", "python_function", "custom_operator")
+_REORDERING = ("cat", "stack", "subscript", "coord_transform", *FUNCTION_OPERATORS, "custom_operator")
 
 
 class Box(NamedTuple):
@@ -67,8 +69,10 @@ def _origin(output: Output) -> Producer | None:
 
 
 def _corners(origin: Producer | None, table: np.ndarray) -> np.ndarray:
-    if origin and hasattr(origin.op, "ltrb"):
-        layout = getattr(origin.op, "bbox_layout", None) or ("xyXY" if origin.op.ltrb else "xyWH")
+    if origin and getattr(origin.op, "bbox_layout", None):
+        layout = origin.op.bbox_layout
+    elif origin and hasattr(origin.op, "ltrb"):
+        layout = "xyXY" if origin.op.ltrb else "xyWH"
     else:
         layout = "xyWH" if (table[:, 2:] < table[:, :2]).any() else "xyXY"
     sized = "W" in layout

@@ -7,15 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline._graph.python_function import FUNCTION_OPERATORS
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 
 # A tile has no room for more.
 _MOST_OUTPUTS = 16
 # These make a value of all their inputs. The others' further inputs only steer them.
-_JOINS = ("arithmetic", "conditional.merge", "cat", "stack", "python_function", "custom_operator")
+_JOINS = ("arithmetic", "conditional.merge", "cat", "stack", *FUNCTION_OPERATORS, "custom_operator")
 # For an operator whose outputs differ in kind, the input that each is a form of.
-_SOURCES = {"random_bbox_crop": {2: 0, 3: 1}, "box_encoder": {0: 0, 1: 1}, "decoders.audio": {0: 0}}
-_RENUMBERING = ("arithmetic", "lookup_table", "python_function", "custom_operator")
+_SOURCES = {
+    "random_bbox_crop": {2: 0, 3: 1},
+    "ssd_random_crop": {0: 0, 1: 1, 2: 2},
+    "bbox_rotate": {0: 0, 1: 1},
+    "box_encoder": {0: 0, 1: 1},
+    "segmentation.select_masks": {0: 1, 1: 2},
+    "decoders.audio": {0: 0},
+}
+_RENUMBERING = ("arithmetic", "lookup_table", *FUNCTION_OPERATORS, "custom_operator")
 
 
 class Producer(NamedTuple):

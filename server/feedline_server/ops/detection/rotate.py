@@ -6,13 +6,10 @@ from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Ragged, Spec
-from feedline_server.native.primitives import native
+from feedline_server.native.primitives import inner, native
 from feedline_server.ops.common.axes import shown
-from feedline_server.ops.common.frames import Frames
 from feedline_server.ops.detection.checks import require_label_for_each, require_table, width_of
 from feedline_server.ops.detection.labels import describe_kept, kept_rows, leading_boxes
-from feedline_server.ops.transforms.matrices import rotations
-from feedline_server.ops.warp.affine import rotated_canvas
 
 # How much of a box's growth each mode takes back.
 _TAKEN_BACK = {"expand": 0.0, "halfway": 0.5, "fixed": 1.0}
@@ -65,17 +62,15 @@ class BboxRotate(HostOperator):
         for each in labels:
             require_label_for_each(boxes, each.shapes[:, 0])
         batch.claim(10 * int(boxes.offsets[-1]))
-        frames, sides = Frames(batch, []), self._sides(batch)
-        # With y pointing down, the inverse of the usual matrix turns counter-clockwise.
-        turns = np.ascontiguousarray(rotations(frames, self.angle, None).swapaxes(1, 2))
+        angles, sides = np.array(self.angle.values(batch)), self._sides(batch)
         if "size" in self.node.args:
             canvas = np.floor(self.size.columns(batch, 2, "axes")[:, ::-1])
         else:
-            canvas = sides if self.keep_size else rotated_canvas(frames, np.abs(turns), sides)
+            canvas = sides if self.keep_size else np.zeros_like(sides)
         numbers = boxes.spread().data.reshape(-1, 4)
         left, kept, moved = np.zeros((len(batch), 1), np.int64), np.empty(len(numbers), bool), np.empty_like(numbers)
         rules = self.bbox_layout == "xyWH", self.bbox_normalized, _TAKEN_BACK[self.mode], self.remove_threshold
-        _rotate(numbers, boxes.offsets // 4, turns, sides, np.ascontiguousarray(canvas), rules, left, kept, moved)
+        _rotate(numbers, boxes.offsets // 4, angles, sides, np.ascontiguousarray(canvas), rules, left, kept, moved)
         return leading_boxes(moved, left), *(kept_rows(each, kept, left) for each in labels)
 
     def _sides(self, batch: Batch | None) -> np.ndarray:
@@ -92,7 +87,7 @@ class BboxRotate(HostOperator):
 def _rotate(
     boxes: np.ndarray,
     edges: np.ndarray,
-    turns: np.ndarray,
+    angles: np.ndarray,
     sides: np.ndarray,
     canvas: np.ndarray,
     rules: tuple[bool, bool, float, float],
@@ -100,23 +95,24 @@ def _rotate(
     kept: np.ndarray,
     moved: np.ndarray,
 ) -> None:
-    """A box is worked on as its centre, in pixels from the image's, and its size."""
+    """A box is worked on as its centre, in pixels from the image's, and its size. A canvas of 0 is made to fit."""
     sized, normalized, taken_back, least = rules
-    centre, size, grown, done = np.empty(2), np.empty(2), np.empty(2), 0
-    for row in range(len(turns)):
+    turn, centre, size, grown, done = np.empty((2, 2)), np.empty(2), np.empty(2), np.empty(2), 0
+    for row in range(len(angles)):
+        _turn(angles[row], sides[row], turn, canvas[row])
         for box in range(edges[row], edges[row + 1]):
             for axis in range(2):
                 unit = sides[row, axis] if normalized else 1.0
                 size[axis] = boxes[box, axis + 2] * unit - (0.0 if sized else boxes[box, axis] * unit)
                 centre[axis] = boxes[box, axis] * unit + (size[axis] - sides[row, axis]) / 2
             for axis in range(2):
-                grown[axis] = abs(turns[row, axis, 0] * size[0]) + abs(turns[row, axis, 1] * size[1])
+                grown[axis] = abs(turn[axis, 0] * size[0]) + abs(turn[axis, 1] * size[1])
             lies_across = (size[0] < size[1]) != (grown[0] < grown[1])
             area, inside = 1.0, 1.0
             for axis in range(2):
                 side = grown[axis] + taken_back * (size[1 - axis if lies_across else axis] - grown[axis])
                 limit = canvas[row, axis]
-                start = turns[row, axis, 0] * centre[0] + turns[row, axis, 1] * centre[1] + (limit - side) / 2
+                start = turn[axis, 0] * centre[0] + turn[axis, 1] * centre[1] + (limit - side) / 2
                 start, end = min(max(start, 0.0), limit), min(max(start + side, 0.0), limit)
                 area, inside = area * side, inside * (end - start)
                 unit = limit if normalized else 1.0
@@ -124,3 +120,17 @@ def _rotate(
             kept[box] = area > 0 and inside >= (least - _SLACK) * area
             left[row, 0] += kept[box]
             done += kept[box]
+
+
+@inner
+def _turn(degrees: float, sides: np.ndarray, turn: np.ndarray, canvas: np.ndarray) -> None:
+    """Fill in the matrix, and a canvas of 0, as `rotate` has them. Its NumPy takes longer than all the boxes do."""
+    radians = np.float64(np.float32(degrees * np.float32(np.pi / 180)))
+    cos, sin = np.cos(radians), np.sin(radians)
+    if degrees % 90 == 0:
+        cos, sin = np.rint(cos), np.rint(sin)
+    turn[0, 0], turn[0, 1], turn[1, 0], turn[1, 1] = cos, sin, -sin, cos
+    for axis in range(2):
+        if canvas[axis] == 0:
+            least = np.ceil(abs(cos) * sides[axis] + abs(sin) * sides[1 - axis] - 0.01)
+            canvas[axis] = least + (least + sides[axis if abs(cos) >= abs(sin) else 1 - axis]) % 2

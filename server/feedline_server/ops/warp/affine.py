@@ -86,11 +86,11 @@ class Rotate(_Affine):
         if self.keep_size or "size" in self.node.args:
             extents = given_size(self.size, frames, lengths)
         else:
-            extents = rotated_canvas(frames, np.abs(back.swapaxes(1, 2)), sides)[:, ::-1]
+            extents = _canvas(frames, np.abs(back.swapaxes(1, 2)), sides)[:, ::-1]
         return extents, pinned(back, extents[frames.samples, ::-1] / 2, sides / 2)
 
 
-def rotated_canvas(frames: Frames, shares: np.ndarray, sides: np.ndarray) -> np.ndarray:
+def _canvas(frames: Frames, shares: np.ndarray, sides: np.ndarray) -> np.ndarray:
     """The sides that hold all of a sample's frames. `shares` say how much each old side adds to each new one.
 
     A side is odd if the one that adds most to it is, in most frames, so that the middle of the picture stays sharp.

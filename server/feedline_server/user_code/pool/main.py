@@ -33,13 +33,14 @@ from feedline_server.native.collector import rare_collections
 from feedline_server.user_code.bundles import Bundles
 from feedline_server.user_code.calls import Call, Context, FunctionCall, Request
 from feedline_server.user_code.collation import CollatingCall
+from feedline_server.user_code.dlpack import DlpackCall
 from feedline_server.user_code.packages import Packages
 from feedline_server.user_code.pool.processes import POSITION
 from feedline_server.user_code.pool.shared_file import PROGRESS, REQUEST_START, write_at
 from feedline_server.user_code.source_batches import BatchSourceCall, SourceCall
 
 _KINDS: dict[str, type[Call]] = {
-    kind.__name__: kind for kind in (Call, FunctionCall, CollatingCall, SourceCall, BatchSourceCall)
+    kind.__name__: kind for kind in (Call, FunctionCall, DlpackCall, CollatingCall, SourceCall, BatchSourceCall)
 }
 _Result = TypeVar("_Result")
 

@@ -76,6 +76,15 @@ def test_a_rotated_box_bounds_its_rotated_pixels(options):
         np.testing.assert_allclose(box[0], [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], atol=1.1)
 
 
+def test_a_box_of_everything_has_the_size_of_the_rotated_image():
+    def graph(angle):
+        options = {"angle": angle, "input_shape": [31, 50], "bbox_normalized": False, "remove_threshold": 0}
+        return fn.bbox_rotate(np.float32([[-99, -99, 199, 199]]), **options), fn.rotate(places(31, 50), angle=angle)
+
+    boxes, images = compute("cpu", graph, list(np.arange(-360, 361, 7.5, dtype=np.float32)))
+    assert [box.tolist() for box in boxes] == [[[0, 0, *image.shape[1::-1]]] for image in images]
+
+
 @pytest.mark.dali
 @pytest.mark.parametrize("mode", ["expand", "halfway", "fixed"])
 @pytest.mark.parametrize(
