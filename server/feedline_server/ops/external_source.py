@@ -20,8 +20,8 @@ class ExternalSource(HostOperator):
     `cycle`, `batch` and `batch_info` as in DALI) or from `Pipeline.feed_input`. It is outside the promise
     that a seed repeats a run.
 
-    A registered pipeline can have only a `source` that takes a `SampleInfo`. Without one, each call of a
-    `Client.runner` sends the data under the node's `name`, so
+    A registered pipeline can have only a `source` that [keeps no state](../guides/custom-code.md#sources). Without one,
+    each call of a `Client.runner` sends the data under the node's `name`, so
     `repeat_last`, `blocking` and `no_copy` do not apply.
     """
 

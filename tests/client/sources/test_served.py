@@ -111,6 +111,33 @@ def test_a_generator_that_yields_once_draws_for_each_batch_of_a_reader(allowing)
     assert len({str(masks) for epoch in found for _, masks in epoch}) == 4
 
 
+@pytest.mark.parametrize("reader", [{}, {"stick_to_shard": True}, {"pad_last_batch": True}])
+def test_a_source_without_an_end_counts_on_through_a_readers_epochs(allowing, reader):
+    def define():
+        pipeline = feedline.Pipeline(4, seed=3)
+        rows = fn.readers.dataset(range(11), name="R", shard_id=1, num_shards=2, **reader)
+        pipeline.set_outputs(rows, fn.external_source(lambda iteration: np.full(4, iteration)))
+        return pipeline
+
+    found = epochs(define(), reader_name="R", service=allowing.client)
+    counted = [iterations for epoch in found for _, iterations in epoch]
+    assert len(counted) > 3 and counted == [[step] * 4 for step in range(len(counted))]
+
+
+@pytest.mark.parametrize("taken", [2, 3])
+def test_a_checkpoint_resumes_a_served_source(allowing, taken):
+    def define(checkpoint=None):
+        pipeline = feedline.Pipeline(4, seed=3, checkpoint=checkpoint)
+        pipeline.set_outputs(*fn.external_source(callbacks.batches, 2, batch_info=True))
+        return pipeline
+
+    with iterator_over(define(), service=allowing.client) as first:
+        steps(first), steps(first, taken)
+        (saved,) = first.checkpoints()
+        wanted = [epoch for epoch in (steps(first), steps(first), steps(first)) if epoch][:2]
+    assert epochs(define(saved), 2, service=allowing.client) == epochs(define(saved), 2) == wanted
+
+
 def source_of(data, **options):
     return pipeline_of(data, **options)._graph.outputs[0]._call.feed[0]
 

@@ -48,6 +48,10 @@ class CheckedGraph:
         self.external_sources = {op.node.outputs[0]: op for op in self.operators if isinstance(op, ExternalSource)}
         self.sharding = self.readers[0].sharding if self.readers else Sharding()
         align(self.readers)
+        sources = [op for op in self.python_calls if op.is_source]
+        if self.readers and not any(isinstance(op, Reader) for op in sources):
+            for source in sources:
+                source.beside = self.readers[0]
         assign_consumers(self.operators, self.document.outputs)
         for op in self.operators:
             if isinstance(op, GetProperty):

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from feedline._core.order import Sharding
+from feedline._core.order import Schedule, Sharding
 from feedline.errors import ArgumentError, DataError, StateError
 from feedline_server.data.listing.listing import Listing, Progress
 from feedline_server.data.order import rng
@@ -168,6 +168,19 @@ class Reader(HostOperator):
         if self not in task.entries:
             task.entries[self] = self._shuffled(task)
         return task.entries[self]
+
+    def rows_before(self, task: Task, batch_size: int) -> np.ndarray:
+        """For each row, how many an in-process run has given before it, over all epochs."""
+        samples, shards = len(self.listing), self.num_shards
+        first = self.sharding.bounds(samples, 0)
+        turn = self.shard_id + task.epochs * (not self.stick_to_shard)
+        if self.pad_last_batch:
+            earlier = task.epochs * (Schedule(samples, self.sharding, batch_size).steps() or 0) * batch_size
+        else:
+            earlier = (
+                task.epochs * (first[1] - first[0]) if self.stick_to_shard else samples * turn // shards - first[0]
+            )
+        return earlier + np.maximum(task.positions - samples * (turn % shards) // shards, 0)
 
     @property
     def _agreed_seed(self) -> int | None:

@@ -15,6 +15,7 @@ from feedline.errors import ArgumentError, DataError
 from feedline_server.graph.context import Batch, PythonTime, SampleError
 from feedline_server.graph.declaration import Arg, HostOperator
 from feedline_server.graph.ragged import MAX_AXES, Extents, Ragged, Spec
+from feedline_server.ops.readers.base import Reader
 from feedline_server.ops.user.base import UserCode
 from feedline_server.user_code.calls import Call, Context, Request, Row
 from feedline_server.user_code.pool.pool import FatalSampleError, Pool
@@ -59,6 +60,7 @@ class PythonCall(UserCode, HostOperator):
     sample_info: int | None = Arg("int", "In JSON: it is a source, and its SampleInfo has this batch size.", minimum=1)
     batch_info: int | None = Arg("int", "In JSON: it is a source of batches of this size, for a BatchInfo.", minimum=1)
 
+    beside: Reader | None = None  # for a source without an end, the reader that makes the epochs
     pool: Pool | None = None
     bundle: IO[bytes] | Bundle | None = None  # what `code` names, once it has been fetched or made
 
@@ -120,11 +122,16 @@ class PythonCall(UserCode, HostOperator):
         task, samples = batch.task, [[item[row] for row in range(len(batch))] for item in inputs]
         known = [(spec.dtype.name, spec.ndim) for spec in self.results or ()]
         types = known or list(zip(self._dtypes, self._ndims, strict=True))
-        # Whichever of its rows are wanted, a source's batch is made with the random key of its first.
-        keyed = (
-            replace(task, positions=task.positions // self.batch_info * self.batch_info) if self.batch_info else task
-        )
-        rows = self.keys_of(keyed).tolist(), task.epochs.tolist(), self._indices(batch).tolist()
+        keyed, epochs, indices = task, task.epochs, self._indices(batch)
+        if self.beside:  # a source without an end counts on through the reader's epochs, as it does in-process
+            epochs, indices = (
+                np.zeros_like(epochs),
+                self.beside.rows_before(task, self.batch_info or self.sample_info or 1),
+            )
+            keyed = replace(task, epochs=epochs + self.beside.shard_id, positions=indices)
+        if self.batch_info:  # whichever of its rows are wanted, a batch is made with the random key of its first
+            keyed = replace(keyed, positions=indices // self.batch_info * self.batch_info)
+        rows = self.keys_of(keyed).tolist(), epochs.tolist(), indices.tolist()
         return Request(*rows, samples, types, is_trial=task.is_trial)
 
     def rows(self, batch: Batch, request: Request) -> list[Row]:
