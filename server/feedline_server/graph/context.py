@@ -27,7 +27,7 @@ class SampleError(Exception):
 
 
 class StorageError(SampleError):
-    """The storage failed for longer than a read is retried. That says nothing of the sample, so it is never skipped."""
+    """The storage has failed, or refuses the worker. That says nothing of the sample, so it is never skipped."""
 
 
 class OutageError(Exception):
@@ -35,6 +35,10 @@ class OutageError(Exception):
 
     It is neither an OSError nor a DataError, so that nothing on the way takes it for a missing or damaged file.
     """
+
+
+class MountAwayError(StorageError, OutageError):
+    """A disk or a mount fails in a way that may pass, and has not done so while the read was retried."""
 
 
 class MismatchError(SampleError):

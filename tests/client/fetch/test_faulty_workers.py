@@ -143,6 +143,23 @@ def test_many_files_that_all_lack_do_not_hide_the_loss_of_one_workers_mount(pair
         assert sorted(values(loader)) == list(range(20, 200))
 
 
+def test_an_outage_of_the_only_workers_mount_is_waited_out(pair, caplog):
+    name = pair.register()
+    pair.hidden.append(pair.sound.address)
+    pair.set_fault("open ESTALE")
+    timed_out = pytest.raises(feedline.UnavailableError, match=r"within 3 s: .*cannot read .*npy: ESTALE")
+    with pair.client.loader(name, timeout=3, on_error="skip") as hasty, timed_out:
+        values(hasty)
+    caplog.clear()
+    with pair.client.loader(name) as loader, concurrent.futures.ThreadPoolExecutor() as threads:
+        epoch = threads.submit(values, loader)
+        try:
+            eventually(lambda: "waits for a worker that can serve it" in caplog.text)
+        finally:
+            pair.set_fault("")
+        assert sorted(epoch.result()) == ALL
+
+
 def test_an_outage_of_a_store_is_waited_out_until_the_callers_timeout(own_service, tmp_path, caplog):
     write_arrays(tmp_path / "set", 40)
     (tmp_path / "fault").symlink_to("none")

@@ -13,13 +13,13 @@ import numpy as np
 from feedline._core.error_codes import WorkerDataError
 from feedline._core.order import Rows
 from feedline._core.settings import MAX_SUSPECTS
-from feedline.errors import DataError
+from feedline.errors import DataError, UnavailableError
 from feedline_server.engine.compile.branches import Branches
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.fusion import fuse_decoder_crops, fuse_expressions, fuse_image_chains
 from feedline_server.engine.compile.switches import fuse_switches
 from feedline_server.engine.memory.arenas import ALIGNMENT, Block, Workspace
-from feedline_server.graph.context import Batch, MismatchError, PythonTime, SampleError, StorageError, Task
+from feedline_server.graph.context import Batch, MismatchError, OutageError, PythonTime, SampleError, StorageError, Task
 from feedline_server.graph.declaration import KernelOperator, Operator, Plan, ViewOperator
 from feedline_server.graph.hangs import HarmfulSampleError
 from feedline_server.graph.lowering import Lowering, lowered
@@ -134,6 +134,8 @@ class Program:
             names = ", ".join(reader.sample_place(index) for reader, index in found)
             sample = f"sample {found[0][1]} ({names})" if found else f"sample {error.row} of the batch"
             message = f"{error.label}, {sample}: {error}"
+            if isinstance(error, OutageError):
+                raise UnavailableError(message) from None
             if isinstance(error, StorageError) or (isinstance(error, MismatchError) and not found):
                 raise WorkerDataError(message) from None
             if found and isinstance(error, HarmfulSampleError):

@@ -9,14 +9,14 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from feedline._core.error_codes import WorkerDataError
-from feedline.errors import ArgumentError, DataError
+from feedline.errors import ArgumentError, DataError, UnavailableError
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import attach_dataset
 from feedline_server.engine.compile.program import Program
 from feedline_server.engine.core import Engine
 from feedline_server.engine.user_code import dump_types, load_code, recall_types, typed_for
-from feedline_server.graph.context import MismatchError, SampleError, StorageError, Task
+from feedline_server.graph.context import MismatchError, OutageError, SampleError, StorageError, Task
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.external_source import spec_of
 from feedline_server.user_code.packages import Packages
@@ -41,7 +41,8 @@ class ProgramWithInputs(Program):
             where = " and ".join(inputs) or "the batch"
             beside = f" (with {', '.join(files)})" if files else ""
             kind = WorkerDataError if isinstance(error, MismatchError | StorageError) else DataError
-            raise kind(f"{error.label}, sample {error.row} of {where}{beside}: {error}") from None
+            message = f"{error.label}, sample {error.row} of {where}{beside}: {error}"
+            raise (UnavailableError if isinstance(error, OutageError) else kind)(message) from None
 
     def _read_by(self, label: str | None) -> set[str]:
         """The values that a node depends on; or all, if the fault is not a node's."""

@@ -17,7 +17,7 @@ from feedline_server.data.order import rng
 from feedline_server.data.storage import retries, system_calls
 from feedline_server.engine.compile.program import task_for
 from feedline_server.engine.read_threads import ReadThreads
-from feedline_server.graph.context import MismatchError, StorageError
+from feedline_server.graph.context import MismatchError, MountAwayError
 from feedline_server.ops.readers.fetch import local_files
 from feedline_server.ops.readers.fetch.cache import FileCache
 from tests.server.ops.readers.files import Files, failing, listing_of, write
@@ -113,13 +113,16 @@ def test_a_passing_error_is_retried(tmp_path, monkeypatch, call):
     assert files.read() == [b"a", b"b"] and not list(left)
 
 
-@pytest.mark.parametrize(("number", "kind"), [(errno.ENOTCONN, StorageError), (errno.EACCES, MismatchError)])
-def test_a_lost_mount_is_not_a_bad_sample(tmp_path, monkeypatch, number, kind):
+@pytest.mark.parametrize(
+    ("number", "raised", "kind"),
+    [(errno.ENOTCONN, feedline.UnavailableError, MountAwayError), (errno.EACCES, feedline.DataError, MismatchError)],
+)
+def test_a_lost_mount_is_not_a_bad_sample(tmp_path, monkeypatch, number, raised, kind):
     monkeypatch.setattr(local_files, "_FSTAT", 0)
     monkeypatch.setattr(retries, "RETRY_SECONDS", 0.01)
     files = Files([write(tmp_path, "a")], ["a"])
     failing(monkeypatch, "open", [number] * 1000)
-    with pytest.raises(feedline.DataError, match=os.strerror(number)) as caught:
+    with pytest.raises(raised, match=os.strerror(number)) as caught:
         files.read()
     assert type(caught.value.__context__) is kind
 

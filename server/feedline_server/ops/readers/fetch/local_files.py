@@ -23,7 +23,7 @@ from feedline_server.data.storage.roots import OPEN_FILES, Roots
 from feedline_server.data.storage.status import Status, local_status
 from feedline_server.data.storage.system_calls import FSTAT as _FSTAT
 from feedline_server.data.storage.system_calls import SIZE, close_file, is_regular, open_file, syscall, write_status
-from feedline_server.graph.context import MismatchError, SampleError, StorageError
+from feedline_server.graph.context import MismatchError, MountAwayError, SampleError, StorageError
 from feedline_server.graph.ragged import Ragged
 from feedline_server.native.primitives import copy_bytes, inner, native, pointer
 
@@ -119,8 +119,10 @@ class LocalFiles:
 
 
 def unreadable(row: int, path: str, error: OSError) -> SampleError:
-    kind = StorageError if isinstance(error, StoreError) else MismatchError
-    return kind(row, f"cannot read {path}: {error.strerror}.")
+    message = f"cannot read {path}: {error.strerror}."
+    if not isinstance(error, StoreError):
+        return MismatchError(row, message)
+    return (MountAwayError if error.errno == errno.EIO else StorageError)(row, message)
 
 
 def changed(path: str, how: str) -> str:
