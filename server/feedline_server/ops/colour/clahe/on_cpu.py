@@ -50,7 +50,7 @@ def _fill_table(table: np.ndarray, counts: np.ndarray, limit: int, area: int) ->
 def _between(place: int, tile: int) -> tuple[int, Any]:
     """The first tile whose centre lies after a place, and its weight."""
     position = float32(place) * (float32(1) / float32(tile)) - float32(0.5)
-    return np.int64(np.floor(position)) + 1, position - np.floor(position)
+    return int(np.floor(position)) + 1, position - np.floor(position)
 
 
 @inner

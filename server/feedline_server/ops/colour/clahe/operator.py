@@ -84,9 +84,10 @@ class Clahe(KernelOperator):
     def gpu(self, stream: Stream, params: Pieces, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
         if not len(table := params.placed(inputs[0], out)):
             return
-        constants = {"Piece": table.dtype, "LabTables": LAB.dtype, "LEVELS": LEVELS, **WALK, **borders.KERNEL_NAMES}
+        constants = {"LEVELS": LEVELS, **WALK, **borders.KERNEL_NAMES}
         make, blend = (
-            Kernel.of("colour/clahe/clahe.cu", name, **constants) for name in ("make_tables", "blend_tables")
+            Kernel.of("colour/clahe/clahe.cu", name, Piece=table.dtype, LabTables=LAB.dtype, **constants)
+            for name in ("make_tables", "blend_tables")
         )
         arguments = [stream.upload(table), stream.upload(LAB), stream.allocate(int(table["tables"].sum()) * LEVELS)]
         stream.launch(make, grid_for(table["tables"]), LEVELS, arguments)

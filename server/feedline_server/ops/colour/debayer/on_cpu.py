@@ -95,7 +95,7 @@ def demosaic(pieces: np.ndarray, method: int, element: np.ndarray) -> None:
         ring, line = np.zeros(_ROWS * pitch, element.dtype), np.empty(3 * pitch, element.dtype)
         start = np.int64(ring.ctypes.data)
         # OpenCV's outermost pixels are copies of their neighbours.
-        rim = np.int64(method != CORRELATED and min(height, width) > 2)
+        rim = int(method != CORRELATED and min(height, width) > 2)
         for first in range(0, piece.planes * height, height):
             loaded = -_REACH
             for result_y in range(height):
