@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from feedline.errors import ArgumentError
 from feedline_server.graph.context import Batch, refuse_rows
 from feedline_server.graph.declaration import Arg, Ignored, Input, KernelOperator, Needs, Output, Plan, operator
 from feedline_server.graph.kernel import Stream
@@ -36,7 +37,7 @@ class ImageDecoder(KernelOperator):
         "The pixels' type. White is its largest value, or 1 for floats, and a file of floats keeps its values. "
         "Under `RAW` it must hold the stored numbers. A file whose values it would clip is a bad sample.",
         "uint8",
-        choices=["uint8", "uint16", "uint32", "int16", "int32", "float32", "float64"],
+        choices=["uint8", "uint16", "uint32", "int8", "int16", "int32", "float32", "float64"],
     )
     adjust_orientation: bool = Arg("bool", "Turn the image upright, as its EXIF data says.", True)
     jpeg_fancy_upsampling: bool = Arg("bool", "Either way chroma is upsampled smoothly, as Pillow does.", False)
@@ -56,6 +57,8 @@ class ImageDecoder(KernelOperator):
 
     def infer(self, *inputs: Spec) -> Spec:
         require_files(inputs[0])
+        if self.output_type == "raw" and self.dtype == np.int8:
+            raise ArgumentError("INT8 cannot hold the RAW numbers of an 8-bit file. Pass dtype=types.INT16.")
         return Spec(self.dtype, (None, None, channels_of(self.output_type)), "HWC")
 
     def windows(self, batch: Batch, extents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -189,6 +189,15 @@ def test_a_palette_gives_its_indices_or_its_colours(format, colours):
     assert_same([decode(file, output_type=types.RAW), decode(file)], [indices, palette[indices[..., 0]]])
 
 
+@pytest.mark.slow
+def test_int8_has_white_as_127(device):
+    files = [write_jpeg(32, 32, QUARTER), encode(numbers(3, "u1"), "PNG")]
+    got = apply(device, lambda x: fn.decoders.image(x, dtype=types.INT8), files, layout=None)
+    assert_same(got, [np.rint(decode(file) * (127 / 255)).astype(np.int8) for file in files])
+    with pytest.raises(feedline.ArgumentError, match="INT16"):
+        decode(files[0], output_type=types.RAW, dtype=types.INT8)
+
+
 def test_a_palette_of_more_than_256_colours():
     indices, palette = numbers(1, "u2"), numbers(3, "u2", size=(1, 65536))[0]
     file = tiff(indices, colormap=palette.T)
