@@ -305,3 +305,16 @@ def test_the_example_learns(service):
     output = subprocess.check_output(command, text=True, env=environment)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert len(losses) == 15 and losses[-1] < losses[0] / 2
+
+
+def test_a_decorated_function_resumes_from_checkpoints(jax, plugin, data_root, where):
+    @plugin.data_iterator(output_map=["n"], reader_name="R", auto_reset=True, devices=jax.devices()[:2], **where)
+    def batches(shard_id, num_shards):
+        shard = {"shard_id": shard_id, "num_shards": num_shards}
+        return fn.readers.file(file_root=data_root / "train", random_shuffle=True, name="R", **shard)[1]
+
+    with batches(batch_size=16, num_threads=1) as first:
+        list(first), next(first)
+        with batches(batch_size=16, num_threads=1, checkpoints=first.checkpoints()) as again:
+            for _ in range(2):
+                assert [step["n"].tolist() for step in again] == [step["n"].tolist() for step in first] != []
