@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from feedline.errors import ArgumentError, DataError
-from feedline_server.data.listing.listing import Listing, ListingBuilder, Packing
+from feedline_server.data.listing.listing import Listing, Packing
 from feedline_server.data.listing.named_files import look_up
 from feedline_server.data.storage.retries import StoreError
 from feedline_server.data.storage.roots import Roots
@@ -69,16 +69,17 @@ class ReadFile(HostOperator):
     def _found(self, paths: Ragged) -> Listing:
         text, starts = paths.data.tobytes(), paths.starts
         bounds = zip(starts.tolist(), (starts + paths.counts).tolist(), strict=True)
-        names = [os.fsdecode(text[start:end].rstrip(b"\0")) for start, end in bounds]
+        written = [text[start:end].rstrip(b"\0") for start, end in bounds]
+        names = list(map(os.fsdecode, written))
         is_no_path = np.array([not name or "\0" in name for name in names])
         refuse_rows(is_no_path, lambda row: "the path is empty, or has a zero byte in it.")
-        found, files = look_up(self._roots, self._folder, names), ListingBuilder()
-        # A failure of the storage first: the others' errors must then not pass for bad samples.
-        for row in sorted(range(len(found)), key=lambda row: not isinstance(found[row], StoreError)):
-            if isinstance(status := found[row], Status):
-                files.add(names[row], None, status.size)
-            elif isinstance(status, DataError):
-                raise MismatchError(row, str(status))  # another worker may have other roots
-            else:
-                raise unreadable(row, self._roots.join(self._folder, names[row]), status)
-        return files.finish()
+        found = look_up(self._roots, self._folder, names)
+        if faults := [(row, one) for row, one in enumerate(found) if not isinstance(one, Status)]:
+            # A failure of the storage first: the others' errors must then not pass for bad samples.
+            row, error = max(faults, key=lambda fault: isinstance(fault[1], StoreError))
+            if isinstance(error, DataError):
+                raise MismatchError(row, str(error))  # another worker may have other roots
+            raise unreadable(row, self._roots.join(self._folder, names[row]), error)
+        sizes = np.array([one.size for one in found if isinstance(one, Status)], np.int64)
+        all_names, ends = np.frombuffer(bytearray().join(written), np.uint8), np.cumsum(list(map(len, written)))
+        return Listing(all_names, ends, np.zeros(0, np.int32), sizes, [], [])

@@ -70,7 +70,7 @@ class SequenceReader(Reader):
                         frames.add_file(f"{video}/{name}", None, entries.status(place))
                     else:
                         left_out.add(name)
-                starts.append(np.arange(first, max(first, len(frames) - self._span + 1), self.step, np.int32))
+                starts.append(np.arange(first, max(first, len(frames) - self._span + 1), self.step, dtype=np.int32))
                 short += [video] * (not len(starts[-1]))
                 most = max(most, len(frames) - first)
                 progress(len(starts[-1]))
