@@ -84,7 +84,7 @@ def worker(engine: Engine, folder: Path, pipeline: feedline.Pipeline, reviews: b
                 if job.error:
                     raise job.error
             if number < batches:
-                admission.add(LocalJob(functools.partial(prepare, next(upcoming))))
+                admission.add(LocalJob(functools.partial(prepare, next(upcoming)), []))
 
     return run
 

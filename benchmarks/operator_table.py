@@ -95,7 +95,7 @@ def seconds_on(gpu: Gpu, work: Callable[[GpuStream], object]) -> float:
 def kernel_seconds(gpu: Gpu, pipeline: feedline.Pipeline) -> float:
     """Notes the launch for one batch, and then makes it over and over."""
     run = pipeline._built()
-    batch = run._engine._prepare(run._sources.read())
+    batch = run._engine._prepare(run._sources.read(), run._engine._cursor.take)
     stream, destination = gpu.stream(), gpu.block(batch.nbytes)
     with mock.patch.object(stream, "launch") as noted:
         queue_work(stream, batch, destination.address)

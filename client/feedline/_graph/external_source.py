@@ -241,7 +241,7 @@ def external_source(
     """Bring the caller's data into the pipeline.
 
     In this process it comes from `source` or through `Pipeline.feed_input`. A registered pipeline gets it through
-    `Client.runner`, or from a `source` that takes a `SampleInfo`, which is sent to the workers.
+    `Client.runner`, or from a `source` that keeps no state, which is sent to the workers.
 
     Args:
         source: A callable, an iterable or a generator function. A callable may take one argument: the

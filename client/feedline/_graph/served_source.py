@@ -87,14 +87,15 @@ class _Trial:
         self._source, self._batch_size = source, batch_size
         try:
             self._function, held = copy_of(function)
-        except OSError:  # it opens files that only the workers have, and they try it too
-            self._function, held = None, []
+        except Exception as error:
+            raise ArgumentError(
+                f"{source.label}: its source is tried on a copy, and unpickling that here raised {error!r}. Open files "
+                "and connections when the first sample needs them."
+            ) from error
         self._generators = [*held, *bundle.module_generators]
 
     def __call__(self, epoch: int, index: int) -> _Result:
         """`index` counts batches, for a source of those."""
-        if self._function is None:
-            return _Result(OSError.__name__)
         source = self._source
         info = BatchInfo(index, epoch) if source.batch else SampleInfo.at(index, epoch, self._batch_size)
         try:

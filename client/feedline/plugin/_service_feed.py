@@ -94,11 +94,10 @@ class ServiceFeed(Feed):
         share, schedule = self._share, self._share.schedule
         found = share.description
         # Sources that pick their own shards are versions of one name, and a rank must not be moved to another's.
-        version = None if self._has_sources else Checkpoint(found["name"], found["version"], 0, 0, 0, found["digest"])
+        state = Checkpoint(found["name"], found["version"], 0, 0, 0, found["digest"])
+        version = None if self._has_sources else state.to_json()
         samples, ranks = schedule.samples if self.readers else None, (schedule.rank, schedule.world_size)
-        return RunCheckpoint(
-            self._outline, schedule.batch_size, samples, share.seed, mark, *ranks, version and version.to_json()
-        )
+        return RunCheckpoint(self._outline, schedule.batch_size, samples, share.seed, mark, *ranks, version)
 
     def close(self) -> None:
         self._fetcher.close()

@@ -1,5 +1,6 @@
 """Sources of the kinds that programs have. It imports little, since each pool imports it again."""
 
+import os
 import random
 
 import numpy as np
@@ -86,6 +87,11 @@ class LoadsEachBatch:
         return self.batch[info.idx_in_batch]
 
 
+class OpensAsItLoads(Counter):
+    def __reduce__(self):
+        return open, ("no such file",)
+
+
 class CountsOnlyElsewhere(Counter):
     """As if only workers had its files."""
 
@@ -95,6 +101,6 @@ class CountsOnlyElsewhere(Counter):
     def __call__(self, info):
         if info.idx_in_epoch >= 8:
             raise StopIteration
-        if __import__("os").getpid() == self.pid:
+        if os.getpid() == self.pid:
             raise FileNotFoundError
         return super().__call__(info)

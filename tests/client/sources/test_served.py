@@ -164,6 +164,11 @@ def test_a_worker_finds_state_that_the_trainer_cannot(allowing):
         allowing.client.register("elsewhere", pipeline_of(callbacks.CountsOnlyElsewhere(os.getpid()), batch=False))
 
 
+def test_a_source_that_cannot_be_copied_is_refused():
+    with pytest.raises(feedline.ArgumentError, match="unpickling that here raised FileNotFoundError"):
+        served(source_of(callbacks.OpensAsItLoads(), batch=False), 4)
+
+
 def test_batches_of_other_sizes_are_refused():
     with pytest.raises(feedline.ArgumentError, match="its batch 0 has 3 samples"):
         served(source_of(lambda iteration: np.zeros(3)), 4)
