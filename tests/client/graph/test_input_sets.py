@@ -33,7 +33,9 @@ DRAWING = {
     "roi_random_crop": (IMAGES[0], {"crop_shape": [9, 9, 3], "roi_start": [12, 12, 0], "roi_shape": [2, 2, 3]}),
     "segmentation.random_mask_pixel": (MASK, {}),
     "segmentation.random_object_bbox": (MASK, {}),
+    "ssd_random_crop": (IMAGES[0], {"num_attempts": 20}),
 }
+FURTHER_INPUTS = {"ssd_random_crop": (BOXES, np.int32([1, 2]))}
 
 
 def operator(package, name):
@@ -45,7 +47,8 @@ def pair_and_another(package, name, /, **options):
     """The first output of a call on two equal inputs, and that of a second call."""
     sample, args = DRAWING[name]
     nodes = [package.types.Constant(sample, layout="HWC" if sample.ndim == 3 else None) for _ in range(3)]
-    pair, other = operator(package, name)(nodes[:2], **args, **options), operator(package, name)(nodes[2], **args)
+    call, more = operator(package, name), [package.types.Constant(each) for each in FURTHER_INPUTS.get(name, ())]
+    pair, other = call(nodes[:2], *more, **args, **options), call(nodes[2], *more, **args)
     return (*pair[0], other[0]) if isinstance(other, list) else (*pair, other)
 
 
@@ -57,7 +60,8 @@ def test_every_operator_that_draws_is_covered():
     # Only the functions of `fn` take lists of inputs.
     in_fn = [schema for schema in catalogue().values() if not schema.syntax]
     drawing = {schema.name for schema in in_fn if any(arg.name == "draw_group" for arg in schema.args)}
-    assert drawing - DRAWING.keys() == {"python_function", "custom_operator", "readers.dataset"}
+    user_code = {"python_function", "dl_tensor_python_function", "custom_operator", "readers.dataset"}
+    assert drawing - DRAWING.keys() == user_code
 
 
 @pytest.mark.parametrize("name", DRAWING)

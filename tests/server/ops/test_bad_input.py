@@ -161,6 +161,7 @@ ON_TENSORS = [
     ),
     *("squeeze", "expand_dims", "per_frame", "one_hot", "lookup_table", "full", "full_like", "ones", "zeros_like"),
     *("constant", "shapes", "math.mul", "reductions.sum", "reductions.min", "reductions.rms", "reductions.variance"),
+    "sequence_rearrange",
 ]
 
 
