@@ -19,6 +19,7 @@ BOXES = np.float32([[0.1, 0.1, 0.6, 0.7], [0.3, 0.4, 0.9, 0.9]])
 DRAWING = {
     "batch_permutation": (MASK, {}),
     "decoders.image_random_crop": (np.frombuffer(b"P6 40 30 255\n" + IMAGES[0].tobytes(), np.uint8), {}),
+    "jitter": (IMAGES[0], {}),
     "noise.gaussian": (IMAGES[0], {}),
     "noise.salt_and_pepper": (IMAGES[0], {}),
     "noise.shot": (IMAGES[0], {}),
