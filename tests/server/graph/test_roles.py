@@ -2,7 +2,15 @@ import pytest
 
 from feedline._graph.catalogue import catalogue
 
-MEASURES = ("shapes", "peek_image_shape", "nonsilent_region", "roi_random_crop", "reductions.", "segmentation.")
+MEASURES = (
+    "shapes",
+    "get_property",
+    "peek_image_shape",
+    "nonsilent_region",
+    "roi_random_crop",
+    "reductions.",
+    "segmentation.",
+)
 
 
 @pytest.mark.parametrize(
