@@ -19,7 +19,7 @@ _OVERSAMPLING = 4
 _MOST_MASK_VALUES = 32
 _SPECTRA = ("spectrogram", "mel_filter_bank", "mfcc")
 _LOGARITHMS = ("to_decibels", "mfcc", "math.log", "math.log2", "math.log10", "normalize")
-_SOUNDS = ("decoders.audio", "audio_resample", "preemphasis_filter")
+_SOUNDS = ("decoders.audio", "readers.nemo_asr", "audio_resample", "preemphasis_filter")
 _DECIBELS_SHOWN = 80
 # This share of a spectrogram is clipped at each end, or one click would flatten the colours of the whole grid.
 _OUTLIERS = 0.003

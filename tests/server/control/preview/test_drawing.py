@@ -191,6 +191,14 @@ def test_a_waveform(channels):
     np.testing.assert_allclose([heights[:159], heights[161:]], np.tile([[160], [40]], 159), atol=2)
 
 
+def test_a_manifests_sound_is_drawn_beside_its_spectrogram():
+    audio = fn.readers.nemo_asr(manifest_filepaths="train.json")[0]
+    spectrum = np.ones((80, 100), np.float32)
+    ((alone, _),) = drawn([fn.spectrogram(audio)], [spectrum])
+    ((both, _),) = drawn([fn.spectrogram(audio), audio], [spectrum, np.ones(32_000, np.float32)])
+    assert both.size > alone.size
+
+
 def outline(pixels, label):
     """Of a box at the top, which has its tag inside."""
     y, x = np.nonzero((pixels == colour_of(label)).all(axis=2))
