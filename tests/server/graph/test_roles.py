@@ -9,7 +9,7 @@ MEASURES = (
     "nonsilent_region",
     "roi_random_crop",
     "reductions.",
-    "segmentation.",
+    "segmentation.random_",
 )
 
 
