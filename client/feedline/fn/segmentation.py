@@ -118,7 +118,7 @@ def select_masks(
 ) -> list[DataNode]:
     """Keep the polygons of some masks, as `readers.coco` gives them, in the order of `mask_ids`.
 
-    As in DALI, each mask gives one polygon: its last, if it has several.
+    A mask that has several polygons keeps them all, where DALI keeps only its last.
 
     Args:
         mask_ids: int32 `[K]`: the masks to keep, each once.
@@ -129,7 +129,7 @@ def select_masks(
         name: Names the node in messages.
 
     Returns:
-        kept_polygons: `[K, 3]`, which count in the kept vertices.
+        kept_polygons: Rows as in `polygons`, which count in the kept vertices.
         kept_vertices: Their vertices.
     """
     return call_operator("segmentation.select_masks", locals())

@@ -109,22 +109,22 @@ def test_bbox_rotate_agrees_with_dali(mode, options):
     assert_same(ours[0], theirs[0], atol=1e-4)
 
 
-def test_select_masks():
+def test_select_masks_keeps_every_polygon_of_a_mask():
     def graph(ids):
         return tuple(fn.segmentation.select_masks(ids, POLYGONS, VERTICES))
 
     polygons, vertices = compute("cpu", graph, [np.int32(ids) for ids in ([2, -1], [], [5])])
-    assert [sample.tolist() for sample in polygons] == [[[2, 0, 3], [-1, 3, 7]], [], [[5, 0, 3]]]
-    assert_same(vertices, [np.float32(VERTICES[rows]) for rows in ([7, 8, 9, 3, 4, 5, 6], [], [10, 11, 12])])
+    assert [sample.tolist() for sample in polygons] == [[[2, 0, 3], [-1, 3, 7]], [], [[5, 0, 3], [5, 3, 6]]]
+    assert_same(vertices, [np.float32(VERTICES[rows]) for rows in ([7, 8, 9, 3, 4, 5, 6], [], [0, 1, 2, 10, 11, 12])])
 
 
 @pytest.mark.dali
 @pytest.mark.parametrize("reindex", [False, True])
-def test_select_masks_agrees_with_dali(reindex):
+def test_select_masks_agrees_with_dali_on_masks_of_one_polygon(reindex):
     def graph(fn, *inputs):
         return fn.segmentation.select_masks(*inputs, reindex_masks=reindex)
 
-    inputs = [np.int32(ids) for ids in ([2, -1, 5], [], [5])], [POLYGONS] * 3, [VERTICES + row for row in range(3)]
+    inputs = [np.int32(ids) for ids in ([2, -1, 5], [], [5])], [POLYGONS[1:]] * 3, [VERTICES + row for row in range(3)]
     for ours, theirs in zip(
         *(run(p, graph, *inputs) for p in (feedline, pytest.importorskip("nvidia.dali"))), strict=True
     ):
