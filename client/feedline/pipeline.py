@@ -1,8 +1,6 @@
 """Pipelines: define one with `pipeline_def`, then register it with a service or run it in this process."""
 
-import contextlib
 import copy
-import enum
 import functools
 import inspect
 import json
@@ -13,19 +11,21 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 from feedline._arrays.tensor_list import TensorList
 from feedline._core.json_formats import in_lowest_format
 from feedline._core.run_checkpoint import START, Mark, RunCheckpoint, outline
-from feedline._core.schema import ENUMS, ArgSchema, brief, check_value, refuse_unknown
+from feedline._core.schema import ENUMS, brief, check_value, refuse_unknown
 from feedline._core.settings import DEFAULT_DEPTH, check_batch_size, check_queue_depth, check_seed
 from feedline._graph.conditionals.conversion import call_with_conditionals, do_not_convert
+from feedline._graph.declared_outputs import DeclaredOutputs
 from feedline._graph.dot import as_dot
-from feedline._graph.nodes import Call, DataNode, Graph, add_node, as_node
+from feedline._graph.nodes import Call, DataNode, Graph, as_node
 from feedline._graph.serialized import load_pipeline_json
 from feedline._graph.served_source import HOW_TO_BE_PURE
 from feedline._in_process import InProcessRun
+from feedline._porting.executor import IGNORED_SETTINGS, DaliExecutor, OperatorConcurrency, StreamPolicy
 from feedline._porting.modules import other_names
 from feedline._porting.scheduling import Scheduled
 from feedline.errors import ArgumentError, StateError
@@ -41,34 +41,10 @@ log = logging.getLogger("feedline")
 _SETTINGS = ("batch_size", "num_threads", "device_id", "seed", "prefetch_queue_depth", "py_num_workers", "output_names")
 # With one of these off, DALI does all the work for a batch inside the `run` that returns it.
 _ASYNC_SETTINGS = ("exec_async", "exec_pipelined")
-# These tune DALI's executor and cannot change a result. Each is an attribute, with this default.
-_IGNORED_SETTINGS = {
-    "bytes_per_sample": 0,
-    "concurrency": None,
-    "default_cuda_stream_priority": 0,
-    "enable_memory_stats": False,
-    "exec_dynamic": True,
-    "experimental_exec_dynamic": None,
-    "max_streams": -1,
-    "py_callback_pickler": None,
-    "py_start_method": "fork",
-    "set_affinity": False,
-    "stream_policy": None,
-}
 # A function that has a parameter of one of these names keeps it to itself.
 _SHADOWABLE_SETTINGS = ("output_dtype", "output_ndim", "output_layout", "enable_checkpointing", "checkpoint")
-_DECLARATIONS = {
-    "dtype": ArgSchema("output_dtype", "dtype", ""),
-    "ndim": ArgSchema("output_ndim", "int", "", minimum=0),
-    "layout": ArgSchema("output_layout", "str", ""),
-}
-_NO_STATISTICS = "Feedline keeps none of DALI's figures on memory. A worker's are in docs/operations/monitoring.md."
 # Whatever else takes a seed takes one of this size.
 _MAX_FRESH_SEED = 2**31 - 1
-
-
-StreamPolicy = enum.Enum("StreamPolicy", "SINGLE PER_BACKEND PER_OPERATOR UNSPECIFIED")
-OperatorConcurrency = enum.Enum("OperatorConcurrency", "NONE BACKEND FULL UNSPECIFIED")
 
 
 class _Entered(threading.local):
@@ -79,7 +55,7 @@ class _Entered(threading.local):
 _entered = _Entered()
 
 
-class Pipeline:
+class Pipeline(DaliExecutor):
     """A graph of operators with its batch size and seed.
 
     The graph comes from `pipeline_def`, from `set_outputs`, or from a subclass's `define_graph`.
@@ -131,16 +107,16 @@ class Pipeline:
         **tuning: Any,
     ) -> None:
         refuse_unknown(
-            "pipeline setting", tuning, (*_SETTINGS, *_SHADOWABLE_SETTINGS, *_ASYNC_SETTINGS, *_IGNORED_SETTINGS)
+            "pipeline setting", tuning, (*_SETTINGS, *_SHADOWABLE_SETTINGS, *_ASYNC_SETTINGS, *IGNORED_SETTINGS)
         )
-        vars(self).update(_IGNORED_SETTINGS, **tuning)
+        vars(self).update(IGNORED_SETTINGS, **tuning)
         self.bytes_per_sample, self.set_affinity, self.max_streams = bytes_per_sample, set_affinity, max_streams
         self.default_cuda_stream_priority = default_cuda_stream_priority
         self._enable_checkpointing = bool(enable_checkpointing)
         self._resumed = None if checkpoint is None else RunCheckpoint.from_bytes(checkpoint)
         self._served_mark: Mark | None = None  # how far iterators have read its source from a service
         self._ask_iterator: Callable[[], bytes | None] | None = None  # for the checkpoint, while one reads it
-        self._declared = {"dtype": output_dtype, "ndim": output_ndim, "layout": output_layout}
+        self._declared = DeclaredOutputs(output_dtype, output_ndim, output_layout)
         self.batch_size = self.max_batch_size = -1 if batch_size == -1 else check_batch_size(batch_size)
         # Older programs write -1 for a setting that they do not give.
         self.num_threads = (
@@ -240,7 +216,7 @@ class Pipeline:
         nodes = [as_node(output, f"output {position}") for position, output in enumerate(outputs)]
         if self._names is not None and len(self._names) != len(outputs):
             raise ArgumentError(f"output_names has {len(self._names)} names for {len(outputs)} outputs.")
-        self._graph = Graph(self._as_declared(nodes))
+        self._graph = Graph(self._declared.checked(nodes))
         self._structure = self._graph.to_json()
 
     def to_dict(self) -> dict[str, Any]:
@@ -343,9 +319,6 @@ class Pipeline:
 
     share_outputs = outputs
 
-    def release_outputs(self) -> None:
-        """Has no effect: a batch's memory is used again once nothing refers to it."""
-
     def empty(self) -> bool:
         """Whether every batch that was scheduled has been taken. An iterator always has more under way."""
         return not (self._scheduled.count or self._has_iterator)
@@ -417,38 +390,15 @@ class Pipeline:
 
     def output_dtype(self) -> list[DALIDataType | None]:
         """The type that was declared for each output, or None."""
-        names = self._declarations("dtype", self.num_outputs)
+        names = self._declared.each("dtype", self.num_outputs)
         return [None if name is None else DALIDataType(ENUMS["dtype"][name]) for name in names]
 
     def output_ndim(self) -> list[int | None]:
         """The number of axes that was declared for each output, or None."""
-        return self._declarations("ndim", self.num_outputs)
+        return self._declared.each("ndim", self.num_outputs)
 
-    def output_stream(self) -> None:
-        """None: results are complete when they are returned."""
-
-    def enable_api_check(self, enable: bool) -> None:
-        """Has no effect: `run`, `schedule_run` and the iterators may be mixed."""
-
-    def executor_statistics(self) -> dict[str, Any]:
-        """Empty, as in DALI without `enable_memory_stats`. With that, it is refused."""
-        if vars(self)["enable_memory_stats"]:
-            raise StateError(f"executor_statistics: {_NO_STATISTICS}")
-        return {}
-
-    def external_source_shm_statistics(self) -> NoReturn:
-        """Refused."""
-        raise StateError(f"external_source_shm_statistics: {_NO_STATISTICS}")
-
-    def add_sink(self, edge: DataNode) -> NoReturn:
-        """Refused."""
-        raise ArgumentError("add_sink: only nodes that an output depends on are run. Make this one an output.")
-
-    # DALI's own are private, but the iterators of NVIDIA's examples call them.
+    # DALI's own is private, but the iterators of NVIDIA's examples call it.
     _prefetch = schedule_run
-
-    def _check_api_type_scope(self, _: object) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
 
     def _defined(self, define_graph: Callable[[], Any] | None = None) -> dict[str, Any]:
         """The nodes and outputs of the JSON form."""
@@ -470,25 +420,6 @@ class Pipeline:
         except StopIteration:
             self._scheduled.end()
             raise
-
-    def _declarations(self, key: str, count: int) -> list[Any]:
-        given = self._declared[key]
-        items = given if isinstance(given, list | tuple) else [given] * count
-        if len(items) != count:
-            raise ArgumentError(f"output_{key} has {len(items)} items for {count} outputs.")
-        return list(map(_DECLARATIONS[key].check, items))
-
-    def _as_declared(self, outputs: list[DataNode]) -> list[DataNode]:
-        """The outputs, each behind a check of what was declared of it."""
-        checks: list[dict[str, Any]] = [{} for _ in outputs]
-        for key in self._declared:
-            for check, item in zip(checks, self._declarations(key, len(outputs)), strict=True):
-                if item is not None:
-                    check[key] = item
-        return [
-            add_node("check_output", [node], {"position": position, **check}) if check else node
-            for position, (node, check) in enumerate(zip(outputs, checks, strict=True))
-        ]
 
     def _with(self, **settings: Any) -> "Pipeline":
         """A copy that is not built, in which the settings that are not None replace this pipeline's."""
@@ -602,7 +533,7 @@ def pipeline_def(function: Callable[..., Any] | None = None, /, **settings: Any)
     if function is None:
         return functools.partial(pipeline_def, **settings)
     parameters = inspect.signature(function).parameters
-    known = {*_SETTINGS, *_ASYNC_SETTINGS, *_IGNORED_SETTINGS, "enable_conditionals"}
+    known = {*_SETTINGS, *_ASYNC_SETTINGS, *IGNORED_SETTINGS, "enable_conditionals"}
     known |= {*_SHADOWABLE_SETTINGS, "debug"} - set(parameters)
 
     @functools.wraps(function)
