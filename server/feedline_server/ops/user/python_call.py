@@ -4,7 +4,7 @@ import concurrent.futures
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import IO, Any, NoReturn
+from typing import IO, Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -12,10 +12,9 @@ from feedline._code.bundle import MOST_PIECES, Bundle
 from feedline._core.schema import brief
 from feedline._graph.python_function import fitted_layouts
 from feedline.errors import ArgumentError, DataError
-from feedline_server.graph.context import Batch, PythonTime, SampleError
+from feedline_server.graph.context import Batch, PythonTime, SampleError, Task
 from feedline_server.graph.declaration import Arg, HostOperator
 from feedline_server.graph.ragged import MAX_AXES, Extents, Ragged, Spec
-from feedline_server.ops.readers.base import Reader
 from feedline_server.ops.user.base import UserCode
 from feedline_server.user_code.calls import Call, Context, Request, Row
 from feedline_server.user_code.pool.pool import FatalSampleError, Pool
@@ -25,6 +24,13 @@ from feedline_server.user_code.source_batches import BatchSourceCall
 _RUNS_A_PROCESS = 2
 # Each has cost several processes, or the whole of the timeout.
 MOST_FATAL_TRIALS = 2
+
+
+class _Reader(Protocol):
+    @property
+    def shard_id(self) -> int: ...
+
+    def rows_before(self, task: Task, batch_size: int, /) -> np.ndarray: ...
 
 
 class TypesFound(Exception):
@@ -60,7 +66,7 @@ class PythonCall(UserCode, HostOperator):
     sample_info: int | None = Arg("int", "In JSON: it is a source, and its SampleInfo has this batch size.", minimum=1)
     batch_info: int | None = Arg("int", "In JSON: it is a source of batches of this size, for a BatchInfo.", minimum=1)
 
-    beside: Reader | None = None  # for a source without an end, the reader that makes the epochs
+    beside: _Reader | None = None  # for a source without an end, the reader that makes the epochs
     pool: Pool | None = None
     bundle: IO[bytes] | Bundle | None = None  # what `code` names, once it has been fetched or made
 
