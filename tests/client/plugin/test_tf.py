@@ -6,6 +6,7 @@ import gc
 import subprocess
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -62,10 +63,12 @@ def test_importing_feedline_leaves_tensorflow_out():
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-def test_the_public_names(make):
+def test_dalis_helpers(make):
     import feedline.plugin.tf as plugin
 
-    assert plugin.__all__ == ["DALIDataset", "FeedlineDataset"] and issubclass(plugin.DALIDataset, make)
+    assert issubclass(plugin.DALIDataset, make) and plugin.dataset_inputs_compatible_tensorflow()
+    dataset = make(plugin.serialize_pipeline(drawn())).with_options(plugin.dataset_options())
+    assert dataset.options().autotune.enabled is False and next(iter(dataset))[0].shape == (4, 3, 5)
 
 
 @pytest.mark.parametrize("shapes", [None, (4, 2), (None, None), [4, None], ((4, 2),)])
@@ -384,6 +387,22 @@ def test_a_device_that_does_not_exist(tf, make):
     assert next(iter(dataset))[0].device.endswith("CPU:0")
 
 
+def test_a_session_runs_a_dataset_that_was_made_for_a_missing_device(tf, make):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        with tf.device("/gpu:63"):
+            dataset = make(drawn(), fail_on_device_mismatch=False)
+        iterator = tf.compat.v1.data.make_initializable_iterator(dataset)
+        session.run(iterator.initializer)
+        assert session.run(iterator.get_next())[0].shape == (4, 3, 5)
+
+
+def test_a_one_shot_iterator(tf, make, files):
+    want = ids(make(numbered(files), epochs=3))
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        batch = tf.compat.v1.data.make_one_shot_iterator(make(numbered(files), epochs=1).repeat()).get_next()
+        assert ids(session.run(batch) for _ in range(21)) == want
+
+
 def test_a_strategy_splits_a_whole_dataset_among_its_replicas(tf, make, files):
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     steps = strategy.experimental_distribute_dataset(make(numbered(files), epochs=1))
@@ -415,3 +434,13 @@ def test_threads_end_with_their_iterator(make, files):
     one, other = running() - before
     del iterator
     eventually(lambda: not one.is_alive() and not other.is_alive())
+
+
+def test_a_dataset_that_is_dropped_lets_go_of_its_pipeline(make):
+    def source():
+        return np.int32([1, 2])
+
+    alive, dataset = weakref.ref(source), make(external(source))
+    next(iter(dataset))
+    del source, dataset
+    eventually(lambda: gc.collect() >= 0 and alive() is None)

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from feedline._core.schema import brief
 from feedline.errors import ArgumentError, DataError, FeedlineError
-from feedline.plugin._tf_sources import Output
+from feedline.plugin.tf._sources import Output
 from feedline.types import DALIDataType, to_numpy_type
 
 Shape = tuple[int | None, ...]
@@ -27,11 +27,11 @@ class _Column:
 
     label: str
     dtype: np.dtype
-    shape: Shape
+    shape: Shape | None  # None if not even the number of axes is known
     batch_size: int
 
     def shape_for(self, came: Shape, error: type[FeedlineError], hint: str = "") -> Shape:
-        fitted = _fit(self.shape, came, keep_first=self.batch_size > 1)
+        fitted = came if self.shape is None else _fit(self.shape, came, keep_first=self.batch_size > 1)
         if fitted is None:
             raise error(
                 f"{self.label} is declared with the shape {self.shape}, but the pipeline gives {came}. "
@@ -48,23 +48,34 @@ class _Column:
 
 
 class Signature:
-    """`sizes` are the numbers of rows that batches can have, or None if those are not known."""
+    """`sizes` are the numbers of rows that batches can have, or None if those are not known.
 
-    def __init__(self, outputs: Sequence[Output], batch_size: int, sizes: set[int] | None, shapes: Any, dtypes: Any):
+    Messages number the outputs from `first`.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[Output],
+        batch_size: int,
+        sizes: set[int] | None,
+        shapes: Any,
+        dtypes: Any,
+        first: int = 0,
+    ) -> None:
         self._layout, given_shapes, given_dtypes = _declarations(outputs, shapes, dtypes)
         self._positions = _positions([output.name for output in outputs], list(given_shapes))
         self._columns: dict[Path, _Column] = {}
         rows = max(sizes) if sizes and len(sizes) == 1 else None
         for path, position in self._positions.items():
             output = outputs[position]
-            label = f"output {position} ('{output.name}')"
-            dtype, shape = _as_dtype(given_dtypes[path], label), _as_shape(given_shapes[path], label)
-            column = self._columns[path] = _Column(
-                label,
-                output.dtype if dtype is None else dtype,
-                (rows, *output.shape) if shape is None else shape,
-                batch_size,
-            )
+            label = f"output {first + position} ('{output.name}')"
+            dtype, shape = _as_dtype(given_dtypes[path], label), as_shape(given_shapes[path], label)
+            if (dtype := output.dtype if dtype is None else dtype) is None:
+                raise ArgumentError(f"the dtype of {label} depends on the inputs. Give output_dtypes.")
+            inferred = None if output.shape is None else (rows, *output.shape)
+            column = self._columns[path] = _Column(label, dtype, inferred if shape is None else shape, batch_size)
+            if output.dtype is None or output.shape is None:
+                continue
             column.require_dtype(output.dtype, ArgumentError)
             column.shape_for((max(sizes) if sizes else None, *output.shape), ArgumentError)
             if sizes:
@@ -154,7 +165,7 @@ def _as_dtype(value: Any, label: str) -> np.dtype | None:
     raise ArgumentError(f"the dtype of {label} must be one such as tf.float32, not {brief(value)}.")
 
 
-def _as_shape(value: Any, label: str) -> Shape | None:
+def as_shape(value: Any, label: str) -> Shape | None:
     try:
         shape = tf.TensorShape(value)
     except (TypeError, ValueError):

@@ -1,17 +1,19 @@
 """Cuts a source's rows into a FeedlineDataset's batches, by its policy for the last batch of an epoch."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from feedline._arrays.span import aligned_bytes
-from feedline._core.order import LAST_BATCH_POLICIES, FullBatches, RowIterator, Schedule
+from feedline._core.order import LAST_BATCH_POLICIES, FullBatches, Place, RowIterator, Run, Schedule
 from feedline._core.schema import check_value
 from feedline._service.ranks import resolve_ranks
 from feedline.errors import ArgumentError, DataError
-from feedline.plugin._tf_sources import Part, Source
+from feedline.plugin.tf._sources import Cursor, Part, Source
+
+_NO_RUN = Run(0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Batching:
     schedule: Schedule
     fills: bool  # a short batch is completed with the next epoch's first samples
     with_mask: bool
+    ragged: frozenset[int] = frozenset()  # the outputs that stay sequences of samples
 
     @property
     def sizes(self) -> set[int] | None:
@@ -84,29 +87,36 @@ def plan_batches(
 class Batches:
     """One iterator's batches. Rows leave only through `advance`, so an error loses none."""
 
-    def __init__(self, batching: Batching, order: RowIterator) -> None:
+    def __init__(self, batching: Batching, order: RowIterator, left_over: Run = _NO_RUN) -> None:
         self._batching = batching
-        self._order = FullBatches(order.schedule, order.seed, order.place) if batching.fills else order
-        self._cursor: Iterator[Part] | None = None
+        self._order = FullBatches(order.schedule, order.seed, order.place, None, left_over) if batching.fills else order
+        self._cursor: Cursor | None = None
         self._waiting: Part | None = None
+        self._fed: Mapping[str, Any] = {}
 
-    def peek(self) -> list[np.ndarray]:
+    def feed(self, samples: Mapping[str, Any]) -> None:
+        """The next batch's inputs. They take the place of a batch that failed."""
+        self._fed, self._waiting = samples, None
+
+    def peek(self) -> list[Any]:
         """The next batch's outputs, and its mask if that is wanted. Raises StopIteration after the last."""
         batching = self._batching
         if self._cursor is None:
             self._cursor = batching.source.open(self._order)
-        part = self._waiting = self._waiting or next(self._cursor)
+        part = self._waiting = self._waiting or self._cursor.take(self._fed)
         arrays = [
-            _dense(part.outputs[position], position, output.name)
-            for position, output in enumerate(batching.source.outputs)
+            samples if position in batching.ragged else _dense(samples, position, output.name)
+            for position, (samples, output) in enumerate(zip(part.outputs, batching.source.outputs, strict=True))
         ]
         if batching.with_mask:
             return [*arrays, part.mask]
         real = len(part.mask) - int(part.padding.sum())
         return [array[:real] for array in arrays] if batching.schedule.last_batch == "partial" else arrays
 
-    def advance(self) -> None:
-        self._waiting = None
+    def advance(self) -> tuple[Place, Run]:
+        """Returns where another `Batches` would go on."""
+        self._waiting, self._fed, order = None, {}, self._order
+        return order.place, order.left_over if isinstance(order, FullBatches) else _NO_RUN
 
 
 def _dense(output: Any, position: int, name: str) -> np.ndarray:

@@ -1,47 +1,37 @@
-"""A pipeline as a `tf.data.Dataset`. docs/guides/tensorflow.md has the details."""
+"""A pipeline as a `tf.data.Dataset`."""
 
-import functools
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context as eager_context
 
-from feedline._client import Client, _as_json
-from feedline._core.order import Place, RowIterator, Schedule
+from feedline._client import Client
 from feedline._core.schema import brief, check_value
-from feedline._core.settings import DEFAULT_DEPTH, MAX_QUEUE_DEPTH, QueueDepth
-from feedline._fetch.options import LoaderOptions
-from feedline._loader.progress import Progress
 from feedline._service.checkpoint import check_counter
-from feedline._service.ranks import resolve_ranks
 from feedline.errors import ArgumentError, DeviceError
-from feedline.pipeline import Pipeline, _has_shards
-from feedline.plugin._origin import find_origin
-from feedline.plugin._tf_batches import Batches, Batching, plan_batches
-from feedline.plugin._tf_exit import gate
-from feedline.plugin._tf_signature import Signature
-from feedline.plugin._tf_sources import Output, Source, open_source
-
-__all__ = ["DALIDataset", "FeedlineDataset"]
-
-# The epochs set aside for one endless iterator. How far it really got depends on TensorFlow's prefetching, so
-# ranks that each went on from there could disagree, and would then repeat some samples and lose others.
-_ENDLESS_EPOCHS = 1_000_000
+from feedline.pipeline import Pipeline
+from feedline.plugin.tf._batches import Batching, plan_batches
+from feedline.plugin.tf._inputs import Input, check_inputs
+from feedline.plugin.tf._iterators import Iterators
+from feedline.plugin.tf._settings import open_pipeline, queue_depth
+from feedline.plugin.tf._signature import Signature
+from feedline.plugin.tf._sources import Output
 
 
 class FeedlineDataset(tf.data.Dataset):
     """A pipeline's batches, from a service or from this process. It is endless unless `epochs` is given.
 
-    Each iterator starts at the beginning of an epoch that no earlier iterator has read.
+    Each iterator starts at the beginning of an epoch that no earlier iterator has read. `tf.train.Checkpoint` saves
+    and restores its place.
 
     Args:
         pipeline: A Pipeline, its serialized form or, with `service`, a registered name.
         output_dtypes: Each output's dtype, in the structure that elements are to have. Inferred if left out.
         output_shapes: Each output's shape, the batch's axis included; None for any extent. Inferred if left out.
         fail_on_device_mismatch: Inside `tf.device` of a device that does not exist, raise rather than use the host.
+        input_datasets: For each external source that has no `source`, by its name, a dataset of samples or an `Input`.
         service: A control plane's URL, or a Client. Without it the pipeline runs in this process.
         epochs: How many epochs an iterator gives before it ends.
         last_batch: An epoch's short last batch is completed from the next epoch with "fill", stays short with
@@ -72,11 +62,10 @@ class FeedlineDataset(tf.data.Dataset):
 
     Attributes:
         classes: The class names in label order, if the data set names its classes.
-        seed: The one in use. Pass it again, with `set_epoch`, to resume in the same order.
         steps_per_epoch: The batches that one epoch takes, or None if no reader decides that.
     """
 
-    _wraps_single_dtype = False
+    _wraps_single_dtype = _ends_with_its_sources = False
 
     def __init__(
         self,
@@ -85,6 +74,7 @@ class FeedlineDataset(tf.data.Dataset):
         output_shapes: Any = None,
         fail_on_device_mismatch: bool = True,
         *,
+        input_datasets: Mapping[str, tf.data.Dataset | Input] | None = None,
         service: str | Client | None = None,
         epochs: int | None = None,
         last_batch: str | None = None,
@@ -119,27 +109,29 @@ class FeedlineDataset(tf.data.Dataset):
         with_mask = check_value("with_mask", with_mask, "bool")
         rank, world_size = _ranks(input_context, rank, world_size)
         device = _scoped_device(check_value("fail_on_device_mismatch", fail_on_device_mismatch, "bool"))
-        depth = _depth(exec_separated, prefetch_queue_depth, cpu_prefetch_queue_depth, gpu_prefetch_queue_depth)
+        depth = queue_depth(exec_separated, prefetch_queue_depth, cpu_prefetch_queue_depth, gpu_prefetch_queue_depth)
         options: dict[str, Any] = {"rank": rank, "world_size": world_size, "batch_size": batch_size, "seed": seed}
         options |= {"transport": transport, "workers": workers, "helper": helper}
         options |= {"on_error": on_error, "max_bad_share": max_bad_share}
-        if LoaderOptions(**options).on_error == "skip" and service is None:
-            raise ArgumentError("only a service skips bad samples. Pass service=URL, or leave out 'on_error'.")
-        if not isinstance(pipeline, str) or pipeline.lstrip().startswith("{"):
-            settings = {"batch_size": batch_size, "seed": seed, "num_threads": num_threads, "device_id": device_id}
-            pipeline = _own_pipeline(pipeline, settings, depth, service is not None, (rank, world_size))
-        source = open_source(find_origin(pipeline, service, version, refresh), options)
+        inputs = check_inputs(input_datasets)
+        if inputs and epochs is not None:
+            raise ArgumentError("the dataset ends when one of its input_datasets does. Leave out 'epochs'.")
+        source = open_pipeline(pipeline, service, version, refresh, num_threads, device_id, depth, options, inputs)
+        if epochs is None and (inputs or (source.external and self._ends_with_its_sources)):
+            epochs = 1
+        elif epochs is None and source.reads_a_source and self._ends_with_its_sources:
+            epochs, last_batch = 1, last_batch or "drop"
 
         batching = plan_batches(source, epochs, last_batch, with_mask, rank, world_size)
         outputs = source.outputs + [Output("mask", np.dtype(np.bool_), ())] * with_mask
         signature = Signature(outputs, source.batch_size, batching.sizes, output_shapes, output_dtypes)
-        self.classes, self.seed = source.classes, source.seed
+        self.classes = source.classes
         self.steps_per_epoch = batching.schedule.steps()
-        self._counter = _EpochCounter(source, batching.schedule, epochs)
         # Nothing that TensorFlow calls may refer to `self`, or the cycle would delay the closing of loaders.
-        iterate = functools.partial(_Elements, batching, signature, self._counter)
+        iterators = Iterators(batching, signature, epochs)
+        self._tickets = iterators.tickets
         with tf.device("/cpu:0"):
-            dataset = tf.data.Dataset.from_generator(iterate, output_signature=signature.element_spec)
+            dataset = iterators.dataset()
             if epochs is None or self.steps_per_epoch is not None:
                 count = tf.data.INFINITE_CARDINALITY if epochs is None else epochs * (self.steps_per_epoch or 0)
                 dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
@@ -154,12 +146,17 @@ class FeedlineDataset(tf.data.Dataset):
     def element_spec(self) -> Any:
         return self._whole.element_spec
 
+    @property
+    def seed(self) -> int:
+        """The one in use. Pass it again, with `set_epoch`, to resume in the same order."""
+        return self._tickets.seed
+
     def cardinality(self) -> Any:
         return self._on_host.cardinality()  # the copy to a device forgets it
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch at which the next iterator starts."""
-        self._counter.set(check_counter("epoch", epoch))
+        self._tickets.set_epoch(check_counter("epoch", epoch))
 
     def _inputs(self) -> list[Any]:
         return [self._whole]
@@ -171,51 +168,10 @@ class DALIDataset(FeedlineDataset):
     _wraps_single_dtype = True
 
 
-class _EpochCounter:
-    """Gives each iterator its own epochs, and watches that ranks get the same. Any of TensorFlow's threads calls it."""
+class DALIDatasetWithInputs(DALIDataset):
+    """A DALIDataset that, as in DALI, by default ends when one of its external sources does."""
 
-    def __init__(self, source: Source, schedule: Schedule, count: int | None) -> None:
-        self._source, self._schedule, self._count = source, schedule, count
-        self._next, self._is_chosen = 0, False
-        self._progress = Progress("a dataset", is_read_ahead=True) if schedule.is_divided or _in_a_cluster() else None
-        self._lock = threading.Lock()
-
-    def set(self, epoch: int) -> None:
-        with self._lock:
-            self._next, self._is_chosen = epoch, True
-
-    def take(self) -> tuple[RowIterator, bool]:
-        """An iterator's order, and whether set_epoch chose it."""
-        with self._lock:
-            first, is_chosen = self._next, self._is_chosen
-            self._next, self._is_chosen = first + (self._count or _ENDLESS_EPOCHS), False
-        end = None if self._count is None else first + self._count
-        return RowIterator(self._schedule, self._source.seed, Place(first, 0), end), is_chosen
-
-    def note(self, start: Place, step: int, is_chosen: bool) -> None:
-        if self._progress:
-            with self._lock:
-                self._source.report(self._progress.note(self._schedule, start, step, is_chosen))
-
-
-class _Elements(Iterator[Any]):
-    """TensorFlow makes one when an iterator is first read, and drops it when that iterator ends or dies."""
-
-    def __init__(self, batching: Batching, signature: Signature, counter: _EpochCounter) -> None:
-        order, self._is_chosen = counter.take()
-        self._start, self._step = order.place, 0
-        self._batches = Batches(batching, order)
-        self._signature, self._counter = signature, counter
-
-    def __next__(self) -> Any:
-        return gate.call(self._take)
-
-    def _take(self) -> Any:
-        element = self._signature.element(self._batches.peek())
-        self._counter.note(self._start, self._step, self._is_chosen)
-        self._batches.advance()
-        self._step += 1
-        return element
+    _ends_with_its_sources = True
 
 
 def _either(name: str, value: Any, by_short_name: Any) -> Any:
@@ -234,57 +190,14 @@ def _ranks(context: Any, rank: int | None, world_size: int | None) -> tuple[int 
     return context.input_pipeline_id, context.num_input_pipelines
 
 
-def _depth(separated: bool, both: int | None, cpu: int | None, gpu: int | None) -> dict[str, int]:
-    """The queue depths that are to replace the pipeline's."""
-    given = {"prefetch_queue_depth": both, "cpu_prefetch_queue_depth": cpu, "gpu_prefetch_queue_depth": gpu}
-    both, cpu, gpu = (
-        None if value is None else check_value(name, value, "int", minimum=1, maximum=MAX_QUEUE_DEPTH)
-        for name, value in given.items()
-    )
-    sizes = (cpu, gpu) if check_value("exec_separated", separated, "bool") else (both, both)
-    return {key: size for key, size in zip(QueueDepth._fields, sizes, strict=True) if size is not None}
-
-
-def _own_pipeline(
-    pipeline: Any,
-    settings: dict[str, Any],
-    depth: Mapping[str, int],
-    is_registered: bool,
-    ranks: tuple[int | None, int | None],
-) -> Pipeline:
-    """A copy in which the settings that are not None replace the pipeline's."""
-    if not isinstance(pipeline, Pipeline):
-        size = {} if settings["batch_size"] is None else {"batch_size": settings["batch_size"]}
-        pipeline = Pipeline.deserialize(_as_json(pipeline), **size)
-    if depth:
-        stored = pipeline.to_dict().get("prefetch_queue_depth", DEFAULT_DEPTH._asdict())
-        settings = settings | {"prefetch_queue_depth": {**stored, **depth}}
-    own = pipeline._with(**settings)
-    if is_registered or _is_divided(own, *ranks):
-        pipeline._share()
-        own._share()
-    return own
-
-
-def _is_divided(pipeline: Pipeline, rank: int | None, world_size: int | None) -> bool:
-    """Whether other processes read parts of this dataset's epochs: as ranks, or by tf.distribute's auto-sharding."""
-    if _in_a_cluster():
-        return True
-    # Ranks divide neither a reader's shard nor an external source.
-    if _has_shards(pipeline.to_dict()) or (pipeline._graph and any(call.feed for call in pipeline._graph.calls)):
-        return False
-    return resolve_ranks(rank, world_size, 1)[1] > 1
-
-
-def _in_a_cluster() -> bool:
-    jobs = {tf.DeviceSpec.from_string(device.name).job for device in tf.config.list_logical_devices()}
-    return bool(jobs - {None, "localhost"})
-
-
 def _scoped_device(must_exist: bool) -> str | None:
     """The device of the enclosing `tf.device`, unless that is the host."""
     # No public call gives the eager scope: where an op lands is TensorFlow's choice when there is none.
-    name = eager_context.context().device_name if tf.executing_eagerly() else tf.no_op().device
+    if tf.executing_eagerly():
+        name = eager_context.context().device_name
+    else:
+        name = (probe := tf.no_op()).device
+        probe._set_device("")  # a session places every op of its graph, and the device may not exist
     spec = tf.DeviceSpec.from_string(name)
     kind, index = (spec.device_type or "CPU").upper(), spec.device_index or 0
     if (kind, index) == ("CPU", 0):

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-# After a call, TensorFlow's own Python code still runs on that thread, and so does its clean-up of the iterator.
+# After a call, TensorFlow's own Python code still runs on that thread.
 _QUIET_SECONDS = 0.2
 # Python stops its thread pools, then waits for the program's other threads, and only then calls `close`.
 _CLOSING_SECONDS = 5.0
@@ -25,13 +25,13 @@ class _Gate:
         self._inside = 0
         self._used = False
 
-    def call(self, function: Callable[[], Any]) -> Any:
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Raises StopIteration once the interpreter is exiting."""
         with self._changed:
             self._inside, self._used = self._inside + 1, True
         try:
             if not self._closed.is_set():
-                return function()
+                return function(*arguments)
         except RuntimeError as error:
             if "shutdown" not in str(error) or not self._closed.wait(_CLOSING_SECONDS):
                 raise
