@@ -70,15 +70,22 @@ def pipeline_of(package: Any, row: Row, data: Any, on_gpu: bool) -> Any:
     return graph()
 
 
-def seconds_a_run(pipeline: Any, seconds: float) -> float:
+def seconds_a_run(pipeline: Any, seconds: float) -> tuple[float, float]:
+    """By the clock, and in the CPU time of all threads."""
     for _ in range(SKIPPED_BATCHES):
         pipeline.run()
-    started, count = time.perf_counter(), 0
+    started, used, count = time.perf_counter(), time.process_time(), 0
     while (elapsed := time.perf_counter() - started) < seconds or count < SKIPPED_BATCHES:
         pipeline.run()
         count += 1
+    used = time.process_time() - used
     time.sleep(SKIPPED_BATCHES * elapsed / count)  # its prefetching must not run into the next turn
-    return elapsed / count
+    return elapsed / count, used / count
+
+
+def take_turns(pipelines: Sequence[Any], rounds: int, seconds: float) -> np.ndarray:
+    """`seconds_a_run` for each round and pipeline."""
+    return np.array([[seconds_a_run(one, seconds) for one in pipelines] for _ in range(rounds)])
 
 
 def seconds_on(gpu: Gpu, work: Callable[[GpuStream], object]) -> float:
@@ -151,7 +158,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             *([importlib.import_module("nvidia.dali")] if has_dali and (gpu or not row.is_volume) else []),
         ]
         pipelines = [pipeline_of(package, row, data, bool(gpu)) for package in packages]
-        times = np.array([[seconds_a_run(one, options.seconds) for one in pipelines] for _ in range(options.rounds)])
+        times = take_turns(pipelines, options.rounds, options.seconds)[..., 0]
         own = [np.median(times[:, 0]), *([kernel_seconds(gpu, pipelines[0])] if gpu else [])]
         cells = [f"{1000 * took:,.2f} | {row.traffic * data.nbytes / took / peak:.0%}" for took in own]
         if len(packages) > 1:

@@ -80,3 +80,13 @@ def test_the_first_batch_is_timed():
     """With the tests' own cache, since an empty one would compile the recipe once more."""
     measure = runpy.run_path(str(ROOT / "benchmarks/first_batch.py"))["measure"]
     assert min(measure(os.environ.get("NUMBA_CACHE_DIR", ""))) > 0
+
+
+@pytest.mark.dali
+def test_the_table_of_ported_programs_has_figures_for_the_chosen_rows():
+    brief = ["--only", "mxnet, 6 kB", "--batch-size", "4", "--rounds", "1", "--seconds", "0"]
+    command = [sys.executable, ROOT / "benchmarks/ported.py", *brief]
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    rows = [line.strip("| ").split(" | ") for line in printed.splitlines()[3:]]
+    assert [cells[0] for cells in rows] == ["readers.mxnet, 6 kB", "get_property beside readers.mxnet, 6 kB"]
+    assert all(len(cells) == 6 and float(cells[2]) > 0 and float(cells[3]) > 0 for cells in rows)
