@@ -211,6 +211,8 @@ def _is_usable_in_place(batch: Any) -> bool:
 
 
 def as_array(value: Any, label: str, row: int | None = None) -> np.ndarray:
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:  # usual, and for each sample
+        return np.array(value)
     if isinstance(value, bytes | bytearray):
         return np.frombuffer(bytes(value), np.uint8)
     value = as_numpy(value)

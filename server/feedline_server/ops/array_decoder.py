@@ -39,26 +39,28 @@ class DecodeNumpy(TypedByTrial, HostOperator):
     def compute(self, batch: Batch, files: Ragged) -> Ragged:
         starts, which = distinct_headers(files)
         parsed = list(map(_header_or_fault, starts))
-        specs = [self._spec_of(one) if isinstance(one, Header) else None for one in parsed]
-        if self.results is None and any(specs):
-            votes = Counter(spec for number in which if (spec := specs[number]))
-            raise TypesFound((votes.most_common(1)[0][0],))
-        refuse_rows(np.array([spec is None for spec in specs])[which], lambda row: str(parsed[which[row]]))
+        kinds = [(self.dtype or one.dtype, len(one.shape)) if isinstance(one, Header) else None for one in parsed]
+        if self.results is None and any(kinds):
+            (dtype, ndim), _ = Counter(kind for number in which if (kind := kinds[number])).most_common(1)[0]
+            raise TypesFound((Spec(dtype, (None,) * ndim),))
+        refuse_rows(np.array([kind is None for kind in kinds])[which], lambda row: str(parsed[which[row]]))
         assert self.results
         headers, (wanted,) = [one for one in parsed if isinstance(one, Header)], self.results
+        wanted_kind = wanted.dtype, wanted.ndim
         refuse_rows(
-            np.array([spec != wanted for spec in specs])[which],
+            np.array([kind != wanted_kind for kind in kinds])[which],
             lambda row: (
                 f"the array is {headers[which[row]].dtype} of shape {list(headers[which[row]].shape)}, but the first "
                 f"ones gave {wanted.dtype} with ndim {wanted.ndim}. Save all alike or, for the type, give 'dtype'."
             ),
         )
-        dtypes, shapes, is_fortran, is_swapped, data_starts, data_ends = (
-            np.array(field)[which] for field in zip(*headers, strict=True)
-        )
+        shapes = np.array([one.shape for one in headers])[which]
+        data_starts = np.array([one.data_start for one in headers])[which]
+        data_ends = np.array([one.data_end for one in headers])[which]
         require_whole(files, shapes, data_ends)
         arrays = batch.room_for(Extents.of(wanted, shapes))
-        is_plain = (dtypes == wanted.dtype) & ~is_fortran & ~is_swapped & (wanted.dtype.kind != "b")
+        is_plain = np.array([one.dtype == wanted.dtype and not (one.is_fortran or one.is_swapped) for one in headers])
+        is_plain = is_plain[which] & (wanted.dtype.kind != "b")
         sources, sizes = files.addresses + data_starts, data_ends - data_starts
 
         def copy(rows: slice) -> None:
@@ -70,9 +72,6 @@ class DecodeNumpy(TypedByTrial, HostOperator):
 
         batch.in_parallel(copy, sizes)
         return arrays
-
-    def _spec_of(self, header: Header) -> Spec:
-        return Spec(self.dtype or header.dtype, (None,) * len(header.shape))
 
 
 def _header_or_fault(start: bytes) -> Header | str:

@@ -69,9 +69,11 @@ def distinct_headers(files: Ragged) -> tuple[list[bytes], np.ndarray]:
     lengths = preambles[:, 8:].copy().view("<u4")[:, 0].astype(np.int64)
     lengths = np.where(is_short, (lengths & 0xFFFF) + _PREAMBLE - 2, lengths + _PREAMBLE)
     lengths = np.minimum(np.minimum(lengths, _LONGEST_HEADER), files.counts)
-    heads = _beginnings(files, lengths, max(int(lengths.max()), 1))
-    _, rows, which = np.unique(heads.view(f"V{heads.shape[1]}")[:, 0], return_index=True, return_inverse=True)
-    return [heads[row, : lengths[row]].tobytes() for row in rows], which
+    # Quicker than np.unique, which sorts.
+    data, numbers = files.data.data, dict[bytes, int]()
+    bounds = zip(files.starts.tolist(), (files.starts + lengths).tolist(), strict=True)
+    which = [numbers.setdefault(data[start:end].tobytes(), len(numbers)) for start, end in bounds]
+    return list(numbers), np.array(which)
 
 
 def require_whole(files: Ragged, shapes: np.ndarray, data_ends: np.ndarray) -> None:

@@ -98,6 +98,13 @@ class Listing:
         """The file that a packed sample is part of."""
         return self.packing.files.name(self.packing.file[index]) if self.packing else None
 
+    def containers(self, indices: np.ndarray) -> list[str]:
+        """As `container` for each, in a listing of packed samples."""
+        assert self.packing
+        files = self.packing.file[indices].tolist()
+        names = {file: self.packing.files.name(file) for file in set(files)}
+        return [names[file] for file in files]
+
 
 class ListingBuilder:
     """Give every sample a name or none, and a label or none. `dataclasses.replace` adds the other fields."""

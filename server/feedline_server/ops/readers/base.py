@@ -141,9 +141,9 @@ class Reader(HostOperator):
         container = self.listing.container(index)
         return f"{self.sample_name(index)} in {container}" if container else self.sample_name(index)
 
-    def source_info(self, output: int, index: int) -> str:
-        """Where one output's sample comes from, in DALI's form, since programs take this text apart."""
-        return self.sample_place(index)
+    def source_infos(self, output: int, indices: np.ndarray) -> list[str]:
+        """Where one output's samples come from, in DALI's form, since programs take this text apart."""
+        return list(map(self.sample_place, indices.tolist()))
 
     def fetch(self, batch: Batch) -> Ragged:
         """Each row's run of bytes, from the worker's cache or from storage."""

@@ -1,7 +1,6 @@
 """io.file.read"""
 
 import functools
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +15,7 @@ from feedline_server.graph.context import Batch, MismatchError, PerSample, refus
 from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.readers.base import BYTES
-from feedline_server.ops.readers.fetch.local_files import unreadable
+from feedline_server.ops.readers.fetch.local_files import LocalFiles, plain_sizes, unreadable
 from feedline_server.ops.readers.fetch.sources import storage_for
 
 
@@ -70,16 +69,22 @@ class ReadFile(HostOperator):
         text, starts = paths.data.tobytes(), paths.starts
         bounds = zip(starts.tolist(), (starts + paths.counts).tolist(), strict=True)
         written = [text[start:end].rstrip(b"\0") for start, end in bounds]
-        names = list(map(os.fsdecode, written))
-        is_no_path = np.array([not name or "\0" in name for name in names])
+        names, ends = np.frombuffer(bytearray().join(written), np.uint8), np.cumsum(list(map(len, written)))
+        is_no_path = np.array([not name or 0 in name for name in written])
         refuse_rows(is_no_path, lambda row: "the path is empty, or has a zero byte in it.")
-        found = look_up(self._roots, self._folder, names)
-        if faults := [(row, one) for row, one in enumerate(found) if not isinstance(one, Status)]:
+        files = Listing(names, ends, np.zeros(0, np.int32), np.full(len(ends), -1, np.int64), [], [])
+        if storage_for(self._folder, files) is LocalFiles:
+            files.sizes[:] = plain_sizes(self._roots, self._folder, names, ends)
+        if rows := np.flatnonzero(files.sizes < 0).tolist():
+            files.sizes[rows] = self._sizes_of(files, rows)
+        return files
+
+    def _sizes_of(self, files: Listing, rows: list[int]) -> list[int]:
+        found = look_up(self._roots, self._folder, list(map(files.name, rows)))
+        if faults := [(row, one) for row, one in zip(rows, found, strict=True) if not isinstance(one, Status)]:
             # A failure of the storage first: the others' errors must then not pass for bad samples.
             row, error = max(faults, key=lambda fault: isinstance(fault[1], StoreError))
             if isinstance(error, DataError):
                 raise MismatchError(row, str(error))  # another worker may have other roots
-            raise unreadable(row, self._roots.join(self._folder, names[row]), error)
-        sizes = np.array([one.size for one in found if isinstance(one, Status)], np.int64)
-        all_names, ends = np.frombuffer(bytearray().join(written), np.uint8), np.cumsum(list(map(len, written)))
-        return Listing(all_names, ends, np.zeros(0, np.int32), sizes, [], [])
+            raise unreadable(row, self._roots.join(self._folder, files.name(row)), error)
+        return [one.size for one in found if isinstance(one, Status)]

@@ -83,9 +83,9 @@ class _DatabaseReader(Reader):
         self._kinds = {name: kind for name, kind in zip(allowed, kinds, strict=True) if allowed[name]}
         require_fit(all(kind in (allowed[name] or ()) for name, kind in self._kinds.items()))
 
-    def source_info(self, output: int, index: int) -> str:
-        database = (self.listing.container(index) or "").removesuffix(f"/{DATA_FILE}")
-        return f"{database} at key {self.sample_name(index)}"
+    def source_infos(self, output: int, indices: np.ndarray) -> list[str]:
+        places = zip(self.listing.containers(indices), indices.tolist(), strict=True)
+        return [f"{file.removesuffix(f'/{DATA_FILE}')} at key {self.sample_name(index)}" for file, index in places]
 
 
 @operator("readers.caffe")

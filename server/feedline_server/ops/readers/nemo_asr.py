@@ -117,8 +117,8 @@ class NemoAsrReader(Reader, SoundDecoding):
         offset = self.listing.columns["offsets"][index]
         return self.sample_name(index) + f" from {offset:g} s" * bool(offset > 0)
 
-    def source_info(self, output: int, index: int) -> str:
-        return self.sample_name(index)
+    def source_infos(self, output: int, indices: np.ndarray) -> list[str]:
+        return list(map(self.sample_name, indices.tolist()))
 
     def compute(self, batch: Batch) -> tuple[Ragged, ...]:
         indices, files, columns = self.indices(batch.task), self.fetch(batch), self.listing.columns

@@ -1,6 +1,6 @@
 """get_property"""
 
-import os
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +11,9 @@ from feedline_server.graph.declaration import Arg, HostOperator, Input, Operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.readers.base import BYTES, Reader
 
+# As os.fsencode has them, which takes several times as long.
+_AS_ON_DISK = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
+
 
 class Origin(NamedTuple):
     """One output of a reader."""
@@ -19,7 +22,7 @@ class Origin(NamedTuple):
     output: int
 
     def source_info(self, task: Task, row: int) -> str:
-        return self.reader.source_info(self.output, int(self.reader.indices(task)[row]))
+        return self.reader.source_infos(self.output, self.reader.indices(task)[[row]])[0]
 
 
 def origin_of(operators: Sequence[Operator], value: str) -> Origin | None:
@@ -55,8 +58,8 @@ class GetProperty(HostOperator):
     def compute(self, batch: Batch, source: Extents) -> Ragged:
         if self.key == "source_info" and self.origin:
             reader, output = self.origin
-            texts = [os.fsencode(reader.source_info(output, index)) for index in reader.indices(batch.task).tolist()]
+            texts = [text.encode(*_AS_ON_DISK) for text in reader.source_infos(output, reader.indices(batch.task))]
         else:
             texts = [source.layout.encode() if self.key == "layout" else b""] * len(batch)
-        lengths = np.array([[len(text)] for text in texts])
-        return Ragged.from_flat(np.frombuffer(bytearray().join(texts), np.uint8), lengths)
+        lengths = np.array(list(map(len, texts)))
+        return Ragged.from_flat(np.frombuffer(bytearray().join(texts), np.uint8), lengths[:, None])

@@ -100,8 +100,8 @@ class SequenceReader(Reader):
     def sample_place(self, index: int) -> str:
         return f"the sequence from {self.sample_name(index)}"
 
-    def source_info(self, output: int, index: int) -> str:
-        return self.sample_name(index)
+    def source_infos(self, output: int, indices: np.ndarray) -> list[str]:
+        return list(map(self.sample_name, indices.tolist()))
 
     def compute(self, batch: Batch) -> Ragged:
         assert self.listing.packing

@@ -82,9 +82,10 @@ class TFRecordReader(Reader):
         files = self.listing.packing.file
         return f"record {index - np.searchsorted(files, files[index])}"
 
-    def source_info(self, output: int, index: int) -> str:
+    def source_infos(self, output: int, indices: np.ndarray) -> list[str]:
         assert self.listing.packing
-        return f"{self.listing.container(index)} at index {self.listing.packing.offsets[index] - HEADER_BYTES}"
+        places = zip(self.listing.containers(indices), self.listing.packing.offsets[indices].tolist(), strict=True)
+        return [f"{file} at index {offset - HEADER_BYTES}" for file, offset in places]
 
     def compute(self, batch: Batch) -> tuple[Ragged, ...]:
         return tuple(parse_examples(self.fetch(batch), list(self._features.values()), batch.room_for))

@@ -150,7 +150,10 @@ class WebdatasetReader(Reader):
         headers = functools.partial(self._headers.first_wrong, runs.packing.offsets)
         return CheckedSource(roots, self.folder(roots), runs, headers)
 
-    def source_info(self, output: int, index: int) -> str:
+    def source_infos(self, output: int, indices: np.ndarray) -> list[str]:
+        return [self._source_info(output, index) for index in indices.tolist()]
+
+    def _source_info(self, output: int, index: int) -> str:
         assert self.listing.packing
         component, name = self._request.components[output], self.sample_name(index)
         offsets, sizes = self._located(output)

@@ -31,6 +31,7 @@ _OPENAT2, _AT_FDCWD, _RESOLVE_NO_SYMLINKS = 437, -100, 4
 _RUSAGE_THREAD, _VOLUNTARY_SWITCHES = 1, 16
 _CLOCK_MONOTONIC, _CLOCK_THREAD_CPUTIME = 1, 3
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
+_ONLY_NAME = 0o10000000 | os.O_CLOEXEC  # O_PATH, with which no device or pipe is opened
 _PATH_MAX = 4096
 _SLASH, _DOT, _ZERO = b"/.0"
 _OPEN_FILES = np.frombuffer(f"{OPEN_FILES}/".encode(), np.uint8)
@@ -49,9 +50,8 @@ class LocalFiles:
         self._folder = folder
         self._listing = listing
         self._files = files = listing.files
-        self._is_native = bool(_FSTAT) and roots.can_name_open_files
-        prefixes = _bytes_of("".join(f"{prefix}\0" for prefix in roots.prefixes))
-        self._tables = prefixes, _bytes_of(os.path.join(folder, "")), files.names, files.name_ends, files.sizes
+        self._is_native = _can_run_natively(roots)
+        self._tables = *_path_tables(roots, folder), files.names, files.name_ends, files.sizes
 
     def read(
         self,
@@ -118,6 +118,14 @@ class LocalFiles:
             return status
 
 
+def plain_sizes(roots: Roots, folder: str, names: np.ndarray, name_ends: np.ndarray) -> np.ndarray:
+    """The size of each regular file that lies in the roots by a path without links. -1 leaves a name to Python."""
+    sizes = np.full(len(name_ends), -1, np.int64)
+    if _can_run_natively(roots):
+        _find_sizes(*_path_tables(roots, folder), names, name_ends, np.empty(2 * _PATH_MAX, np.uint8), sizes)
+    return sizes
+
+
 def unreadable(row: int, path: str, error: OSError) -> SampleError:
     message = f"cannot read {path}: {error.strerror}."
     if not isinstance(error, StoreError):
@@ -144,6 +152,14 @@ def _with_leads(wanted: np.ndarray, leads: np.ndarray) -> np.ndarray:
     addresses[:] = leads.ctypes.data + (rows + 1) * leads.shape[1] - sizes
     starts -= sizes
     return both
+
+
+def _can_run_natively(roots: Roots) -> bool:
+    return bool(_FSTAT) and roots.can_name_open_files
+
+
+def _path_tables(roots: Roots, folder: str) -> tuple[np.ndarray, np.ndarray]:
+    return _bytes_of("".join(f"{prefix}\0" for prefix in roots.prefixes)), _bytes_of(os.path.join(folder, ""))
 
 
 def _bytes_of(text: str) -> np.ndarray:
@@ -178,16 +194,11 @@ def _read_rows(
             if file >= 0:
                 close_file(file)
             file, opened = -1, entry
-            name = names[name_ends[entry - 1] if entry else 0 : name_ends[entry]]
-            before = 0 if len(name) and name[0] == _SLASH else len(folder)
-            length = before + len(name)
-            if length >= _PATH_MAX:
+            length = _write_path(room, folder, names, name_ends, entry)
+            if length < 0:
                 break
-            copy_bytes(path, int64(folder.ctypes.data), before)
-            copy_bytes(path + before, int64(name.ctypes.data), len(name))
-            room[length] = 0
             if without_links and _is_inside(prefixes, path, length):
-                file = _open_without_links(path, spare)
+                file = _open_without_links(path, _FLAGS, spare)
                 without_links = file >= 0
             is_allowed = file >= 0 or not len(prefixes)
             if file < 0:
@@ -208,6 +219,38 @@ def _read_rows(
         return done, 0.0
     # A thread that never slept has waited only for a core.
     return done, max(0.0, _idle_seconds(spare) - idle) if _sleeps_so_far(spare) > sleeps else 0.0
+
+
+@native
+def _find_sizes(
+    prefixes: np.ndarray, folder: np.ndarray, names: np.ndarray, ends: np.ndarray, room: np.ndarray, sizes: np.ndarray
+) -> None:
+    path = int64(room.ctypes.data)
+    spare = path + _PATH_MAX
+    for entry in range(len(sizes)):
+        length = _write_path(room, folder, names, ends, entry)
+        if length < 0 or (len(prefixes) and not _is_inside(prefixes, path, length)):
+            continue
+        file = _open_without_links(path, _ONLY_NAME, spare) if len(prefixes) else open_file(path, _ONLY_NAME)
+        if file < 0:
+            continue
+        if not syscall(_FSTAT, file, spare, 0, 0) and is_regular(spare):
+            sizes[entry] = pointer(spare, int64)[SIZE]
+        close_file(file)
+
+
+@inner
+def _write_path(room: np.ndarray, folder: np.ndarray, names: np.ndarray, name_ends: np.ndarray, entry: int) -> int:
+    """At the start of `room`, and ended by a zero. Returns its length, or -1 if it is too long."""
+    name = names[name_ends[entry - 1] if entry else 0 : name_ends[entry]]
+    before = 0 if len(name) and name[0] == _SLASH else len(folder)
+    length = before + len(name)
+    if length >= _PATH_MAX:
+        return -1
+    copy_bytes(int64(room.ctypes.data), int64(folder.ctypes.data), before)
+    copy_bytes(int64(room.ctypes.data) + before, int64(name.ctypes.data), len(name))
+    room[length] = 0
+    return length
 
 
 @inner
@@ -244,9 +287,9 @@ def _is_inside(prefixes: np.ndarray, address: int, length: int) -> bool:
 
 
 @inner
-def _open_without_links(path: int, spare: int) -> Any:
+def _open_without_links(path: int, flags: int, spare: int) -> Any:
     how = pointer(spare, int64)
-    how[0], how[1], how[2] = _FLAGS, 0, _RESOLVE_NO_SYMLINKS
+    how[0], how[1], how[2] = flags, 0, _RESOLVE_NO_SYMLINKS
     return syscall(_OPENAT2, _AT_FDCWD, path, spare, 24)
 
 

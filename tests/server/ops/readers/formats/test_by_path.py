@@ -121,3 +121,9 @@ def test_properties_follow_first_inputs_to_their_reader(tmp_path):
     ]
     with pytest.raises(feedline.ArgumentError, match="'key' must be one of"):
         fn.get_property(fn.random.uniform(), key="shape")
+
+
+def test_a_missing_file_is_blamed_on_its_own_row(tmp_path, loop):
+    (tmp_path / "there").write_text("there")
+    with pytest.raises(feedline.DataError, match=r"sample 2.*cannot read .*/missing: No such file"):
+        compute("cpu", fn.io.file.read, [as_bytes(f"{tmp_path}/{name}") for name in ("there", "there", "missing")])
