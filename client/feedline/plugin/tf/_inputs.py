@@ -61,9 +61,9 @@ class Inputs:
 
     def __init__(self, given: Mapping[str, Input], placeholders: Sequence[Placeholder]) -> None:
         names = [each.name for each in placeholders if each.name]
-        for name in given.keys() - names:
+        for key in given.keys() - names:
             raise ArgumentError(
-                f"input_datasets has {name!r}, but the external sources that have a name and no 'source' are {names}."
+                f"input_datasets has {key!r}, but the external sources that have a name and no 'source' are {names}."
             )
         self._given = given
         self._are_samples: dict[str, bool] = {}

@@ -51,7 +51,7 @@ class _Stream:
 
     def take(self) -> list[np.ndarray]:
         with self._lock:
-            arrays = []
+            arrays: list[np.ndarray] = []
             for position, (output, signature) in enumerate(zip(self._batches.peek(), self._signatures, strict=True)):
                 arrays += _as_sparse(output) if position in self.sparse else [signature.element([output])]
             self._batches.advance()
