@@ -31,6 +31,8 @@ from feedline_server.engine.machine import usable_cores
 # ImageNet's usual shape, and the mean size of its files. A thumbnail or a short array has the smaller size.
 HEIGHT, WIDTH, LARGE, SMALL = 375, 500, 110_000, 6_000
 _BATCHES_OF_RECORDS = 8  # so that they outgrow the processor's caches
+# DALI's readers are slower until the buffers that they shuffle have grown to the size of the larger records.
+_WARM_UP_BATCHES = 100
 _CLIPS, _FRAMES = 32, 8
 _RECORDIO_MAGIC = 0xCED7230A
 
@@ -188,23 +190,24 @@ class Row:
     name: str
     prepare: Callable[[Data], Graph]
     divisor: int = 1  # of the batch size, where samples are long
+    reads_records: bool = False
 
 
 def sized_rows(mean: int) -> list[Row]:
-    size = f"{mean // 1000} kB"
-    return [
-        Row(f"readers.mxnet, {size}", lambda data: reader("mxnet", data.recordio(mean))),
-        Row(f"readers.caffe, {size}", lambda data: reader("caffe", data.database(mean, datum))),
-        Row(f"readers.caffe2, {size}", lambda data: reader("caffe2", data.database(mean, tensor_protos))),
-        Row(f"io.file.read, {size}", functools.partial(read_by_path, mean)),
-        Row(f"decoders.numpy after readers.file, {size}", functools.partial(decode_arrays, mean)),
-    ]
+    graphs: dict[str, Callable[[Data], Graph]] = {
+        "readers.mxnet": lambda data: reader("mxnet", data.recordio(mean)),
+        "readers.caffe": lambda data: reader("caffe", data.database(mean, datum)),
+        "readers.caffe2": lambda data: reader("caffe2", data.database(mean, tensor_protos)),
+        "io.file.read": functools.partial(read_by_path, mean),
+        "decoders.numpy after readers.file": functools.partial(decode_arrays, mean),
+    }
+    return [Row(f"{name}, {mean // 1000} kB", prepare, reads_records=True) for name, prepare in graphs.items()]
 
 
 ROWS = [
     *sized_rows(LARGE),
     *sized_rows(SMALL),
-    Row("get_property beside readers.mxnet, 6 kB", source_info),
+    Row("get_property beside readers.mxnet, 6 kB", source_info, reads_records=True),
     Row("readers.nemo_asr, WAV", lambda data: reader("nemo_asr", data.manifest(".wav")), 8),
     Row("readers.nemo_asr, FLAC", lambda data: reader("nemo_asr", data.manifest(".flac")), 8),
     Row("readers.sequence", lambda data: reader("sequence", data.videos()), 32),
@@ -224,7 +227,8 @@ ROWS = [
 
 def pipeline_of(package: Any, graph: Graph, batch_size: int) -> Any:
     with package.Pipeline(batch_size, usable_cores(), None, seed=0) as pipeline:
-        outputs = graph(package.fn)
+        with warnings.catch_warnings(record=True):  # DALI forces its notes on deprecated operators past any filter
+            outputs = graph(package.fn)
         pipeline.set_outputs(*outputs if isinstance(outputs, list | tuple) else [outputs])
     return pipeline
 
@@ -233,11 +237,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--batch-size", type=int, default=256, help="rows with long samples have a part of it")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=0.25, help="for each contender in each round")
+    parser.add_argument("--seconds", type=float, default=0.2, help="for each contender in each round")
     parser.add_argument("--only", default="", help="only the rows whose names hold this")
     options = parser.parse_args(arguments)
 
-    warnings.simplefilter("ignore", DeprecationWarning)  # DALI's, which would come between the rows
     packages = feedline, importlib.import_module("nvidia.dali")
     print(f"{usable_cores()} cores")
     print(f"| Reader or operator | Batch | ms | DALI ms | Ratio of rates | Ratio of CPU time |\n{'|---' * 6}|")
@@ -245,9 +248,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         batch_size = max(options.batch_size // row.divisor, 1)
         with tempfile.TemporaryDirectory() as folder:
             graph = row.prepare(Data(Path(folder), batch_size))
-            times = take_turns(
-                [pipeline_of(one, graph, batch_size) for one in packages], options.rounds, options.seconds
-            )
+            pipelines = [pipeline_of(package, graph, batch_size) for package in packages]
+            for pipeline in pipelines * _WARM_UP_BATCHES * row.reads_records:
+                pipeline.run()
+            times = take_turns(pipelines, options.rounds, options.seconds)
         figures = [*1000 * np.median(times[..., 0], axis=0), *np.median(times[:, 1] / times[:, 0], axis=0)]
         print(f"| {row.name} | {batch_size} | {' | '.join(f'{figure:,.2f}' for figure in figures)} |", flush=True)
 
