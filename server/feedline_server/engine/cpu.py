@@ -74,12 +74,16 @@ class CpuKernels:
                 if storage(name) not in made or target is not direct[storage(name)]:
                     target.part(run).data[:] = part(name).data
 
-        # A reduction's work lies in its input, and a decoder's in its result.
-        nbytes = sum(max(step.result.nbytes, *(values[name].nbytes for name in step.op.node.inputs)) for step in steps)
-        nbytes = nbytes or sum(target.nbytes for _, target in targets)
+        nbytes = sum(_bytes_of_work(step, values) for step in steps) or sum(target.nbytes for _, target in targets)
         rounds = -(-nbytes // (_RUN_BYTES * self.threads))
         count = min(rounds * self.threads, nbytes // _LEAST_RUN_BYTES)
         whole = any(step.op.across_batch for step in steps)
         rows = len(targets[0][1])
         count = 1 if whole else max(1, min(count, rows))
         return Runs(queue.submit, work, [rows * number // count for number in range(count + 1)])
+
+
+def _bytes_of_work(step: PlannedKernel, values: Mapping[str, Extents]) -> int:
+    """A reduction's work lies in its input, and a decoder's in its result."""
+    inputs = () if step.op.copies_a_part else step.op.node.inputs
+    return max([step.result.nbytes, *(values[name].nbytes for name in inputs)])

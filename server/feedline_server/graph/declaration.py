@@ -143,6 +143,8 @@ class KernelOperator(Operator):
     across_batch: ClassVar[bool] = False
     # A sample of its result may come from any row. So `cpu` gets whole inputs, and only `params` and `out` are a run's.
     reads_other_rows: ClassVar[bool] = False
+    # It reads no more of its inputs than it writes, so their size says nothing of its work.
+    copies_a_part: ClassVar[bool] = False
 
     def plan(self, batch: Batch, *inputs: Any, **_: Any) -> Plan:
         """Work out the batch's shapes and parameters with whole-batch NumPy."""

@@ -42,6 +42,7 @@ class ElementExtract(RowCopy):
     element_map: list[int] = Arg("int", "The frames to take.", required=True, many=True, minimum=0)
 
     follows_shapes = True
+    copies_a_part = True
 
     def check(self) -> None:
         if not self.element_map:
@@ -85,6 +86,7 @@ class SequenceRearrange(KernelOperator):
     )
 
     follows_shapes = True
+    copies_a_part = True
 
     def infer(self, source: Spec) -> Spec:
         _require_frames(source)
