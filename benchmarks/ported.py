@@ -182,7 +182,8 @@ class _Capsule:
 
 
 def inverted(capsules: Sequence[Any]) -> list[Any]:
-    return [(~np.from_dlpack(_Capsule(one))).__dlpack__() for one in capsules]
+    images: list[Any] = [np.from_dlpack(_Capsule(one)) for one in capsules]
+    return [(~image).__dlpack__() for image in images]
 
 
 @dataclass(frozen=True)
