@@ -53,12 +53,11 @@ def cached_jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
-def cfunc(function: Callable[..., Any], signature: Any, cached: bool = True, **options: Any) -> Any:
-    """Compiles at once. Only a function from a file can be cached."""
+def cfunc(function: Callable[..., Any], signature: Any, **options: Any) -> Any:
+    """Compiles at once, or loads from the cache."""
     types = signature.args, signature.return_type
     callback: Any = CFunc(function, types, locals={}, options=options, pipeline_class=Compiler)
-    if cached:
-        callback._cache = _Cache(function)
+    callback._cache = _Cache(function)
     callback.compile()
     return callback
 

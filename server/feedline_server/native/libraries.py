@@ -11,10 +11,16 @@ from typing import Any
 
 import numba
 from llvmlite import binding, ir
+from llvmlite.binding import newpassmanagers
 from numba.core.codegen import JITCodeLibrary
 
 # How the names of symbols begin.
 _ENTRIES, _ENVIRONMENT = ("_ZN7cpython", "cfunc."), "_ZN08NumbaEnv"
+
+# llvmlite's pass managers inherit an empty `_dispose` ahead of the one that frees them, and so leak 60 KB each.
+for _manager in (newpassmanagers.ModulePassManager, newpassmanagers.FunctionPassManager):
+    if _manager._dispose is binding.ffi.ObjectRef._dispose:
+        _manager._dispose = newpassmanagers.NewPassManager._dispose
 
 
 @contextlib.contextmanager

@@ -28,8 +28,8 @@ LOOP = types.void(types.CPointer(types.int64), types.int64)
 def compiled_once(write: Callable[..., Any]) -> Callable[..., int]:
     """Turn a function that compiles a LOOP for a case into one that gives the loop's address.
 
-    Every thread of a batch asks at the same moment, so the others wait for the first. Nothing is ever dropped:
-    Numba does not free machine code, and compiling again would only add to it.
+    Every thread of a batch asks at the same moment, so the others wait for the first. Nothing is ever dropped,
+    so the cases must be few. generated.py is for the others.
     """
     loops: dict[Any, Any] = {}
     compiling = threading.Lock()

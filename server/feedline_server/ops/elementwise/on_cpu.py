@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from feedline_server.graph.ragged import Ragged
-from feedline_server.native.compiling import cfunc
-from feedline_server.native.primitives import LOOP, call_loop, compiled_once, native
+from feedline_server.native.generated import Loops
+from feedline_server.native.primitives import call_loop, native
 from feedline_server.native.strided_copy import copy_box
 from feedline_server.ops.elementwise.expression import Access, Broadcast, Expression, type_name
 from feedline_server.ops.elementwise.scalars import NAMES
@@ -26,15 +26,14 @@ def evaluate_on_cpu(plan: Broadcast, inputs: Sequence[Ragged], out: Ragged) -> N
     addresses = np.stack([item.addresses for item in (*inputs, out)], axis=1)
     sizes = np.array([item.dtype.itemsize for item in (*inputs, out)], np.int64)
     access = np.array([*expression.access, Access.ALIKE], np.int64)
-    loop = _loop_for(expression)
+    loop = _loops[expression]
     if Access.STRIDED in expression.access:
-        _by_blocks(loop, addresses, sizes, access, plan.extents, plan.strides * sizes[:-1, None])
+        _by_blocks(loop.address, addresses, sizes, access, plan.extents, plan.strides * sizes[:-1, None])
     else:
-        _by_samples(loop, addresses, out.counts)
+        _by_samples(loop.address, addresses, out.counts)
 
 
-@compiled_once
-def _loop_for(expression: Expression) -> Any:
+def _write_loop(expression: Expression) -> Any:
     before: list[str] = []
     inside: list[str] = []
     for number, (dtype, access) in enumerate(zip(expression.inputs, expression.access, strict=True)):
@@ -51,7 +50,10 @@ def _loop_for(expression: Expression) -> Any:
     ]
     scope = dict(NAMES)
     exec("\n".join(lines), scope)  # noqa: S102, for an Expression holds no text of a user's
-    return cfunc(scope["loop"], LOOP, cached=False, error_model="numpy")
+    return scope["loop"]
+
+
+_loops = Loops(_write_loop)
 
 
 def _stored_as(dtype: np.dtype) -> str:
