@@ -154,7 +154,7 @@ def test_each_kind_of_pipeline_points_to_its_own_call(service, client):
         client.loader("serving")
     with pytest.raises(feedline.ArgumentError, match=r"client.loader\('train'\)"):
         client.runner("train")
-    with pytest.raises(feedline.ArgumentError, match="cannot keep a place of its own"):
+    with pytest.raises(feedline.ArgumentError, match="keeps state, so it cannot be served"):
         client.register("calls-back", echo(source=lambda: [1]))
     with Endpoint(service.address).channel() as channel:
         opening = wire.FeedRequest(open=wire.Open(pipeline="echo", version=client.describe("echo")["version"]))

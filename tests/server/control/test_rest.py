@@ -74,7 +74,7 @@ def test_ranks_that_register_at_once_get_one_version(client, refresh):
         (changed(0, args={"file_root": "missing"}), "missing does not exist"),
         (changed(0, args={"file_root": ".."}), "outside the worker's data roots"),
         (changed(0, args={"file_root": "\ud800"}), "fn.readers.file (nodes[0])"),
-        (changed(0, args={"file_root": "a" * 5000}), "does not exist"),
+        (changed(0, args={"file_root": "a" * 5000}), "longer than the limit of 4,096 characters"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -94,7 +94,7 @@ def test_the_recipe_is_one_launch_after_the_decoder(data_root):
         pipeline = recipe(data_root / "train")
         pipeline.build()
         engine = pipeline._run._engine
-        batch = engine._prepare({})
+        batch = engine._prepare({}, engine._cursor.take)
         target = cupy.empty(batch.nbytes, np.uint8)
         engine._engine.start(batch, target.data.ptr)
     kernels = [call.args[0] for call in launch.call_args_list]

@@ -32,7 +32,7 @@ def test_each_queue_fills_to_its_depth_and_no_further(depth):
         started.append(1)
         return SimpleNamespace(target=lambda: np.empty(nbytes, np.uint8))
 
-    prefetcher, jobs = Prefetcher(engine, Admission(depth, destination)), [LocalJob(prepare) for _ in range(20)]
+    prefetcher, jobs = Prefetcher(engine, Admission(depth, destination)), [LocalJob(prepare, []) for _ in range(20)]
     threads = set(threading.enumerate()) - before
     for job in jobs:
         prefetcher.admission.add(job)
@@ -60,7 +60,7 @@ def test_host_stages_overlap_unless_they_are_serial(serial):
 
     prefetcher = Prefetcher(Engine(None, 1), Admission(QueueDepth(3, 1), None, 1 if serial else 3))
     for ticket in range(3):
-        prefetcher.admission.add(LocalJob(lambda ticket=ticket: prepare(ticket)))
+        prefetcher.admission.add(LocalJob(lambda ticket=ticket: prepare(ticket), []))
     for ticket in range(3):
         job = prefetcher.take()
         assert job.error.args == (ticket,)

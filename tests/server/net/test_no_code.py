@@ -187,9 +187,8 @@ def test_gpu_source_does_not_depend_on_what_an_author_writes():
 def test_cpu_source_does_not_depend_on_what_an_author_writes(monkeypatch):
     sources = []
     for author in AUTHORS:
-        uncached = on_cpu.compiled_once(on_cpu._loop_for.__wrapped__)
         with mock.patch.object(on_cpu, "exec", create=True, wraps=exec) as run:
-            monkeypatch.setattr(on_cpu, "_loop_for", uncached)
+            monkeypatch.setattr(on_cpu, "_loops", on_cpu.Loops(on_cpu._write_loop))
             compute_with("cpu", *author)
         sources.append({call.args[0] for call in run.call_args_list})
     assert sources[0] == sources[1] and sources[0]

@@ -68,7 +68,7 @@ def test_only_files_in_the_data_roots_are_read(tmp_path, path, message):
             contents()
 
 
-@pytest.mark.parametrize("ndim, dtype", enumerate(["float64", "bool", "int16", "float16"]))
+@pytest.mark.parametrize("ndim, dtype", [(0, "float64"), (1, "bool"), (2, "int16"), (3, "float16")])
 def test_any_arrays_are_decoded_as_numpy_loads_them(ndim, dtype):
     draw, values = random.Random(0), np.random.default_rng(0)
     arrays = [spread(values, [draw.randrange(4) for _ in range(ndim)], dtype) for _ in range(30)]
