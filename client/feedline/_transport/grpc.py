@@ -78,6 +78,7 @@ class _Connection(Receiver):
         except (grpc.RpcError, ValueError) as error:  # the second is what a closed channel raises
             # A worker forgets a stream's segments when the stream ends.
             if self._cancelled or (isinstance(error, grpc.RpcError) and error.code() == grpc.StatusCode.NOT_FOUND):
+                error.__traceback__ = None  # gRPC raises the call itself, whose frames would keep batches in a cycle
                 raise broken_off(self._address) from None
             raise
         if len(target):
