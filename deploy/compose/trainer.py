@@ -40,7 +40,7 @@ def recipe(own_data: bool) -> tuple[feedline.DataNode, feedline.DataNode]:
 
 
 def train() -> None:
-    client = feedline.connect(timeout=300)  # on an empty cache, the first batch waits for kernels to compile
+    client = feedline.connect()
     # The folder behind /data may be another one than last time.
     found = client.register("demo", recipe(bool(os.environ.get("FEEDLINE_DATA"))))
     print(f"Registered 'demo', with {found['samples']:,} samples. The first batch may wait for kernels to compile.")

@@ -88,8 +88,9 @@ def test_up_scale_down_and_up_again(cpu_image, kernel_cache, data_root, tmp_path
         assert workers[0].stop() == 0 and not workers[0].is_healthy()
         reports = trainer.log.count("Step")
         eventually(lambda: trainer.log.count("Step") > reports)
-        # Whether a worker is late, as while it compiles, depends on the machine. None may be lost or out of reach.
-        assert [line for line in re.findall("WARNING.*", trainer.log) if "late with a batch" not in line] == []
+        # Whether a worker is late or still compiling depends on the machine. None may be lost or out of reach.
+        slow = re.compile("late with a batch|is compiling|more for the worker")
+        assert [line for line in re.findall("WARNING.*", trainer.log) if not slow.search(line)] == []
 
         assert [each.stop() for each in (trainer, *workers[1:], *project.replicas["control"])] == [0] * 4
         assert not list((tmp_path / "sockets").iterdir())

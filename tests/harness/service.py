@@ -23,7 +23,7 @@ from tests.support import ROOT
 
 FEEDLINE = [sys.executable, "-m", "feedline_server"]
 EMULATED = [sys.executable, "-m", "tests.emulation", *FEEDLINE]
-# A first batch may wait for compiling, while other tests take the cores. A test of a stall sets its own.
+# Other tests take the cores meanwhile. A test of a stall sets its own.
 _TIMEOUT_SECONDS = 300
 # How threads, finalizers, futures, asyncio and the JSON log report an exception that nothing caught.
 _UNCAUGHT = re.compile(
@@ -192,4 +192,5 @@ def feedline_says(*arguments, status=0, **variables):
     command = [*FEEDLINE, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | variables)
     assert result.returncode == status and "Traceback" not in result.stderr, result.stderr
-    return result.stdout + result.stderr
+    # The log may tell of compiling, which is no JSON.
+    return result.stdout if "--json" in arguments and not status else result.stdout + result.stderr

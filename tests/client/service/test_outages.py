@@ -6,6 +6,7 @@ import http.server
 import json
 import socket
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -29,11 +30,20 @@ def _nothing_known(monkeypatch):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """It moves only in pauses, each of which takes `extra` seconds more."""
-    clock = SimpleNamespace(now=0.0, extra=0.0, monotonic=lambda: clock.now)
-    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds + clock.extra)
+    """It moves only in pauses, each of which takes `extra` seconds more. Other threads keep the real one."""
+    clock, own = SimpleNamespace(now=0.0, extra=0.0), threading.current_thread()
+
+    def monotonic():
+        return clock.now if threading.current_thread() is own else time.monotonic()
+
+    def sleep(seconds):
+        if threading.current_thread() is own:
+            clock.now += seconds + clock.extra
+        else:
+            time.sleep(seconds)
+
     for module in ("_service.outages", "_core.deadline"):
-        monkeypatch.setattr(f"feedline.{module}.time", clock)
+        monkeypatch.setattr(f"feedline.{module}.time", SimpleNamespace(monotonic=monotonic, sleep=sleep))
     return clock
 
 

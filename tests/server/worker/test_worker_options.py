@@ -166,6 +166,7 @@ def test_the_trainer_is_the_limit(service):
     )
 
 
+@pytest.mark.slow
 def test_a_slow_rate_is_not_rounded_to_nothing(service):
     options = ["--seconds", 0, "--step-ms", 2500, "--batch-size", 1]
     said = feedline_says("bench", "train", *options, FEEDLINE_CONTROL=service.url)
