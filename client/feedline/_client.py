@@ -292,7 +292,7 @@ class Client:
     ) -> dict[str, list[dict[str, str]]]:
         """Delete old versions that are not in use. Return those that are `deleted`, and those spared as `in_use`.
 
-        A checkpoint is no use of its version. docs/operations/maintenance.md has the details.
+        A checkpoint does not keep its version. docs/operations/maintenance.md has the details.
 
         Args:
             name: Only this pipeline.
