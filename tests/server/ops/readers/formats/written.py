@@ -5,7 +5,6 @@ import json
 import random
 import struct
 
-import lmdb
 import numpy as np
 import soundfile
 from PIL import Image
@@ -126,6 +125,8 @@ def tensors(*values, packed=True):
 
 
 def write_database(folder, values):
+    import lmdb  # only here, since a bare GPU host runs this folder's other tests
+
     with lmdb.open(str(folder), map_size=1 << 30, sync=False) as database, database.begin(write=True) as transaction:
         for number, value in reversed(list(enumerate(values))):
             transaction.put(b"%05d" % number, value)
