@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from feedline._core.deadline import Deadline
 from feedline._service.credentials import Credentials
 from feedline._service.endpoint import Endpoint
 from feedline._transport.selection import open_plain
@@ -40,10 +41,10 @@ def test_a_suspect_batch_is_tried_while_a_registration_imports(tmp_path):
         registration = threads.submit(client.register, "other", numbered("arrays", function="slow:same"))
         try:
             eventually((tmp_path / "importing").exists)
-            connection = open_plain(Endpoint(worker.address, None, Credentials()), request, 60)
+            connection = open_plain(Endpoint(worker.address, None, Credentials()), request, Deadline(60))
             service.callback(connection.close)
             connection.send(fetch=wire.Fetch(count=4, suspicion=wire.SUSPICION_HOST))
-            assert connection.next_response(60).HasField("batch") and not registration.done()
+            assert connection.next_response(Deadline(60)).HasField("batch") and not registration.done()
         finally:
             (tmp_path / "go").touch()
         assert registration.result()["status"] == "ready"
