@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
+from llvmlite import binding
 from numba.core import compiler
 from numba.core.codegen import JITCPUCodegen
 from numba.core.compiler_lock import global_compiler_lock
@@ -27,15 +28,31 @@ class Loop:
     """`address` is valid for as long as this is."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        flags = compiler.Flags()
-        cpu_target.options.parse_as_flags(flags, {"error_model": "numpy"})
-        flags.no_compile, flags.no_cpython_wrapper, flags.no_cfunc_wrapper = True, True, False
         with global_compiler_lock:
-            self._library = JITCPUCodegen("loop").create_library("loop")
-            contexts, types = (cpu_target.typing_context, cpu_target.target_context), (LOOP.args, LOOP.return_type)
-            result = compiler.compile_extra(*contexts, function, *types, flags, {}, self._library, Compiler)
-            self.address: int = self._library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name)
+            code, entry = _compiled(function)
+            # Another engine than the compiler's, whose tables and modules take a megabyte.
+            machine = binding.Target.from_default_triple().create_target_machine(jit=True)
+            self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+            self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+            self.address: int = self._engine.get_function_address(entry)
         self.used_at = time.monotonic()
+
+
+def _compiled(function: Callable[..., Any]) -> tuple[bytes, str]:
+    """An object file, and the name of the loop in it."""
+    flags = compiler.Flags()
+    cpu_target.options.parse_as_flags(flags, {"error_model": "numpy"})
+    flags.no_compile, flags.no_cpython_wrapper, flags.no_cfunc_wrapper = True, True, False
+    codegen = JITCPUCodegen("loop")
+    library = codegen.create_library("loop")
+    library.enable_object_caching()
+    contexts, types = (cpu_target.typing_context, cpu_target.target_context), (LOOP.args, LOOP.return_type)
+    result = compiler.compile_extra(*contexts, function, *types, flags, {}, library, Compiler)
+    library._ensure_finalized()
+    code = library._get_compiled_object()
+    codegen._engine._ee.close()  # now, since cycles would keep it until a full collection
+    return code, result.fndesc.llvm_cfunc_wrapper_name
 
 
 class Loops(Generic[Case]):
