@@ -2,8 +2,10 @@ import ctypes
 import gc
 
 import numpy as np
+import psutil
 import pytest
 
+from feedline import Pipeline, fn
 from feedline_server.native import generated
 from feedline_server.native.primitives import pointer
 
@@ -53,3 +55,20 @@ def test_idle_loops_give_their_memory_back_but_not_under_a_caller(monkeypatch):
         growth.append(allocated_bytes() - before)
     assert np.median(growth) < 50_000  # Numba's own way takes over 200,000
     assert loops[-1] is not held and run(held) == [0, -1, -2]
+
+
+@pytest.mark.slow
+def test_a_worker_keeps_little_of_each_new_expression(own_service):
+    worker, client, growth = own_service.add_worker("cpu", "--idle-seconds", 0), own_service.client, []
+    process = psutil.Process(worker.process.pid)
+    for number in range(32):
+        value, before = fn.random.uniform(shape=[4]), process.memory_info().rss
+        for bit in f"{number:05b}":
+            value = value * 1.5 if bit == "1" else value + 1.5
+        pipeline = Pipeline(4)
+        pipeline.set_outputs(value)
+        client.register("each", pipeline)
+        with client.loader("each") as loader:
+            next(iter(loader))
+        growth.append(process.memory_info().rss - before)
+    assert np.mean(growth[12:]) < 400_000  # the first ones also fill the allocator's arenas
