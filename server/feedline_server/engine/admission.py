@@ -108,7 +108,9 @@ class Admission(Generic[D]):
     def _may_launch(self, job: Job[D]) -> bool:
         if job.cancelled or not job.batch:
             return True  # it runs no kernels
-        if sum(other.destination is not None for other in self._jobs) < self.depth.gpu_size:
+        # An older job whose shared kernels met a bad sample has no destination yet. Later ones must leave it one.
+        owed = sum(older.needs_stand_in and older.destination is None for older in self._jobs[: self._jobs.index(job)])
+        if owed + sum(other.destination is not None for other in self._jobs) < self.depth.gpu_size:
             job.destination = self._destination_for(job, job.batch.nbytes)
         return job.destination is not None
 

@@ -236,6 +236,15 @@ def test_a_loader_that_waits_for_memory_does_not_hold_up_another_that_wants_its_
         other.read(8)
 
 
+def test_later_batches_leave_a_slot_for_a_shared_one_that_met_a_bad_sample(start):
+    worker = start([KIB] * 100, {"cpu_size": 4, "gpu_size": 2}, bad={1})
+    worker.checks[1] = lambda: eventually(lambda: {2, 3, 4, 5} <= set(worker.launched))
+    with Loader(worker, wire.ON_ERROR_SKIP) as loader, Loader(worker, wire.ON_ERROR_SKIP) as other:
+        other.read(0)
+        loader.read(0)
+        loader.read(*range(1, 6))
+
+
 def test_a_refused_loader_gives_back_what_it_got_for_that_batch(start, monkeypatch):
     monkeypatch.setattr(budget, "_WAIT_SECONDS", 0)
     worker = start([KIB, 1000 * KIB], 1, memory=3000 * KIB)
