@@ -29,7 +29,7 @@ from tests.server.ops.decoders.image_files import encode, pillow
 from tests.server.ops.readers.formats.written import datum, write_database
 from tests.support import ROOT, noise
 
-EXTRAS = ["coco", "gcs", "lmdb", "parquet", "postgres", "s3"]
+EXTRAS = ["coco", "gcs", "lmdb", "parquet", "postgres", "s3", "tokenizers", "video"]
 # The distributions that are not named like their modules.
 DISTRIBUTIONS = {
     "cuda.bindings": "cuda-bindings",

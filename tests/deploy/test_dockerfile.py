@@ -15,7 +15,7 @@ from tests.deploy.tools import tool
 from tests.harness.environments import PROJECT
 from tests.support import ROOT
 
-EXTRAS = ["s3", "gcs", "parquet", "coco", "lmdb", "postgres"]
+EXTRAS = ["s3", "gcs", "parquet", "coco", "lmdb", "postgres", "tokenizers", "video"]
 LOCKS = ROOT / "deploy/locks"
 BASE_PYTHON = re.fullmatch(r"python:(3\.\d+)-slim-\w+", stages()["cpu"][0])[1]
 
@@ -91,7 +91,8 @@ def test_the_image_holds_the_locked_packages_and_no_others(cpu_image):
     lock = locked("cpu")
     assert {"feedline"} <= installed.keys() - lock.keys() <= {"feedline", "pip", "setuptools"}
     assert all(version in lock[name] for name, version in installed.items() if name in lock)
-    run(cpu_image, ["python", "-c", "import gcsfs, lmdb, psycopg, pyarrow.parquet, pycocotools.mask, s3fs, soundfile"])
+    extras = "av, gcsfs, lmdb, psycopg, pyarrow.parquet, pycocotools.mask, s3fs, soundfile, tokenizers"
+    run(cpu_image, ["python", "-c", f"import {extras}"])
 
 
 @pytest.mark.deploy
