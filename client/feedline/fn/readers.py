@@ -41,6 +41,8 @@ def caffe(
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
+    group_by: str | None = None,
+    group_size: int | None = None,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -76,6 +78,9 @@ def caffe(
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
         balance_classes: Beyond DALI: draw every class equally often.
+        group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
+            Grouped epochs are always shuffled. See docs/guides/sampling.md.
+        group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -108,6 +113,8 @@ def caffe2(
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
+    group_by: str | None = None,
+    group_size: int | None = None,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -147,6 +154,9 @@ def caffe2(
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
         balance_classes: Beyond DALI: draw every class equally often.
+        group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
+            Grouped epochs are always shuffled. See docs/guides/sampling.md.
+        group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -192,6 +202,8 @@ def coco(
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
+    group_by: str | None = None,
+    group_size: int | None = None,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -245,6 +257,9 @@ def coco(
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
         balance_classes: Beyond DALI: draw every class equally often.
+        group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
+            Grouped epochs are always shuffled. See docs/guides/sampling.md.
+        group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -285,6 +300,8 @@ def file(
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
+    group_by: str | None = None,
+    group_size: int | None = None,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -329,6 +346,9 @@ def file(
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
         balance_classes: Beyond DALI: draw every class equally often.
+        group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
+            Grouped epochs are always shuffled. See docs/guides/sampling.md.
+        group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -357,6 +377,8 @@ def mxnet(
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
+    group_by: str | None = None,
+    group_size: int | None = None,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -389,6 +411,9 @@ def mxnet(
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
         balance_classes: Beyond DALI: draw every class equally often.
+        group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
+            Grouped epochs are always shuffled. See docs/guides/sampling.md.
+        group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -426,6 +451,8 @@ def nemo_asr(
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
+    group_by: str | None = None,
+    group_size: int | None = None,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -470,6 +497,9 @@ def nemo_asr(
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
         balance_classes: Beyond DALI: draw every class equally often.
+        group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
+            Grouped epochs are always shuffled. See docs/guides/sampling.md.
+        group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -511,6 +541,8 @@ def numpy(
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
+    group_by: str | None = None,
+    group_size: int | None = None,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -561,6 +593,9 @@ def numpy(
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
         balance_classes: Beyond DALI: draw every class equally often.
+        group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
+            Grouped epochs are always shuffled. See docs/guides/sampling.md.
+        group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -591,6 +626,8 @@ def sequence(
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
+    group_by: str | None = None,
+    group_size: int | None = None,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -629,6 +666,9 @@ def sequence(
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
         balance_classes: Beyond DALI: draw every class equally often.
+        group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
+            Grouped epochs are always shuffled. See docs/guides/sampling.md.
+        group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -667,6 +707,8 @@ def table(
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
+    group_by: str | None = None,
+    group_size: int | None = None,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -715,6 +757,9 @@ def table(
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
         balance_classes: Beyond DALI: draw every class equally often.
+        group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
+            Grouped epochs are always shuffled. See docs/guides/sampling.md.
+        group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -746,6 +791,8 @@ def tfrecord(
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
+    group_by: str | None = None,
+    group_size: int | None = None,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -785,6 +832,9 @@ def tfrecord(
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
         balance_classes: Beyond DALI: draw every class equally often.
+        group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
+            Grouped epochs are always shuffled. See docs/guides/sampling.md.
+        group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -817,6 +867,8 @@ def webdataset(
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
+    group_by: str | None = None,
+    group_size: int | None = None,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -858,6 +910,9 @@ def webdataset(
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
         balance_classes: Beyond DALI: draw every class equally often.
+        group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
+            Grouped epochs are always shuffled. See docs/guides/sampling.md.
+        group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.

@@ -47,6 +47,14 @@ class Reader(HostOperator):
         "float", "Beyond DALI: a factor on the weights of the samples of each label, from 0.", many=True, minimum=0
     )
     balance_classes: bool = Arg("bool", "Beyond DALI: draw every class equally often.", False)
+    group_by: str | None = Arg(
+        "str",
+        'Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column. '
+        "Grouped epochs are always shuffled. See docs/guides/sampling.md.",
+    )
+    group_size: int | None = Arg(
+        "int", "Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.", minimum=1
+    )
     shard_id: int = Arg("int", "Which contiguous part of the data set to start with.", 0, minimum=0)
     num_shards: int = Arg("int", "How many parts to cut the data set into.", 1, minimum=1)
     stick_to_shard: bool = Arg("bool", "Keep the same part, instead of moving to the next each epoch.", False)
@@ -82,6 +90,10 @@ class Reader(HostOperator):
     def check(self) -> None:
         if self.shard_id >= self.num_shards:
             raise ArgumentError(f"'shard_id' is {self.shard_id}, and must be below 'num_shards' ({self.num_shards}).")
+        if self.group_by is not None and self.group_size is None:
+            raise ArgumentError("'group_by' needs 'group_size'. Give it the batch size times the number of ranks.")
+        if self.group_size is not None and self.group_by is None:
+            raise ArgumentError("'group_size' needs 'group_by': \"size\", \"aspect_ratio\" or a column.")
 
     @property
     def sharding(self) -> Sharding:
