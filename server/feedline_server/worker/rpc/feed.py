@@ -54,7 +54,9 @@ def serve_feed(requests: Iterator[wire.FeedRequest], state: WorkerState) -> Gene
                 f"pipeline '{first.open.pipeline}' takes inputs from its caller, and a loader sends none. "
                 "Use client.runner."
             )
-        member = stack.enter_context(state.sharing.joining((program, on_error)))
+        # Nothing would show that a cached batch holds the old bytes of a file that no listing has.
+        group = object() if program.graph.file_reads else (program, on_error)
+        member = stack.enter_context(state.sharing.joining(group))
         calls = program.graph.python_calls
         processes = max((op.pool.size for op in calls if op.pool and op.takes_whole_batches), default=0)
         depth = queue_depth(program.graph.document.depth, engine.gpu is not None, state.burst, processes)

@@ -114,14 +114,13 @@ def test_a_rewritten_file_is_noticed_until_it_is_registered(served, kind, name, 
         (root / name).write_bytes(before)
 
 
-def test_a_file_that_no_listing_holds_is_read_anew_after_a_registration(served):
+def test_a_file_that_no_listing_holds_never_comes_from_a_cached_batch(served):
     client, root = served
     register(client, "paths")
     with client.loader("paths", on_error="skip") as one, client.loader("paths", on_error="skip") as other:
         assert epoch(one) == epoch(other)
         (root / "3.bin").write_bytes(b"\x63" * 40)
         try:
-            register(client, "paths")
             with client.loader("paths", on_error="skip") as later:
                 assert (3, 0x63) in epoch(later)
         finally:
