@@ -55,7 +55,11 @@ def served(source: Source, batch_size: int) -> ServedSource:
         raise _keeps_state(source, _HAS_A_PLACE)
     if (pure := pure_form(source, function, bundle, batch_size)) is None:
         raise _keeps_state(source, "copies of it give other data for one position when they are called in other orders")
-    samples = _epoch_samples(source, _Trial(source, pure, bundle, batch_size), batch_size)
+    trial = _Trial(source, pure, bundle, batch_size)
+    before = [trial(1, index) for index in (0, 1)]
+    samples = _epoch_samples(source, trial, batch_size)
+    if [trial(1, index) for index in (0, 1)] != before:
+        raise _keeps_state(source, "it gives other data for one position once it has been called for an epoch's end")
     path = path_of(source.data) if callable(source.data) else f"builtins:<{type(source.data).__name__}>"
     return ServedSource(bundle if pure is function else Bundle(pure, what), path, samples, pure is not function)
 

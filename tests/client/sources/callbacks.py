@@ -80,6 +80,27 @@ class Counter:
         return np.array(self.count)
 
 
+class ShufflesAtItsEnd:
+    def __init__(self, end):
+        self.end, self.order = end, np.arange(40)
+
+    def __call__(self, info):
+        sample = self.order[info.idx_in_epoch % 40].copy()
+        if info.idx_in_epoch == self.end:
+            self.order = np.roll(self.order, 1)
+        if info.idx_in_epoch >= 40:
+            raise StopIteration
+        return sample
+
+
+class WarmsUp(Counter):
+    """Changes after more calls than a registration makes."""
+
+    def __call__(self, info):
+        value = super().__call__(info) > 200
+        return np.full(4, value) if isinstance(info, int) else value
+
+
 class LoadsEachBatch:
     def __call__(self, info):
         if info.idx_in_batch == 0:

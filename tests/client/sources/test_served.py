@@ -152,6 +152,8 @@ def source_of(data, **options):
         (callbacks.Counter(), {"batch": False}, "in other orders"),
         (callbacks.counts_in_its_module, {"batch": False}, "in other orders"),
         (callbacks.LoadsEachBatch(), {"batch": False}, "in other orders"),
+        (callbacks.ShufflesAtItsEnd(39), {"batch": False}, "an epoch's end"),
+        (callbacks.ShufflesAtItsEnd(40), {"batch": False}, "an epoch's end"),
     ],
 )
 def test_a_source_that_keeps_state_is_refused_with_an_example(allowing, source, options, sign):
@@ -162,6 +164,17 @@ def test_a_source_that_keeps_state_is_refused_with_an_example(allowing, source, 
 def test_a_worker_finds_state_that_the_trainer_cannot(allowing):
     with pytest.raises(feedline.ArgumentError, match=r"keeps state.*asked again for sample 0"):
         allowing.client.register("elsewhere", pipeline_of(callbacks.CountsOnlyElsewhere(os.getpid()), batch=False))
+
+
+@pytest.mark.parametrize("batch", [False, True])
+def test_state_that_shows_only_later_ends_the_job(allowing, batch):
+    allowing.client.register("warms-up", pipeline_of(callbacks.WarmsUp(), batch=batch))
+    with (
+        allowing.client.loader("warms-up") as loader,
+        pytest.raises(feedline.DataError, match=r"(?s)WarmsUp.*asked again for sample.*keeps state.*def source"),
+    ):
+        for _ in itertools.islice(loader, 600):
+            pass
 
 
 def test_a_source_that_cannot_be_copied_is_refused():

@@ -18,7 +18,7 @@ from feedline_server.graph.ragged import MAX_AXES, Extents, Ragged, Spec
 from feedline_server.ops.user.base import UserCode
 from feedline_server.user_code.calls import Call, Context, Request, Row
 from feedline_server.user_code.pool.pool import FatalSampleError, Pool
-from feedline_server.user_code.source_batches import BatchSourceCall
+from feedline_server.user_code.served_sources import BatchSourceCall, SampleSourceCall
 
 # Several for each process, since samples differ in length. One for each sample would cost more than a cheap function.
 _RUNS_A_PROCESS = 2
@@ -87,7 +87,7 @@ class PythonCall(UserCode, HostOperator):
     def call(self) -> tuple[type[Call], dict[str, Any]]:
         """What calls the code, and its settings."""
         shared = {"path": self.path, "outputs": len(self.node.outputs), "keys": self.keys}
-        kind = BatchSourceCall if self.batch_info else Call
+        kind = BatchSourceCall if self.batch_info else SampleSourceCall if self.sample_info else Call
         return kind, shared | {"sample_info": self.batch_info or self.sample_info}
 
     def check(self) -> None:

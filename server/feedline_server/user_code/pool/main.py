@@ -37,10 +37,12 @@ from feedline_server.user_code.dlpack import DlpackCall
 from feedline_server.user_code.packages import Packages
 from feedline_server.user_code.pool.processes import POSITION
 from feedline_server.user_code.pool.shared_file import PROGRESS, REQUEST_START, write_at
-from feedline_server.user_code.source_batches import BatchSourceCall, SourceCall
+from feedline_server.user_code.served_sources import BatchSourceCall, SampleSourceCall
+from feedline_server.user_code.source_batches import SourceCall
 
 _KINDS: dict[str, type[Call]] = {
-    kind.__name__: kind for kind in (Call, FunctionCall, DlpackCall, CollatingCall, SourceCall, BatchSourceCall)
+    kind.__name__: kind
+    for kind in (Call, FunctionCall, DlpackCall, CollatingCall, SourceCall, SampleSourceCall, BatchSourceCall)
 }
 _Result = TypeVar("_Result")
 
