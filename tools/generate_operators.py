@@ -42,6 +42,8 @@ def parameter(arg: ArgSchema) -> str:
     options = [one, *[f"Sequence[{one}]"] * arg.many, *["Operand"] * arg.per_sample, *["None"] * (arg.default is None)]
     if arg.kind == "feature":
         options = ["Mapping[str, Feature]", "None"]
+    if arg.kind == "filters":
+        options = ["Sequence[Any]", "None"]
     # Even a required argument or input has a default, so that leaving it out gives Feedline's error and not Python's.
     line = f"    {arg.name}: {' | '.join(options)} = {default_of(arg)},"
     return line + "  # noqa: E501" * (len(line) > 120)

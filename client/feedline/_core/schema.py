@@ -20,6 +20,7 @@ import numpy as np
 
 from feedline import tfrecord
 from feedline._core.enums import DALIDataType, DALIImageType, DALIInterpType, to_numpy_type
+from feedline._core.filters import spell_filters
 from feedline.errors import ArgumentError
 
 DEVICES = ("cpu", "gpu", "mixed")
@@ -58,7 +59,7 @@ class TypedNumber:
 @dataclass(frozen=True)
 class ArgSchema:
     name: str
-    kind: str  # bool, int, float, str, feature or a key of ENUMS
+    kind: str  # bool, int, float, str, feature, filters or a key of ENUMS
     doc: str
     default: Any = None
     required: bool = False
@@ -81,6 +82,8 @@ class ArgSchema:
             return value
         if self.kind == "feature":
             return _as_features(self.name, value)
+        if self.kind == "filters":
+            return spell_filters(value)
         if isinstance(value, np.ndarray):
             value = value.ravel().tolist() if self.many or value.size != 1 else value.item()
         if not self.many:
@@ -120,6 +123,8 @@ class ArgSchema:
         """What one valid value is, in words."""
         if self.kind == "feature":
             return f"an object such as {_FEATURE_EXAMPLE}"
+        if self.kind == "filters":
+            return 'conditions such as `[("score", ">", 5)]`'
         if self.choices or self.kind in ENUMS:
             return "one of " + ", ".join(map(repr, self.choices or ENUMS[self.kind]))
         number = "a finite number" if self.finite else "a number"
