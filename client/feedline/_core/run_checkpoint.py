@@ -17,6 +17,8 @@ RUN_CHECKPOINT_FORMAT = 1
 # They decide which sample, and which random numbers, a place stands for.
 _ORDER_ARGUMENTS = {
     "balance_classes": False,
+    "group_by": None,
+    "group_size": None,
     "num_shards": 1,
     "random_shuffle": False,
     "seed": -1,

@@ -97,7 +97,7 @@ def rank_routes(database: Database, registry: Registry, traffic: Traffic) -> API
 def _shuffles(registry: Registry, version: str) -> bool:
     graph = registry.graph(version)
     readers = graph.readers if graph else ()
-    return any(reader.random_shuffle or reader.shuffle_after_epoch or reader.is_weighted for reader in readers)
+    return any(one.random_shuffle or one.shuffle_after_epoch or one.is_weighted or one.group_by for one in readers)
 
 
 def _under_another_name(claim_on: Callable[..., Claim], own: dict[str, Any]) -> dict[str, Any] | None:

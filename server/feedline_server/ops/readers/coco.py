@@ -123,6 +123,12 @@ class CocoReader(Reader):
             values["mask"] = _masks(batch, values["mask_size"].data.reshape(-1, 2), values["layers"], values["runs"])
         return tuple(values[name] for name in self._outputs)
 
+    def plain_runs(self, output: int) -> Listing:
+        return self.listing
+
+    def stated_image_sizes(self) -> np.ndarray | None:
+        return self.listing.columns.get("stated_sizes")
+
     def listed_labels(self, output: int) -> np.ndarray | None:
         return self.listing.columns["labels"] if self._outputs[output] == "labels" else None
 

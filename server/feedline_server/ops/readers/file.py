@@ -101,6 +101,9 @@ class FileReader(Reader):
     def compute(self, batch: Batch) -> tuple[Ragged, Ragged]:
         return self.fetch(batch), Ragged.from_dense(self.listing.labels[self.indices(batch.task), None])
 
+    def plain_runs(self, output: int) -> Listing:
+        return self.listing
+
     def listed_labels(self, output: int) -> np.ndarray | None:
         return self.listing.labels if output else None
 

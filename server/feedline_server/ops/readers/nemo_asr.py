@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from feedline._core.schema import brief
 from feedline.errors import ArgumentError, DataError
 from feedline_server.data.formats.nemo_manifest import UNSTATED, read_manifest
 from feedline_server.data.listing.listing import Listing, Packing, Progress
@@ -66,6 +67,10 @@ class NemoAsrReader(Reader, SoundDecoding):
         super().check()
         if not self.manifest_filepaths:
             raise ArgumentError("'manifest_filepaths' is empty. Give at least one item.")
+        if self.group_by not in (None, "duration", "size"):
+            raise ArgumentError(
+                f'\'group_by\' is {brief(self.group_by)}. Give "duration" or "size", or use readers.table for another key.'
+            )
 
     def infer(self) -> tuple[Spec, ...]:
         rate, index = Spec(np.dtype(np.float32), ()), Spec(np.dtype(np.int64), (1,))
@@ -98,6 +103,8 @@ class NemoAsrReader(Reader, SoundDecoding):
             why = f"'min_duration' and 'max_duration' leave out all {left_out:,}" if left_out else "there are no"
             raise DataError(f"{why} entries in {manifests.name(0)}{' and the other manifests' * (len(manifests) > 1)}.")
         columns = {"offsets": np.asarray(offsets), "durations": np.asarray(durations), "numbers": np.asarray(numbers)}
+        if self.group_by == "duration":
+            columns["group_keys"] = np.where(columns["durations"] == UNSTATED, np.nan, columns["durations"])
         if self.read_text:
             columns |= {"text": np.frombuffer(text, np.uint8), "text_ends": np.asarray(text_ends)}
         warnings = [f"'min_duration' leaves out the entries without a 'duration', such as {one}" for one in unstated]
