@@ -38,6 +38,9 @@ def caffe(
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
+    split: float | Sequence[float] | None = None,
+    indices: int | Sequence[int] | None = None,
+    limit: int | None = None,
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
@@ -74,6 +77,10 @@ def caffe(
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
             so with several the default is 0 and not the pipeline's seed.
+        split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
+            1.0) do for training and validation. See docs/guides/sampling.md.
+        indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
+        limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
@@ -110,6 +117,9 @@ def caffe2(
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
+    split: float | Sequence[float] | None = None,
+    indices: int | Sequence[int] | None = None,
+    limit: int | None = None,
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
@@ -150,6 +160,10 @@ def caffe2(
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
             so with several the default is 0 and not the pipeline's seed.
+        split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
+            1.0) do for training and validation. See docs/guides/sampling.md.
+        indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
+        limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
@@ -199,6 +213,9 @@ def coco(
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
+    split: float | Sequence[float] | None = None,
+    indices: int | Sequence[int] | None = None,
+    limit: int | None = None,
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
@@ -253,6 +270,10 @@ def coco(
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
             so with several the default is 0 and not the pipeline's seed.
+        split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
+            1.0) do for training and validation. See docs/guides/sampling.md.
+        indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
+        limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
@@ -297,6 +318,9 @@ def file(
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
+    split: float | Sequence[float] | None = None,
+    indices: int | Sequence[int] | None = None,
+    limit: int | None = None,
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
@@ -342,6 +366,10 @@ def file(
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
             so with several the default is 0 and not the pipeline's seed.
+        split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
+            1.0) do for training and validation. See docs/guides/sampling.md.
+        indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
+        limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
@@ -374,6 +402,9 @@ def mxnet(
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
+    split: float | Sequence[float] | None = None,
+    indices: int | Sequence[int] | None = None,
+    limit: int | None = None,
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
@@ -407,6 +438,10 @@ def mxnet(
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
             so with several the default is 0 and not the pipeline's seed.
+        split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
+            1.0) do for training and validation. See docs/guides/sampling.md.
+        indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
+        limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
@@ -448,6 +483,9 @@ def nemo_asr(
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
+    split: float | Sequence[float] | None = None,
+    indices: int | Sequence[int] | None = None,
+    limit: int | None = None,
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
@@ -493,6 +531,10 @@ def nemo_asr(
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
             so with several the default is 0 and not the pipeline's seed.
+        split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
+            1.0) do for training and validation. See docs/guides/sampling.md.
+        indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
+        limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
@@ -538,6 +580,9 @@ def numpy(
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
+    split: float | Sequence[float] | None = None,
+    indices: int | Sequence[int] | None = None,
+    limit: int | None = None,
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
@@ -589,6 +634,10 @@ def numpy(
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
             so with several the default is 0 and not the pipeline's seed.
+        split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
+            1.0) do for training and validation. See docs/guides/sampling.md.
+        indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
+        limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
@@ -623,6 +672,9 @@ def sequence(
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
+    split: float | Sequence[float] | None = None,
+    indices: int | Sequence[int] | None = None,
+    limit: int | None = None,
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
@@ -662,6 +714,10 @@ def sequence(
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
             so with several the default is 0 and not the pipeline's seed.
+        split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
+            1.0) do for training and validation. See docs/guides/sampling.md.
+        indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
+        limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
@@ -704,6 +760,9 @@ def table(
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
+    split: float | Sequence[float] | None = None,
+    indices: int | Sequence[int] | None = None,
+    limit: int | None = None,
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
@@ -753,6 +812,10 @@ def table(
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
             so with several the default is 0 and not the pipeline's seed.
+        split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
+            1.0) do for training and validation. See docs/guides/sampling.md.
+        indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
+        limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
@@ -788,6 +851,9 @@ def tfrecord(
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
+    split: float | Sequence[float] | None = None,
+    indices: int | Sequence[int] | None = None,
+    limit: int | None = None,
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
@@ -828,6 +894,10 @@ def tfrecord(
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
             so with several the default is 0 and not the pipeline's seed.
+        split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
+            1.0) do for training and validation. See docs/guides/sampling.md.
+        indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
+        limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
@@ -864,6 +934,9 @@ def webdataset(
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
+    split: float | Sequence[float] | None = None,
+    indices: int | Sequence[int] | None = None,
+    limit: int | None = None,
     weights: float | Sequence[float] | None = None,
     class_weights: float | Sequence[float] | None = None,
     balance_classes: bool = False,
@@ -906,6 +979,10 @@ def webdataset(
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
             so with several the default is 0 and not the pipeline's seed.
+        split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
+            1.0) do for training and validation. See docs/guides/sampling.md.
+        indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
+        limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
             shuffled.
         class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.

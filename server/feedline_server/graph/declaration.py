@@ -44,13 +44,13 @@ class Output:
     for_each: str | None = None
 
 
-def Arg(kind: str, doc: str, default: Any = None, **rules: Any) -> Any:
+def Arg(kind: str, doc: str, default: Any = None, name: str = "", **rules: Any) -> Any:
     """Declare an argument; `rules` are fields of ArgSchema.
 
     On an instance the attribute holds the value: a PerSample if `per_sample`, and a NumPy dtype for the
-    kind "dtype".
+    kind "dtype". `name` is for an argument that cannot be called as its attribute is, because a method is.
     """
-    return ArgSchema("", kind, doc, default, **rules)
+    return ArgSchema(name, kind, doc, default, **rules)
 
 
 def Ignored(kind: str, default: Any = None, many: bool = False) -> Any:
@@ -63,6 +63,7 @@ class Operator:
 
     schema: ClassVar[OperatorSchema] = OperatorSchema("", "", [], [], [])
     declared_inputs: ClassVar[Sequence[Input]] = ()
+    attributes: ClassVar[Mapping[str, str]] = {}  # of each argument, by its name
     role: ClassVar[Role | None] = None
 
     # Unless it reads values on the host, its plan follows from its inputs' shapes alone, and so may be used again.
@@ -76,9 +77,9 @@ class Operator:
 
     def __init__(self, node: Node) -> None:
         self.node = node
-        vars(self).update(node.args)
+        vars(self).update({self.attributes.get(name, name): value for name, value in node.args.items()})
         for arg in self.schema.args:
-            setattr(self, arg.name, _bind(arg, node.args.get(arg.name, arg.default)))
+            setattr(self, self.attributes[arg.name], _bind(arg, node.args.get(arg.name, arg.default)))
 
     def check(self) -> None:
         """Raise ArgumentError if the arguments contradict each other."""
@@ -183,7 +184,8 @@ def operator(name: str, syntax: str | None = None) -> Callable[[_Declared], _Dec
             members |= {key: value for key, value in vars(base).items() if key not in members}
         inputs = {key: item for key, item in members.items() if isinstance(item, Input)}
         outputs = {key: item for key, item in members.items() if isinstance(item, Output)}
-        args = [replace(item, name=key) for key, item in members.items() if isinstance(item, ArgSchema)]
+        cls.attributes = {item.name or key: key for key, item in members.items() if isinstance(item, ArgSchema)}
+        args = [replace(members[key], name=argument) for argument, key in cls.attributes.items()]
         cls.declared_inputs = list(inputs.values())
         cls.schema = OperatorSchema(
             name,

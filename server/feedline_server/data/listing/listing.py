@@ -34,6 +34,14 @@ class Checks:
     place: str  # a hash of where the listed copy lies
 
 
+@dataclass(frozen=True)
+class Kept:
+    """Which of a data set's samples a listing has. A reader that filters says so, and those in step with it follow."""
+
+    rows: np.ndarray  # int64: each sample's number in the whole data set. Ascending, as a reader gives them
+    total: int
+
+
 def _no_numbers() -> np.ndarray:
     return np.zeros(0, np.int64)
 
@@ -60,6 +68,7 @@ class Listing:
     checks: Checks | None = None  # not in a snapshot of format 1, nor if no file is read for a sample
     length: int | None = None  # for samples that code makes, of which the listing knows nothing else
     registered: int = NO_TIME  # when its version was, in nanoseconds. Not stored
+    kept: Kept | None = None  # only while the samples are being chosen. Not stored
 
     def __len__(self) -> int:
         return self.length or len(self.sizes)
@@ -74,6 +83,11 @@ class Listing:
     def name(self, index: int) -> str:
         start = self.name_ends[index - 1] if index else 0
         return os.fsdecode(self.names[start : self.name_ends[index]].tobytes())
+
+    def whole_rows(self, indices: Any) -> Any:
+        """The numbers that these samples have in the whole data set, for a reader that `needs_rows`."""
+        rows = self.kept.rows if self.kept else self.columns.get("rows")
+        return indices if rows is None else rows[indices]
 
     @property
     def files(self) -> "Listing":

@@ -34,7 +34,9 @@ def sample_weights(
 ) -> np.ndarray:
     """The product of all that are there, with a table's own column of weights."""
     weights = np.array(listing.columns["weights"]) if "weights" in listing.columns else np.ones(len(listing))
-    if given is not None:
+    if "chosen_weights" in listing.columns:  # those of `given` that are left
+        weights *= listing.columns["chosen_weights"]
+    elif given is not None:
         if len(given) != len(listing):
             raise DataError(f"'weights' has {len(given):,} items, and the data set has {len(listing):,} samples.")
         weights *= given

@@ -8,8 +8,9 @@ from feedline_server.data.listing.comparison import have_one_layout
 from feedline_server.data.listing.listing import Listing, Progress
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.choosing import choose, follow_filters
 from feedline_server.engine.compile.label_range import label_range_warnings
-from feedline_server.engine.compile.reader_sync import alignment_warnings
+from feedline_server.engine.compile.reader_sync import alignment_warnings, require_equally_many
 from feedline_server.graph.document import blaming
 from feedline_server.ops.readers.base import Reader
 from feedline_server.ops.readers.fetch.summing import SumProgress, has_changed, with_checks
@@ -23,23 +24,33 @@ def list_dataset(
     sum_progress: SumProgress = lambda done, total: None,
 ) -> list[Listing]:
     """`earlier` is None in-process. For the service it has the listings of the name's earlier versions, if any."""
-    listings = []
+    wholes = []
     for reader in graph.readers:
         with blaming(reader.node.label):
-            listings.append(reader.list_samples(roots, progress))
+            wholes.append(reader.list_samples(roots, progress))
+    listings, pairing_warnings = _chosen(graph.readers, wholes)
     graph.learn(listings)
     for number, reader in enumerate(graph.readers):
         with blaming(reader.node.label):
-            listings[number] = _with_checks(reader, roots, earlier, sum_progress)
+            listings[number] = _with_checks(reader, wholes[number], roots, earlier, sum_progress)
     attach_dataset(graph, listings, roots)
     for reader, listing in zip(graph.readers, listings, strict=True):
         listing.warnings.extend(label_range_warnings(reader))
-    for warning in alignment_warnings(graph.readers):
+    for warning in pairing_warnings:
         listings[-1].warnings.append(warning)
     return listings
 
 
-def _with_checks(reader: Reader, roots: Roots, earlier: Sequence[Listing] | None, progress: SumProgress) -> Listing:
+def _chosen(readers: Sequence[Reader], wholes: Sequence[Listing]) -> tuple[list[Listing], list[str]]:
+    """For readers in step: the listings of the samples that they read, and doubts about their being pairs."""
+    require_equally_many(readers, wholes)
+    filtered = follow_filters(readers, wholes)
+    return choose(readers, filtered), list(alignment_warnings(readers, filtered))
+
+
+def _with_checks(
+    reader: Reader, whole: Listing, roots: Roots, earlier: Sequence[Listing] | None, progress: SumProgress
+) -> Listing:
     found = reader.listing
     if reader.reads_several_files and found.packing:
         earlier = earlier and [one.checked for one in earlier]
@@ -52,7 +63,7 @@ def _with_checks(reader: Reader, roots: Roots, earlier: Sequence[Listing] | None
     if found.packing and listing.checks and listing.checks.sums.any() and (name := has_changed(roots, found.files)):
         # Mirrors differ in their times, and some servers give none, so only another look at the members can tell.
         again = reader.list_samples(roots, lambda count: None)
-        if not have_one_layout(found, again):
+        if not have_one_layout(whole, again):
             raise DataError(f"{name} changed while it was being listed. Register again once it is written.")
     return listing
 

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from feedline.errors import ArgumentError, DataError
 from feedline_server.data.listing.listing import Listing
 from feedline_server.data.listing.pairing import first_out_of_step
+from feedline_server.engine.compile.choosing import require_one_choice
 from feedline_server.ops.readers.base import Reader
 
 
 def align(readers: Sequence[Reader]) -> None:
     """Have all follow the one with weights, or else refuse orders that differ, unless their seeds say so."""
+    require_one_choice(readers)
     weighted = [reader for reader in readers if reader.is_weighted]
     if len(weighted) > 1:
         raise ArgumentError(
@@ -32,17 +34,20 @@ def align(readers: Sequence[Reader]) -> None:
 
 
 def require_equally_many(readers: Sequence[Reader], listings: Sequence[Listing]) -> None:
-    for reader, listing in zip(readers, listings, strict=True):
-        if len(listing) != len(listings[0]):
+    """Before filters, for listings that are still being chosen from."""
+    counts = [listing.kept.total if listing.kept else len(listing) for listing in listings]
+    for reader, count in zip(readers, counts, strict=True):
+        if count != counts[0]:
             raise DataError(
-                f"{reader.node.label}: it has {len(listing):,} samples and {readers[0].node.label} has "
-                f"{len(listings[0]):,}. The readers of a pipeline must have equally many."
+                f"{reader.node.label}: it has {count:,} samples and {readers[0].node.label} has {counts[0]:,}"
+                f"{' before filters' * any(one.kept for one in listings)}. The readers of a pipeline must have equally "
+                "many."
             )
 
 
-def alignment_warnings(readers: Sequence[Reader]) -> Iterator[str]:
-    """For readers that have their listings."""
-    for reader in readers[1:]:
+def alignment_warnings(readers: Sequence[Reader], listings: Sequence[Listing]) -> Iterator[str]:
+    """For listings before a part is chosen, in which too few partners might be left to show anything."""
+    for reader, listing in zip(readers[1:], listings[1:], strict=True):
         first = readers[0]
         both = f"{first.node.label} and {reader.node.label}"
         is_copy = (reader.node.op, reader.node.args) == (first.node.op, first.node.args)
@@ -53,8 +58,8 @@ def alignment_warnings(readers: Sequence[Reader]) -> Iterator[str]:
                 f"{both} have the same arguments, so they give the same sample in every row, where DALI would shuffle "
                 "each on its own. For independent orders, give them different seeds"
             )
-        elif (index := first_out_of_step(first.listing, reader.listing)) is not None:
+        elif (index := first_out_of_step(listings[0], listing)) is not None:
             yield (
-                f"{both} seem to hold pairs, but list them out of step: sample {index} is {first.sample_name(index)} "
-                f"with {reader.sample_name(index)}. Look for a missing file, or name the pairs in a table"
+                f"{both} seem to hold pairs, but list them out of step: sample {index} is {listings[0].name(index)} "
+                f"with {listing.name(index)}. Look for a missing file, or name the pairs in a table"
             )

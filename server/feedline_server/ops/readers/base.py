@@ -6,9 +6,11 @@ from typing import ClassVar
 import numpy as np
 
 from feedline._core.order import Schedule, Sharding
+from feedline._core.schema import brief
 from feedline.errors import ArgumentError, DataError, StateError
 from feedline_server.data.listing.listing import Listing, Progress
-from feedline_server.data.order import rng
+from feedline_server.data.listing.rows import take_rows
+from feedline_server.data.order import rng, split
 from feedline_server.data.order.weighted import WeightedOrder, sample_weights
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch, Task
@@ -37,6 +39,24 @@ class Reader(HostOperator):
         "The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it, "
         "so with several the default is 0 and not the pipeline's seed.",
     )
+    split_bounds: list[float] | None = Arg(
+        "float",
+        "Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9, 1.0) do "
+        "for training and validation. See docs/guides/sampling.md.",
+        name="split",
+        many=True,
+        minimum=0,
+        maximum=1,
+    )
+    chosen_indices: list[int] | None = Arg(
+        "int",
+        "Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.",
+        name="indices",
+        many=True,
+        minimum=-(2**48),
+        maximum=2**48,
+    )
+    limit: int | None = Arg("int", "Beyond DALI: read only the first so many of the samples that are left.", minimum=1)
     weights: list[float] | None = Arg(
         "float",
         "Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always shuffled.",
@@ -81,6 +101,12 @@ class Reader(HostOperator):
     typed_by_data: ClassVar[bool] = False
     # A sample is several whole files, which others share. So the Checks are those of the listing's `files`.
     reads_several_files: ClassVar[bool] = False
+    # It names or finds a sample by its number in the whole data set, which `listing.whole_rows` then gives.
+    needs_rows: ClassVar[bool] = False
+    # The listing's columns that are not of its samples, and so stay as they are when some are chosen.
+    whole_columns: ClassVar[tuple[str, ...]] = ()
+    # What `split_keys` hashes, for messages.
+    split_by: ClassVar[str] = "their names"
 
     listing: Listing
     cache_partition: CachePartition | None = None
@@ -90,6 +116,10 @@ class Reader(HostOperator):
     def check(self) -> None:
         if self.shard_id >= self.num_shards:
             raise ArgumentError(f"'shard_id' is {self.shard_id}, and must be below 'num_shards' ({self.num_shards}).")
+        if (bounds := self.split_bounds) is not None and (len(bounds) != 2 or bounds[0] >= bounds[1]):
+            raise ArgumentError(f"'split' must be a start and a larger end, such as (0.0, 0.9), not {brief(bounds)}.")
+        if self.chosen_indices == []:
+            raise ArgumentError("'indices' is empty, so nothing would be read. Give at least one, or leave it out.")
         if self.group_by is not None and self.group_size is None:
             raise ArgumentError("'group_by' needs 'group_size'. Give it the batch size times the number of ranks.")
         if self.group_size is not None and self.group_by is None:
@@ -98,6 +128,12 @@ class Reader(HostOperator):
     @property
     def sharding(self) -> Sharding:
         return Sharding(self.shard_id, self.num_shards, self.stick_to_shard)
+
+    @property
+    def choice(self) -> dict[str, object]:
+        """The arguments that choose its samples, in a form that compares equal if they choose alike."""
+        places = self.split_bounds and split.places_of(self.split_bounds)
+        return {"split": places, "indices": self.chosen_indices, "limit": self.limit}
 
     @property
     def is_weighted(self) -> bool:
@@ -114,6 +150,14 @@ class Reader(HostOperator):
     def list_samples(self, roots: Roots, progress: Progress) -> Listing:
         """Look at the storage. This happens once for each version, on one worker."""
         raise NotImplementedError
+
+    def split_keys(self, listing: Listing) -> np.ndarray:
+        """A uint64 from data/order/split.py for each sample. Those with the same key are on one side of any split."""
+        return split.name_keys(listing.names, listing.name_ends)
+
+    def take(self, listing: Listing, rows: np.ndarray) -> Listing:
+        """A listing of only these samples of one that `list_samples` gave."""
+        return take_rows(listing, rows, self.whole_columns)
 
     def learn(self, listing: Listing) -> None:
         """Take what `list_samples` found. The control plane does this too, so it must not touch the storage."""

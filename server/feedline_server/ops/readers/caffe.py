@@ -24,6 +24,7 @@ from feedline_server.data.formats.caffe.records import (
 )
 from feedline_server.data.listing.listing import Listing, Progress
 from feedline_server.data.listing.shards import open_shard
+from feedline_server.data.order.split import name_keys
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch, SampleError, refuse_rows
 from feedline_server.graph.declaration import Arg, Output, operator
@@ -75,6 +76,9 @@ class _DatabaseReader(Reader):
         for (name, allowed), kind in zip(self.allowed_kinds().items(), kinds, strict=True):
             if allowed and kind not in allowed:
                 raise SampleError(0, f"{name} is {kind}, and must be {' or '.join(allowed)}.")
+
+    def split_keys(self, listing: Listing) -> np.ndarray:
+        return name_keys(listing.names, listing.name_ends, has_extension=False)
 
     def learn(self, listing: Listing) -> None:
         super().learn(listing)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.errors import ArgumentError, DataError
+from feedline.errors import ArgumentError, DataError, LimitError
 from feedline_server.data.listing.listing import Listing, ListingBuilder, Progress
-from feedline_server.data.order import rng
+from feedline_server.data.order import rng, split
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch, SampleError
 from feedline_server.graph.declaration import Arg, Output, operator
@@ -22,6 +22,8 @@ from feedline_server.user_code.pool.pool import FatalSampleError
 
 # It goes into a version's digest, so it never changes.
 _PROBED_SAMPLES = 8
+# A length costs nothing to claim, and a split needs some 30 bytes for each sample.
+_MOST_SPLIT = 1 << 28
 
 
 @operator("readers.dataset")
@@ -37,6 +39,8 @@ class DatasetReader(Reader, PythonCall):
     collate: bool = Arg("bool", "In JSON: the first row holds a DataLoader's whole batch.", False)
 
     path_argument = "dataset"
+    needs_rows = True
+    split_by = "their indices"
 
     @property
     def takes_whole_batches(self) -> bool:
@@ -55,11 +59,16 @@ class DatasetReader(Reader, PythonCall):
     def list_samples(self, roots: Roots, progress: Progress) -> Listing:
         return replace(ListingBuilder().finish(), length=self.samples)
 
+    def split_keys(self, listing: Listing) -> np.ndarray:
+        if len(listing) > _MOST_SPLIT:
+            raise LimitError(f"'split' takes a data set of at most {_MOST_SPLIT:,} samples. Choose with 'indices'.")
+        return split.number_keys(listing.whole_rows(np.arange(len(listing))))
+
     def source(self, roots: Roots) -> Any:
         """The code does its own reading."""
 
     def sample_name(self, index: int) -> str:
-        return f"{self.title}[{index}]"
+        return f"{self.title}[{self.listing.whole_rows(index)}]"
 
     def compute(self, batch: Batch, *inputs: Ragged) -> tuple[Ragged, ...]:
         if not self.collate:
@@ -74,7 +83,7 @@ class DatasetReader(Reader, PythonCall):
         """A hash of a few samples. It shows most changes of the data, and whether two unlike objects hold the same."""
         digests: list[str | None] = []
         faults: list[tuple[int, SampleError]] = []
-        indices = some_of(self.samples, _PROBED_SAMPLES).tolist()
+        indices = some_of(len(self.listing), _PROBED_SAMPLES).tolist()
         for index in indices:
             try:
                 digests.append(self._digest_of(index))
@@ -99,8 +108,9 @@ class DatasetReader(Reader, PythonCall):
 
     def _digest_of(self, index: int) -> str:
         assert self.pool
-        request = Request(rng.derive(np.zeros(1, np.uint64), np.array([index])).tolist(), [0], [index])
+        own = self.listing.whole_rows(np.array([index]))
+        request = Request(rng.derive(np.zeros(1, np.uint64), own).tolist(), [0], own.tolist())
         return self.pool.submit(self.node.outputs[0], request, self.timeout, True).result().rows[0]
 
     def _indices(self, batch: Batch) -> np.ndarray:
-        return self.indices(batch.task)
+        return self.listing.whole_rows(self.indices(batch.task))

@@ -10,11 +10,11 @@ from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Output, operator
 from feedline_server.graph.ragged import Ragged, Spec
-from feedline_server.ops.readers.base import Reader, require_fit
+from feedline_server.ops.readers.records import RecordReader
 
 
 @operator("readers.mxnet")
-class MXNetReader(Reader):
+class MXNetReader(RecordReader):
     """Read images and labels from MXNet's RecordIO files, without MXNet. docs/guides/shards.md has the details."""
 
     contents = Output("Each record's bytes after its header and labels, as uint8.")
@@ -39,15 +39,6 @@ class MXNetReader(Reader):
 
     def list_samples(self, roots: Roots, progress: Progress) -> Listing:
         return list_records(roots, find_shards(roots, self.path), self.index_path[0], progress)
-
-    def learn(self, listing: Listing) -> None:
-        super().learn(listing)
-        require_fit(listing.packing)
-
-    def sample_name(self, index: int) -> str:
-        assert self.listing.packing
-        files = self.listing.packing.file
-        return f"record {index - np.searchsorted(files, files[index])}"
 
     def source_infos(self, output: int, indices: np.ndarray) -> list[str]:
         assert self.listing.packing

@@ -13,6 +13,8 @@ import numpy as np
 from feedline.errors import DataError
 from feedline_server.data.listing.folders import LeftOut, require_folder
 from feedline_server.data.listing.listing import Listing, ListingBuilder, Packing, Progress
+from feedline_server.data.listing.rows import take_rows
+from feedline_server.data.order.split import folder_keys
 from feedline_server.data.storage.entries import entries_of, entries_of_each
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch, SampleError, refuse_rows
@@ -46,6 +48,7 @@ class SequenceReader(Reader):
     image_type: str = Arg("image_type", "The colour space, as in `decoders.image`.", "rgb")
 
     reads_several_files = True
+    split_by = "the names of their folders"
 
     def __init__(self, node: Node) -> None:
         super().__init__(node)
@@ -86,6 +89,14 @@ class SequenceReader(Reader):
         files, firsts = frames.finish(), np.concatenate(starts)
         packing = Packing(files, firsts, np.zeros(len(firsts), np.int64))
         return replace(ListingBuilder().finish(warnings=warnings), sizes=files.sizes[firsts], packing=packing)
+
+    def split_keys(self, listing: Listing) -> np.ndarray:
+        """Sequences of one video overlap or look alike, so they stay together."""
+        assert listing.packing
+        return folder_keys(listing.files.names, listing.files.name_ends)[listing.packing.file]
+
+    def take(self, listing: Listing, rows: np.ndarray) -> Listing:
+        return take_rows(listing, rows, span=self._span)
 
     def learn(self, listing: Listing) -> None:
         super().learn(listing)

@@ -81,7 +81,9 @@ class TableReader(Reader):
         choices=["auto", "csv", "none"],
     )
 
-    typed_by_data = True
+    typed_by_data = needs_rows = True
+    whole_columns = ("table_starts",)
+    split_by = "their paths or, without those, their rows"
 
     def check(self) -> None:
         super().check()
@@ -131,6 +133,9 @@ class TableReader(Reader):
         listing = stored.list_table(roots, files, request, self.weight_column, progress)
         listing.warnings.extend(stored.class_warnings(roots, listing, request))
         return listing
+
+    def split_keys(self, listing: Listing) -> np.ndarray:
+        return stored.split_keys(listing)
 
     def learn(self, listing: Listing) -> None:
         stored.check_table(listing, len(self.label_columns or ()))

@@ -16,11 +16,11 @@ from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Ignored, Output, operator
 from feedline_server.graph.ragged import Ragged, Spec
-from feedline_server.ops.readers.base import Reader, require_fit
+from feedline_server.ops.readers.records import RecordReader
 
 
 @operator("readers.tfrecord")
-class TFRecordReader(Reader):
+class TFRecordReader(RecordReader):
     """Read features from TFRecord files of `tf.train.Example`s. In Python it returns a dictionary by feature name.
 
     Neither TensorFlow nor an index is needed, and checksums are verified. docs/guides/shards.md has the details.
@@ -72,15 +72,6 @@ class TFRecordReader(Reader):
         check_features(roots, files, list(self._features.values()), self.optional_features or ())
         label = None if self.label_feature is None else self._features[self.label_feature]
         return list_records(roots, files, indices, label, progress)
-
-    def learn(self, listing: Listing) -> None:
-        super().learn(listing)
-        require_fit(listing.packing)
-
-    def sample_name(self, index: int) -> str:
-        assert self.listing.packing
-        files = self.listing.packing.file
-        return f"record {index - np.searchsorted(files, files[index])}"
 
     def source_infos(self, output: int, indices: np.ndarray) -> list[str]:
         assert self.listing.packing

@@ -12,6 +12,7 @@ from feedline_server.data.formats.webdataset.keys import MAX_EXTENSIONS
 from feedline_server.data.formats.webdataset.samples import INLINE, Component, Request, list_tars
 from feedline_server.data.listing.listing import Listing, Progress
 from feedline_server.data.listing.shards import find_indices, find_shards
+from feedline_server.data.order.split import name_keys
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Output, operator
@@ -95,6 +96,9 @@ class WebdatasetReader(Reader):
         files = find_shards(roots, self.paths)
         indices = find_indices(roots, self.index_paths, "index_paths", files)
         return list_tars(roots, files, indices, self._request, progress)
+
+    def split_keys(self, listing: Listing) -> np.ndarray:
+        return name_keys(listing.names, listing.name_ends, has_extension=False)
 
     def learn(self, listing: Listing) -> None:
         super().learn(listing)

@@ -4,7 +4,8 @@ The stored form, beside the samples' own names, sizes and packing:
 
 - `facts["format"]`: 1;
 - `facts["folder"]`: where relative paths start, unless the pipeline has a `file_root`;
-- `facts["tables"]`, and the column `table_starts`: the table's files, and the first sample of each;
+- `facts["tables"]`, and the column `table_starts`: the table's files, and the first row of each;
+- the column `rows`, if only some were chosen: each sample's row, which like those counts through all files;
 - `facts["shapes"]`: the shape of each label, with null for a first extent that varies;
 - the column `label.N`: the values of label N, flat and in their final type; and if its first extent varies,
   `label.N.ends`: the sum of that extent up to each sample's end;
@@ -18,6 +19,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +31,7 @@ from feedline_server.data.formats.tables.request import Request, Wanted
 from feedline_server.data.formats.tables.runs import has_runs, runs_are_sound
 from feedline_server.data.listing.listing import Listing, ListingBuilder, Progress
 from feedline_server.data.listing.splits import Names, split_warnings
+from feedline_server.data.order import split
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 
@@ -120,9 +123,23 @@ def label_values(listing: Listing, number: int, indices: np.ndarray, claim: Call
 
 
 def row_name(listing: Listing, index: int) -> str:
-    starts = listing.columns["table_starts"]
-    table = np.searchsorted(starts, index, side="right") - 1
-    return f"{listing.facts['tables'][table]}, row {index - starts[table]}"
+    table, row = _place_of(listing, index)
+    return f"{listing.facts['tables'][table]}, row {row}"
+
+
+def split_keys(listing: Listing) -> np.ndarray:
+    """By a row's path or, if it has none, by its table's name and its number there."""
+    keys = split.record_keys(listing.facts["tables"], *_place_of(listing, np.arange(len(listing))))
+    if not len(ends := listing.name_ends):
+        return keys
+    return np.where(np.diff(ends, prepend=0) > 0, split.name_keys(listing.names, ends), keys)
+
+
+def _place_of(listing: Listing, indices: Any) -> tuple[Any, Any]:
+    """The tables of these samples, and their rows there."""
+    starts, rows = listing.columns["table_starts"], listing.whole_rows(indices)
+    tables = np.searchsorted(starts, rows, side="right") - 1
+    return tables, rows - starts[tables]
 
 
 def require_pyarrow(path: str) -> None:
