@@ -69,7 +69,7 @@ class NemoAsrReader(Reader, SoundDecoding):
             raise ArgumentError("'manifest_filepaths' is empty. Give at least one item.")
         if self.group_by not in (None, "duration", "size"):
             raise ArgumentError(
-                f'\'group_by\' is {brief(self.group_by)}. Give "duration" or "size", or use readers.table for another key.'
+                f'\'group_by\' is {brief(self.group_by)}. Give "duration" or "size", or use readers.table.'
             )
 
     def infer(self) -> tuple[Spec, ...]:
