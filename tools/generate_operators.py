@@ -25,6 +25,7 @@ HAND_WRITTEN = {
     "external_source": "feedline._graph.external_source",
     "python_function": "feedline._graph.python_function",
     "readers.dataset": "feedline._graph.dataset",
+    "readers.mix": "feedline._graph.mix",
 }
 ENUM_CLASSES = {"dtype": "types.DALIDataType", "interp": "types.DALIInterpType", "image_type": "types.DALIImageType"}
 

@@ -224,7 +224,8 @@ class Client:
     def samples(self, name: str, indices: Any, version: str | None = None) -> list[dict[str, Any] | None]:
         """The `index`, `name` (path or key), `file` (that it is part of) and `label` of each, or None for -1.
 
-        Indices belong to one version. The default is a new loader's, so pass a running loader's own.
+        In a mix each has its `source` too. Indices belong to one version. The default is a new loader's, so pass a
+        running loader's own.
         """
         return look_up(self._control, name, self._described(name, version, graph=False)["version"], indices)
 

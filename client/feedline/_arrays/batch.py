@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline._arrays.frameworks import framework_for
 from feedline._core.schema import suggestion
+from feedline._core.sources import sources_of
 from feedline.errors import NotFoundError
 from feedline.v1 import worker_pb2 as wire
 
@@ -24,18 +25,27 @@ class Batch:
     Attributes:
         names: The outputs' names.
         indices: Each row's index in the data set, or -1 for padding. Without a data set, its position.
+        sources: Each row's place in the list given to `fn.readers.mix`, or -1 for padding. Without a mix, 0.
         mask: False for a row that is padding, or stands in for a bad sample.
         epoch: The epoch that this batch belongs to.
         step: Its step in that epoch, from 0. A runner's batches have 0.
     """
 
     def __init__(
-        self, outputs: Sequence[Any], names: Sequence[str], message: wire.Batch, epoch: int, step: int, framework: str
+        self,
+        outputs: Sequence[Any],
+        names: Sequence[str],
+        message: wire.Batch,
+        epoch: int,
+        step: int,
+        framework: str,
+        source_ends: np.ndarray,
     ) -> None:
         self._outputs = tuple(outputs)
         self._framework = framework
         self.names = tuple(names)
         self.indices = np.frombuffer(message.indices, "<i8").copy()
+        self.sources = sources_of(self.indices, source_ends)
         self.mask = np.frombuffer(message.mask, np.bool_).copy()
         self.epoch = epoch
         self.step = step
@@ -65,7 +75,7 @@ class Batch:
         return dict(zip(self.names, self._outputs, strict=True))
 
     def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
-        """This batch with its outputs on `device`, such as "cuda:0". `indices` and `mask` stay in NumPy.
+        """This batch with its outputs on `device`, such as "cuda:0". `indices`, `sources` and `mask` stay in NumPy.
 
         PyTorch's `non_blocking` changes nothing: its tensors always go to a GPU through pinned memory, without waiting.
         """

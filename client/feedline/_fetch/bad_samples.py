@@ -4,6 +4,9 @@ import collections
 import logging
 from dataclasses import dataclass
 
+import numpy as np
+
+from feedline._core.sources import sources_of
 from feedline.errors import DataError
 from feedline.v1 import worker_pb2 as wire
 
@@ -26,15 +29,21 @@ class BadSample:
         index: Its index in the data set.
         name: Its path or key.
         reason: The message that `on_error="raise"` gives, with the operator and the cause.
+        source: As in `Batch.sources`.
     """
 
     index: int
     name: str
     reason: str
+    source: int = 0
 
 
-def bad_samples_of(batch: wire.Batch) -> list[BadSample]:
-    return [BadSample(bad.index, bad.name.decode(errors="surrogateescape"), bad.reason) for bad in batch.bad_samples]
+def bad_samples_of(batch: wire.Batch, source_ends: np.ndarray) -> list[BadSample]:
+    sources = sources_of(np.array([bad.index for bad in batch.bad_samples], np.int64), source_ends).tolist()
+    return [
+        BadSample(bad.index, bad.name.decode(errors="surrogateescape"), bad.reason, source)
+        for bad, source in zip(batch.bad_samples, sources, strict=True)
+    ]
 
 
 class Skips:
@@ -50,10 +59,11 @@ class Skips:
         self.listed.clear()
         self._latest.clear()
 
-    def admit(self, batch: wire.Batch, samples: int | None) -> None:
+    def admit(self, batch: wire.Batch, samples: int | None, source_ends: np.ndarray) -> None:
         """Record the batch's bad samples, or else raise DataError. `samples` is the size of the data set."""
         if batch.bad_samples:
-            found, places = bad_samples_of(batch), [(self._rows + bad.row, bad.index) for bad in batch.bad_samples]
+            found = bad_samples_of(batch, source_ends)
+            places = [(self._rows + bad.row, bad.index) for bad in batch.bad_samples]
             self._require_few(places, len(batch.mask), samples or 0, found[-1])
             self._latest += places
             self.count += len(found)

@@ -14,6 +14,7 @@ from feedline._arrays.frameworks import framework_for
 from feedline._arrays.unpack import ragged_positions, spans_of
 from feedline._core.deadline import Deadline
 from feedline._core.order import Rows
+from feedline._core.sources import source_ends
 from feedline._fetch.bad_samples import Skips
 from feedline._fetch.connect import Connector, Purpose
 from feedline._fetch.connect import Share as Share
@@ -56,6 +57,7 @@ class Fetcher:
         if self._purpose != "preview":
             self._reporter.introduce(share.schedule.rank, share.schedule.world_size, share.schedule.batch_size)
         self._share, self._names, self._ragged = share, names, ragged
+        self._source_ends = source_ends(share.description)
         return self
 
     def fetch(self, upcoming: Iterator[Rows], step: int = 0, on_host: Collection[int] = ()) -> Batch:
@@ -109,12 +111,14 @@ class Fetcher:
             if window[0].rest and len(arrival.batch.mask) != window[0].size:  # it ignores fields that it does not know
                 raise StateError("a worker is too old to compute a batch that spans epochs. Upgrade the workers.")
             spans = spans_of(arrival.batch, self._names, self._ragged, on_host)
-            self.skips.admit(arrival.batch, self._share.schedule.samples)
+            self.skips.admit(arrival.batch, self._share.schedule.samples, self._source_ends)
         except (DataError, StateError):
             arrival.release()
             raise
         outputs = ownership.take(arrival, spans)
-        batch = Batch(outputs, self._names, arrival.batch, window[0].epoch, step, self._framework.name)
+        batch = Batch(
+            outputs, self._names, arrival.batch, window[0].epoch, step, self._framework.name, self._source_ends
+        )
         samples, has_all = int(batch.mask.sum()), self._connector.has_all_workers(self._pool)
         self._stats.add(asked_at, samples, arrival)
         self._reporter.add(asked_at, samples, arrival, window[0].epoch, fill, has_all)

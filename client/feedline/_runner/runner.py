@@ -16,6 +16,7 @@ from feedline._core.deadline import Deadline
 from feedline._core.error_codes import BrokenGpuError, BusyError
 from feedline._core.schema import brief, check_value, refuse_unknown
 from feedline._core.settings import check_seed
+from feedline._core.sources import source_ends
 from feedline._fetch.faults import Search, is_of_the_worker
 from feedline._graph.inputs import pack_inputs
 from feedline._runner.call import Attempt
@@ -63,7 +64,7 @@ class Runner:
         self.name = name
         self.version: str = description["version"]
         self.inputs: tuple[str, ...] = tuple(each["name"] for each in description["inputs"])
-        self._description = description
+        self._description, self._source_ends = description, source_ends(description)
         self._layouts = _check_layouts({} if layouts is None else layouts, self.inputs)
         self._names = [output["name"] for output in description["outputs"]]
         self._ragged = ragged_positions(ragged, self._names)
@@ -112,7 +113,7 @@ class Runner:
         batch, memories = self._call_with_retries(header, pieces)
         spans = spans_of(batch, self._names, self._ragged, ())
         outputs = [self._framework.output_from_host(m.view(s.dtype), s) for m, s in zip(memories, spans, strict=True)]
-        return Batch(outputs, self._names, batch, header.epoch, 0, self._framework.name)
+        return Batch(outputs, self._names, batch, header.epoch, 0, self._framework.name, self._source_ends)
 
     def close(self) -> None:
         """Close the connections, once the calls that are under way have ended. Batches stay valid."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from feedline import types
 from feedline._graph.dataset import dataset
+from feedline._graph.mix import mix
 from feedline._graph.nodes import DataNode, Operand, call_operator, missing_operator
 from feedline.tfrecord import Feature
 
@@ -18,6 +19,7 @@ __all__ = [
     "coco",
     "dataset",
     "file",
+    "mix",
     "mxnet",
     "nemo_asr",
     "numpy",

@@ -1,11 +1,12 @@
 """What an iterator reads from: one pipeline's endless stream of batches, as a framework's arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from feedline._core.order import Schedule
 from feedline._core.run_checkpoint import Mark, RunCheckpoint
 from feedline._graph.catalogue import role_of
+from feedline._graph.mix import MIX
 from feedline.pipeline import Pipeline
 
 
@@ -45,5 +46,7 @@ def gpu_hints(pipeline: Pipeline | Mapping[str, Any]) -> list[bool]:
     return [devices[value] in ("gpu", "mixed") for value in pipeline["outputs"]]
 
 
-def is_reader(node: Mapping[str, Any]) -> bool:
-    return role_of(node["op"]) == "reader"
+def row_readers(nodes: Sequence[Any]) -> list[Any]:
+    """The readers that have a sample for every row, which a mix's sources have not."""
+    mixed = {value for node in nodes if node["op"] == MIX for value in node["inputs"] if isinstance(value, str)}
+    return [node for node in nodes if role_of(node["op"]) == "reader" and mixed.isdisjoint(node["outputs"])]

@@ -17,7 +17,7 @@ from feedline._core.order import Schedule, Sharding
 from feedline._core.run_checkpoint import START, Mark, RunCheckpoint
 from feedline.errors import ArgumentError, DeviceError, StateError
 from feedline.pipeline import Pipeline
-from feedline.plugin._feed import Feed, is_reader
+from feedline.plugin._feed import Feed, row_readers
 
 _Reads = collections.deque[tuple[Fence, object]]
 
@@ -57,7 +57,7 @@ class LocalFeed(Feed):
         if self._takes_feed_input:
             raise ArgumentError("with feed_input, PARTIAL and DROP need pad_last_batch=True on the pipeline's reader.")
         self._pipeline = self._pipeline._with()
-        for node in filter(is_reader, self._pipeline.to_dict()["nodes"]):
+        for node in row_readers(self._pipeline.to_dict()["nodes"]):
             node["args"] = node.get("args", {}) | {"pad_last_batch": True}
 
     def run(self) -> list[Any]:

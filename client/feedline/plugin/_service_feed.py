@@ -10,7 +10,7 @@ from feedline._core.run_checkpoint import START, Mark, RunCheckpoint, outline
 from feedline._service.checkpoint import Checkpoint
 from feedline.errors import NotFoundError, StateError
 from feedline.pipeline import Pipeline
-from feedline.plugin._feed import Feed, is_reader
+from feedline.plugin._feed import Feed, row_readers
 from feedline.plugin._origin import Registered
 
 
@@ -37,10 +37,10 @@ class ServiceFeed(Feed):
         nodes = origin.graph["nodes"]
         self._has_sources = any(map(_is_source, nodes))
         # A Pipeline's source ends its epochs, as it does in-process. Under a name it is read like any reader.
-        ending = [node for node in nodes if pipeline and is_reader(node) and _is_source(node)]
+        ending = [node for node in row_readers(nodes) if pipeline and _is_source(node)]
         self.readers = {
             node.get("name") or node["outputs"][0]: node.get("args", {}).get("pad_last_batch", False)
-            for node in filter(is_reader, nodes)
+            for node in row_readers(nodes)
             if node not in ending and self._share.schedule.samples is not None  # or no output depends on the reader
         }
         self._ends = bool(ending)

@@ -141,6 +141,7 @@ class Registry:
             "status": row.status,
             "reason": None,
             "samples": None,
+            "sources": [],
             "classes": [],
             "column_classes": {},
             "warnings": [],

@@ -6,6 +6,7 @@ import threading
 from typing import Any
 
 from feedline._core.schema import brief
+from feedline._core.sources import index_count
 from feedline._service.sample_names import MOST_SAMPLES_A_REQUEST
 from feedline.errors import ArgumentError, NotFoundError
 from feedline_server.control.registry import Registry
@@ -34,23 +35,14 @@ class SampleDirectory:
             why = "it has no reader" if found["status"] == "ready" else f"it is {found['status']}: {found['reason']}"
             raise NotFoundError(f"pipeline '{name}' has no samples to name, since {why.rstrip('.')}.")
         indices = list(map(int, written.split(",")))
-        if max(indices) >= found["samples"]:
-            raise NotFoundError(f"pipeline '{name}' has {found['samples']:,} samples, and so no index {max(indices)}.")
+        if max(indices) >= (count := index_count(found)):
+            raise NotFoundError(f"pipeline '{name}' has {count:,} samples, and so no index {max(indices)}.")
         with self._loading:
             reader = self._reader(found["version"])
-        listing = reader.listing
-        return [
-            {
-                "index": index,
-                "name": reader.sample_name(index),
-                "file": listing.container(index),
-                "label": int(listing.labels[index]) if len(listing.labels) else None,
-            }
-            for index in indices
-        ]
+        return list(map(reader.describe_sample, indices))
 
     def _load(self, version: str) -> Reader:
         graph, listings = self._registry.graph(version), load_snapshot(self._registry.snapshot(version))
         assert graph is not None  # or there would have been no snapshot
         graph.learn(listings)
-        return graph.readers[0]
+        return graph.row_readers[0]

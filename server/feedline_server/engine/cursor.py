@@ -10,7 +10,7 @@ from feedline_server.engine.compile.dataset import sample_count
 
 class Cursor:
     def __init__(self, graph: CheckedGraph, start: Mark) -> None:
-        policy = "pad" if any(reader.pad_last_batch for reader in graph.readers) else SPAN_EPOCHS
+        policy = "pad" if any(reader.pad_last_batch for reader in graph.row_readers) else SPAN_EPOCHS
         schedule = Schedule(sample_count(graph), graph.sharding, graph.document.batch_size, last_batch=policy)
         self._order = RowIterator(schedule, graph.document.seed, start.place)
         # An external source may ask for less than a batch.

@@ -37,7 +37,14 @@ from feedline_server.engine.prefetch import Prefetcher
 from feedline_server.engine.read_threads import MOST_HOST_THREADS
 from feedline_server.engine.recycling import GpuRecycler
 from feedline_server.engine.self_test import choose_gpu
-from feedline_server.engine.user_code import declare_types, learn_types, load_code, pool_setup, typed_for
+from feedline_server.engine.user_code import (
+    declare_types,
+    learn_source_types,
+    learn_types,
+    load_code,
+    pool_setup,
+    typed_for,
+)
 from feedline_server.graph.context import Task
 from feedline_server.graph.document import blaming, hash_json
 from feedline_server.graph.memo import MemoSpace
@@ -118,6 +125,7 @@ class LocalRun:
         self.window = self._depth.total
         self._engine = Engine(gpu, threads)
         declare_types(graph)
+        learn_source_types(graph, self._engine)
         self._workspace = self._engine.workspace()
         self._memo = _memo_space().memo()
         needs_a_batch = self.external_sources or any(op.results is None for op in graph.typed_by_trial)
@@ -227,14 +235,14 @@ class LocalRun:
     def reader_meta(self) -> dict[str, dict[str, Any]]:
         return {
             reader.node.name or reader.node.outputs[0]: {
-                "epoch_size": (samples := len(reader.listing)),
+                "epoch_size": (samples := reader.epoch_length),
                 "epoch_size_padded": samples + (-samples % reader.num_shards if reader.pad_last_batch else 0),
                 "number_of_shards": reader.num_shards,
                 "shard_id": reader.shard_id,
                 "pad_last_batch": reader.pad_last_batch,
                 "stick_to_shard": reader.stick_to_shard,
             }
-            for reader in self._graph.readers
+            for reader in self._graph.row_readers
         }
 
     def _prepare(self, given: SourceData, rows_for: Callable[[int], list[Rows]]) -> Prepared:

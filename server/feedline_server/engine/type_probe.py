@@ -9,7 +9,7 @@ import numpy as np
 from feedline.errors import ArgumentError, DataError
 from feedline_server.data.order import rng
 from feedline_server.engine.compile.checked_graph import CheckedGraph
-from feedline_server.engine.compile.dataset import sample_count
+from feedline_server.engine.compile.dataset import entry_count
 from feedline_server.engine.compile.program import BadSampleError, Program
 from feedline_server.engine.compile.scopes import Condition, Scope, Scopes
 from feedline_server.engine.core import Engine
@@ -76,7 +76,7 @@ def _attempt(engine: Engine, trial: Program, task: Task) -> _Results | None:
 
 def _search(engine: Engine, graph: CheckedGraph, failures: list[str]) -> _Results | None:
     """In whole batches, which some operators need. After the first, the samples come from all over the data set."""
-    size, samples = graph.document.batch_size, sample_count(graph) or _MOST_SAMPLES
+    size, samples = graph.document.batch_size, entry_count(graph) or _MOST_SAMPLES
     count = min(samples, max(_MOST_SAMPLES, 2 * size))
     spread = rng.permute(np.zeros(count, np.uint64), np.arange(count), samples)
     waiting = list(dict.fromkeys([*range(min(size, samples)), *spread.tolist()]))

@@ -71,6 +71,11 @@ def learn_types(graph: CheckedGraph, engine: Engine) -> None:
     _type_each(graph, {}, lambda op: try_on_dataset(graph, op, engine))
 
 
+def learn_source_types(graph: CheckedGraph, engine: Engine) -> None:
+    """Type the Python data sets in a mix. The first batch may have none of their rows."""
+    _type_each(graph, {}, lambda op: try_on_dataset(graph, op, engine) if graph.mix and op in graph.readers else None)
+
+
 def recall_types(graph: CheckedGraph, stored: bytes) -> None:
     """Take the types from `dump_types`. It needs no code, but where the code is loaded it must agree."""
     if not graph.typed_by_trial:

@@ -52,10 +52,12 @@ class Output:
 
 def trace_outputs(graph: CheckedGraph, description: Mapping[str, Any]) -> list[Output]:
     producers = {value: Producer(op, place) for op in graph.operators for place, value in enumerate(op.node.outputs)}
+    if mix := graph.mix:  # its sources' outputs are alike, so the first tells what they are
+        producers |= {value: Producer(*own) for value, own in zip(mix.node.outputs, mix.parts[0].outputs, strict=False)}
     outputs = []
     for position, told in enumerate(description["outputs"][:_MOST_OUTPUTS]):
         lineage = _lineage_of(graph.document.outputs[position], producers)
-        classes = _classes(lineage, graph, description)
+        classes = _classes(lineage, producers, graph, description)
         dtype = np.dtype(told["dtype"])
         outputs.append(Output(position, told["name"], dtype, told["layout"], told["shape"], lineage, classes))
     return outputs
@@ -79,14 +81,15 @@ def _sources(producer: Producer) -> list[str]:
     inputs = producer.op.node.inputs
     if producer.name in _SOURCES:
         return [inputs[_SOURCES[producer.name][producer.output]]] if producer.output in _SOURCES[producer.name] else []
-    if producer.op.schema.role == "measure":
+    if producer.op.schema.role in ("measure", "reader"):
         return []
     return inputs if producer.name in _JOINS else inputs[:1]
 
 
-def _classes(lineage: Sequence[Producer], graph: CheckedGraph, description: Mapping[str, Any]) -> Sequence[str]:
+def _classes(
+    lineage: Sequence[Producer], producers: Mapping[str, Producer], graph: CheckedGraph, description: Mapping[str, Any]
+) -> Sequence[str]:
     # Arithmetic on one-hot labels mixes them. On the numbers themselves it makes other numbers, as in `labels - 1`.
-    producers = {producer.op.node.outputs[producer.output]: producer for producer in lineage}
     if one_hot := _nearest(lineage, ("one_hot",)):
         lineage = _lineage_of(one_hot.op.node.inputs[0], producers)
     if not (reader := _nearest(lineage, ("reader",))) or _nearest(lineage, _RENUMBERING):
@@ -96,4 +99,4 @@ def _classes(lineage: Sequence[Producer], graph: CheckedGraph, description: Mapp
         return description["column_classes"].get(reader.op.label_columns[column], []) if column >= 0 else []
     given = reader.op.schema.outputs_for(reader.op.node.args)[reader.output].name
     is_label = given in ("label", "labels", "mask")
-    return description["classes"] if is_label and reader.op is graph.readers[0] else []
+    return description["classes"] if is_label and (graph.mix or reader.op is graph.readers[0]) else []

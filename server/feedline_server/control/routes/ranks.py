@@ -96,8 +96,8 @@ def rank_routes(database: Database, registry: Registry, traffic: Traffic) -> API
 
 def _shuffles(registry: Registry, version: str) -> bool:
     graph = registry.graph(version)
-    readers = graph.readers if graph else ()
-    return any(one.random_shuffle or one.shuffle_after_epoch or one.is_weighted or one.group_by for one in readers)
+    readers = graph.row_readers if graph else ()
+    return any(reader.is_shuffled for reader in readers)
 
 
 def _under_another_name(claim_on: Callable[..., Claim], own: dict[str, Any]) -> dict[str, Any] | None:

@@ -71,6 +71,12 @@ class Output(BaseModel):
     shape: list[int | None] | None = Field(description="Of one sample, with null for an extent that can differ.")
 
 
+class Source(BaseModel):
+    name: str | None = Field(description="Of its reader.")
+    samples: int
+    share: float = Field(description="Of each epoch, from 0 to 1.")
+
+
 # Other keys are forbidden, so that one added to the answers and not to the spec fails the tests.
 class VersionSummary(BaseModel, extra="forbid"):
     name: str
@@ -86,7 +92,8 @@ class VersionSummary(BaseModel, extra="forbid"):
     registration: str | None = Field(
         None, description="With user code: the id under which workers load it. Each registration gives a new one."
     )
-    samples: int | None
+    samples: int | None = Field(description="In an epoch.")
+    sources: list[Source] = Field(description="Of a mix. Indices count through their samples, in this order.")
     warnings: list[str]
     batch_size: int
     seed: int
@@ -114,6 +121,7 @@ class Sample(BaseModel):
     name: str = Field(description="Its path or key.")
     file: str | None = Field(description="The file that it is part of, such as a tar shard.")
     label: int | None
+    source: int | None = Field(None, description="In a mix, its place among the sources.")
 
 
 def refusals(*statuses: int) -> Answers:

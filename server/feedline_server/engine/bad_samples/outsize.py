@@ -35,7 +35,7 @@ def refuse_outsize(program: Program, task: Task, measure: Measure) -> str:
     """For a batch that is too large: raise BadSampleError, or return what to add to its LimitError, if anything."""
     if task.fed or not program.graph.readers:
         return ""
-    task, reader = replace(task, is_trial=True, returned=None), program.graph.readers[0]
+    task, reader = replace(task, is_trial=True, returned=None), program.graph.row_readers[0]
     try:
         row, need = _largest(task, measure)
         usual, index = _usual_need(len(reader.listing), measure), int(reader.indices(task)[row])

@@ -2,7 +2,7 @@
 
 An operator stops at its first bad row, so nothing is paid until there is one. A stand-in is another position of the
 same epoch and shard: the first good one in an order that only the seed, the epoch and the bad position decide. That
-order is part of the checkpoint format.
+order is part of the checkpoint format. In a mix, the candidates are the samples of the bad one's source.
 """
 
 from collections.abc import Callable, Iterator
@@ -74,7 +74,7 @@ class StandIns:
         for row in np.flatnonzero(self._is_bad()).tolist():
             positions[row], fault = self._found[asked.positions[row]]
             if asked.mask[row]:
-                entry = int(self._program.graph.readers[0].indices(asked)[row])
+                entry = int(self._program.graph.row_readers[0].indices(asked)[row])
                 skipped.append(Skipped(row, entry, fault.reason, fault.is_mismatch))
         return replace(asked, positions=positions, skipped=skipped)
 
@@ -95,8 +95,8 @@ class StandIns:
             self._found[position] = self._stand_in(fault, trial), fault
 
     def _stand_in(self, fault: _Fault, trial: Trial) -> int:
-        one, graph = self._asked.part([fault.row]), self._program.graph
-        begin, end = graph.sharding.bounds(len(graph.readers[0].listing), int(one.epochs[0]))
+        one, reader = self._asked.part([fault.row]), self._program.graph.row_readers[0]
+        begin, end = reader.stand_in_bounds(one)
         count = min(end - begin, _MOST_CANDIDATES)
         key = rng.derive(rng.epoch_keys(one.seed, rng.STAND_IN_STREAM, one.epochs), one.positions)
         for position in begin + rng.permute(np.repeat(key, count), np.arange(count), end - begin):
@@ -105,7 +105,7 @@ class StandIns:
         raise NoStandInError(
             f"{fault.reason} Skipping has given up, since all {count} samples that were tried in its place are bad "
             "too. Has a mount been lost, or does the pipeline not suit the data?",
-            int(graph.readers[0].indices(one)[0]) if fault.is_mismatch else None,
+            int(reader.indices(one)[0]) if fault.is_mismatch else None,
         )
 
 

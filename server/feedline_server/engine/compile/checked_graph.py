@@ -10,6 +10,7 @@ from feedline._core.order import Sharding
 from feedline._graph.user_code import require_importable
 from feedline.errors import ArgumentError, StateError
 from feedline_server.data.listing.listing import Listing
+from feedline_server.engine.compile.choosing import require_one_choice
 from feedline_server.engine.compile.consumers import assign_consumers
 from feedline_server.engine.compile.reader_sync import align, require_equally_many
 from feedline_server.engine.compile.scopes import Scopes
@@ -23,6 +24,7 @@ from feedline_server.ops.external_source import ExternalSource
 from feedline_server.ops.random.base import RandomOperator
 from feedline_server.ops.readers.base import Reader
 from feedline_server.ops.readers.by_path import ReadFile
+from feedline_server.ops.readers.mix.reader import MixReader
 from feedline_server.ops.readers.properties import GetProperty, origin_of
 from feedline_server.ops.user.base import UserCode
 from feedline_server.ops.user.python_call import PythonCall
@@ -44,14 +46,25 @@ class CheckedGraph:
         self.scopes = Scopes(self.operators, self.document.outputs)
         used = set(self.operators)
         # In written order, which a stored snapshot relies on.
-        self.readers = [op for op in bound.values() if op in used and isinstance(op, Reader)]
+        readers = [op for op in bound.values() if op in used and isinstance(op, Reader)]
+        self.readers = [reader for reader in readers if not isinstance(reader, MixReader)]  # those that list
+        self.mix = next((reader for reader in readers[::-1] if isinstance(reader, MixReader)), None)
+        if self.mix:
+            with blaming(self.mix.node.label):
+                self.mix.find_sources(self.operators, self.document.outputs)
+        # The readers that have a sample for every row. The first leads the epochs, and a batch's indices are its own.
+        self.row_readers: list[Reader] = [self.mix] if self.mix else self.readers
+        # Each of these lists has readers whose samples belong together, one for one.
+        self.pairings = [source.readers for source in self.mix.parts] if self.mix else [self.readers]
         self.external_sources = {op.node.outputs[0]: op for op in self.operators if isinstance(op, ExternalSource)}
-        self.sharding = self.readers[0].sharding if self.readers else Sharding()
-        align(self.readers)
+        self.sharding = self.row_readers[0].sharding if self.readers else Sharding()
+        align(self.row_readers)
+        for readers in self.pairings:
+            require_one_choice(readers)
         sources = [op for op in self.python_calls if op.is_source]
         if self.readers and not any(isinstance(op, Reader) for op in sources):
             for source in sources:
-                source.beside = self.readers[0]
+                source.beside = self.row_readers[0]
         assign_consumers(self.operators, self.document.outputs)
         for op in self.operators:
             if isinstance(op, GetProperty):
@@ -63,13 +76,18 @@ class CheckedGraph:
         """Give each reader its listing, and check what only that shows."""
         if len(listings) != len(self.readers):
             raise StateError(f"the snapshot lists {len(listings)} readers, and the pipeline has {len(self.readers)}.")
-        require_equally_many(self.readers, listings)
-        for reader, listing in zip(self.readers, listings, strict=True):
+        found = dict(zip(self.readers, listings, strict=True))
+        for readers in self.pairings:
+            require_equally_many(readers, [found[reader] for reader in readers])
+        for reader, listing in found.items():
             with blaming(reader.node.label):
                 reader.learn(listing)
         if self._untyped:
             self._untyped = set()
             self.specs = self.infer({})
+        if self.mix:
+            with blaming(self.mix.node.label):
+                self.mix.learn_sources()
 
     @property
     def user_code(self) -> list[UserCode]:
@@ -117,16 +135,19 @@ class CheckedGraph:
                 needed.update(op.node.reads)
         other.operators = [op for op in self.operators if not needed.isdisjoint(op.node.outputs)]
         other.document = replace(self.document, outputs=[], output_names=[])
+        if self.mix and isinstance(last, Reader):  # a source is tried on its own samples
+            other.mix, other.row_readers = None, [last]
         return other
 
     def describe_data(self) -> dict[str, Any]:
         """After `learn`. Classes are those of the first reader that has any."""
-        listings = [reader.listing for reader in self.readers]
+        listings = [reader.listing for reader in self.row_readers]
         return {
-            "samples": len(listings[0]) if listings else None,
+            "samples": self.row_readers[0].epoch_length if listings else None,
+            "sources": self.mix.describe_sources() if self.mix else [],
             "classes": next((listing.classes for listing in listings if listing.classes), []),
             "column_classes": {name: names for each in listings[::-1] for name, names in each.column_classes.items()},
-            "warnings": [warning for listing in listings for warning in listing.warnings],
+            "warnings": [warning for reader in self.readers for warning in reader.listing.warnings],
         }
 
     def infer(self, fed: Mapping[str, Spec]) -> dict[str, Spec]:

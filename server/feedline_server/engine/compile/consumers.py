@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from feedline_server.graph.declaration import Operator
 from feedline_server.ops.conditional import Branching
+from feedline_server.ops.readers.mix.reader import MixReader
 from feedline_server.ops.views import View
 
 
@@ -19,12 +20,15 @@ def assign_consumers(operators: Sequence[Operator], outputs: Sequence[str]) -> N
 
 
 def _consumers_of(value: str, direct: Mapping[str, list[Operator | None]]) -> list[Operator | None]:
-    """Those that get the value, also through views and branches."""
+    """Those that get the value, also through views, branches and a mix."""
     found: dict[Operator | None, None] = {}
     waiting = [value]
     while waiting:
         value = waiting.pop()
         for op in direct[value]:
+            if isinstance(op, MixReader):
+                waiting += op.outputs_with(value)
+                continue
             if op not in found and isinstance(op, View | Branching) and value in op.node.inputs:
                 waiting += op.node.outputs
             found[op] = None

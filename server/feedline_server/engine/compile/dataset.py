@@ -28,15 +28,20 @@ def list_dataset(
     for reader in graph.readers:
         with blaming(reader.node.label):
             wholes.append(reader.list_samples(roots, progress))
-    listings, pairing_warnings = _chosen(graph.readers, wholes)
+    chosen, warnings = dict(zip(graph.readers, wholes, strict=True)), []
+    for readers in graph.pairings:
+        own, doubts = _chosen(readers, [chosen[reader] for reader in readers])
+        chosen.update(zip(readers, own, strict=True))
+        warnings += doubts
+    listings = list(chosen.values())
     graph.learn(listings)
     for number, reader in enumerate(graph.readers):
         with blaming(reader.node.label):
             listings[number] = _with_checks(reader, wholes[number], roots, earlier, sum_progress)
     attach_dataset(graph, listings, roots)
-    for reader, listing in zip(graph.readers, listings, strict=True):
-        listing.warnings.extend(label_range_warnings(reader))
-    for warning in pairing_warnings:
+    for reader in graph.row_readers:
+        reader.listing.warnings.extend(label_range_warnings(reader))
+    for warning in [*warnings, *(graph.mix.listing.warnings if graph.mix else ())]:
         listings[-1].warnings.append(warning)
     return listings
 
@@ -70,7 +75,7 @@ def _with_checks(
 
 def attach_dataset(graph: CheckedGraph, listings: Sequence[Listing], roots: Roots) -> None:
     graph.learn(listings)
-    for reader in graph.readers:
+    for reader in dict.fromkeys([*graph.readers, *graph.row_readers]):
         with blaming(reader.node.label):
             reader.attach(roots)
     for op in graph.file_reads:
@@ -78,5 +83,10 @@ def attach_dataset(graph: CheckedGraph, listings: Sequence[Listing], roots: Root
 
 
 def sample_count(graph: CheckedGraph) -> int | None:
-    """None for a graph without a reader, which never ends."""
-    return len(graph.readers[0].listing) if graph.readers else None
+    """In an epoch. None for a graph without a reader, which never ends."""
+    return graph.row_readers[0].epoch_length if graph.readers else None
+
+
+def entry_count(graph: CheckedGraph) -> int | None:
+    """How many indices there are. Only a mix has more or fewer than an epoch has samples."""
+    return len(graph.row_readers[0].listing) if graph.readers else None

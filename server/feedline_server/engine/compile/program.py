@@ -27,6 +27,7 @@ from feedline_server.graph.memo import Memo
 from feedline_server.graph.ragged import Extents, Spec
 from feedline_server.ops.constant import Const
 from feedline_server.ops.gather.fill import Spread
+from feedline_server.ops.readers.mix.reading import with_mix_as_one
 
 
 class BadSampleError(DataError):
@@ -68,7 +69,7 @@ class Program:
         self.graph = graph
         self.on_gpu = on_gpu
         self.specs = graph.infer(fed) if fed else dict(graph.specs)
-        written, outputs = graph.operators, graph.document.outputs
+        written, outputs = with_mix_as_one(graph.operators), graph.document.outputs
         fused = fuse_switches(written, outputs, self.specs, graph.scopes) if fuse else written
         regrouped = graph.scopes.regrouped(fused, outputs)
         self.operators = [part for op in regrouped for part in lowered(op, self.specs)]
@@ -117,7 +118,7 @@ class Program:
 
     def indices(self, task: Task) -> np.ndarray:
         """Each row's index in the data set, or -1 for padding."""
-        readers = self.graph.readers
+        readers = self.graph.row_readers
         return np.where(task.mask, readers[0].indices(task) if readers else task.positions, -1)
 
     def suspect(self, samples: Iterable[int]) -> None:
@@ -130,7 +131,7 @@ class Program:
         try:
             yield
         except SampleError as error:
-            found = [(reader, reader.indices(task)[error.row]) for reader in self.graph.readers]
+            found = [(reader, reader.indices(task)[error.row]) for reader in self.graph.row_readers]
             names = ", ".join(reader.sample_place(index) for reader, index in found)
             sample = f"sample {found[0][1]} ({names})" if found else f"sample {error.row} of the batch"
             message = f"{error.label}, {sample}: {error}"

@@ -1,7 +1,7 @@
 """What all readers share: a listing, and the map from an epoch's positions to its entries."""
 
 import functools
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -140,6 +140,15 @@ class Reader(HostOperator):
         return self.balance_classes or self.weights is not None or self.class_weights is not None
 
     @property
+    def is_shuffled(self) -> bool:
+        return self.random_shuffle or self.shuffle_after_epoch or self.is_weighted or self.group_by is not None
+
+    @property
+    def epoch_length(self) -> int:
+        """How many positions an epoch has, in all shards together."""
+        return len(self.listing)
+
+    @property
     def shuffling(self) -> dict[str, object]:
         """The arguments that decide its order, with the values that count."""
         names = ["random_shuffle", "shuffle_after_epoch"]
@@ -161,9 +170,9 @@ class Reader(HostOperator):
 
     def learn(self, listing: Listing) -> None:
         """Take what `list_samples` found. The control plane does this too, so it must not touch the storage."""
-        if len(listing) < self.num_shards:
-            raise DataError(f"the data set has {len(listing)} samples, too few for {self.num_shards} shards.")
         self.listing = listing
+        if self.epoch_length < self.num_shards:
+            raise DataError(f"the data set has {self.epoch_length} samples, too few for {self.num_shards} shards.")
 
     def runs(self) -> list[Listing]:
         """After `learn`: where the bytes lie that are read from storage, as one or more runs for each sample."""
@@ -189,6 +198,11 @@ class Reader(HostOperator):
         """All the values of one output, if they are labels that the listing holds."""
         return None
 
+    def classes_of(self, output: int) -> list[str]:
+        """What the numbers of one output stand for, if the listing says so."""
+        name = self.schema.outputs_for(self.node.args)[output].name
+        return self.listing.classes if name in ("label", "labels", "mask") else []
+
     def sample_name(self, index: int) -> str:
         """A path or a key."""
         return self.listing.name(index)
@@ -196,6 +210,11 @@ class Reader(HostOperator):
     def sample_place(self, index: int) -> str:
         container = self.listing.container(index)
         return f"{self.sample_name(index)} in {container}" if container else self.sample_name(index)
+
+    def describe_sample(self, index: int) -> dict[str, Any]:
+        listing = self.listing
+        label = int(listing.labels[index]) if len(listing.labels) else None
+        return {"index": index, "name": self.sample_name(index), "file": listing.container(index), "label": label}
 
     def source_infos(self, output: int, indices: np.ndarray) -> list[str]:
         """Where one output's samples come from, in DALI's form, since programs take this text apart."""
@@ -225,9 +244,13 @@ class Reader(HostOperator):
             task.entries[self] = self._shuffled(task)
         return task.entries[self]
 
+    def stand_in_bounds(self, row: Task) -> tuple[int, int]:
+        """The positions that may stand in for a bad one, the end excluded."""
+        return self.sharding.bounds(self.epoch_length, int(row.epochs[0]))
+
     def rows_before(self, task: Task, batch_size: int) -> np.ndarray:
         """For each row, how many an in-process run has given before it, over all epochs."""
-        samples, shards = len(self.listing), self.num_shards
+        samples, shards = self.epoch_length, self.num_shards
         first = self.sharding.bounds(samples, 0)
         turn = self.shard_id + task.epochs * (not self.stick_to_shard)
         if self.pad_last_batch:
@@ -245,9 +268,13 @@ class Reader(HostOperator):
             return None
         return (self.shuffle_after_epoch_seed or 0) % 2**64
 
-    def _shuffled(self, task: Task) -> np.ndarray:
+    def _seeds(self, task: Task) -> tuple[int, int]:
+        """For the order within a shard, and for that of the whole data set."""
         seed = task.seed if self.seed < 0 else self.seed
-        whole_seed = seed if self._agreed_seed is None else self._agreed_seed
+        return seed, seed if self._agreed_seed is None else self._agreed_seed
+
+    def _shuffled(self, task: Task) -> np.ndarray:
+        seed, whole_seed = self._seeds(task)
         if self._weighted:
             return self._weighted.indices(whole_seed, task.epochs, task.positions)
         samples, shards, indices = len(self.listing), self.num_shards, task.positions

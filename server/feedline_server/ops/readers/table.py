@@ -158,6 +158,10 @@ class TableReader(Reader):
     def listed_labels(self, output: int) -> np.ndarray | None:
         return self.listing.columns.get(f"label.{output - bool(self.data_column)}")
 
+    def classes_of(self, output: int) -> list[str]:
+        columns = [None] * bool(self.data_column) + (self.label_columns or [])
+        return self.listing.column_classes.get(columns[output] or "", []) if output < len(columns) else []
+
     def sample_name(self, index: int) -> str:
         return self._own_name(index) or stored.row_name(self.listing, index)
 

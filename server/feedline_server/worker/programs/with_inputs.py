@@ -36,7 +36,7 @@ class ProgramWithInputs(Program):
         except SampleError as error:
             graph, read = self.graph, self._read_by(error.label)
             inputs = [f"input '{op.input_name}'" for value, op in graph.external_sources.items() if value in read]
-            readers = [reader for reader in graph.readers if not read.isdisjoint(reader.node.outputs)]
+            readers = [reader for reader in graph.row_readers if not read.isdisjoint(reader.node.outputs)]
             files = [reader.sample_place(reader.indices(task)[error.row]) for reader in readers]
             where = " and ".join(inputs) or "the batch"
             beside = f" (with {', '.join(files)})" if files else ""

@@ -17,7 +17,7 @@ from feedline._core.settings import DEFAULT_DEPTH, MAX_BATCH_SIZE, MAX_QUEUE_DEP
 from feedline.errors import ArgumentError, FeedlineError, LimitError
 from feedline.v1 import worker_pb2 as wire
 from feedline_server.engine.bad_samples.skipping import NoStandInError
-from feedline_server.engine.compile.dataset import sample_count
+from feedline_server.engine.compile.dataset import entry_count, sample_count
 from feedline_server.engine.compile.program import BadSampleError, Program
 from feedline_server.engine.job import Job
 from feedline_server.engine.prefetch import Prefetcher
@@ -76,7 +76,7 @@ def serve_feed(requests: Iterator[wire.FeedRequest], state: WorkerState) -> Gene
         admission = LoaderAdmission(state, depth, transports.get(second.start.transport), processes)
         prefetcher = stack.enter_context(contextlib.closing(Prefetcher(engine, admission)))
         stream = Stream(state, program, row_bytes(program), on_error, member, admission, prefetcher)
-        yield from _Delivery(first.open.pipeline, stream).answers(requests)
+        yield from _Delivery(first.open.pipeline, stream, on_error == wire.ON_ERROR_LIST).answers(requests)
 
 
 def parser_of(kind: type[_Message]) -> Callable[[bytes], _Message]:
@@ -114,8 +114,9 @@ def _described(request: wire.FeedRequest) -> str:
 
 
 class _Delivery:
-    def __init__(self, pipeline: str, stream: Stream) -> None:
+    def __init__(self, pipeline: str, stream: Stream, is_check: bool) -> None:
         self._pipeline = pipeline
+        self._is_check = is_check  # positions are then indices
         self._stream = stream
         self._program = stream.program
         self._admission = stream.admission
@@ -156,7 +157,7 @@ class _Delivery:
         credits = self._admission.depth.total
         if self._admission.unanswered >= credits:
             raise LimitError(f"a fetch came without a credit: only {credits} may be unanswered.")
-        end = sample_count(self._program.graph) or MAX_COUNTER
+        end = (entry_count if self._is_check else sample_count)(self._program.graph) or MAX_COUNTER
         pad_position = fetch.pad_position if fetch.padding else 0  # so that equal batches have equal rows
         if len(fetch.rest) >= MAX_BATCH_SIZE:
             raise ArgumentError(f"a fetch needs 1 to {MAX_BATCH_SIZE:,} rows, and this one has more parts than that.")
@@ -231,6 +232,6 @@ class _Delivery:
         return wire.PythonTime(name=taken.name, seconds=taken.seconds, lanes=lanes)
 
     def _bad_sample(self, skipped: Skipped) -> wire.BadSample:
-        name = os.fsencode(self._program.graph.readers[0].sample_name(skipped.entry))
+        name = os.fsencode(self._program.graph.row_readers[0].sample_name(skipped.entry))
         reason = skipped.reason.encode(errors="backslashreplace").decode()
         return wire.BadSample(row=skipped.row, index=skipped.entry, name=name, reason=reason)

@@ -116,8 +116,8 @@ def _rows_of(call: wire.Call, count: int, graph: CheckedGraph) -> Rows:
     begin, end = graph.sharding.bounds(samples, call.epoch)
     if call.position + count > end - begin:
         raise ArgumentError(
-            f"the call has {count:,} rows from position {call.position:,}, and {graph.readers[0].node.label} has only "
-            f"{end - begin:,} samples in an epoch. Send fewer, or start at a lower position."
+            f"the call has {count:,} rows from position {call.position:,}, and {graph.row_readers[0].node.label} has "
+            f"only {end - begin:,} samples in an epoch. Send fewer, or start at a lower position."
         )
     return Rows(call.seed, call.epoch, begin + call.position, count)
 

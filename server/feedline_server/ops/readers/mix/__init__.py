@@ -1,0 +1,1 @@
+"""readers.mix, which gives each row to one of several readers."""
