@@ -26,6 +26,7 @@ import soundfile
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from PIL import Image
 from shards import record
+from speech import write_clips
 from workload import jpeg_files, parser_for
 
 import feedline
@@ -189,6 +190,13 @@ def wav(photos: Sequence[bytes], folder: Path) -> Iterator[Case]:
         yield Case(f"WAV, {seconds} s", own, {"soundfile": library})
 
 
+def flac(photos: Sequence[bytes], folder: Path) -> Iterator[Case]:
+    files = [Path(name).read_bytes() for name in write_clips(folder, 16, longest=16.5)]
+    library = for_each(lambda file: soundfile.read(io.BytesIO(file), dtype="float32", always_2d=True)[0], files)
+    own = by_operator(lambda data: fn.decoders.audio(data)[0], ragged(files))
+    yield Case("FLAC, a clip of speech", own, {"soundfile": library})
+
+
 def tar(photos: Sequence[bytes], folder: Path) -> Iterator[Case]:
     with tarfile.open(path := folder / "shard.tar", "w") as archive:
         for number, photo in enumerate(photos):
@@ -255,7 +263,7 @@ def parquet(photos: Sequence[bytes], folder: Path) -> Iterator[Case]:
         yield Case(f"Parquet, a shuffled row, compression {compression}", read, {"pyarrow": partial(by_pyarrow, path)})
 
 
-PARTS = {part.__name__: part for part in (png, jpeg, fft, wav, tar, example, parquet)}
+PARTS = {part.__name__: part for part in (png, jpeg, fft, wav, flac, tar, example, parquet)}
 
 
 def require_same_results(case: Case) -> int:

@@ -73,7 +73,7 @@ def test_a_loop_in_python_is_named_and_ended(tmp_path, monkeypatch, module, func
         pipeline = decoding(write_images(tmp_path), batch_size=SAMPLES)
     else:
         for index in range(SAMPLES):
-            soundfile.write(tmp_path / f"{index:02}.flac", np.full(100, index / 100), 8000)
+            soundfile.write(tmp_path / f"{index:02}.aiff", np.full(100, index / 100), 8000)
         pipeline = decoding(tmp_path, lambda files: fn.decoders.audio(files)[0], SAMPLES)
     poison, sound, hung = sorted(tmp_path.iterdir())[HANGING].read_bytes(), getattr(module, function), []
 

@@ -12,9 +12,11 @@ from numba import int64
 from feedline_server.graph.context import SampleError, refuse_rows
 from feedline_server.graph.hangs import limited, run_watched
 from feedline_server.graph.ragged import Ragged
-from feedline_server.native.fields import big, checked, checked_entry, little
+from feedline_server.native.fields import checked, checked_entry, little
 from feedline_server.ops.audio.decoding import library, mpeg
+from feedline_server.ops.audio.decoding.checksums import OGG_CRC
 from feedline_server.ops.audio.decoding.containers import UNKNOWN_SIZE, container_of, foreign_format
+from feedline_server.ops.audio.decoding.flac import frame_header, stream_info
 from feedline_server.ops.audio.decoding.mpeg import ID3, after_id3
 
 _CUT_SHORT = "the file is cut short: it ends before its headers say that it does."
@@ -30,8 +32,8 @@ _FLOAT_CODINGS = ("FLOAT", "DOUBLE", "VORBIS", "OPUS", "MPEG")
 # A header's columns. For a plain WAV file, WIDTH is the size of its values in bytes and OFFSET is where they start.
 # For the other kinds, the last three are a `library.Part`.
 KIND, FRAMES, CHANNELS, RATE, WIDTH, OFFSET, END, PADDED = range(8)
-# Kinds. The first two are plain WAV files, and the library decodes the next two.
-INTEGER_WAV, FLOAT_WAV, CODED_INTEGERS, CODED_FLOATS, _UNEXAMINED = range(5)
+# Kinds. The first two are plain WAV files, and the library decodes the CODED ones.
+INTEGER_WAV, FLOAT_WAV, PLAIN_FLAC, CODED_INTEGERS, CODED_FLOATS, _UNEXAMINED = range(6)
 
 _EMPTY, _CUT, _BAD_WAV, _LONG_WAV, _BAD_FLAC, _UNSIZED_FLAC, _BAD_OGG, _CHAINED = range(-8, 0)
 _FAULTS = {
@@ -49,9 +51,6 @@ _RIFF, _RF64, _WAVE, _DS64, _FMT, _DATA, _FLAC, _OGGS = (
     int.from_bytes(tag, "little") for tag in b"RIFF,RF64,WAVE,ds64,fmt ,data,fLaC,OggS".split(b",")
 )
 _PCM, _IEEE_FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
-# By their codes in a frame. 0 is for those that the frame does not state there.
-_FLAC_RATES = np.array([0, 88200, 176400, 192000, 8000, 16000, 22050, 24000, 32000, 44100, 48000, 96000, 0, 0, 0, -1])
-_FLAC_BITS = np.array([0, 8, 12, -1, 16, 20, 24, 32])
 # A packet of Opus holds up to 120 ms at 48 kHz, and one of Vorbis less.
 _MOST_FRAMES_A_PACKET = 5760
 _ANY_LENGTH = 1 << 48
@@ -108,16 +107,6 @@ def _opened(file: np.ndarray, row: int, part: library.Part, name: str) -> CodedS
     with limited(row, file), library.opened(file, row, part, name) as sound:
         has_floats = sound.subtype.startswith(_FLOAT_CODINGS)
         return CodedSound(part, sound.frames, sound.channels, sound.samplerate, has_floats)
-
-
-def _crc_table(polynomial: int, bits: int) -> np.ndarray:
-    table = np.arange(256) << bits - 8
-    for _ in range(8):
-        table = (table << 1 ^ (table >> bits - 1) * polynomial) & (1 << bits) - 1
-    return table
-
-
-_FLAC_CRC, _OGG_CRC = _crc_table(0x07, 8), _crc_table(0x04C11DB7, 32)
 
 
 def read_headers(files: Ragged) -> np.ndarray:
@@ -187,55 +176,24 @@ def _wav(file: Any, header: Any) -> int:
 
 
 @checked
-def _flac_frame(file: Any, place: int, block: int, header: Any, bits: int) -> tuple[int, int]:
-    """The span of time of a frame that starts here and has the stream's format, or -1 twice."""
-    codes = big(file, place, 4)
-    size_code, rate_code, layout = codes >> 12 & 15, codes >> 8 & 15, codes >> 4 & 15
-    own_bits, channels = _FLAC_BITS[codes >> 1 & 7], layout + 1 if layout < 8 else 2
-    if codes >> 17 != 0x7FFC or codes & 1 or channels != header[CHANNELS] or (own_bits != 0 and own_bits != bits):
-        return -1, -1
-    # The frame's number, or that of its first value, is coded as UTF-8 is.
-    lead, ones = big(file, place + 4, 1), 0
-    while ones < 7 and lead << ones & 0x80:
-        ones += 1
-    number, end = lead & 0x7F >> ones, place + 5
-    for _ in range(ones - 1):
-        number, end = number << 6 | big(file, end, 1) & 0x3F, end + 1
-    size = 192 if size_code < 2 else 144 << size_code if size_code < 6 else 1 << size_code
-    if size_code == 6 or size_code == 7:
-        size, end = big(file, end, size_code - 5) + 1, end + size_code - 5
-    rate = _FLAC_RATES[rate_code]
-    if 12 <= rate_code <= 14:
-        count = 1 if rate_code == 12 else 2
-        rate, end = big(file, end, count) * (1000 if rate_code == 12 else 1 if rate_code == 13 else 10), end + count
-    crc = 0
-    for i in range(place, end + 1):
-        crc = _FLAC_CRC[crc ^ big(file, i, 1)]
-    if crc != 0 or (rate_code != 0 and rate != header[RATE]):
-        return -1, -1
-    start = number if codes >> 16 & 1 else number * block
-    return start, start + size
-
-
-@checked
 def _flac(file: Any, header: Any) -> int:
     if len(file) < 42:
         return _CUT
-    block, form, frames = big(file, 10, 2), big(file, 18, 4), big(file, 21, 5) & (1 << 36) - 1
-    bits = (form >> 4 & 31) + 1
-    header[FRAMES], header[CHANNELS], header[RATE] = frames, (form >> 9 & 7) + 1, form >> 12
+    stream = stream_info(file)
+    block, frames, header[CHANNELS], header[RATE], bits = stream
+    header[FRAMES] = frames
     if frames == 0:
         return _UNSIZED_FLAC
     # The last frame must end at that length. A frame takes at least 9 bytes, which bounds what a file may ask for.
     if header[RATE] > 0 and frames <= len(file) // 9 * block:
         for place in range(len(file) - 1, 41, -1):
             if file[place] == 0xFF:
-                start, end = _flac_frame(file, place, block, header, bits)
+                start, end, _ = frame_header(file, place, stream)
                 if start == frames:
                     break
                 if end == frames:
                     header[END] = header[OFFSET] + len(file)
-                    return CODED_INTEGERS if bits in (8, 16, 24) else _UNEXAMINED
+                    return PLAIN_FLAC if bits in (8, 16, 24) else _UNEXAMINED
     return _BAD_FLAC
 
 
@@ -256,7 +214,7 @@ def _ogg(file: Any, header: Any) -> int:
             return _CUT
         crc = 0
         for i in range(place, end):
-            crc = (crc << 8 & 0xFFFFFFFF) ^ _OGG_CRC[crc >> 24 ^ (0 if 22 <= i - place < 26 else int64(file[i]))]
+            crc = (crc << 8 & 0xFFFFFFFF) ^ OGG_CRC[crc >> 24 ^ (0 if 22 <= i - place < 26 else int64(file[i]))]
         if crc != little(file, place + 22, 4):
             return _BAD_OGG
         if little(file, place + 14, 4) != little(file, 14, 4):

@@ -1,16 +1,27 @@
-"""Decodes a run of sound files: plain WAV natively, and the rest by the library."""
+"""Decodes a run of sound files: plain WAV and FLAC natively, and the rest by the library."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import float32, float64, int16, int32, uint8
+from numba import carray, float32, float64, int16, int32, uint8
 
 from feedline_server.graph.hangs import limited, run_watched
 from feedline_server.graph.ragged import Ragged
 from feedline_server.native.primitives import copy_bytes, inner, native, pointer, round_half_away
 from feedline_server.ops.audio.decoding import library
-from feedline_server.ops.audio.decoding.headers import CHANNELS, CODED_FLOATS, FLOAT_WAV, FRAMES, KIND, OFFSET, WIDTH
+from feedline_server.ops.audio.decoding.flac import decode_flac
+from feedline_server.ops.audio.decoding.headers import (
+    CHANNELS,
+    CODED_FLOATS,
+    END,
+    FLOAT_WAV,
+    FRAMES,
+    KIND,
+    OFFSET,
+    PLAIN_FLAC,
+    WIDTH,
+)
 from feedline_server.ops.audio.sinc import Filters, resample
 from feedline_server.ops.common.pieces import RowParams
 
@@ -36,8 +47,13 @@ def decode_sounds(sounds: Sounds, files: Ragged, out: Ragged) -> None:
         sources = files.addresses + sounds.firsts * headers[:, CHANNELS] * headers[:, WIDTH]
         _decode_wavs(sources, headers, targets, sounds.steps, sounds.filters, size)
 
+    is_left = kinds > FLOAT_WAV
+    # The library can seek, so a later part of a long recording is left to it.
+    if len(rows := np.flatnonzero((kinds == PLAIN_FLAC) & (sounds.firsts == 0))):
+        _decode_flacs(files.addresses, headers, targets, sounds.steps, sounds.filters, size, rows, is_left)
+
     def decode_the_rest() -> None:
-        for row in np.flatnonzero(kinds > FLOAT_WAV).tolist():
+        for row in np.flatnonzero(is_left).tolist():
             shape = headers[row, FRAMES], headers[row, CHANNELS]
             # `out` is the host stage's memory, which no other batch gets while a view of it lives.
             values = out[row].reshape(shape) if is_direct[row] else np.empty(shape, np.float32)
@@ -48,7 +64,7 @@ def decode_sounds(sounds: Sounds, files: Ragged, out: Ragged) -> None:
             if not is_direct[row]:
                 _finish(values.reshape(-1), shape[1], targets[row], sounds.steps[row], sounds.filters, size)
 
-    if (kinds > FLOAT_WAV).any():
+    if is_left.any():
         run_watched(decode_the_rest)
 
 
@@ -133,4 +149,26 @@ def _decode_wavs(
         values = np.empty(0 if is_direct else header[FRAMES] * header[CHANNELS], np.float32)
         _read_wav(sources[row], header, target[0] if is_direct else np.int64(values.ctypes.data), size * is_direct)
         if not is_direct:
+            _finish(values, header[CHANNELS], target, steps[row], filters, size)
+
+
+@native
+def _decode_flacs(
+    sources: np.ndarray,
+    headers: np.ndarray,
+    targets: np.ndarray,
+    steps: np.ndarray,
+    filters: Filters,
+    size: int,
+    rows: np.ndarray,
+    is_left: np.ndarray,
+) -> None:
+    for row in rows:
+        header, target = headers[row], targets[row]
+        file = carray(pointer(sources[row] + header[OFFSET], uint8), header[END] - header[OFFSET])
+        is_direct = target[3] != 0
+        values = np.empty(0 if is_direct else header[FRAMES] * header[CHANNELS], np.float32)
+        address = target[0] if is_direct else np.int64(values.ctypes.data)
+        is_left[row] = not decode_flac(file, address, header[FRAMES], size * is_direct)
+        if not (is_direct or is_left[row]):
             _finish(values, header[CHANNELS], target, steps[row], filters, size)
