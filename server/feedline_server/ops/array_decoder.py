@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from feedline.errors import DataError
-from feedline_server.data.formats.npy import Header, distinct_headers, parse_header, require_whole
+from feedline_server.data.formats.npy import Header, distinct_headers, parse_header, plain_arrays, require_whole
 from feedline_server.graph.context import Batch, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
@@ -37,6 +37,16 @@ class DecodeNumpy(TypedByTrial, HostOperator):
         return self.results
 
     def compute(self, batch: Batch, files: Ragged) -> Ragged:
+        wanted = self.results[0] if self.results else None
+        if not (wanted and wanted.dtype.kind != "b" and (plain := plain_arrays(files, wanted.dtype, wanted.ndim))):
+            return self._decode_any(batch, files)
+        shapes, starts = plain
+        arrays = batch.room_for(Extents.of(wanted, shapes))
+        targets, sources, sizes = arrays.addresses, files.addresses + starts, arrays.counts * wanted.dtype.itemsize
+        batch.in_parallel(lambda rows: copy_each(targets[rows], sources[rows], sizes[rows]), sizes)
+        return arrays
+
+    def _decode_any(self, batch: Batch, files: Ragged) -> Ragged:
         starts, which = distinct_headers(files)
         parsed = list(map(_header_or_fault, starts))
         kinds = [(self.dtype or one.dtype, len(one.shape)) if isinstance(one, Header) else None for one in parsed]

@@ -15,12 +15,15 @@ from feedline_server.data.listing.listing import Listing
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import refuse_rows
 from feedline_server.graph.ragged import MAX_BATCH_BYTES, Ragged
+from feedline_server.native.fields import checked, checked_entry, little, starts_with, text
 
 _MAGIC = b"\x93NUMPY"
 # The magic, two bytes of version, and the length of the text: two bytes in version 1 and four after it.
 _PREAMBLE = 12
 _LONGEST_HEADER = 10_000  # NumPy's own limit
 _PROBED_FILES = 16
+_VERSION_1, _CLOSING, _BETWEEN_EXTENTS = text(_MAGIC + b"\1\0"), text(b",), }"), int.from_bytes(b", ", "little")
+_ZERO, _SPACE, _NEWLINE = b"0 \n"
 
 _OTHER_FORMATS = {
     b"PK": "this is a zip archive such as .npz, not a .npy file. Save each array in a file of its own with np.save.",
@@ -60,6 +63,59 @@ def common_type(roots: Roots, folder: str, listing: Listing) -> tuple[np.dtype, 
     if not votes:
         raise DataError(f"none of the {len(faults)} files tried holds an array. " * (len(faults) > 1) + faults[0])
     return votes.most_common(1)[0][0]
+
+
+def plain_arrays(files: Ragged, dtype: np.dtype, ndim: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """The shapes and where the data starts, if all files are whole and as np.save writes such arrays in C order.
+
+    Arrays of many lengths have as many headers, which would take NumPy's parser longer than reading does.
+    """
+    opening = text(f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': (".encode())
+    shapes, starts = np.empty((len(files), ndim), np.int64), np.empty(len(files), np.int64)
+    are_plain = _read_plain(files.data, files.starts, files.counts, opening, dtype.itemsize, shapes, starts)
+    return (shapes, starts) if are_plain else None
+
+
+@checked_entry
+def _read_plain(
+    data: np.ndarray,
+    offsets: np.ndarray,
+    counts: np.ndarray,
+    opening: np.ndarray,
+    itemsize: int,
+    shapes: np.ndarray,
+    starts: np.ndarray,
+) -> bool:
+    for row in range(len(starts)):
+        file = data[offsets[row] : offsets[row] + counts[row]]
+        start = starts[row] = _PREAMBLE - 2 + little(file, 8, 2)
+        header = file[_PREAMBLE - 2 : start]
+        if start > _LONGEST_HEADER or not (starts_with(file, _VERSION_1) and starts_with(header, opening)):
+            return False
+        count = _read_shape(header[len(opening) :], shapes[row])
+        if not 0 < count * itemsize <= len(file) - start:
+            return False
+    return True
+
+
+@checked
+def _read_shape(rest: np.ndarray, shape: np.ndarray) -> float:
+    """From after its bracket to the header's end. Returns the number of elements, or 0 for any other text."""
+    at, count = 0, 1.0
+    for axis in range(len(shape)):
+        if axis and little(rest, at, 2) != _BETWEEN_EXTENTS:
+            return 0.0
+        at, shape[axis] = at + 2 * (axis > 0), 0
+        while _ZERO + (shape[axis] == 0) <= little(rest, at, 1) <= _ZERO + 9 and shape[axis] < MAX_BATCH_BYTES:
+            at, shape[axis] = at + 1, 10 * shape[axis] + rest[at] - _ZERO
+        count *= shape[axis]
+    closing = _CLOSING[0 if len(shape) == 1 else 1 :]
+    if not starts_with(rest[at:], closing):
+        return 0.0
+    at += len(closing)
+    while at < len(rest) and rest[at] == _SPACE:
+        at += 1
+    return count if at == len(rest) - 1 and rest[at] == _NEWLINE else 0.0
 
 
 def distinct_headers(files: Ragged) -> tuple[list[bytes], np.ndarray]:
@@ -116,10 +172,10 @@ def _fields(start: bytes) -> tuple[tuple[int, ...], bool, np.dtype, int]:
     if len(version) == 2 and version not in ((1, 0), (2, 0), (3, 0)):
         raise DataError(f"the file has the .npy version {version[0]}.{version[1]}, and only 1.0 to 3.0 are read.")
     # Python 2 wrote (3L, 4L), about which NumPy would warn. Version 3 differs from 2 only in the names of fields.
-    text = io.BytesIO(start[:_PREAMBLE] + re.sub(rb"(?<=\d)L", b" ", start[_PREAMBLE:]))
+    file = io.BytesIO(start[:_PREAMBLE] + re.sub(rb"(?<=\d)L", b" ", start[_PREAMBLE:]))
     read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
     try:
-        text.seek(8)
-        return (*read(text), text.tell())
+        file.seek(8)
+        return (*read(file), file.tell())
     except Exception as error:  # NumPy lets through whatever Python's tokenizer and parser raise
         raise DataError(f"the .npy header is damaged or cut short ({brief(str(error))}). Save it again.") from None

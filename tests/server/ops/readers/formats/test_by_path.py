@@ -8,11 +8,13 @@ import pytest
 import feedline
 from feedline import fn, types
 from feedline._core.order import Rows
+from feedline_server.data.formats.npy import parse_header, plain_arrays
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
+from feedline_server.graph.ragged import Ragged
 from tests.server.data.formats.shard_files import write_tar
 from tests.server.ops.readers.formats.written import as_bytes, png, read, saved, texts
 from tests.support import assert_same, compute, pipeline_of, spread
@@ -74,6 +76,23 @@ def test_any_arrays_are_decoded_as_numpy_loads_them(ndim, dtype):
     arrays = [spread(values, [draw.randrange(4) for _ in range(ndim)], dtype) for _ in range(30)]
     files = [saved(one.astype(one.dtype.newbyteorder(draw.choice("<>")), draw.choice("CF"))) for one in arrays]
     assert_same(compute("cpu", fn.decoders.numpy, files), arrays)
+
+
+@pytest.mark.parametrize("dtype, ndim", [("uint8", 0), ("float32", 1), ("int64", 3)])
+def test_plain_headers_are_read_as_numpy_reads_them_or_left_to_it(dtype, ndim):
+    draw, values = random.Random(0), np.random.default_rng(0)
+    arrays = [spread(values, [draw.choice([1, 3, 10, 21]) for _ in range(ndim)], dtype) for _ in range(20)]
+    files = list(map(saved, arrays))
+    assert_same(compute("cpu", fn.decoders.numpy, files), arrays)
+    assert plain_arrays(Ragged.from_samples(files, ""), np.dtype(dtype), ndim)
+    for _ in range(2000):
+        file = draw.choice(files).copy()
+        file[draw.randrange(128) if draw.random() < 0.3 else draw.randrange(58, 76)] = draw.choice(b"\0\n 019,()}L-")
+        file = file[: draw.choice([None, None, None, -1, draw.randrange(128)])]
+        if plain := plain_arrays(Ragged.from_dense(file[None]), np.dtype(dtype), ndim):
+            header = parse_header(file[:200].tobytes())
+            assert header[:5] == (dtype, tuple(plain[0][0]), False, False, plain[1][0])
+            assert header.data_end <= len(file)
 
 
 def test_the_type_of_a_readers_arrays_is_learnt(tmp_path):
