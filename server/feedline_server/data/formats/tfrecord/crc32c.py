@@ -10,12 +10,13 @@ import numpy as np
 from llvmlite import binding
 from numba import int64, types, uint32
 
+from feedline_server.data.formats.tfrecord.folding import BLOCK_BYTES, fold
 from feedline_server.native.compiling import jit
 
 _SYMBOL = "feedline_crc32c"
 _MASK_DELTA = 0xA282EAD8
-# Of the bytes at an address.
-crc32c = types.ExternalFunction(_SYMBOL, uint32(int64, int64))
+_LEAST_FOLDED = 4 * BLOCK_BYTES
+_by_library = types.ExternalFunction(_SYMBOL, uint32(int64, int64))
 
 
 @functools.cache
@@ -33,6 +34,17 @@ def link_crc32c() -> Any:
 @ctypes.CFUNCTYPE(ctypes.c_uint32, ctypes.c_int64, ctypes.c_int64)
 def _through_python(address: int, size: int) -> int:
     return google_crc32c.value(ctypes.string_at(address, size))
+
+
+@jit()
+def crc32c(address: int, size: int) -> int:
+    """Of the bytes at an address."""
+    if size >= _LEAST_FOLDED:
+        head = size % BLOCK_BYTES
+        block = fold(address + head, size // BLOCK_BYTES, int64(_by_library(address, head)))
+        if block:
+            return _by_library(block, BLOCK_BYTES)
+    return _by_library(address, size)
 
 
 @jit()

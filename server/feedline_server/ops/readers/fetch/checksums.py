@@ -8,26 +8,38 @@ import numpy as np
 from numba import int64
 
 from feedline_server.data.formats.tfrecord.crc32c import crc32c
-from feedline_server.native.primitives import native
+from feedline_server.native.primitives import inner, native
 
 PIECE_BYTES = 1 << 20
 
 
+@inner
+def checksum_of(address: int, size: int) -> int:
+    """Needs `link_crc32c`."""
+    total = 0
+    for number, start in enumerate(range(0, size, PIECE_BYTES)):
+        total += (2 * number + 1) * int64(crc32c(address + start, min(PIECE_BYTES, size - start)))
+    return max(total & 0xFFFFFFFF, 1)
+
+
 @native
 def first_wrong(
-    sums: np.ndarray, indices: np.ndarray, copies: np.ndarray, addresses: np.ndarray, sizes: np.ndarray
+    sums: np.ndarray,
+    indices: np.ndarray,
+    copies: np.ndarray,
+    addresses: np.ndarray,
+    sizes: np.ndarray,
+    found: np.ndarray,
 ) -> int:
     """The first row that is not a copy and differs from its checksum, or -1. Needs `link_crc32c`.
 
+    `found` has the checksums of the rows that were summed as they were read, and 0 for the others.
     A sample that has no checksum gets one, so its bytes must be known to be right.
     """
     for row in range(len(indices)):
         if copies[row] or not sizes[row]:
             continue
-        total = 0
-        for number, start in enumerate(range(0, sizes[row], PIECE_BYTES)):
-            total += (2 * number + 1) * int64(crc32c(addresses[row] + start, min(PIECE_BYTES, sizes[row] - start)))
-        checksum = max(total & 0xFFFFFFFF, 1)
+        checksum = found[row] if found[row] else checksum_of(addresses[row], sizes[row])
         if not sums[indices[row]]:
             sums[indices[row]] = checksum
         elif sums[indices[row]] != checksum:

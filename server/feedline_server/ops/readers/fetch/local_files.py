@@ -17,6 +17,7 @@ import numpy as np
 from numba import int32, int64, types
 
 from feedline.errors import DataError
+from feedline_server.data.formats.tfrecord.crc32c import link_crc32c
 from feedline_server.data.listing.listing import Listing
 from feedline_server.data.storage.retries import StoreError, passing, with_retries
 from feedline_server.data.storage.roots import OPEN_FILES, Roots
@@ -26,6 +27,7 @@ from feedline_server.data.storage.system_calls import SIZE, close_file, is_regul
 from feedline_server.graph.context import MismatchError, MountAwayError, SampleError, StorageError
 from feedline_server.graph.ragged import Ragged
 from feedline_server.native.primitives import copy_bytes, inner, native, pointer
+from feedline_server.ops.readers.fetch.checksums import checksum_of
 
 _OPENAT2, _AT_FDCWD, _RESOLVE_NO_SYMLINKS = 437, -100, 4
 _RUSAGE_THREAD, _VOLUNTARY_SWITCHES = 1, 16
@@ -52,6 +54,7 @@ class LocalFiles:
         self._files = files = listing.files
         self._is_native = _can_run_natively(roots)
         self._tables = *_path_tables(roots, folder), files.names, files.name_ends, files.sizes
+        link_crc32c()
 
     def read(
         self,
@@ -61,20 +64,21 @@ class LocalFiles:
         rows: slice | np.ndarray,
         leads: np.ndarray | None = None,
         seen: np.ndarray | None = None,
+        found: np.ndarray | None = None,
     ) -> float:
         """A row of `leads` gets the bytes before its sample, at its end if the file has fewer.
 
         A row of `seen` gets the file's Status, taken after the read so that a write during it shows too.
+        A row of `found` gets its checksum if the native loop reads it, while the bytes are in the processor's cache.
         """
         order, files = np.arange(len(indices))[rows], indices[rows]
         starts = np.zeros_like(order)
         if packing := self._listing.packing:
             order = order[np.argsort(files)]
             files, starts = packing.file[indices[order]], packing.offsets[indices[order]]
-        statuses = np.zeros_like(order) if seen is None else seen.ctypes.data + seen.strides[0] * order
         targets = contents.addresses[order], contents.counts[order]
-        # For each row: its number, its file, its start there, its copy, its target and size, and its `seen`.
-        wanted = np.stack([order, files, starts, copies[order], *targets, statuses], 1)
+        # For each row: its number, its file, its start there, its copy, its target and size, its `seen` and `found`.
+        wanted = np.stack([order, files, starts, copies[order], *targets, _at(seen, order), _at(found, order)], 1)
         if leads is not None:
             wanted = _with_leads(wanted, leads)
         done, room, waited = 0, np.empty(2 * _PATH_MAX, np.uint8), 0.0
@@ -84,7 +88,7 @@ class LocalFiles:
                 waited += idle
             if done < len(wanted):
                 began = time.perf_counter()
-                self._read_row(*wanted[done].tolist())
+                self._read_row(*wanted[done, :-1].tolist())
                 done, waited = done + 1, waited + time.perf_counter() - began
         return waited
 
@@ -143,11 +147,16 @@ def resized(path: str, listed: int, size: int) -> str:
     return changed(path, f"it had {listed:,} bytes when it was listed and has {size:,} now")
 
 
+def _at(table: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
+    """The addresses of some rows, or zeros."""
+    return 0 * rows if table is None else table.ctypes.data + table.strides[0] * rows
+
+
 def _with_leads(wanted: np.ndarray, leads: np.ndarray) -> np.ndarray:
     """Each row comes after one for its lead, which is empty for a copy."""
     both = np.repeat(wanted, 2, axis=0)
-    rows, _, starts, copies, addresses, sizes, statuses = both[::2].T
-    statuses[:] = 0
+    rows, _, starts, copies, addresses, sizes, statuses, sums = both[::2].T
+    statuses[:] = sums[:] = 0
     sizes[:] = np.minimum(starts, leads.shape[1]) * (copies == 0)
     addresses[:] = leads.ctypes.data + (rows + 1) * leads.shape[1] - sizes
     starts -= sizes
@@ -185,7 +194,7 @@ def _read_rows(
     without_links = len(prefixes) > 0
     file, opened, done = -1, -1, first
     while done < len(wanted):
-        _, entry, start, copy, address, size, seen = wanted[done]
+        _, entry, start, copy, address, size, seen, found = wanted[done]
         if copy:
             copy_bytes(address, copy, size)
             done += 1
@@ -212,6 +221,8 @@ def _read_rows(
             break
         if seen and not _write_status(file, spare, seen):
             break
+        if found:
+            pointer(found, int64)[0] = checksum_of(address, size)
         done += 1
     if file >= 0:
         close_file(file)

@@ -24,6 +24,7 @@ class RemoteFiles(LocalFiles):
         rows: slice | np.ndarray,
         leads: np.ndarray | None = None,
         seen: np.ndarray | None = None,
+        found: np.ndarray | None = None,
     ) -> float:
         numbers, entries = np.arange(len(indices))[rows].tolist(), indices[rows]
         starts = np.zeros_like(entries)
@@ -41,7 +42,7 @@ class RemoteFiles(LocalFiles):
             else:  # the lead comes in the same request
                 lead = min(start, leads.shape[1])
                 reads[row] = Read(url, start - lead, np.empty(lead + count, np.uint8).data)
-        waited = super().read(indices, copies, contents, np.array(local), leads, seen) if local else 0.0
+        waited = super().read(indices, copies, contents, np.array(local), leads, seen, found) if local else 0.0
         if not reads:
             return waited
         began = time.perf_counter()

@@ -54,19 +54,22 @@ class CheckedSource:
 
     def read(self, indices: np.ndarray, copies: np.ndarray, contents: Ragged, rows: slice) -> float:
         samples, addresses, sizes = indices[rows], contents.addresses[rows], contents.counts[rows]
+        found = np.zeros(len(indices), np.int64) if len(self._sums) else None
         if len(self._sums) and self._sums[0][samples].all():
-            waited = self._storage.read(indices, copies, contents, rows)
+            waited = self._storage.read(indices, copies, contents, rows, found=found)
         else:
-            waited = self._read_without_sums(indices, copies, contents, rows)
-        if len(self._sums):
-            wrong = first_wrong(self._sums[0], samples, copies[rows], addresses, sizes)
+            waited = self._read_without_sums(indices, copies, contents, rows, found)
+        if found is not None:
+            wrong = first_wrong(self._sums[0], samples, copies[rows], addresses, sizes, found[rows])
             self._refuse(indices, rows, wrong, "the sample's bytes differ")
         return waited
 
-    def _read_without_sums(self, indices: np.ndarray, copies: np.ndarray, contents: Ragged, rows: slice) -> float:
+    def _read_without_sums(
+        self, indices: np.ndarray, copies: np.ndarray, contents: Ragged, rows: slice, found: np.ndarray | None
+    ) -> float:
         leads = np.empty((len(indices), LEAD), np.uint8) if self._headers else None
         seen = np.zeros((len(indices), len(Status._fields)), np.int64)
-        waited = self._storage.read(indices, copies, contents, rows, leads, seen)
+        waited = self._storage.read(indices, copies, contents, rows, leads, seen, found)
         samples, packing, files = indices[rows], self._listing.packing, self._listing.files
         unproven = contents.counts[rows] * (copies[rows] == 0)
         if len(self._sums):
