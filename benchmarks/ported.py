@@ -82,9 +82,9 @@ class Data:
             Image.fromarray(frame).save(self.folder / f"video/{number:05}.jpg", quality=90)
         return {"file_root": str(self.folder), "sequence_length": _FRAMES}
 
-    def arrays(self, mean: int) -> list[str]:
+    def arrays(self, mean: int, batches: int) -> list[str]:
         names = []
-        for number, payload in enumerate(self.payloads(mean, batches=1)):
+        for number, payload in enumerate(self.payloads(mean, batches)):
             (folder := self.folder / f"n{number:08}").mkdir()  # a batch has few samples of one class
             names.append(str(folder / "sample.npy"))
             np.save(names[-1], np.frombuffer(payload, np.float32, len(payload) // 4))
@@ -119,12 +119,13 @@ def reader(name: str, arguments: dict[str, Any]) -> Graph:
 
 
 def read_by_path(mean: int, data: Data) -> Graph:
-    paths = np.array([np.frombuffer(name.encode(), np.uint8) for name in data.arrays(mean)])
+    paths = np.array([np.frombuffer(name.encode(), np.uint8) for name in data.arrays(mean, 1)])
     return lambda fn: fn.io.file.read(given(fn, paths))
 
 
 def decode_arrays(mean: int, data: Data) -> Graph:
-    names = data.arrays(mean) * _BATCHES_OF_RECORDS
+    # All differ: DALI does not open a file again while its shuffle buffer holds it, which a data set rarely allows.
+    names = data.arrays(mean, _BATCHES_OF_RECORDS)
     return lambda fn: fn.decoders.numpy(fn.readers.file(files=names, random_shuffle=True)[0])
 
 
