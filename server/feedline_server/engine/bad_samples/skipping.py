@@ -2,7 +2,8 @@
 
 An operator stops at its first bad row, so nothing is paid until there is one. A stand-in is another position of the
 same epoch and shard: the first good one in an order that only the seed, the epoch and the bad position decide. That
-order is part of the checkpoint format. In a mix, the candidates are the samples of the bad one's source.
+order is part of the checkpoint format. In a mix, the candidates are the samples of the bad one's source. In a
+grouped epoch, a few similar samples are tried first.
 """
 
 from collections.abc import Callable, Iterator
@@ -99,7 +100,8 @@ class StandIns:
         begin, end = reader.stand_in_bounds(one)
         count = min(end - begin, _MOST_CANDIDATES)
         key = rng.derive(rng.epoch_keys(one.seed, rng.STAND_IN_STREAM, one.epochs), one.positions)
-        for position in begin + rng.permute(np.repeat(key, count), np.arange(count), end - begin):
+        anywhere = begin + rng.permute(np.repeat(key, count), np.arange(count), end - begin)
+        for position in np.concatenate([reader.similar_positions(one), anywhere]):
             if position != one.positions[0] and not _fault(replace(one, positions=np.array([position])), trial):
                 return int(position)
         raise NoStandInError(

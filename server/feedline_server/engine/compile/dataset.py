@@ -14,6 +14,7 @@ from feedline_server.engine.compile.reader_sync import alignment_warnings, requi
 from feedline_server.graph.document import blaming
 from feedline_server.ops.readers.base import Reader
 from feedline_server.ops.readers.fetch.summing import SumProgress, has_changed, with_checks
+from feedline_server.ops.readers.grouping.keys import group_keys
 
 
 def list_dataset(
@@ -35,9 +36,15 @@ def list_dataset(
         warnings += doubts
     listings = list(chosen.values())
     graph.learn(listings)
+    keys = {}  # before the checksums, which may take long, so that a refusal is quick
+    for reader in graph.readers:
+        with blaming(reader.node.label):
+            is_grouped = reader.group_by is not None and not reader.leader
+            keys[reader] = {"group_keys": group_keys(reader, roots)} if is_grouped else {}
     for number, reader in enumerate(graph.readers):
         with blaming(reader.node.label):
-            listings[number] = _with_checks(reader, wholes[number], roots, earlier, sum_progress)
+            checked = _with_checks(reader, wholes[number], roots, earlier, sum_progress)
+        listings[number] = replace(checked, columns=checked.columns | keys[reader])
     attach_dataset(graph, listings, roots)
     for reader in graph.row_readers:
         reader.listing.warnings.extend(label_range_warnings(reader))

@@ -5,25 +5,29 @@ from collections.abc import Iterator, Sequence
 from feedline.errors import ArgumentError, DataError
 from feedline_server.data.listing.listing import Listing
 from feedline_server.data.listing.pairing import first_out_of_step
-from feedline_server.engine.compile.choosing import require_one_choice
 from feedline_server.ops.readers.base import Reader
 
 
 def align(readers: Sequence[Reader]) -> None:
-    """Have all follow the one with weights, or else refuse orders that differ, unless their seeds say so."""
-    require_one_choice(readers)
+    """Have all follow the one with weights or groups, or else refuse orders that differ, unless their seeds say so."""
     weighted = [reader for reader in readers if reader.is_weighted]
     if len(weighted) > 1:
         raise ArgumentError(
             f"{weighted[1].node.label}: {weighted[0].node.label} has weights too. Give them to one reader, "
             "and the others follow it."
         )
+    leader = next(iter(weighted or [reader for reader in readers if reader.group_size]), None)
     for reader in readers:
         first, label = readers[0], reader.node.label
         if reader.sharding != first.sharding:
             raise ArgumentError(f"{label}: its shard differs from {first.node.label}'s.")
-        if weighted:
-            reader.leader = None if reader.is_weighted else weighted[0]
+        if leader:
+            if reader.group_size and (reader.group_by, reader.group_size) != (leader.group_by, leader.group_size):
+                raise ArgumentError(
+                    f"{label}: it has groups, and {leader.node.label} has weights or other groups. Give them to one "
+                    "reader, and the others follow it."
+                )
+            reader.leader = None if reader is leader else leader
         elif reader.shuffling != first.shuffling and reader.seed == first.seed:
             ours, theirs = reader.shuffling, first.shuffling
             name = next(name for name in ours if ours[name] != theirs.get(name))

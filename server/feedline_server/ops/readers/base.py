@@ -11,6 +11,7 @@ from feedline.errors import ArgumentError, DataError, StateError
 from feedline_server.data.listing.listing import Listing, Progress
 from feedline_server.data.listing.rows import take_rows
 from feedline_server.data.order import rng, split
+from feedline_server.data.order.grouped import GroupedOrder
 from feedline_server.data.order.weighted import WeightedOrder, sample_weights
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch, Task
@@ -110,8 +111,9 @@ class Reader(HostOperator):
 
     listing: Listing
     cache_partition: CachePartition | None = None
-    leader: "Reader | None" = None  # another reader, whose weighted order this one follows
+    leader: "Reader | None" = None  # another reader, whose weighted or grouped order this one follows
     _weighted: WeightedOrder | None = None
+    _grouped: GroupedOrder | None = None
 
     def check(self) -> None:
         if self.shard_id >= self.num_shards:
@@ -173,10 +175,26 @@ class Reader(HostOperator):
         self.listing = listing
         if self.epoch_length < self.num_shards:
             raise DataError(f"the data set has {self.epoch_length} samples, too few for {self.num_shards} shards.")
+        # While the data set is being listed, the keys may be yet to come.
+        if self.group_size and (keys := listing.columns.get("group_keys")) is not None:
+            require_fit(keys.shape == (len(listing),))
+            self._grouped = GroupedOrder(keys, self.epoch_length, self.num_shards, self.group_size)
 
     def runs(self) -> list[Listing]:
         """After `learn`: where the bytes lie that are read from storage, as one or more runs for each sample."""
         return [self.listing]
+
+    def plain_runs(self, output: int) -> Listing | None:
+        """After `learn`: where an output's bytes lie, if storage has them as they are given."""
+        return None
+
+    def sample_sizes(self) -> np.ndarray:
+        """After `learn`: the bytes of each."""
+        return self.listing.sizes
+
+    def stated_image_sizes(self) -> np.ndarray | None:
+        """After `learn`: the height and width of each image, where annotations state them, and otherwise zeros."""
+        return None
 
     def attach(self, roots: Roots) -> None:
         """After `learn`, get ready to read."""
@@ -241,8 +259,17 @@ class Reader(HostOperator):
         if self.leader:
             return self.leader.indices(task)
         if self not in task.entries:
-            task.entries[self] = self._shuffled(task)
+            task.entries[self] = self._in_groups(task) if self.group_size else self._shuffled(task)
         return task.entries[self]
+
+    def similar_positions(self, row: Task) -> np.ndarray:
+        """In a grouped epoch, the stand-ins to try first, which keep a bad sample's batch alike."""
+        if self.leader:
+            return self.leader.similar_positions(row)
+        if not self._grouped:
+            return row.positions[:0]
+        epoch, position = int(row.epochs[0]), int(row.positions[0])
+        return self._grouped.near(self._ungrouped, row.seed, epoch, position, self._stand_in_entries(row))
 
     def stand_in_bounds(self, row: Task) -> tuple[int, int]:
         """The positions that may stand in for a bad one, the end excluded."""
@@ -273,12 +300,23 @@ class Reader(HostOperator):
         seed = task.seed if self.seed < 0 else self.seed
         return seed, seed if self._agreed_seed is None else self._agreed_seed
 
+    def _stand_in_entries(self, row: Task) -> range:
+        return range(len(self.listing))
+
+    def _in_groups(self, task: Task) -> np.ndarray:
+        require_fit(self._grouped)
+        assert self._grouped
+        return self._grouped.entries(self._ungrouped, task.seed, task.epochs, task.positions)
+
+    def _ungrouped(self, seed: int, epoch: int, positions: np.ndarray) -> np.ndarray:
+        return self._shuffled(Task(seed, np.full(len(positions), epoch), positions, np.ones(len(positions), bool)))
+
     def _shuffled(self, task: Task) -> np.ndarray:
         seed, whole_seed = self._seeds(task)
         if self._weighted:
             return self._weighted.indices(whole_seed, task.epochs, task.positions)
         samples, shards, indices = len(self.listing), self.num_shards, task.positions
-        if self.random_shuffle:
+        if self.random_shuffle or (self.group_size and not self.shuffle_after_epoch):
             part = ((indices + 1) * shards - 1) // samples
             begin, end = samples * part // shards, samples * (part + 1) // shards
             part_keys = rng.derive(rng.epoch_keys(seed, rng.SHARD_SHUFFLE_STREAM, task.epochs), part)

@@ -49,6 +49,8 @@ class DatasetReader(Reader, PythonCall):
     def check(self) -> None:
         Reader.check(self)
         PythonCall.check(self)
+        if self.group_by is not None:
+            raise ArgumentError("'group_by' needs a listing of its samples. Name them in a table, for readers.table.")
         if not self.node.outputs or (self.collate and self.results is None):
             raise ArgumentError("'output_layouts' needs an item for each output, and 'collate' their types too.")
 

@@ -144,6 +144,9 @@ class TableReader(Reader):
     def runs(self) -> list[Listing]:
         return [stored_runs(self.listing) if has_runs(self.listing) else self.listing]
 
+    def plain_runs(self, output: int) -> Listing | None:
+        return self.listing if self.data_column and not output and not has_runs(self.listing) else None
+
     def source(self, roots: Roots) -> Source:
         if not has_runs(self.listing):
             return super().source(roots)

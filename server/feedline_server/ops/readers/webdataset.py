@@ -123,6 +123,18 @@ class WebdatasetReader(Reader):
     def runs(self) -> list[Listing]:
         return [self.listing, *self._far_runs().values()]
 
+    def plain_runs(self, output: int) -> Listing:
+        """Members that are so small that the listing holds them are left out."""
+        assert self.listing.packing
+        offsets, sizes = self._located(output)
+        packing = replace(self.listing.packing, offsets=offsets * (sizes > INLINE))
+        return replace(self.listing, sizes=sizes * (sizes > INLINE), packing=packing)
+
+    def sample_sizes(self) -> np.ndarray:
+        """Without the headers, padding and other members that lie between those that are read."""
+        sizes = (self._located(place)[1] for place, one in enumerate(self._request.components) if not one.is_number)
+        return sum(sizes, np.zeros_like(self.listing.sizes))
+
     def _far_runs(self) -> dict[int, Listing]:
         """For each output with components outside their samples' runs: those, and no bytes for the others."""
         assert self.listing.packing

@@ -74,6 +74,8 @@ class MixReader(Reader):
 
     def find_sources(self, operators: Sequence[Operator], outputs: Sequence[str]) -> None:
         self.parts = find_sources(self, self.num_outputs, operators, outputs)
+        for part in self.parts:
+            part.reader.group_by = self.group_by  # so that it lists the keys
 
     def outputs_with(self, value: str) -> list[str]:
         """Those that give an output of a source."""
@@ -108,6 +110,9 @@ class MixReader(Reader):
             next((mixed.names for mixed in self.classes if mixed.names), []),
             [f"{self.node.label}: {warning}" for mixed in self.classes for warning in mixed.warnings],
         )
+        keys = [part.reader.listing.columns.get("group_keys") for part in self.parts]
+        if all(own is not None for own in keys):
+            listing.columns["group_keys"] = np.concatenate(keys)
         self.learn(replace(listing, length=sum(sizes), column_classes=dict(self._column_classes())))
 
     @property
@@ -132,8 +137,8 @@ class MixReader(Reader):
 
     def stand_in_bounds(self, row: Task) -> tuple[int, int]:
         """The whole of the bad sample's source, which so keeps its share though it had no other turn in the epoch."""
-        part, _ = self._locate(int(self.indices(row)[0]))
-        return self._length + int(self._starts[part.number]), self._length + int(self._starts[part.number + 1])
+        entries = self._stand_in_entries(row)
+        return self._length + entries.start, self._length + entries.stop
 
     def by_source(self, indices: np.ndarray) -> Iterator[tuple[MixSource, np.ndarray, np.ndarray]]:
         """Each source that has any of these, where they are, and their indices in its own listing."""
@@ -176,6 +181,10 @@ class MixReader(Reader):
             reader, place = part.outputs[output % self.num_outputs]
             texts[rows] = reader.source_infos(place, own)
         return texts.tolist()
+
+    def _stand_in_entries(self, row: Task) -> range:
+        part, _ = self._locate(int(self.indices(row)[0]))
+        return range(self._starts[part.number], self._starts[part.number + 1])
 
     def _shuffled(self, task: Task) -> np.ndarray:
         return self._order.indices(self._seeds(task)[1], task.epochs, task.positions)
