@@ -1,0 +1,172 @@
+"""Makes a file's index, in one pass over its packets.
+
+Only the first frame is decoded, for its size, colours and rotation. But where neither the container nor the headers
+show which packet gives which frame, the whole video is.
+"""
+
+import itertools
+import zlib
+from array import array
+from dataclasses import replace
+from typing import IO, Any
+
+import numpy as np
+
+from feedline_server.data.formats.video.headers import Headers, headers_for
+from feedline_server.data.formats.video.index import DROPPABLE, HIDDEN, KEY, SELF_SIZED, Index, Packets, Track
+from feedline_server.data.formats.video.library import (
+    MOST_FRAMES,
+    MOST_PIXELS,
+    VideoError,
+    decoder_for,
+    opened,
+    packet_of,
+    packets_of,
+)
+from feedline_server.data.formats.video.losses import CUT_SHORT, require_whole
+from feedline_server.data.storage.progress import advance
+
+_NO_TICK = -(2**62)
+# In these a packet lies in one piece, a fixed number of bytes after the position that FFmpeg gives.
+_ADDRESSED, _LONGEST_LEAD = ("mov", "matroska", "avi", "flv", "ivf"), 32
+# A gap that is no longer is read along with the packet before it.
+_SHORT_GAP = 1 << 14
+# A stream that starts in the middle of a GOP has a frame within so many packets.
+_MOST_BEFORE_A_FRAME = 1000
+_ONLY_HEADERS = {"skip_loop_filter": "all", "skip_idct": "all"}
+
+
+def scan(file: IO[bytes], size: int) -> tuple[Index, int]:
+    """And a checksum of all that its frames depend on. Raises VideoError."""
+    if not size:
+        raise VideoError("the file is empty.")
+    with opened(file) as stream:
+        kind, source = stream.container.format.name.partition(",")[0], packets_of(stream)
+        track, is_interlaced, first = _track_of(stream, source)
+        headers = headers_for(track.codec, track.extradata, track.reorder_depth)
+        packets, sums = _read(itertools.chain(first, source), headers, kind == "avi")
+        require_whole(file, size, stream, packets)
+        lead = _lead(file, packets, bytes(first[0])) if kind in _ADDRESSED else None
+    is_plain = headers.is_one_to_one and not (is_interlaced and track.codec == "h264")
+    ticks = _stated_ticks(packets, headers, kind == "avi") if is_plain else None
+    packets = _by_decoding(file, track, packets) if ticks is None else packets._replace(ticks=ticks)
+    shown = packets.ticks[packets.flags & HIDDEN == 0]
+    if not len(shown):
+        raise VideoError("the video has no frames.")
+    ticks = packets.ticks - shown.min()
+    unit = int(np.gcd.reduce(ticks)) or 1
+    track = replace(track, tick=(track.tick[0] * unit, track.tick[1]), is_addressed=lead is not None)
+    packets.flags[0] |= KEY
+    packets = _addressed(packets._replace(ticks=ticks // unit), lead)
+    facts = [sums, packets.starts, packets.ticks, packets.flags & HIDDEN]
+    checksum = zlib.crc32(np.array(facts, "<i8").tobytes() + replace(track, reorder_depth=0).dump())
+    return Index.of(track, packets, sums), checksum
+
+
+def _track_of(stream: Any, source: Any) -> tuple[Track, bool, list[Any]]:
+    """And whether it is interlaced, and the packets that were taken from `source`."""
+    decoder, taken, frames = stream.codec_context, [], []
+    if len(stream.index_entries) > MOST_FRAMES:
+        raise _too_long()
+    if decoder.width * decoder.height > MOST_PIXELS:
+        raise VideoError(f"its frames have {decoder.width}x{decoder.height} pixels, and the limit is {MOST_PIXELS:,}.")
+    decoder.thread_count, decoder.options = 1, {"max_pixels": str(MOST_PIXELS), **_ONLY_HEADERS}
+    for packet in itertools.islice(source, _MOST_BEFORE_A_FRAME):
+        taken.append(packet)
+        if packet.is_corrupt:
+            raise VideoError(CUT_SHORT)
+        if packet.is_keyframe:
+            if frames := decoder.decode(packet_of(bytes(packet), 0)) + decoder.decode(None):
+                break
+            decoder.flush_buffers()
+    if not frames:
+        raise VideoError("the video has no frame that can be decoded.")
+    frame, codec = frames[0], decoder.codec.canonical_name
+    track = Track(
+        codec,
+        decoder.codec_tag if codec in ("mpeg4", "prores") else "",  # it names the encoder's quirks, or the depth
+        decoder.extradata or b"",
+        frame.width,
+        frame.height,
+        frame.format.name,
+        int(frame.colorspace),
+        int(frame.color_range),
+        decoder.reorder_depth,
+        stream.time_base.as_integer_ratio(),
+    )
+    if matrix := frame.side_data.get("DISPLAYMATRIX"):
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()  # x goes to ax + cy, and y to bx + dy
+        turned = abs(b) > abs(a)
+        track = replace(track, transposed=turned, flips_x=(c if turned else a) < 0, flips_y=(b if turned else d) < 0)
+    return track, frame.interlaced_frame, taken
+
+
+def _read(source: Any, headers: Headers, by_decoding_time: bool) -> tuple[Packets, np.ndarray]:
+    rows = array("q")
+    for packet in itertools.islice(source, MOST_FRAMES + 1):
+        if packet.is_corrupt:
+            raise VideoError("the file is damaged or cut short.")
+        data, tick = bytes(packet), packet.dts if by_decoding_time else packet.pts
+        if packet.has_sidedata("new_extradata") and rows:
+            raise VideoError("it is joined from videos that are coded differently. Encode it again.")
+        headers.add(data, packet.is_keyframe)
+        flags = HIDDEN * packet.is_discard | SELF_SIZED * (int.from_bytes(data[:4]) == len(data) - 4)
+        rows.extend((packet.pos or 0, len(data), _NO_TICK if tick is None else tick, flags, zlib.crc32(data)))
+        advance()
+    starts, sizes, ticks, flags, sums = np.asarray(rows).reshape(-1, 5).T
+    if len(sums) > MOST_FRAMES:
+        raise _too_long()
+    return Packets(starts, sizes, ticks, flags | headers.flags()), sums.astype("<u4")
+
+
+def _too_long() -> VideoError:
+    return VideoError(f"it has more than {MOST_FRAMES:,} frames, which is the limit. Cut it into parts.")
+
+
+def _lead(file: IO[bytes], packets: Packets, first: bytes) -> int | None:
+    """None if packets are not stored as they are: Matroska may compress them, or put several in a block."""
+    file.seek(int(packets.starts[0]))
+    lead = file.read(_LONGEST_LEAD + len(first)).find(first)
+    return lead if lead >= 0 and packets.starts.all() and np.diff(packets.starts).all() else None
+
+
+def _stated_ticks(packets: Packets, headers: Headers, by_decoding_time: bool) -> np.ndarray | None:
+    """None if they cannot be trusted to give the frames and their order."""
+    ticks, is_shown = packets.ticks, packets.flags & HIDDEN == 0
+    # AVI has no times of showing, and neither has a raw stream that was copied into another container.
+    if by_decoding_time or (np.diff(ticks[is_shown]) > 0).all():
+        if (order := headers.order()) is None:
+            return None
+        ticks = ticks[order]
+    shown = ticks[is_shown]
+    is_sound = ticks.min() > _NO_TICK and len(np.unique(shown)) == len(shown)
+    return ticks if is_sound and packets.flags[0] & KEY and (shown >= ticks[0]).all() else None
+
+
+def _by_decoding(file: IO[bytes], track: Track, packets: Packets) -> Packets:
+    decoder, order = decoder_for(track, **_ONLY_HEADERS), []
+    with opened(file) as stream:
+        for number, packet in enumerate(packets_of(stream)):
+            order += [frame.pts for frame in decoder.decode(packet_of(bytes(packet), number))]
+            advance()
+        order += [frame.pts for frame in decoder.decode(None)]
+    if None in order or len(set(order)) < len(order):
+        raise VideoError("several of its frames share a packet. Encode it again.")
+    numbers, steps = np.array(order, np.int64), np.arange(len(order))
+    known = packets.ticks > _NO_TICK
+    ticks = np.interp(numbers, np.flatnonzero(known), packets.ticks[known]).astype(np.int64) if known.any() else steps
+    flags = packets.flags & ~DROPPABLE
+    gives_none = np.isin(np.arange(len(flags)), numbers, invert=True)
+    flags[gives_none] = flags[gives_none] & ~KEY | HIDDEN
+    rising = np.full(len(flags), ticks.min(initial=0))
+    rising[numbers] = np.maximum.accumulate(np.sort(ticks) - steps) + steps
+    return packets._replace(ticks=rising, flags=flags)
+
+
+def _addressed(packets: Packets, lead: int | None) -> Packets:
+    if lead is None:
+        return packets._replace(starts=0 * packets.starts, sizes=0 * packets.sizes, flags=packets.flags & ~SELF_SIZED)
+    gaps = np.append(np.diff(packets.starts) - packets.sizes[:-1], 0)
+    takes_gap = (packets.flags & SELF_SIZED > 0) & (gaps >= 0) & (gaps < _SHORT_GAP)
+    flags = packets.flags & ~SELF_SIZED | SELF_SIZED * takes_gap
+    return Packets(packets.starts + lead, packets.sizes + gaps * takes_gap, packets.ticks, flags)
