@@ -145,7 +145,7 @@ def without_a_page(file):
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(kind, damage, message):
-    long = encoded("WAV PCM_16", sound(140_000))  # so that the bad one is in a later job
+    long = encoded("FLAC PCM_16", sound(140_000))  # so that the bad one is in a later job
     with pytest.raises(DataError, match=f"sample 1 .*{message}"):
         decoded([long, damage(encoded(kind))])
 

@@ -6,7 +6,7 @@ from feedline_server.graph.context import Batch, PerSample
 from feedline_server.graph.declaration import Arg, HostOperator, Input, Needs, Output, operator
 from feedline_server.graph.document import blaming
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.audio.decoding.headers import CHANNELS, FRAMES, RATE, read_headers
+from feedline_server.ops.audio.decoding.headers import CHANNELS, FLOAT_WAV, FRAMES, KIND, RATE, read_headers
 from feedline_server.ops.audio.decoding.on_cpu import Sounds, decode_sounds
 from feedline_server.ops.audio.preemphasis import PreemphasisFilter
 from feedline_server.ops.audio.signals import VALUES_A_RUN, mono_lengths
@@ -15,6 +15,8 @@ from feedline_server.ops.decoders.pictures import require_files
 
 # Of a sample on its way, as floats: decoded, padded and resampled.
 _COPIES = 3
+# The values of a plain WAV file that are converted in the time that it takes to decode or resample one.
+_COPIED_FOR_ONE_DECODED = 16
 
 
 class SoundDecoding(HostOperator):
@@ -48,7 +50,8 @@ class SoundDecoding(HostOperator):
         counts = np.maximum(headers[:, FRAMES] * headers[:, CHANNELS], out.counts)
         batch.claim(_COPIES * 4 * int(counts.max()))
         sounds = Sounds(headers, firsts, steps, filters_for(self.quality, self.antialias))
-        batch.in_parallel(lambda run: decode_sounds(sounds[run], files.part(run), out.part(run)), counts, VALUES_A_RUN)
+        work = np.where((headers[:, KIND] <= FLOAT_WAV) & (steps == 1), counts // _COPIED_FOR_ONE_DECODED, counts)
+        batch.in_parallel(lambda run: decode_sounds(sounds[run], files.part(run), out.part(run)), work, VALUES_A_RUN)
         return out, Ragged.from_dense(rates.astype(np.float32))
 
 
