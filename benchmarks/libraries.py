@@ -31,6 +31,7 @@ from workload import jpeg_files, parser_for
 
 import feedline
 from feedline import fn
+from feedline_server.data.formats.tfrecord.crc32c import link_crc32c
 from feedline_server.data.formats.tfrecord.examples import CHECKSUM_BYTES, Feature, parse_examples
 from feedline_server.data.formats.webdataset.tar import read_members
 from feedline_server.data.listing.shards import Shard
@@ -44,6 +45,7 @@ from feedline_server.ops.decoders.headers import read_headers
 from feedline_server.ops.decoders.on_cpu import decode_on_cpu
 from feedline_server.ops.decoders.pictures import Pictures
 from feedline_server.ops.readers.base import BYTES
+from feedline_server.ops.readers.fetch.checksums import weigh_pieces
 
 _RATE = 16000
 _ROW_GROUP = 100  # as Hugging Face writes images
@@ -217,6 +219,19 @@ def tar(photos: Sequence[bytes], folder: Path) -> Iterator[Case]:
     yield Case("Tar, listing a member", own, {"tarfile": by_tarfile})
 
 
+def crc(photos: Sequence[bytes], folder: Path) -> Iterator[Case]:
+    """A sample is summed as soon as it is read, so its bytes are in the processor's cache."""
+    link_crc32c()
+    data, count = np.random.default_rng(0).integers(0, 256, 110_000, np.uint8), 256
+
+    def own() -> np.ndarray:
+        sums, zeros = np.zeros((2, count), np.int64)
+        weigh_pieces(zeros + data.ctypes.data, zeros + len(data), zeros, sums)
+        return sums
+
+    yield Case("CRC-32C, 110 kB", own, {"google_crc32c": for_each(google_crc32c.value, [data.tobytes()] * count)})
+
+
 def example(photos: Sequence[bytes], folder: Path) -> Iterator[Case]:
     pool = descriptor_pool.DescriptorPool()
     pool.Add(text_format.Parse(_EXAMPLE, descriptor_pb2.FileDescriptorProto()))
@@ -263,7 +278,7 @@ def parquet(photos: Sequence[bytes], folder: Path) -> Iterator[Case]:
         yield Case(f"Parquet, a shuffled row, compression {compression}", read, {"pyarrow": partial(by_pyarrow, path)})
 
 
-PARTS = {part.__name__: part for part in (png, jpeg, fft, wav, flac, tar, example, parquet)}
+PARTS = {part.__name__: part for part in (png, jpeg, fft, wav, flac, tar, crc, example, parquet)}
 
 
 def require_same_results(case: Case) -> int:

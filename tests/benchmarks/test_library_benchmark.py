@@ -13,4 +13,4 @@ def test_every_part_gives_its_librarys_results_and_has_a_gain(data_root):
     command = [sys.executable, ROOT / "benchmarks/libraries.py", data_root / "train", *brief]
     printed = subprocess.check_output(command, text=True)
     parts = re.findall(r"^\| ([\w.]+)[^|]* \| [^|]+ \| [\w.]+ \| [^|]+ \| \d+\.\d+ \|", printed, re.MULTILINE)
-    assert list(dict.fromkeys(parts)) == ["PNG", "JPEG", "FFT", "WAV", "FLAC", "Tar", "tf.Example", "Parquet"]
+    assert list(dict.fromkeys(parts)) == ["PNG", "JPEG", "FFT", "WAV", "FLAC", "Tar", "CRC", "tf.Example", "Parquet"]
