@@ -6,7 +6,7 @@ A byte holds L* times 2.55, or a* or b* plus 128.
 from typing import Any
 
 import numpy as np
-from numba import uint8, uint32
+from numba import int32, uint8, uint32
 
 from feedline_server.native.primitives import inner, pointer
 
@@ -34,45 +34,61 @@ def _tables() -> np.ndarray:
 
 
 LAB = _tables()
+# Lookups and arithmetic take turns on so many pixels, so that the arithmetic is vectorised.
+_STRIP = 256
 
 
 @inner
-def _weighted(weights: np.ndarray, row: int, first: Any, second: Any, third: Any, shift: int) -> Any:
-    return (weights[row, 0] * first + weights[row, 1] * second + weights[row, 2] * third + (1 << shift - 1)) >> shift
+def _weigh(results: np.ndarray, planes: np.ndarray, weights: np.ndarray, shift: int, most: int) -> None:
+    for row in range(3):
+        first, second, third, half = weights[row, 0], weights[row, 1], weights[row, 2], int32(1 << shift - 1)
+        for i in range(_STRIP):
+            total = int32(first * planes[0, i] + second * planes[1, i] + third * planes[2, i] + half)
+            results[row, i] = min(max(int32(total >> shift), int32(0)), int32(most))
 
 
 @inner
 def to_lab(target: int, source: int, pixels: int, lab: Any) -> None:
-    result, rgb, linear, root, weights = (
-        pointer(target, uint8),
-        pointer(source, uint8),
-        lab.linear,
-        lab.root,
-        lab.to_xyz,
-    )
-    for i in range(0, 3 * pixels, 3):
-        r, g, b = linear[rgb[i]], linear[rgb[i + 1]], linear[rgb[i + 2]]
-        x = np.int64(root[uint32(_weighted(weights, 0, r, g, b, 12))])
-        y = np.int64(root[uint32(_weighted(weights, 1, r, g, b, 12))])
-        z = np.int64(root[uint32(_weighted(weights, 2, r, g, b, 12))])
-        # No colour of sRGB leaves the range of a byte.
-        result[i] = (296 * y - 1320550) >> 15
-        result[i + 1] = (500 * (x - y) + (257 << 14)) >> 15
-        result[i + 2] = (200 * (y - z) + (257 << 14)) >> 15
+    planes, mixed = np.zeros((3, _STRIP), np.int32), np.empty((3, _STRIP), np.int32)
+    linear, root = lab.linear, lab.root
+    for first in range(0, pixels, _STRIP):
+        count = min(_STRIP, pixels - first)
+        result, rgb = pointer(target + 3 * first, uint8), pointer(source + 3 * first, uint8)
+        for i in range(count):
+            for c in range(3):
+                planes[c, i] = linear[rgb[3 * i + c]]
+        _weigh(mixed, planes, lab.to_xyz, 12, len(root) - 1)
+        for i in range(count):
+            for c in range(3):
+                mixed[c, i] = root[uint32(mixed[c, i])]
+        for i in range(count):
+            x, y, z = mixed[0, i], mixed[1, i], mixed[2, i]
+            # No colour of sRGB leaves the range of a byte.
+            result[3 * i] = (296 * y - 1320550) >> 15
+            result[3 * i + 1] = (500 * (x - y) + (257 << 14)) >> 15
+            result[3 * i + 2] = (200 * (y - z) + (257 << 14)) >> 15
 
 
 @inner
-def _cubed(root: int) -> int:
+def _cubed(root: Any) -> Any:
     """Near black, a straight line takes the place of the cube."""
-    return (root * root >> 14) * root >> 14 if root > 3390 else (root - 2260) * 8416 >> 16
+    return int32(int32(int32(root * root) >> 14) * root) >> 14 if root > 3390 else int32((root - 2260) * 8416) >> 16
 
 
 @inner
 def to_rgb(address: int, pixels: int, lab: Any) -> None:
     """In place."""
-    values, weights, encoded = pointer(address, uint8), lab.to_rgb, lab.encoded
-    for i in range(0, 3 * pixels, 3):
-        root, y = lab.root_of_l[values[i]], lab.y_of_l[values[i]]
-        x, z = _cubed(root + lab.of_a[values[i + 1]]), _cubed(root - lab.of_b[values[i + 2]])
-        for c in range(3):
-            values[i + c] = encoded[uint32(min(max(_weighted(weights, c, x, y, z, 14), 0), 4095))]
+    planes, mixed = np.zeros((3, _STRIP), np.int32), np.empty((3, _STRIP), np.int32)
+    root_of_l, y_of_l, of_a, of_b, encoded = lab.root_of_l, lab.y_of_l, lab.of_a, lab.of_b, lab.encoded
+    for first in range(0, pixels, _STRIP):
+        count, values = min(_STRIP, pixels - first), pointer(address + 3 * first, uint8)
+        for i in range(count):
+            light, a, b = values[3 * i], values[3 * i + 1], values[3 * i + 2]
+            root = root_of_l[light]
+            planes[0, i], planes[1, i], planes[2, i] = root + of_a[a], y_of_l[light], root - of_b[b]
+        for i in range(count):
+            planes[0, i], planes[2, i] = _cubed(planes[0, i]), _cubed(planes[2, i])
+        _weigh(mixed, planes, lab.to_rgb, 14, len(encoded) - 1)
+        for i in range(count):
+            for c in range(3):
+                values[3 * i + c] = encoded[uint32(mixed[c, i])]
