@@ -1,5 +1,6 @@
 """`fn.external_source`: data that the caller supplies, to a pipeline in its own process or through a runner."""
 
+import functools
 import inspect
 import sys
 from collections import deque
@@ -197,9 +198,15 @@ def check_sample_type(found: Sequence[tuple[np.dtype, Shape]], layout: str | Non
                 f"sample {row} is {own} of shape {shape}; expected {dtype} with {ndim} axes"
                 + (f" ({layout})." if layout else ".")
             )
-    if dtype.name not in ENUMS["dtype"]:
+    if not name_of(dtype):
         raise DataError(f"the samples are {dtype}, and must be one of {', '.join(ENUMS['dtype'])}.")
     return SampleType(dtype, ndim, layout)
+
+
+@functools.cache
+def name_of(dtype: np.dtype) -> str | None:
+    """None if no batch can have this type. NumPy works a name out in Python, each time."""
+    return dtype.name if dtype.name in ENUMS["dtype"] else None
 
 
 def _is_usable_in_place(batch: Any) -> bool:
@@ -210,9 +217,9 @@ def _is_usable_in_place(batch: Any) -> bool:
     return plain and batch.flags.c_contiguous and batch.dtype.kind in "biuf" and batch.shape != ()
 
 
-def as_array(value: Any, label: str, row: int | None = None) -> np.ndarray:
+def as_array(value: Any, label: str, row: int | None = None, copy: bool = True) -> np.ndarray:
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:  # usual, and for each sample
-        return np.array(value)
+        return np.array(value) if copy else np.asarray(value, order="C")
     if isinstance(value, bytes | bytearray):
         return np.frombuffer(bytes(value), np.uint8)
     value = as_numpy(value)

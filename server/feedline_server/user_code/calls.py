@@ -11,8 +11,8 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from feedline._core.schema import ENUMS, brief, suggestion
-from feedline._graph.external_source import SampleInfo, as_array
+from feedline._core.schema import brief, suggestion
+from feedline._graph.external_source import SampleInfo, as_array, name_of
 from feedline.errors import ArgumentError, DataError
 from feedline_server.graph.context import SampleError
 from feedline_server.graph.ragged import MAX_AXES
@@ -24,6 +24,8 @@ ALL_ROWS, COLLATING = -1, -2
 
 # One sample's array for each output.
 Row = list[np.ndarray]
+# The samples of each input.
+Inputs = list[list[np.ndarray]]
 _Result = TypeVar("_Result")
 
 
@@ -34,7 +36,7 @@ class Request:
     keys: list[int]  # each row's random key
     epochs: list[int]
     indices: list[int]  # in the data set. Without one, positions
-    inputs: list[list[np.ndarray]] = field(default_factory=list)
+    inputs: Inputs = field(default_factory=list)
     types: Sequence[tuple[str | None, int | None]] = ()  # each output's dtype and ndim, if known
     one_by_one: bool = False  # no call is for several samples, so that a crash shows its sample
     is_trial: bool = False  # only errors count
@@ -131,18 +133,20 @@ class Call:
         hint = suggestion(first, named)
         raise SampleError(row, f"{self._origin} gave a {type(sample).__name__} without {brief(first)}. {hint}")
 
-    def checked(self, parts: Sequence[Any], types: Sequence[tuple[str | None, int | None]], row: int) -> Row:
+    def checked(
+        self, parts: Sequence[Any], types: Sequence[tuple[str | None, int | None]], row: int, copy: bool = True
+    ) -> Row:
         arrays = []
         for place, (part, (dtype, ndim)) in enumerate(zip(parts, types, strict=True)):
             try:
-                array = as_array(part, self.path)
+                array = as_array(part, self.path, copy=copy)
             except Exception:
                 array = np.array(None)
-            if not _name_of(array.dtype) or array.ndim > MAX_AXES:
+            if not name_of(array.dtype) or array.ndim > MAX_AXES:
                 rule = f"a number, or an array of numbers with up to {MAX_AXES} axes"
                 raise SampleError(row, f"{self._origin} returned {brief(part)} as output {place}, and not {rule}.")
-            dtype, ndim = dtype or _name_of(array.dtype), array.ndim if ndim is None else ndim
-            if _name_of(array.dtype) != dtype or array.ndim != ndim:
+            dtype, ndim = dtype or name_of(array.dtype), array.ndim if ndim is None else ndim
+            if name_of(array.dtype) != dtype or array.ndim != ndim:
                 raise SampleError(
                     row,
                     f"{self._origin} returned {array.dtype} of shape {array.shape} as output {place}, which is {dtype} "
@@ -155,6 +159,10 @@ class Call:
     def _origin(self) -> str:
         code = getattr(self.code, "__code__", None)
         return f"{self.path} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})" if code else self.path
+
+
+def separate_copies(inputs: Inputs) -> Inputs:
+    return [[sample.copy() for sample in samples] for samples in inputs]
 
 
 @dataclass
@@ -185,14 +193,15 @@ class FunctionCall(Call):
                 f"{self.path} cannot be called with {len(given)} inputs and the 'kwargs' {list(named)}: {error}."
             ) from None
 
-    def rows(self, request: Request) -> list[Any]:
+    def rows(self, request: Request, copies_of: Callable[[Inputs], Inputs] = separate_copies) -> list[Any]:
+        """The results of a call for the whole batch may be the function's own arrays, and so last until its next."""
         if not self.batch_processing:
             return super().rows(request)
 
         def call(rows: slice) -> Any:
             part = request.part(rows)
             row = rows.start if len(part) == 1 else ALL_ROWS
-            return self.context.run(row, part.keys[0], functools.partial(self._call_on_lists, part))
+            return self.context.run(row, part.keys[0], functools.partial(self._call_on_lists, part, copies_of))
 
         if request.one_by_one:
             for row in range(len(request)):
@@ -203,14 +212,15 @@ class FunctionCall(Call):
             if not (isinstance(part, list | tuple) or getattr(part, "shape", None)) or len(part) != len(request):
                 wanted = f"a list of {len(request)} samples an output"
                 raise DataError(f"{self._origin} must return {wanted}, not {brief(part)}.")
-        return [self.checked([part[row] for part in parts], request.types, row) for row in range(len(request))]
+        # Indexing anything else may run the user's code again.
+        copy = not all(isinstance(part, list | tuple | np.ndarray) for part in parts)
+        return [self.checked([part[row] for part in parts], request.types, row, copy) for row in range(len(request))]
 
     def _call(self, request: Request, row: int) -> Any:
         return self._call_with([samples[row].copy() for samples in request.inputs], lambda: _rng(request.keys[row]))
 
-    def _call_on_lists(self, request: Request) -> Any:
-        lists = [[sample.copy() for sample in samples] for samples in request.inputs]
-        return self._call_with(lists, lambda: list(map(_rng, request.keys)))
+    def _call_on_lists(self, request: Request, copies_of: Callable[[Inputs], Inputs]) -> Any:
+        return self._call_with(copies_of(request.inputs), lambda: list(map(_rng, request.keys)))
 
     def _call_with(self, values: list[Any], rng: Callable[[], Any]) -> Any:
         # Made anew each time, since the code may change them.
@@ -223,9 +233,3 @@ class FunctionCall(Call):
 def _rng(key: int) -> np.random.Generator:
     # Not default_rng, whose choice of bits may change.
     return np.random.Generator(np.random.PCG64(key))
-
-
-@functools.cache
-def _name_of(dtype: np.dtype) -> str | None:
-    """None if no output can have this type."""
-    return dtype.name if dtype.name in ENUMS["dtype"] else None

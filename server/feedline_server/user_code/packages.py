@@ -29,7 +29,7 @@ class Package:
 
     def __init__(self) -> None:
         # Its functions may share a buffer or a generator, so one is called at a time.
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.data_files = DataFiles()
 
 

@@ -1,14 +1,17 @@
 """python_function"""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
 from feedline._core.schema import OperatorSchema, OutputSchema
 from feedline._graph.python_function import MOST_OUTPUTS
+from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Input, Needs, Output, operator
 from feedline_server.ops.user.base import TakesKeywords
+from feedline_server.ops.user.copies import InputCopies
 from feedline_server.ops.user.python_call import PythonCall
-from feedline_server.user_code.calls import Call, FunctionCall
+from feedline_server.user_code.calls import Call, FunctionCall, Request, Row
 
 
 @operator("python_function")
@@ -40,6 +43,15 @@ class PythonFunction(PythonCall, TakesKeywords):
             return kind, settings
         own = {"positional": self.positional, "input_names": self.input_names, "kwargs": self.kwargs}
         return FunctionCall, settings | own | {"batch_processing": self.batch_processing}
+
+    def take(self, code: Any) -> None:
+        super().take(code)
+        self._copies = InputCopies()
+
+    def _rows_here(self, batch: Batch, request: Request) -> list[Row]:
+        if isinstance(self._call, FunctionCall):
+            return self._call.rows(request, functools.partial(self._copies.of, batch))
+        return super()._rows_here(batch, request)
 
 
 class _Counted(OperatorSchema):

@@ -1,6 +1,7 @@
 """What the operators that call Python share: their results' types, and their way to the code."""
 
 import concurrent.futures
+import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,9 +15,10 @@ from feedline._graph.python_function import fitted_layouts
 from feedline.errors import ArgumentError, DataError
 from feedline_server.graph.context import Batch, PythonTime, SampleError, Task
 from feedline_server.graph.declaration import Arg, HostOperator
-from feedline_server.graph.ragged import MAX_AXES, Extents, Ragged, Spec
+from feedline_server.graph.ragged import MAX_AXES, Ragged, Spec
 from feedline_server.ops.user.base import UserCode
-from feedline_server.user_code.calls import Call, Context, Request, Row
+from feedline_server.ops.user.copies import packed
+from feedline_server.user_code.calls import Call, Context, Request, Row, separate_copies
 from feedline_server.user_code.pool.pool import FatalSampleError, Pool
 from feedline_server.user_code.served_sources import BatchSourceCall, SampleSourceCall
 
@@ -111,6 +113,13 @@ class PythonCall(UserCode, HostOperator):
         self._call = kind(code, Context(), **settings)
 
     def compute(self, batch: Batch, *inputs: Ragged) -> tuple[Ragged, ...]:
+        # A function may return memory that its next call reuses, so none may come before the results are packed.
+        with contextlib.nullcontext() if self.pool else self.package.lock:
+            rows = self._typed_rows(batch, inputs)
+            specs = enumerate(self.results or ())
+            return tuple(packed(batch, spec, [row[place] for row in rows]) for place, spec in specs)
+
+    def _typed_rows(self, batch: Batch, inputs: Sequence[Ragged]) -> list[Row]:
         request, returned, name = self.request(batch, inputs), batch.task.returned, self.node.outputs[0]
         if self.results is None and returned is None:
             self._try_out(batch, request)
@@ -119,10 +128,10 @@ class PythonCall(UserCode, HostOperator):
         else:
             rows = self.rows(batch, request)
         if returned is not None:
-            returned[name] = rows
+            returned[name] = separate_copies(rows)
         if self.results is None:
             raise self._types_of(rows[0])
-        return tuple(_packed(batch, spec, [row[place] for row in rows]) for place, spec in enumerate(self.results))
+        return rows
 
     def request(self, batch: Batch, inputs: Sequence[Ragged] = ()) -> Request:
         task, samples = batch.task, [[item[row] for row in range(len(batch))] for item in inputs]
@@ -143,7 +152,7 @@ class PythonCall(UserCode, HostOperator):
     def rows(self, batch: Batch, request: Request) -> list[Row]:
         if not self.pool:
             with self.package.lock, self.package.data_files.calling():
-                return self._call.rows(request)
+                return self._rows_here(batch, request)
         began, name = time.perf_counter(), self.node.outputs[0]
         runs = 1 if self.takes_whole_batches else min(len(request), _RUNS_A_PROCESS * self.pool.size)
         starts = [len(request) * run // runs for run in range(runs + 1)]
@@ -162,6 +171,9 @@ class PythonCall(UserCode, HostOperator):
             calls.clear()  # an error and its future would hold each other, and the batch
         batch.python_times.append(PythonTime(self.title, time.perf_counter() - began, seconds, runs, self.pool.size))
         return rows
+
+    def _rows_here(self, batch: Batch, request: Request) -> list[Row]:
+        return self._call.rows(request)
 
     def _indices(self, batch: Batch) -> np.ndarray:
         return batch.task.positions
@@ -198,10 +210,3 @@ class PythonCall(UserCode, HostOperator):
     def _specs(self, dtypes: Sequence[Any], ndims: Sequence[Any]) -> tuple[Spec, ...]:
         kinds = zip(dtypes, ndims, self._layouts, strict=True)
         return tuple(Spec(np.dtype(dtype), (None,) * ndim, layout) for dtype, ndim, layout in kinds)
-
-
-def _packed(batch: Batch, spec: Spec, samples: Sequence[np.ndarray]) -> Ragged:
-    shapes = np.array([sample.shape for sample in samples], np.int64).reshape(len(samples), spec.ndim)
-    result = batch.room_for(Extents.of(spec, shapes))
-    np.concatenate([sample.reshape(-1) for sample in samples], out=result.data)
-    return result

@@ -116,6 +116,52 @@ def test_a_function_cannot_change_what_others_see():
     assert_same(later, RAGGED)
 
 
+def large_batch():
+    """Enough to be copied on several threads."""
+    return np.random.default_rng(0).integers(0, 200, (5, 999, 1001), np.uint8)
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_function_of_large_batches_may_change_and_keep_its_inputs_and_reuse_its_result(keeps):
+    fed, buffer, kept, steps = large_batch(), large_batch(), [], itertools.count(1)
+
+    def add(samples, others):
+        step = next(steps)
+        for sample, other, result in zip(samples, others, buffer, strict=True):
+            sample += step
+            result[...] = sample
+            other[...] = 0
+        kept.append(samples[-1] if keeps else samples[-1].copy())
+        return [result[row:] for row, result in enumerate(buffer)], [sample.T for sample in samples]
+
+    data = fn.external_source(lambda: fed, no_copy=True)
+    pipeline = feedline.Pipeline(len(fed), 2)
+    pipeline.set_outputs(*fn.python_function(data, data, function=add, num_outputs=2, batch_processing=True))
+    batches, sound = [pipeline.run() for _ in range(3)], large_batch()
+    for step, (cut, turned) in enumerate(batches, 1):
+        for row, want in enumerate(sound + step):
+            assert np.array_equal(cut.at(row), want[row:]) and np.array_equal(turned.at(row), want.T)
+        assert np.array_equal(kept[step - 1], sound[-1] + step)
+    assert np.array_equal(fed, sound)
+    # A sample that is kept holds its whole batch only the first time.
+    assert [sample.base is not None for sample in kept[:3]] == [keeps, False, False]
+
+
+def test_a_result_for_a_batch_survives_the_calls_that_learn_other_types():
+    buffer = np.zeros(4, np.int64)
+
+    def add(samples):
+        buffer[:] = np.array(samples) + 1
+        return buffer[:, None]
+
+    def graph(x):
+        once = fn.python_function(x, function=lambda xs: add([one.size for one in xs]), batch_processing=True)
+        return once, fn.python_function(once, function=lambda xs: add([one[0] for one in xs]), batch_processing=True)
+
+    once, twice = compute("cpu", graph, RAGGED)
+    assert (np.ravel(once).tolist(), np.ravel(twice).tolist()) == ([13, 1, 6, 5], [14, 2, 7, 6])
+
+
 def slow_counter():
     """It reuses its buffer, and lets any other call in."""
     counts, buffer = itertools.count(), np.zeros((), np.int64)
