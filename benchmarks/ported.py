@@ -33,6 +33,8 @@ HEIGHT, WIDTH, LARGE, SMALL = 375, 500, 110_000, 6_000
 _BATCHES_OF_RECORDS = 8  # so that they outgrow the processor's caches
 # DALI's readers are slower until the buffers that they shuffle have grown to the size of the larger records.
 _WARM_UP_BATCHES = 100
+# Both packages have then touched each buffer of their queues. A virtual machine's first touch can take a second.
+_FILLING_BATCHES = 12
 _CLIPS, _FRAMES = 32, 8
 _RECORDIO_MAGIC = 0xCED7230A
 
@@ -251,7 +253,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with tempfile.TemporaryDirectory() as folder:
             graph = row.prepare(Data(Path(folder), batch_size))
             pipelines = [pipeline_of(package, graph, batch_size) for package in packages]
-            for pipeline in pipelines * _WARM_UP_BATCHES * row.reads_records:
+            for pipeline in pipelines * (_WARM_UP_BATCHES if row.reads_records else _FILLING_BATCHES):
                 pipeline.run()
             times = take_turns(pipelines, options.rounds, options.seconds)
         figures = [*1000 * np.median(times[..., 0], axis=0), *np.median(times[:, 1] / times[:, 0], axis=0)]
