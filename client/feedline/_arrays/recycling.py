@@ -15,16 +15,21 @@ _LEAST_BYTES = 1 << 20
 
 
 class Recycler:
+    """`kept` must count every block that can be in use at once. All of them may fall idle together."""
+
     def __init__(self, kept: int) -> None:
         # A finalizer may run on any thread at any time, and a deque needs no lock.
         self._idle: collections.deque[np.ndarray] = collections.deque(maxlen=kept)
 
     def allocate(self, nbytes: int) -> np.ndarray:
-        """Bytes that stay the caller's for as long as any view of them lives. It serves one thread at a time."""
+        """Bytes that stay the caller's for as long as any view of them lives."""
         if nbytes < _LEAST_BYTES:
             return aligned_bytes(nbytes)
         idle = self._idle
-        block = idle.popleft() if idle else None
+        try:
+            block = idle.pop()  # the one that was dropped last may still be in the processor's caches
+        except IndexError:
+            block = None
         if block is None or not nbytes <= block.nbytes <= 2 * nbytes:
             block = aligned_bytes(nbytes + nbytes // 4)  # pages that are never touched cost nothing
         # Through a memoryview, so that NumPy makes this array, and not the block, the base of every later view.

@@ -42,9 +42,12 @@ class TensorList:
 
     def _hold(self, flat: Any, shapes: np.ndarray, layout: str, names: Names | None) -> Self:
         self._flat, self._shapes, self._layout, self._names = flat, shapes, layout, names
-        self._offsets = np.concatenate([[0], np.cumsum(shapes.prod(axis=1))])
         self._on_host: TensorListCPU | None = None
         return self
+
+    @functools.cached_property
+    def _offsets(self) -> np.ndarray:
+        return np.concatenate([[0], np.cumsum(self._shapes.prod(axis=1))])
 
     @staticmethod
     def _placed(data: Any) -> Any:

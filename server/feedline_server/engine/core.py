@@ -18,6 +18,7 @@ from feedline_server.engine.gpu import GpuWork
 from feedline_server.engine.machine import usable_cores, usable_memory
 from feedline_server.engine.memory.arenas import Arena, Block, Workspace, host_array, host_block
 from feedline_server.engine.memory.batch_limit import BatchLimit
+from feedline_server.engine.memory.handover import Handover
 from feedline_server.engine.read_threads import ReadThreads
 from feedline_server.graph.context import Batch, Task
 from feedline_server.graph.declaration import HostOperator, KernelOperator, Operator, ViewOperator, as_tuple
@@ -61,11 +62,12 @@ class Engine:
         task: Task,
         workspace: Workspace | None = None,
         reserve: Callable[[int], None] | None = None,
+        handover: Handover | None = None,
     ) -> Prepared:
         """The host stage: read, draw, parse headers and work out every shape. Several may run at once.
 
         `reserve` is told the host stage's bytes so far, before they are allocated, and may raise. This stage needs no
-        GPU, even for a program that is meant for one.
+        GPU, even for a program that is meant for one. With `handover`, outputs that it finishes need no destination.
         """
         host_bytes = kernel_bytes = 0
 
@@ -97,6 +99,8 @@ class Engine:
                 own = batch
                 if len(rows) < len(batch):
                     own = replace(batch, task=task.part(rows), read=partial(read, len(rows)))
+                if handover and op in program.in_host_stage and not delivered.isdisjoint(op.node.outputs):
+                    own = replace(own, allocate=handover.allocator(name))
                 with branches.locating(name), blaming(op.node.label):
                     if isinstance(op, Regroup):
                         step = _regroup(program, own, op, branches)
@@ -117,7 +121,9 @@ class Engine:
                     steps.append(step)
         uploads = host_bytes if self.gpu else 0
         planned = program, task, batch.values, sum(waits)
-        return Prepared(*planned, steps, branches, workspace, kernel_bytes + uploads, python_times=batch.python_times)
+        finished = handover.outputs([batch.values[name] for name in program.outputs]) if handover else {}
+        remaining = steps, branches, workspace, kernel_bytes + uploads
+        return Prepared(*planned, *remaining, python_times=batch.python_times, handed_over=finished)
 
     def _queue_of(self, workspace: Workspace) -> FairQueue:
         return workspace.queue or self._cpu.pool.queue()
@@ -142,7 +148,7 @@ class Engine:
         if max(value.nbytes for value in (result, *inputs)) <= _FEW_BYTES:
             op.cpu(params, inputs, result)
         else:
-            self._cpu.start(queue, [step], values, [(name, result)], program.storage).wait()
+            self._cpu.start(queue, len(result), [step], values, [(name, result)], program.storage).wait()
         return None
 
     def start(self, batch: Prepared, destination: np.ndarray | int) -> Work:
@@ -151,8 +157,8 @@ class Engine:
             return GpuWork(self.gpu, batch, destination)
         assert isinstance(destination, np.ndarray)
         targets = [(name, value.on_host(destination[offset:])) for name, value, offset in batch.places]
-        queue = self._queue_of(batch.workspace)
-        return self._cpu.start(queue, batch.steps, batch.values, targets, batch.program.storage, batch.branches)
+        queue, rows = self._queue_of(batch.workspace), len(batch.task.positions)
+        return self._cpu.start(queue, rows, batch.steps, batch.values, targets, batch.program.storage, batch.branches)
 
     def compute(self, batch: Prepared, block: Block) -> Computed:
         """The kernel stage, to its end. The result keeps nothing of the batch's workspace."""

@@ -15,6 +15,8 @@ from feedline_server.graph.runs import Runs
 # leaves room for dozens of threads. The kernels themselves took the same time with any size from 2 to 16 MiB.
 _RUN_BYTES = 1 << 23
 _LEAST_RUN_BYTES = 1 << 18
+# For a run that only copies, and so has no results but the batch's. It takes about a millisecond.
+_COPY_RUN_BYTES = 1 << 25
 
 
 class CpuKernels:
@@ -30,6 +32,7 @@ class CpuKernels:
     def start(
         self,
         queue: FairQueue,
+        row_count: int,
         steps: Sequence[PlannedKernel],
         values: Mapping[str, Extents],
         targets: Sequence[tuple[str, Ragged]],
@@ -41,6 +44,8 @@ class CpuKernels:
         Without `branches`, all of them have the same rows.
         """
         direct = {storage(name): target for name, target in targets}
+        results = {step.op.node.outputs[0]: step.result for step in steps}
+        whole = {name: results[name].on_host(target.data) for name, target in direct.items() if name in results}
 
         def work(run: slice) -> None:
             made: dict[str, Ragged] = {}
@@ -60,27 +65,27 @@ class CpuKernels:
                 node = step.op.node
                 if (rows := rows_of(name := node.outputs[0])).start == rows.stop:
                     continue
-                out = step.result.part(rows).on_host(direct[name].part(rows).data if name in direct else None)
+                out = whole[name].part(rows) if name in whole else step.result.part(rows).on_host()
                 inputs: list[Any] = [values[one] if step.op.reads_other_rows else part(one) for one in node.inputs]
                 try:
-                    with blaming(node.label):
-                        step.op.cpu(step.op.params_for_run(step.params, rows_of), inputs, out)
-                except SampleError as error:
-                    error.row += rows.start
-                    error.row = int(branches.rows_of(name)[error.row]) if branches else error.row
-                    raise
+                    step.op.cpu(step.op.params_for_run(step.params, rows_of), inputs, out)
+                except Exception as error:
+                    if isinstance(error, SampleError):
+                        error.row += rows.start
+                        error.row = int(branches.rows_of(name)[error.row]) if branches else error.row
+                    with blaming(node.label):  # only now, since each run would pay for it
+                        raise
                 made[name] = out
             for name, target in targets:
                 if storage(name) not in made or target is not direct[storage(name)]:
                     target.part(run).data[:] = part(name).data
 
         nbytes = sum(_bytes_of_work(step, values) for step in steps) or sum(target.nbytes for _, target in targets)
-        rounds = -(-nbytes // (_RUN_BYTES * self.threads))
+        only_copies = len(whole) == len(steps) and all(step.op.copies_a_part for step in steps)
+        rounds = -(-nbytes // ((_COPY_RUN_BYTES if only_copies else _RUN_BYTES) * self.threads))
         count = min(rounds * self.threads, nbytes // _LEAST_RUN_BYTES)
-        whole = any(step.op.across_batch for step in steps)
-        rows = len(targets[0][1])
-        count = 1 if whole else max(1, min(count, rows))
-        return Runs(queue.submit, work, [rows * number // count for number in range(count + 1)])
+        count = 1 if any(step.op.across_batch for step in steps) else max(1, min(count, row_count))
+        return Runs(queue.submit, work, [row_count * number // count for number in range(count + 1)])
 
 
 def _bytes_of_work(step: PlannedKernel, values: Mapping[str, Extents]) -> int:

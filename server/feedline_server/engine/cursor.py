@@ -25,10 +25,15 @@ class Cursor:
         parts = []
         while wanted:
             rows = self._rest or next(self._order)
+            if rows.size <= wanted:
+                parts.append(rows)
+                self._rest, wanted = None, wanted - rows.size
+                continue
             count = min(wanted, rows.count)
             padding = min(wanted - count, rows.padding)
             parts.append(replace(rows, count=count, padding=padding))
-            rest = replace(rows, start=rows.start + count, count=rows.count - count, padding=rows.padding - padding)
-            self._rest = rest if rest.count or rest.padding else None
-            wanted -= count + padding
+            self._rest = replace(
+                rows, start=rows.start + count, count=rows.count - count, padding=rows.padding - padding
+            )
+            break
         return parts

@@ -32,6 +32,7 @@ from feedline_server.engine.core import Engine
 from feedline_server.engine.cursor import Cursor
 from feedline_server.engine.job import Job, explained
 from feedline_server.engine.machine import usable_cores, usable_memory
+from feedline_server.engine.memory.handover import Handover, OutputMemory
 from feedline_server.engine.parallel_source import ParallelSourceReader
 from feedline_server.engine.prefetch import Prefetcher
 from feedline_server.engine.read_threads import MOST_HOST_THREADS
@@ -48,7 +49,7 @@ from feedline_server.engine.user_code import (
 from feedline_server.graph.context import Task
 from feedline_server.graph.document import blaming, hash_json
 from feedline_server.graph.memo import MemoSpace
-from feedline_server.graph.ragged import DeviceRagged, Ragged, Spec, Stored
+from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec, Stored
 from feedline_server.ops.external_source import spec_of
 from feedline_server.ops.readers.properties import origin_of
 from feedline_server.ops.user.function import PythonFunction
@@ -59,6 +60,8 @@ log = logging.getLogger("feedline")
 
 # The samples and the layout given with them, for each external source.
 SourceData = Mapping[str, tuple[Samples, str | None]]
+# A loop holds its last batch until `run` has returned the next.
+_HELD_BATCHES = 2
 
 
 @functools.cache
@@ -179,7 +182,8 @@ class LocalRun:
         depth, gpu = self._depth, self._engine.gpu
         self._cursor, self._order = Cursor(self._graph, start), order
         self.mark = start  # after the last batch that was taken
-        allocate = (GpuRecycler(gpu, depth.gpu_size) if gpu else Recycler(depth.gpu_size)).allocate
+        allocate = (GpuRecycler(gpu, depth.gpu_size) if gpu else Recycler(depth.gpu_size + _HELD_BATCHES)).allocate
+        self._output_memory = None if gpu else OutputMemory(depth.total + _HELD_BATCHES)
         # A source or a function may keep state, so it sees the batches in order.
         serial = bool(self.external_sources) or any(not op.pool for op in self._graph.python_calls)
         admission = Admission(depth, functools.partial(_Buffer, allocate), 1 if serial else MOST_HOST_THREADS)
@@ -216,13 +220,18 @@ class LocalRun:
         self._prefetcher.finish(job)
         if job.error:
             raise _take_error(job)
-        assert batch and buffer
-        results = []
-        for position, (_, output, offset) in enumerate(batch.places):
-            flat = buffer.memory[offset : offset + output.nbytes].view(output.dtype)
+        assert batch
+        results, places = [], iter(batch.places)
+        for position, origin in enumerate(self._origins):
+            output: Extents
+            if position in batch.handed_over:
+                output, flat = batch.handed_over[position], batch.handed_over[position].data
+            else:
+                assert buffer
+                _, output, offset = next(places)
+                flat = buffer.memory[offset : offset + output.nbytes].view(output.dtype)
             if self._engine.gpu and isinstance(output, Ragged) and position not in self._gpu_outputs:
                 flat = output.data.copy()  # labels and draws stay on the host, as in DALI
-            origin = self._origins[position]
             names: Names | None = functools.partial(origin.source_info, batch.task) if origin else None
             results.append((flat, output.shapes, output.layout, names))
         return results
@@ -251,7 +260,7 @@ class LocalRun:
         parts = rows_for(next(map(len, fed.values()), self._graph.document.batch_size))
         if not parts:
             raise StopIteration
-        task = replace(task_for(parts), fed=fed)
+        task = task_for(parts, fed)
         if self._program is None or specs != self._fed_specs:
             task = replace(task, returned={})
             graph = typed_for(self._graph, self._engine, specs, task)
@@ -261,7 +270,8 @@ class LocalRun:
                 not gpu or gpu.ordinal != batch.owner.device.id or value in self._program.read_on_host
             ):
                 fed[value] = batch.on_host(batch.owner.get().reshape(-1))
-        prepare = functools.partial(self._engine.prepare, self._program, task, self._workspace)
+        handover = Handover(self._output_memory) if self._output_memory else None
+        prepare = functools.partial(self._engine.prepare, self._program, task, self._workspace, None, handover)
         try:
             return again_in_an_outage(prepare, timing.TIMEOUT, lambda: not self._prefetcher.admission.is_stopped)
         except LimitError as error:

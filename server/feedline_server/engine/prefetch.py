@@ -82,6 +82,8 @@ class Prefetcher(Generic[D]):
         if job.compute_shared:
             self.admission.advance(job, Stage.SHARED)
             self.shared_threads.submit(self._compute_shared, job)
+        elif isinstance(job.batch, Prepared) and not (job.batch.steps or job.batch.places):
+            self.admission.advance(job, Stage.STARTED)  # the host stage has finished it
         else:
             self.admission.advance(job, Stage.PREPARED)
 

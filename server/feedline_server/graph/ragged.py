@@ -76,9 +76,9 @@ class Extents:
         return Extents(spec.dtype, spec.layout, shapes, offsets, repeated)
 
     @staticmethod
-    def dense(dtype: np.dtype, shape: tuple[int, ...]) -> "Extents":
+    def dense(dtype: np.dtype, shape: tuple[int, ...], layout: str = "") -> "Extents":
         """Those of an array with a sample in each row."""
-        return (_dense if shape[0] <= _MOST_ROWS_KEPT else _dense.__wrapped__)(dtype, shape)
+        return (_dense if shape[0] <= _MOST_ROWS_KEPT else _dense.__wrapped__)(dtype, shape, layout)
 
     def __len__(self) -> int:
         return len(self.shapes)
@@ -118,10 +118,10 @@ class Extents:
         return DeviceRagged(self.dtype, self.layout, self.shapes, self.offsets, self.repeated, pointer, owner)
 
 
-# Labels and random numbers have the same extents in every batch.
+# Labels, random numbers and most fed arrays have the same extents in every batch.
 @functools.lru_cache(maxsize=64)
-def _dense(dtype: np.dtype, shape: tuple[int, ...]) -> Extents:
-    return Extents.of(Spec(dtype, ()), np.full((shape[0], len(shape) - 1), shape[1:], np.int64))
+def _dense(dtype: np.dtype, shape: tuple[int, ...], layout: str) -> Extents:
+    return Extents.of(Spec(dtype, (), layout), np.full((shape[0], len(shape) - 1), shape[1:], np.int64))
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,9 @@ class Ragged(Extents):
         return data.reshape(self.shapes[row])
 
     def part(self, rows: slice) -> "Ragged":
-        return super().part(rows).on_host(self.data if self.repeated else self.data[self.offsets[rows.start] :])
+        offsets = self.offsets[rows.start : rows.stop + 1]
+        data = self.data if self.repeated else self.data[offsets[0] : offsets[-1]]
+        return Ragged(self.dtype, self.layout, self.shapes[rows], offsets - offsets[0], self.repeated, data)
 
     def spread(self) -> "Ragged":
         """This batch with every sample stored."""

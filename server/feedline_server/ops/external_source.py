@@ -67,8 +67,7 @@ class ExternalSource(HostOperator):
         layout = check_sample_type(dtypes_and_shapes(samples), layout, self.declared).layout
         if isinstance(samples, list):
             return Ragged.from_samples(samples, layout)
-        shapes = np.tile(np.array(samples.shape[1:], np.int64), (len(samples), 1))
-        extents = Extents.of(Spec(samples.dtype, (), layout), shapes)
+        extents = Extents.dense(samples.dtype, samples.shape, layout)
         if isinstance(samples, np.ndarray):
             return extents.on_host(np.ascontiguousarray(samples).reshape(-1))
         return extents.on_device(int(samples.data.ptr), samples)
@@ -89,5 +88,5 @@ def spec_of(batch: Extents) -> Spec:
     """What a program for this fed batch may rely on."""
     # A short vector or a lone element can set a rank, as in `reshape` and `one_hot`. The rest is left to each batch.
     first = tuple(batch.shapes[0].tolist())
-    telling = (batch.shapes == first).all() and (set(first) == {1} or (len(first) == 1 and first[0] <= MAX_AXES))
+    telling = (set(first) == {1} or (len(first) == 1 and first[0] <= MAX_AXES)) and (batch.shapes == first).all()
     return Spec(batch.dtype, first if telling else (None,) * len(first), batch.layout)

@@ -11,7 +11,7 @@ from feedline_server.graph.context import Batch, PerSample, refuse_rows
 from feedline_server.graph.declaration import Arg, HostOperator, Input, KernelOperator, Output, Plan, operator
 from feedline_server.graph.kernel import Stream
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec
-from feedline_server.ops.join.kernels import join_on_cpu, join_on_gpu
+from feedline_server.ops.join.kernels import copy_on_cpu, copy_on_gpu
 from feedline_server.ops.random.base import RandomOperator
 
 
@@ -23,14 +23,10 @@ class RowCopy(KernelOperator):
         raise NotImplementedError
 
     def cpu(self, params: np.ndarray, inputs: Sequence[Ragged], out: Ragged) -> None:
-        join_on_cpu(out.addresses, self.sources(params, inputs).reshape(-1, 1), _one_piece_each(out))
+        copy_on_cpu(out.addresses, self.sources(params, inputs), out.counts, out.dtype.itemsize)
 
     def gpu(self, stream: Stream, params: np.ndarray, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
-        join_on_gpu(stream, out.addresses, self.sources(params, inputs).reshape(-1, 1), _one_piece_each(out))
-
-
-def _one_piece_each(out: Extents) -> np.ndarray:
-    return np.stack([np.ones(len(out), np.int64), out.counts * out.dtype.itemsize], axis=1)
+        copy_on_gpu(stream, out.addresses, self.sources(params, inputs), out.counts, out.dtype.itemsize)
 
 
 @operator("permute_batch")

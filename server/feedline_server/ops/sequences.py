@@ -13,7 +13,7 @@ from feedline_server.graph.kernel import Stream, table_of
 from feedline_server.graph.ragged import DeviceRagged, Extents, Ragged, Spec, Stored
 from feedline_server.ops.common.axes import INTEGERS, require_type
 from feedline_server.ops.common.pieces import Pieces
-from feedline_server.ops.join.kernels import join_on_cpu, join_on_gpu
+from feedline_server.ops.join.kernels import copy_on_cpu, copy_on_gpu
 from feedline_server.ops.rows import RowCopy
 
 _SEQUENCES = "Tensors whose first axis counts frames. A layout must start with F."
@@ -118,14 +118,14 @@ class SequenceRearrange(KernelOperator):
         return Plan(shapes, Pieces(rows, table))
 
     def cpu(self, params: Pieces, inputs: Sequence[Ragged], out: Ragged) -> None:
-        join_on_cpu(*_copies(params, inputs[0], out))
+        copy_on_cpu(*_copies(params, inputs[0], out))
 
     def gpu(self, stream: Stream, params: Pieces, inputs: Sequence[DeviceRagged], out: DeviceRagged) -> None:
-        join_on_gpu(stream, *_copies(params, inputs[0], out))
+        copy_on_gpu(stream, *_copies(params, inputs[0], out))
 
 
-def _copies(frames: Pieces, source: Stored, out: Stored) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """To the kernels, each frame is a sample of one piece."""
-    table = frames.placed(source, out)
-    sizes = np.stack([np.ones(len(table), np.int64), table["count"] * out.dtype.itemsize], axis=1)
-    return table["target"].copy(), table["source"][:, None].copy(), sizes
+def _copies(frames: Pieces, source: Stored, out: Stored) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    """To the kernels, each frame is a sample."""
+    table, size = frames.table, out.dtype.itemsize
+    targets, sources = out.addresses[frames.samples], source.addresses[frames.samples]
+    return targets + table["target"] * size, sources + table["source"] * size, table["count"].copy(), size

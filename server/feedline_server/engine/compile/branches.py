@@ -37,7 +37,7 @@ class Branches:
 
     def within(self, run: slice, value: str) -> slice:
         """Its own rows that lie in a run of the batch's."""
-        if len(rows := self.rows_of(value)) == len(self._rows[()]):
+        if len(self._rows) == 1 or len(rows := self.rows_of(value)) == len(self._rows[()]):
             return run
         return slice(*rows.searchsorted((run.start, run.stop)).tolist())
 

@@ -24,7 +24,7 @@ from feedline_server.graph.declaration import KernelOperator, Operator, Plan, Vi
 from feedline_server.graph.hangs import HarmfulSampleError
 from feedline_server.graph.lowering import Lowering, lowered
 from feedline_server.graph.memo import Memo
-from feedline_server.graph.ragged import Extents, Spec
+from feedline_server.graph.ragged import Extents, Ragged, Spec, Stored
 from feedline_server.ops.constant import Const
 from feedline_server.ops.gather.fill import Spread
 from feedline_server.ops.readers.mix.reading import with_mix_as_one
@@ -160,21 +160,23 @@ class Planned:
     values: dict[str, Extents]  # a Ragged where the host stage computed it
     storage_seconds: float
     python_times: Sequence[PythonTime] = field(default=(), kw_only=True)
+    # By their positions, the outputs that already lie in the consumer's memory.
+    handed_over: Mapping[int, Ragged] = field(default_factory=dict, kw_only=True)
 
     @functools.cached_property
     def places(self) -> list[Place]:
-        """The outputs, in order, as they lie in the destination."""
+        """The other outputs, in order, as they lie in the destination."""
         places, end = [], 0
-        for name in self.program.outputs:
-            place = Place(name, self.values[name], end + -end % ALIGNMENT)
-            places.append(place)
-            end = place.offset + place.value.nbytes
+        for position, name in enumerate(self.program.outputs):
+            if position not in self.handed_over:
+                places.append(place := Place(name, self.values[name], end + -end % ALIGNMENT))
+                end = place.offset + place.value.nbytes
         return places
 
     @property
     def nbytes(self) -> int:
         """How large the destination must be."""
-        return self.places[-1].offset + self.places[-1].value.nbytes
+        return self.places[-1].offset + self.places[-1].value.nbytes if self.places else 0
 
 
 @dataclass(frozen=True)
@@ -195,7 +197,7 @@ class Computed(Planned):
     kernel_seconds: float
 
 
-def task_for(parts: Sequence[Rows]) -> Task:
+def task_for(parts: Sequence[Rows], fed: Mapping[str, Stored] | None = None) -> Task:
     total, end = sum(rows.size for rows in parts), 0
     epochs, positions, mask = np.empty(total, np.int64), np.empty(total, np.int64), np.zeros(total, bool)
     for rows in parts:
@@ -206,7 +208,7 @@ def task_for(parts: Sequence[Rows]) -> Task:
             start, end = end, end + run.length
             epochs[start:end], mask[start:end] = run.epoch, True
             positions[start:end] = np.arange(run.length) + run.start
-    return Task(parts[0].seed, epochs, positions, mask)
+    return Task(parts[0].seed, epochs, positions, mask, fed or {})
 
 
 def _are_equal(one: np.ndarray, other: np.ndarray) -> bool:

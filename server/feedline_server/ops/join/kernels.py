@@ -3,7 +3,7 @@
 import numpy as np
 
 from feedline_server.graph.kernel import Kernel, Stream, grid_for, table_of
-from feedline_server.native.primitives import native
+from feedline_server.native.primitives import copy_bytes, native
 from feedline_server.native.strided_copy import copy_items
 
 _THREADS = 256
@@ -27,6 +27,17 @@ def join_on_cpu(targets: np.ndarray, sources: np.ndarray, sizes: np.ndarray) -> 
                 piece = sizes[sample, place + 1]
                 copy_items(target, width, sources[sample, place] + first * piece, piece, min(band, rows - first), piece)
                 target += piece
+
+
+@native
+def copy_on_cpu(targets: np.ndarray, sources: np.ndarray, counts: np.ndarray, itemsize: int) -> None:
+    """A join in which each sample is one piece."""
+    for sample in range(len(targets)):
+        copy_bytes(targets[sample], sources[sample], counts[sample] * itemsize)
+
+
+def copy_on_gpu(stream: Stream, targets: np.ndarray, sources: np.ndarray, counts: np.ndarray, itemsize: int) -> None:
+    join_on_gpu(stream, targets, sources[:, None], np.stack([np.ones_like(counts), counts * itemsize], axis=1))
 
 
 def join_on_gpu(stream: Stream, targets: np.ndarray, sources: np.ndarray, sizes: np.ndarray) -> None:
