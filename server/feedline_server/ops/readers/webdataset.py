@@ -3,13 +3,16 @@
 import functools
 import os
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from feedline._core.schema import brief, refuse_unknown
 from feedline.errors import ArgumentError
 from feedline_server.data.formats.webdataset.keys import MAX_EXTENSIONS
+from feedline_server.data.formats.webdataset.metadata import Metadata
 from feedline_server.data.formats.webdataset.samples import INLINE, Component, Request, list_tars
+from feedline_server.data.listing.filters import Filters
 from feedline_server.data.listing.listing import Listing, Progress
 from feedline_server.data.listing.shards import find_indices, find_shards
 from feedline_server.data.order.split import name_keys
@@ -59,6 +62,9 @@ class WebdatasetReader(Reader):
     index_paths: list[str] | None = Arg(
         "str", "DALI's index file for each tar file. They are only checked against the tar files.", many=True
     )
+    filters: list[Any] | None = Arg(
+        "filters", "Beyond DALI: keep the samples whose JSON member passes these. See docs/guides/sampling.md."
+    )
 
     def check(self) -> None:
         super().check()
@@ -95,7 +101,15 @@ class WebdatasetReader(Reader):
     def list_samples(self, roots: Roots, progress: Progress) -> Listing:
         files = find_shards(roots, self.paths)
         indices = find_indices(roots, self.index_paths, "index_paths", files)
-        return list_tars(roots, files, indices, self._request, progress)
+        return list_tars(roots, files, indices, self._request, self._metadata(), progress)
+
+    def _metadata(self) -> Metadata | None:
+        key = None if self.group_by in ("size", "aspect_ratio") else self.group_by
+        if not (self.filters or key):
+            return None
+        named = [one for one in self._request.extensions if one.lower().rpartition(b".")[2] == b"json"]
+        extension = named[0] if named and b"json" not in named else b"json"
+        return Metadata(extension, Filters(self.filters) if self.filters else None, key)
 
     def split_keys(self, listing: Listing) -> np.ndarray:
         return name_keys(listing.names, listing.name_ends, has_extension=False)

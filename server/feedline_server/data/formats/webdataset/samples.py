@@ -14,7 +14,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
@@ -25,7 +25,8 @@ from feedline.errors import DataError
 from feedline_server.data.formats.text import index_lines
 from feedline_server.data.formats.webdataset import tar
 from feedline_server.data.formats.webdataset.keys import Keys, extension_of
-from feedline_server.data.listing.listing import Listing, Progress
+from feedline_server.data.formats.webdataset.metadata import Metadata, ShardMetadata
+from feedline_server.data.listing.listing import Kept, Listing, Progress
 from feedline_server.data.listing.shards import Found, Shard, list_shards, name_shards, open_shard
 from feedline_server.data.storage.entries import some
 from feedline_server.data.storage.roots import Roots
@@ -62,23 +63,37 @@ class Request:
         return (extension if self.case_sensitive else extension.lower()) in self.extensions
 
 
-def list_tars(roots: Roots, files: Listing, indices: Sequence[str], request: Request, progress: Progress) -> Listing:
+def list_tars(
+    roots: Roots,
+    files: Listing,
+    indices: Sequence[str],
+    request: Request,
+    metadata: Metadata | None,
+    progress: Progress,
+) -> Listing:
     """`indices` is empty, or names an index file for each shard."""
     matched: set[int] = set()
 
     def scan(number: int, shard: Shard, report: Progress) -> Found:
-        samples = _Samples(request, shard)
+        samples = _Samples(request, metadata, shard)
         indexed = _read_index(roots, indices[number], request) if indices else None
         samples.read(report, indexed)
         matched.update(place for place, sizes in enumerate(samples.sizes) if (sizes != _MISSING).any())
         return samples.finish()
 
+    def contents() -> str:
+        with open_shard(roots, files, int(files.sizes.argmax())) as largest:
+            return _what_is_in(largest)
+
     listing = list_shards(roots, files, scan, progress)
     for place, component in enumerate(request.components):
         if place not in matched:
-            with open_shard(roots, files, int(files.sizes.argmax())) as largest:
-                there = _what_is_in(largest)
-            raise DataError(f"nothing in {name_shards(files)} has the extension '{component.ext}'. {there}")
+            raise DataError(f"nothing in {name_shards(files)} has the extension '{component.ext}'. {contents()}")
+    if metadata:
+        metadata.require_keys(name_shards(files), contents)
+    if metadata and metadata.filters and len(passed := listing.columns.pop("passed")):
+        metadata.filters.require_some(len(listing), len(passed))
+        listing = replace(listing, kept=Kept(np.flatnonzero(passed), len(passed)))
     if not len(listing):
         wanted = [component.ext for component in request.components]
         raise DataError(f"no sample in {name_shards(files)} has all of {wanted}, so all were skipped. Check 'ext'.")
@@ -101,31 +116,41 @@ def _without_redundancy(listing: Listing, request: Request) -> Listing:
 
 
 class _Samples:
-    """Those of one shard. Each output has an entry for each in `sizes`, and its offset or its number in `values`."""
+    """Those of one shard. Each output has an entry for each in `sizes`, and its offset or its number in `values`.
 
-    def __init__(self, request: Request, shard: Shard) -> None:
+    The JSON member of `metadata` is found as one more component would be.
+    """
+
+    def __init__(self, request: Request, metadata: Metadata | None, shard: Shard) -> None:
         self._request, self._shard = request, shard
-        self._keys = Keys(request.extensions, request.case_sensitive)
+        self._metadata = metadata and ShardMetadata(metadata, shard)
+        self._is_filtered, self._is_grouped = bool(metadata and metadata.filters), bool(metadata and metadata.group_by)
+        extensions = [metadata.extension] if metadata else []
+        more = [Component(os.fsdecode(one), (one,), np.dtype(np.uint8), False) for one in extensions]
+        self._sought = replace(request, components=[*request.components, *more])
+        self._keys = Keys(self._sought.extensions, request.case_sensitive)
         self._notes: dict[str, tuple[int, str]] = {}
-        self.sizes = [np.zeros(0, np.int64) for _ in request.components]
-        self._values = [np.zeros(0, one.dtype if one.is_number else np.int64) for one in request.components]
+        self._faults: dict[int, str] = {}  # by sample, until it is known which pass the filters
+        self.sizes = [np.zeros(0, np.int64) for _ in self._sought.components]
+        self._values = [np.zeros(0, one.dtype if one.is_number else np.int64) for one in self._sought.components]
 
     def read(self, progress: Progress, indexed: np.ndarray | None) -> None:
         """`indexed` has the offset and size of each wanted file, according to an index."""
         links: list[tuple[int, int, tar.Member]] = []
         checked = 0
-        for members in tar.read_members(self._shard):
+        for members in tar.read_members(self._shard, self._metadata.look if self._metadata else None):
             before = self._keys.count
             samples, extensions = self._keys.add(members)
-            for place, component in enumerate(self._request.components):
-                wanted = np.array([one in component.alternatives for one in self._request.extensions] + [False])
+            for place, component in enumerate(self._sought.components):
+                wanted = np.array([one in component.alternatives for one in self._sought.extensions] + [False])
                 rows = self._first_matches(place, samples, np.flatnonzero(wanted[extensions]))
                 is_file = members.table["kind"][rows] == tar.FILE
                 self._store(place, samples[rows[is_file]], members._replace(table=members.table[rows[is_file]]))
                 others = members._replace(table=members.table[rows[~is_file]]).each()
                 links += [(place, *pair) for pair in zip(samples[rows[~is_file]].tolist(), others, strict=True)]
             if indexed is not None:
-                files = members.table[(extensions >= 0) & (members.table["kind"] == tar.FILE)]
+                is_output = (extensions >= 0) & (extensions < len(self._request.extensions))
+                files = members.table[is_output & (members.table["kind"] == tar.FILE)]
                 _require_same(indexed[checked : checked + len(files)], np.stack([files["offset"], files["size"]], 1))
                 checked += len(files)
             progress(self._keys.count - before)
@@ -142,12 +167,15 @@ class _Samples:
         first = rows[np.unique(samples[rows], return_index=True)[1]]
         first = first[sizes[samples[first]] == _MISSING]
         sizes[samples[first]] = 0
-        if len(first) < len(rows):
-            what = f"several members match '{self._request.components[place].ext}', and only the first is read"
+        component = self._sought.components[place]
+        if len(first) < len(rows) and self._sought.components.index(component) == place:
+            what = f"several members match '{component.ext}', and only the first is read"
             self._note(what, samples[np.setdiff1d(rows, first)])
         return first
 
     def _store(self, place: int, samples: np.ndarray, files: tar.Members) -> None:
+        if self._metadata and place == len(self._request.components):
+            return self._metadata.add(samples, files, self._keys.name)
         component, sizes = self._request.components[place], files.table["size"]
         self.sizes[place][samples] = sizes
         if component.is_number:
@@ -166,25 +194,37 @@ class _Samples:
         bodies = [text[start:end] for start, end in zip(*bounds, strict=True)]
         parsed = {body: _parse(body, component.dtype) for body in set(bodies)}
         numbers = [parsed[body] for body in bodies]
-        if None in parsed.values():
-            row = numbers.index(None)
+
+        def explain(row: int) -> str:
             size = files.table["size"][row]
             held = f"{size:,} bytes" if size > tar.SMALL else brief(_decode(bodies[row]))
             advice = "For fractions, give it a float type in 'dtypes'. " * (component.dtype.kind != "f")
-            raise DataError(
+            return (
                 f"the '{component.ext}' of {self._keys.name(samples[row])} holds {held}, which is not one number of "
                 f"type {component.dtype}. {advice}For its bytes, take it out of 'numbers'."
             )
-        return numbers  # type: ignore[return-value]
+
+        if None in parsed.values():
+            self._refuse(samples, [row for row, number in enumerate(numbers) if number is None], explain)
+        return [0 if number is None else number for number in numbers]
+
+    def _refuse(self, samples: np.ndarray, rows: list[int], explain: Callable[[int], str]) -> None:
+        """A sample that the filters leave out need not be sound."""
+        if rows and not self._is_filtered:
+            raise DataError(explain(rows[0]))
+        self._faults.update({int(samples[row]): explain(row) for row in rows})
 
     def _check_binary(self, component: Component, samples: np.ndarray, files: tar.Members) -> None:
         """`dtypes` looks like the way to get a label, but it takes the digits' bytes for a binary number."""
         advice = f"'dtypes' only reinterprets bytes; to parse text, pass numbers=[{json.dumps(component.ext)}]"
-        if len(odd := np.flatnonzero(files.table["size"] % component.dtype.itemsize)):
-            raise DataError(
-                f"the '{component.ext}' of {self._keys.name(samples[odd[0]])} has {files.table['size'][odd[0]]:,} "
+        self._refuse(
+            samples,
+            np.flatnonzero(files.table["size"] % component.dtype.itemsize).tolist(),
+            lambda row: (
+                f"the '{component.ext}' of {self._keys.name(samples[row])} has {files.table['size'][row]:,} "
                 f"bytes, which is not a whole number of {component.dtype} values. {advice}."
-            )
+            ),
+        )
         if all(_NUMBER.fullmatch(file.body.strip().decode("latin-1")) for file in files.each()):
             self._note(f"'{component.ext}' looks like a number written as text ({advice})", samples)
 
@@ -210,10 +250,15 @@ class _Samples:
                 "so it is unclear which belong together. Unpack the shard and pack it again."
             )
         self._note("a key comes again in the same shard, and counts as another sample", repeats)
-        keep = self._complete()
+        count = self._keys.count
+        passed, group_keys = self._metadata.finish(count) if self._metadata else (np.ones(count, bool), np.zeros(0))
+        is_complete = self._complete(passed)
+        keep = is_complete & passed
+        if faults := [fault for sample, fault in self._faults.items() if keep[sample]]:
+            raise DataError(faults[0])
         names, ends = self._keys.names()
         del self._keys  # its hash table is as large as the runs will be
-        arrays = {"name_ends": ends}
+        arrays = {"name_ends": ends} | ({"group_keys": group_keys} if self._is_grouped else {})
         stored = []
         for place, component in enumerate(self._request.components):
             if component.is_number:
@@ -226,15 +271,17 @@ class _Samples:
             lengths = np.diff(ends, prepend=0)
             arrays = {name: array[keep] for name, array in arrays.items()} | {"name_ends": lengths[keep].cumsum()}
             names = names[np.repeat(keep, lengths)]
+        if self._is_filtered:
+            arrays["passed"] = passed[is_complete]
         return Found(arrays | {"names": names}, self._notes)
 
-    def _complete(self) -> np.ndarray:
-        """Which samples to keep, after dealing with missing components."""
+    def _complete(self, passed: np.ndarray) -> np.ndarray:
+        """Which samples are not skipped, after dealing with the missing components of those that passed the filters."""
         keep, behavior = np.ones(self._keys.count, bool), self._request.if_missing
-        for component, sizes in zip(self._request.components, self.sizes, strict=True):
-            lacking = np.flatnonzero(sizes == _MISSING)
+        for component, sizes in zip(self._request.components, self.sizes, strict=False):
+            lacking = np.flatnonzero((sizes == _MISSING) & passed)
             if behavior == "skip":
-                keep[lacking] = False
+                keep[sizes == _MISSING] = False
             elif len(lacking) and (behavior == "error" or component.is_number):
                 there = f" {_what_is_in(self._shard)}" if len(lacking) == len(sizes) else ""
                 raise DataError(

@@ -6,7 +6,7 @@
 import collections
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -69,15 +69,20 @@ class Members(NamedTuple):
             yield Member(kind, offset, size, text[name:body], text[body:end])
 
 
-def read_members(shard: Shard) -> Iterator[Members]:
-    """The files and links, some thousands at a time. Each lot is valid until the next is asked for."""
+def read_members(shard: Shard, look: Callable[[Members, np.ndarray, int], None] | None = None) -> Iterator[Members]:
+    """The files and links, some thousands at a time. Each lot is valid until the next is asked for.
+
+    `look` sees them sooner, with the window that holds their headers and its position.
+    """
     # One window cannot hold more members than blocks, or more text than bytes.
     table = np.empty(_MEMBERS_AT_ONCE + LARGEST_WINDOW // _BLOCK, MEMBER)
     text = np.empty(_TEXT_AT_ONCE + LARGEST_WINDOW, np.uint8)
     position, count, used, state = 0, 0, 0, _MORE
     while position + _BLOCK <= shard.size:
-        window = shard.window(position)
+        window, before = shard.window(position), count
         state, advance, count, used = _walk(window, position, shard.size, table, count, text, used)
+        if look:
+            look(Members(table[before:count], text[:used]), window, position)
         is_last = position + len(window) == shard.size
         position += advance
         if state == _BAD_HEADER or (not advance and len(window) == LARGEST_WINDOW):
