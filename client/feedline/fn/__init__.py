@@ -101,6 +101,7 @@ __all__ = [
     "stack",
     "tensor_resize",
     "to_decibels",
+    "tokenize",
     "transforms",
     "transpose",
     "warp_affine",
@@ -2772,6 +2773,42 @@ def to_decibels(
         result: The same shapes and layout.
     """
     return call_operator("to_decibels", locals())
+
+
+def tokenize(
+    text: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    tokenizer: str | None = None,
+    max_length: int | None = None,
+    add_special_tokens: bool = True,
+    pad_id: int | None = None,
+    padding_side: str | None = None,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> list[DataNode]:
+    """Turn text into token ids of one length, with a Hugging Face tokenizer. DALI has no such operator.
+
+    It needs the extra `tokenizers`. The tokenizer's file is part of the version. docs/guides/text.md has the details.
+
+    Args:
+        text: Each sample's text in UTF-8, as uint8.
+        tokenizer: Required. A `tokenizer.json` under the data roots, or its folder.
+        max_length: Required. How many ids each text gets, with its special tokens.
+        add_special_tokens: Add those that the tokenizer puts around a text, such as `[CLS]`.
+        pad_id: The id to pad with. The default is the tokenizer's, or else 0.
+        padding_side: Where the padding goes. The default is the tokenizer's, or else right.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        ids: The ids, truncated and padded to `max_length`, as int64.
+        mask: 1 for a token and 0 for padding, as int64.
+    """
+    return call_operator("tokenize", locals())
 
 
 def transpose(

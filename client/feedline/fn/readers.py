@@ -933,6 +933,7 @@ def webdataset(
     missing_component_behavior: str = "",
     case_sensitive_extensions: bool = True,
     index_paths: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None,
+    filters: Sequence[Any] | None = None,
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
@@ -977,6 +978,7 @@ def webdataset(
             the sample out, and "error" refuses the data set. The default is "empty" with a warning.
         case_sensitive_extensions: Whether extensions tell upper case from lower.
         index_paths: DALI's index file for each tar file. They are only checked against the tar files.
+        filters: Beyond DALI: keep the samples whose JSON member passes these. See docs/guides/sampling.md.
         random_shuffle: Visit the whole shard in a new random order each epoch.
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,

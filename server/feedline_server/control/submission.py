@@ -37,5 +37,5 @@ class Submission:
             *keys,
             summary,
             code,
-            bool(graph.readers or graph.may_read_unlisted or graph.typed_by_trial),
+            bool(graph.readers or graph.tokenizers or graph.may_read_unlisted or graph.typed_by_trial),
         )

@@ -156,8 +156,7 @@ class LocalRun:
     def digest(self) -> str:
         """Of the graph and its listings, without the seed and the batch size. Checkpoints store it."""
         written = self._graph.document.without_sources()
-        listings = [reader.listing for reader in self._graph.readers]
-        return hash_json([written["nodes"], written["outputs"], contents_digest(listings)])[:32]
+        return hash_json([written["nodes"], written["outputs"], contents_digest(self._graph.listings)])[:32]
 
     def source_reader(self, source: Source, start: Mark) -> SourceReader:
         document, place = self._graph.document, (start.source_epoch, start.iteration)

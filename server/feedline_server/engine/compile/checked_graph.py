@@ -26,6 +26,7 @@ from feedline_server.ops.readers.base import Reader
 from feedline_server.ops.readers.by_path import ReadFile
 from feedline_server.ops.readers.mix.reader import MixReader
 from feedline_server.ops.readers.properties import GetProperty, origin_of
+from feedline_server.ops.text.tokenize import Tokenize
 from feedline_server.ops.user.base import UserCode
 from feedline_server.ops.user.python_call import PythonCall
 
@@ -48,6 +49,7 @@ class CheckedGraph:
         # In written order, which a stored snapshot relies on.
         readers = [op for op in bound.values() if op in used and isinstance(op, Reader)]
         self.readers = [reader for reader in readers if not isinstance(reader, MixReader)]  # those that list
+        self.tokenizers = [op for op in bound.values() if op in used and isinstance(op, Tokenize)]
         self.mix = next((reader for reader in readers[::-1] if isinstance(reader, MixReader)), None)
         if self.mix:
             with blaming(self.mix.node.label):
@@ -74,9 +76,12 @@ class CheckedGraph:
 
     def learn(self, listings: Sequence[Listing]) -> None:
         """Give each reader its listing, and check what only that shows."""
-        if len(listings) != len(self.readers):
-            raise StateError(f"the snapshot lists {len(listings)} readers, and the pipeline has {len(self.readers)}.")
-        found = dict(zip(self.readers, listings, strict=True))
+        if len(listings) != (wanted := len(self.readers) + len(self.tokenizers)):
+            raise StateError(f"the snapshot lists {len(listings)} readers, and the pipeline has {wanted}.")
+        for op, listing in zip(self.tokenizers, listings[len(self.readers) :], strict=True):
+            with blaming(op.node.label):
+                op.learn(listing)
+        found = dict(zip(self.readers, listings, strict=False))
         for readers in self.pairings:
             require_equally_many(readers, [found[reader] for reader in readers])
         for reader, listing in found.items():
@@ -88,6 +93,11 @@ class CheckedGraph:
         if self.mix:
             with blaming(self.mix.node.label):
                 self.mix.learn_sources()
+
+    @property
+    def listings(self) -> list[Listing]:
+        """What `learn` was given: the readers', and then one for each tokenizer's file."""
+        return [reader.listing for reader in self.readers] + [op.listing for op in self.tokenizers]
 
     @property
     def user_code(self) -> list[UserCode]:
@@ -147,7 +157,7 @@ class CheckedGraph:
             "sources": self.mix.describe_sources() if self.mix else [],
             "classes": next((listing.classes for listing in listings if listing.classes), []),
             "column_classes": {name: names for each in listings[::-1] for name, names in each.column_classes.items()},
-            "warnings": [warning for reader in self.readers for warning in reader.listing.warnings],
+            "warnings": [warning for listing in self.listings for warning in listing.warnings],
         }
 
     def infer(self, fed: Mapping[str, Spec]) -> dict[str, Spec]:

@@ -25,7 +25,10 @@ def list_dataset(
     sum_progress: SumProgress = lambda done, total: None,
 ) -> list[Listing]:
     """`earlier` is None in-process. For the service it has the listings of the name's earlier versions, if any."""
-    wholes = []
+    tokenizers, wholes = [], []
+    for op in graph.tokenizers:
+        with blaming(op.node.label):
+            tokenizers.append(op.list_file(roots))
     for reader in graph.readers:
         with blaming(reader.node.label):
             wholes.append(reader.list_samples(roots, progress))
@@ -34,7 +37,7 @@ def list_dataset(
         own, doubts = _chosen(readers, [chosen[reader] for reader in readers])
         chosen.update(zip(readers, own, strict=True))
         warnings += doubts
-    listings = list(chosen.values())
+    listings = [*chosen.values(), *tokenizers]
     graph.learn(listings)
     keys = {}  # before the checksums, which may take long, so that a refusal is quick
     for reader in graph.readers:
@@ -49,7 +52,7 @@ def list_dataset(
     for reader in graph.row_readers:
         reader.listing.warnings.extend(label_range_warnings(reader))
     for warning in [*warnings, *(graph.mix.listing.warnings if graph.mix else ())]:
-        listings[-1].warnings.append(warning)
+        listings[len(graph.readers) - 1].warnings.append(warning)
     return listings
 
 
@@ -87,6 +90,9 @@ def attach_dataset(graph: CheckedGraph, listings: Sequence[Listing], roots: Root
             reader.attach(roots)
     for op in graph.file_reads:
         op.attach(roots)
+    for tokenizer in graph.tokenizers:
+        with blaming(tokenizer.node.label):
+            tokenizer.attach()
 
 
 def sample_count(graph: CheckedGraph) -> int | None:

@@ -58,7 +58,7 @@ def send_program(process: Connection, program: Program, with_gpu: bool) -> None:
     """A CUDA context is slow to make. Without one, a GPU's program gets its host stage, which is all that can crash."""
     request = {"graph": program.graph.document.to_json(), "on_gpu": program.on_gpu, "with_gpu": with_gpu}
     process.send_bytes(json.dumps(request).encode())
-    snapshot = dump_snapshot([reader.listing for reader in program.graph.readers], compress=False)
+    snapshot = dump_snapshot(program.graph.listings, compress=False)
     process.send_bytes(with_code(snapshot, dump_types(program.graph), {}))
     _send_bundles(process, program.graph)
     send_specs(process, program)

@@ -83,7 +83,7 @@ class _Job:
             learn_types(graph, Engine(None, 1))
             return with_code(dump_snapshot(listings), dump_types(graph), {})
         findings = self._ask("learn", dump_snapshot(listings, compress=False))
-        for listing, probe in zip(listings, findings["probes"], strict=True):
+        for listing, probe in zip(listings[: len(graph.readers)], findings["probes"], strict=True):
             listing.facts.update({"probe": probe} if probe else {})
         return with_code(dump_snapshot(listings), findings["types"].encode(), findings["files"])
 

@@ -88,7 +88,7 @@ class ProgramsWithInputs:
     def _build(self, fed: Mapping[str, Spec], task: Task, engine: Engine) -> Program:
         # Operators keep what they learn of their inputs, so programs that run at once cannot share them.
         graph = CheckedGraph(self.graph.document.to_json())
-        attach_dataset(graph, [reader.listing for reader in self.graph.readers], self._roots)
+        attach_dataset(graph, self.graph.listings, self._roots)
         for own, first in zip(graph.readers, self.graph.readers, strict=True):
             own.cache_partition = first.cache_partition
         for call, fetched in zip(graph.python_calls, self.graph.python_calls, strict=True):

@@ -1,0 +1,1 @@
+"""Operators on text, which is UTF-8 in uint8."""
