@@ -71,6 +71,7 @@ class ArgSchema:
     maximum: float | None = None
     finite: bool = True  # otherwise infinities and NaN are allowed, which JSON spells as strings
     tensor: bool = False  # the shape of a per-sample value matters, so an array becomes a constant node
+    are_indices: bool = False  # so True and False, which are likely a mask, do not stand for 1 and 0
 
     def check(self, value: Any) -> Any:
         """Return `value` in its JSON spelling, or None if it stands for 'not given'."""
@@ -89,6 +90,8 @@ class ArgSchema:
         if not self.many:
             return self._check_one(value)
         items = value if isinstance(value, list | tuple | range) else [value]
+        if self.are_indices and not {bool, np.bool_}.isdisjoint(map(type, items)):
+            raise ArgumentError(f"'{self.name}' holds True or False. For a mask, give numpy.flatnonzero(mask).")
         return list(items) if self._are_plainly_valid(items) else [self._check_one(item) for item in items]
 
     def _are_plainly_valid(self, items: Sequence[Any]) -> bool:

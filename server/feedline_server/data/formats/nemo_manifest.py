@@ -18,6 +18,7 @@ _EXAMPLE = 'Write one JSON object on each line, as in {"audio_filepath": "a.wav"
 class Utterance(NamedTuple):
     where: str  # for messages
     path: str
+    written: str  # the path as the manifest has it
     offset: float
     duration: float
     text: bytes
@@ -36,7 +37,7 @@ def read_manifest(roots: Roots, path: str, with_text: bool) -> Iterator[Utteranc
         if folder is None and roots.join("folder", sound) != sound:
             is_beside = not roots.is_file(sound) and roots.is_file(roots.join(os.path.dirname(path), sound))
             folder = os.path.dirname(path) if is_beside else ""
-        yield Utterance(manifest.where(number), roots.join(folder, sound) if folder else sound, *rest)
+        yield Utterance(manifest.where(number), roots.join(folder, sound) if folder else sound, sound, *rest)
 
 
 def _parse(line: str, with_text: bool) -> tuple[Any, ...]:

@@ -3,7 +3,6 @@
 A sample has a key, which is a hash of what names it, and the key gives it one of a million places.
 """
 
-import os
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -54,8 +53,8 @@ def folder_keys(names: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 
 def text_keys(texts: Sequence[str], has_extension: bool = False) -> np.ndarray:
-    """As `name_keys`, for a few names that no listing holds."""
-    encoded = list(map(os.fsencode, texts))
+    """As `name_keys`, for names that no listing holds."""
+    encoded = [text.encode(errors="surrogateescape") for text in texts]
     ends = np.cumsum(list(map(len, encoded)), dtype=np.int64)
     return name_keys(np.frombuffer(b"".join(encoded), np.uint8), ends, has_extension)
 

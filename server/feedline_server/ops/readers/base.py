@@ -54,6 +54,7 @@ class Reader(HostOperator):
         "Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.",
         name="indices",
         many=True,
+        are_indices=True,
         minimum=-(2**48),
         maximum=2**48,
     )

@@ -110,11 +110,17 @@ def _identities(folder: str, runs: Sequence[Listing]) -> np.ndarray:
         identities = rng.derive(identities, column)
     for run in runs:
         if run.packing:
-            ends = np.cumsum(np.bincount(run.packing.file, minlength=len(files)))
-            _hash_into(identities, run.packing.offsets, ends)
-            _hash_into(identities, run.sizes, ends)
+            order, bounds = _by_file(run.packing)
+            _hash_into(identities, run.packing.offsets[order], bounds[1:])
+            _hash_into(identities, run.sizes[order], bounds[1:])
     identities[~_is_stamped(files)] = 0
     return identities
+
+
+def _by_file(packing: Packing) -> tuple[np.ndarray, np.ndarray]:
+    """The samples, one file's after another's, which `indices` may have mixed; and the bounds of each file's."""
+    counts = np.bincount(packing.file, minlength=len(packing.files))
+    return np.argsort(packing.file, kind="stable"), np.append(0, np.cumsum(counts))
 
 
 @native
@@ -129,18 +135,21 @@ def _reuse(sums: np.ndarray, listing: Listing, identities: np.ndarray, earlier: 
     """Fill in the sums of the files that `earlier` has with the same identity."""
     if not earlier.checks or len(earlier.checks.sums) != len(sums) or not len(earlier.checks.identities):
         return
-    known = earlier.checks.identities
-    if np.array_equal(known, identities) and identities.all() and sums.shape == earlier.checks.sums.shape:
+    known, ours, theirs = earlier.checks.identities, listing.packing, earlier.packing
+    is_alike = np.array_equal(ours.file, theirs.file) if ours and theirs else sums.shape == earlier.checks.sums.shape
+    if is_alike and np.array_equal(known, identities) and identities.all():
         sums[:] = earlier.checks.sums  # as usual nothing has changed, and no file need be searched for
         return
     order = np.argsort(known)
-    for samples in _in_parts(len(listing)):
-        entries = listing.packing.file[samples] if listing.packing else samples
+    if ours and theirs:
+        (our_order, our_bounds), (their_order, their_bounds) = _by_file(ours), _by_file(theirs)
+    for places in _in_parts(len(listing)):
+        samples = our_order[places] if ours and theirs else places
+        entries = ours.file[samples] if ours else samples
         found = order.take(np.searchsorted(known, identities[entries], sorter=order), mode="clip")
         is_same = (known[found] == identities[entries]) & (identities[entries] != 0)
-        if listing.packing and earlier.packing:  # a file's samples follow each other
-            place_in_file = samples - np.searchsorted(listing.packing.file, entries)
-            found = np.searchsorted(earlier.packing.file, found.astype(np.int32)) + place_in_file
+        if ours and theirs:
+            found = their_order.take(their_bounds[found] + places - our_bounds[entries], mode="clip")
         sums[:, samples[is_same]] = earlier.checks.sums[:, found[is_same]]
 
 
