@@ -24,6 +24,7 @@ _OPENERS: dict[bytes, Callable[[bytes, str], Source]] = {
     jpeg2000.CODESTREAM_START + rb"|\0\0\0\x0cjP  ": jpeg2000.Jpeg2000,
     rb"(?s)....ftyp(....){0,16}avi[fs]": avif.Avif,
 }
+_PILLOWS_FORMATS = rb"GIF8|(?s:RIFF....WEBP)"
 _OTHER_FORMATS = {
     rb"(?s)....ftyp(hei|hev|mif1|msf1)": "HEIF",
     rb"\xff\x0a|\0\0\0\x0cJXL ": "JPEG XL",
@@ -47,6 +48,11 @@ class Decoded(NamedTuple):
     numbers: np.ndarray  # upright and HWC: the header's channels if the output type keeps them, or else gray or RGB
     white: int = 255  # these two are the Source's
     narrows_to_high_byte: bool = False
+
+
+def may_be_image(head: np.ndarray) -> bool:
+    """By a file's first bytes."""
+    return any(re.match(start, head.data) for start in (*_OPENERS, _PILLOWS_FORMATS))
 
 
 def read_header(data: np.ndarray, adjust_orientation: bool, raw: bool = False, as_pillow: bool = False) -> Header:

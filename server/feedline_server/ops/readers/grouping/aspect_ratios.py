@@ -37,7 +37,7 @@ _NEEDS_ALL = re.compile(rb"II[*+]\0|MM\0[*+]|(?s:RIFF....WEBPVP8X....)[\x04-\x0f
 # These have their size at the start, but their libraries want to see a file of the stated length.
 _NEEDS_LENGTH = re.compile(rb"(?s)RIFF....WEBP|....ftyp")
 
-# Gives the aspect ratios of some entries, with 0 for those that it cannot tell.
+# Gives the aspect ratios of some entries, with 0 for those that it cannot tell, and -1 if more bytes would not help.
 _Measure = Callable[[np.ndarray], np.ndarray]
 
 
@@ -88,13 +88,13 @@ class _Images:
 
     def measure(self, entries: np.ndarray) -> np.ndarray:
         if self._runs is None:
-            return _in_parallel(self._of_records, entries, self._reader.listing.sizes[entries])
+            return _in_parallel(self._of_records, entries, self._reader.listing.sizes[entries]).clip(0)
         ratios, sizes, done = np.zeros(len(entries), np.float32), self._runs.sizes[entries], 0
         for head in _HEADS:
             rows = np.flatnonzero((ratios == 0) & (sizes > done))
             measure = functools.partial(self._of_heads, self._runs, head)
             ratios[rows], done = _in_parallel(measure, entries[rows], np.minimum(sizes[rows], head)), head
-        return ratios
+        return ratios.clip(0)
 
     def _of_records(self, entries: np.ndarray) -> np.ndarray:
         """Where only the reader can find the image, as in a compressed page."""
@@ -159,7 +159,9 @@ def _measured(heads: Ragged, sizes: np.ndarray, upright: bool) -> np.ndarray:
     jpegs = parse_jpegs(heads)
     shapes = np.stack([jpegs["height"], jpegs["width"]], axis=1) * (jpegs["kind"] != OTHER)[:, None]
     shapes = np.where(((jpegs["orientation"] > 4) & upright)[:, None], shapes[:, ::-1], shapes)
-    others = np.flatnonzero(jpegs["kind"] == OTHER).tolist()
+    is_foreign = jpegs["kind"] == OTHER
+    others = [row for row in np.flatnonzero(is_foreign).tolist() if codecs.may_be_image(heads[row])]
+    is_foreign[others] = False
 
     def read_the_rest() -> None:
         while others:
@@ -174,7 +176,7 @@ def _measured(heads: Ragged, sizes: np.ndarray, upright: bool) -> np.ndarray:
     while others:
         with contextlib.suppress(SampleError):  # one has hung its library
             run_watched(read_the_rest)
-    return _ratios(shapes)
+    return _ratios(shapes) - is_foreign
 
 
 def _ratios(shapes: np.ndarray) -> np.ndarray:

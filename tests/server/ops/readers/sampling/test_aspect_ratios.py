@@ -19,6 +19,7 @@ from feedline_server.ops.readers.fetch.local_files import LocalFiles
 from tests.harness.stores import no_cloud, store  # noqa: F401
 from tests.server.data.formats.shard_files import write_tar
 from tests.server.ops.readers import versions
+from tests.server.ops.readers.formats import written
 
 BY_RATIO = {"group_by": "aspect_ratio", "group_size": 2, "checksums": False}
 HEAD = 1 << 14
@@ -67,12 +68,12 @@ def test_every_format_is_measured_as_it_is_decoded(tmp_path, upright):
     files += [picture("WEBP", mode="RGBA", lossless=True)]
     assert min(map(len, files)) > HEAD
     shapes = feedline.Pipeline(len(files))
-    named(tmp_path, files)
+    grouped = named(tmp_path, files)
     encoded, _ = fn.readers.file(files=[str(tmp_path / str(number)) for number in range(len(files))])
     shapes.set_outputs(fn.peek_image_shape(encoded, adjust_orientation=upright))
     want = [width / height for height, width, _ in shapes.run()[0]]
     assert (2 / 3 in want) == upright
-    assert ratios(tmp_path, named(tmp_path, files), adjust_orientation=upright) == want
+    assert ratios(tmp_path, grouped, adjust_orientation=upright) == want
 
 
 @pytest.mark.parametrize("kind", ["folder", "csv", "paths", "tar", "tfrecord", "none", "snappy", "zstd"])
@@ -81,6 +82,24 @@ def test_every_reader_finds_its_images_and_passes_over_a_bad_one(tmp_path, kind)
     listing = listing_of(versions.write(kind, tmp_path, files), versions.KINDS[kind][1](**BY_RATIO))
     assert listing.columns["group_keys"].tolist() == pytest.approx([1.5, 1.5, 0.25, 0.25, 2 / 3])
     assert any("headers cannot be read" in warning and "and 1 more" in warning for warning in listing.warnings)
+
+
+def test_records_are_parsed_for_their_images(tmp_path):
+    files = [picture("JPEG"), picture("PNG", 100, 400)]
+    options = written.write_records(tmp_path, [written.record(file, 0) for file in files])
+    assert ratios(tmp_path, fn.readers.mxnet(**options, **BY_RATIO)[0]) == [1.5, 0.25]
+    database = written.write_database(tmp_path / "db", [written.datum(file, 0) for file in files])
+    assert ratios(tmp_path, fn.readers.caffe(path=database, **BY_RATIO)[0]) == [1.5, 0.25]
+
+
+def test_the_sources_of_a_mix_are_measured_as_its_decoder_turns_them(tmp_path):
+    for kind in ("folder", "tar"):
+        versions.write(kind, tmp_path, [picture("JPEG", orientation=6)])
+    mixed = fn.readers.mix(
+        [versions.KINDS[kind][1]() for kind in ("folder", "tar")], group_by="aspect_ratio", group_size=2
+    )
+    assert ratios(tmp_path, mixed, adjust_orientation=True) == [2 / 3]
+    assert ratios(tmp_path, mixed, adjust_orientation=False) == [1.5]
 
 
 @pytest.mark.parametrize(("kind", "heads"), [("JPEG", 1), ("PNG", 2), ("WEBP", 1), ("BMP", 1)])
@@ -92,7 +111,8 @@ def test_only_a_head_is_read(tmp_path, monkeypatch, kind, heads):
         return read(source, indices, copies, contents, *more)
 
     monkeypatch.setattr(LocalFiles, "read", counting)
-    assert ratios(tmp_path, named(tmp_path, [picture(kind)] * 300)) == [1.5] * 300
+    video = b"\0\0\0\x18ftypmp42" + bytes(20 * HEAD)
+    assert ratios(tmp_path, named(tmp_path, [picture(kind)] * 299 + [video])) == [1.5] * 300
     assert max(sizes) == HEAD and len(sizes) <= (300 + 64) * heads
 
 

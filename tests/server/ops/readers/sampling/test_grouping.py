@@ -190,14 +190,20 @@ def test_the_service_gives_one_order_for_any_ranks_and_batch_size(service, root)
         assert before + read(service, "clips", later_ranks, state, batch_size=later_size)[0] == whole
 
 
-def test_a_stand_in_is_like_its_group_and_not_of_it(service, root):
-    (root / "arrays").mkdir()
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_stand_in_is_like_its_group_and_not_of_it(service, root, is_mixed):
+    (root / "arrays").mkdir(exist_ok=True)
     for number in range(COUNT):
         np.save(root / f"arrays/{number:03}.npy", np.frombuffer(body(number), np.uint8))
     for number in (bad := [30, 60, 90, 120]):
         (path := root / f"arrays/{number:03}.npy").write_bytes(bytes(path.stat().st_size))
-    service.client.register("arrays", pipeline_of(fn.readers.numpy(file_root="arrays", **BY_SIZE), batch_size=GROUP))
+    arrays = fn.readers.numpy(file_root="arrays", **BY_SIZE)
+    if is_mixed:
+        halves = [fn.readers.numpy(file_root="arrays", indices=list(rows)) for rows in (range(125), range(125, COUNT))]
+        arrays = fn.readers.mix(halves, **BY_SIZE)
+    service.client.register("arrays", pipeline_of(arrays, batch_size=GROUP))
     with service.client.loader("arrays", on_error="skip", ragged=True) as loader:
         batches = [[int(sample[0]) for sample in batch[0]] for batch in loader]
         assert sorted(sample.index for sample in loader.bad_samples) == bad
+    assert not is_mixed or sum(number < 125 for batch in batches for number in batch) == 125
     assert all(np.ptp(SIZES[batch]) < 1.5 * ALIKE and len(set(batch)) == len(batch) for batch in batches)
