@@ -8,10 +8,11 @@ import tensorflow as tf
 from feedline._client import _as_json
 from feedline._core.schema import check_value
 from feedline._core.settings import DEFAULT_DEPTH, MAX_QUEUE_DEPTH, QueueDepth
+from feedline._definition import has_shards
 from feedline._fetch.options import LoaderOptions
 from feedline._service.ranks import resolve_ranks
 from feedline.errors import ArgumentError
-from feedline.pipeline import Pipeline, _has_shards
+from feedline.pipeline import Pipeline
 from feedline.plugin._origin import find_origin
 from feedline.plugin.tf._inputs import Input
 from feedline.plugin.tf._sources import Source, open_source
@@ -81,7 +82,7 @@ def _is_divided(pipeline: Pipeline, rank: int | None, world_size: int | None) ->
         return True
     # Ranks divide neither a reader's shard nor an external source.
     calls = pipeline._graph.calls if pipeline._graph else []
-    if _has_shards(pipeline.to_dict()) or any(call.op == "external_source" for call in calls):
+    if has_shards(pipeline.to_dict()) or any(call.op == "external_source" for call in calls):
         return False
     return resolve_ranks(rank, world_size, 1)[1] > 1
 
