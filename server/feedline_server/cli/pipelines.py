@@ -97,8 +97,9 @@ def count_samples(description: dict[str, Any]) -> str:
         return f"takes {', '.join(each['name'] for each in inputs)}"
     if description["samples"] is None:
         return "an endless stream"
-    classes = len(description["classes"])
-    return f"{description['samples']:,} samples" + (f" in {classes:,} classes" if classes > 1 else "")
+    classes, sources = len(description["classes"]), len(description.get("sources", ()))
+    mixed = f" an epoch from {sources:,} sources" if sources > 1 else ""
+    return f"{description['samples']:,} samples{mixed}" + (f" in {classes:,} classes" if classes > 1 else "")
 
 
 def print_table(columns: dict[str, str], rows: list[dict[str, Any]], if_empty: str) -> None:

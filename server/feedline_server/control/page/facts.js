@@ -1,14 +1,14 @@
 // What a version is: its state, its data set, and what goes in and comes out.
 
 import { html } from "./dom.js";
-import { counted, whole } from "./format.js";
+import { counted, percent, whole } from "./format.js";
 import { code, fact, note, quiet } from "./widgets.js";
 
 const MOST_CLASSES = 1000;
 
 /** `description` has the classes, and may still be on its way. */
 export function facts(summary, description) {
-  const { status, reason, error, listed, warnings, samples, sharding, inputs, outputs } = summary;
+  const { status, reason, error, listed, warnings, samples, sources, sharding, inputs, outputs } = summary;
   return [
     status === "failed" && note("bad", `${error}: ${reason}`),
     status === "pending" && note("warn", `Pending: ${reason}`, listed > 0 && ` ${counted(listed, "sample")} so far.`),
@@ -17,6 +17,7 @@ export function facts(summary, description) {
       "dl",
       { class: "facts" },
       samples !== null && fact("Samples", whole(samples)),
+      sources.length > 0 && fact("Sources", sources.map(source)),
       description?.classes.length > 0 && fact("Classes", classes(description.classes)),
       fact("Batch", whole(summary.batch_size)),
       fact("Seed", summary.seed),
@@ -32,6 +33,9 @@ function classes(names) {
   const more = names.length > MOST_CLASSES && quiet(`and ${whole(names.length - MOST_CLASSES)} more`);
   return html("details", {}, html("summary", {}, whole(names.length)), html("ol", { start: 0 }, items), more);
 }
+
+const source = ({ name, samples, share }, number) =>
+  html("span", { class: "tensor" }, code(name ?? `${number}`), " ", quiet(`${percent(share)}, from ${whole(samples)}`));
 
 const tensor = (value) => html("span", { class: "tensor" }, code(value.name), " ", quiet(typeOf(value)));
 

@@ -101,4 +101,4 @@ def _named(tile: Tile, entry: Mapping[str, Any], classes: list[str]) -> Tile:
     if label is None and classes and entry["label"] is not None:
         label = class_name(entry["label"], classes)
     depiction = replace(tile.depiction, label=label and as_unicode(label))
-    return replace(tile, name=as_unicode(entry["name"]), depiction=depiction)
+    return replace(tile, name=as_unicode(entry["name"]), depiction=depiction, source=entry.get("source"))

@@ -28,6 +28,7 @@ class Tile:
     name: str | None
     depiction: Depiction
     fault: str | None = None
+    source: int | None = None  # in a mix
 
 
 class Place(NamedTuple):

@@ -59,6 +59,7 @@ class PreviewTile(BaseModel, extra="forbid"):
     """One sample. The place is that of its picture, without the caption below, in pixels from the top left."""
 
     index: int = Field(description="In the data set. Without one, the position.")
+    source: int | None = Field(None, description="In a mix, its place among the sources.")
     name: str | None = Field(description="Its path or key.")
     label: str | None = Field(description="With class names, where there are any. For a bad sample, the reason.")
     x: int
@@ -136,6 +137,7 @@ def _described(preview: Preview, with_parts: bool) -> Response:
     sheet = preview.sheet
     tiles = [
         {"index": tile.index, "name": tile.name, "label": tile.depiction.label, **place._asdict()}
+        | ({} if tile.source is None else {"source": tile.source})
         | ({"parts": _parts(tile, picture)} if with_parts else {})
         for tile, place, picture in zip(preview.tiles, sheet.places, sheet.pictures, strict=True)
     ]

@@ -40,7 +40,7 @@ const placed = (element) => ({
 });
 
 function figure(tile) {
-  const { index, name, label, parts } = tile;
+  const { index, source, name, label, parts } = tile;
   const line = (kind, text) => html("div", { class: kind, title: text }, html("bdi", {}, text));
   const caption = [label !== null && !parts.bad && line("label", label), line("name quiet", name ?? `#${index}`)];
   const content = parts.png ? picture(tile) : card(tile);
@@ -50,7 +50,7 @@ function figure(tile) {
       about,
       label !== null && html("strong", {}, label),
       name !== null && code(name),
-      quiet(`sample ${whole(index)}`),
+      quiet(`sample ${whole(index)}${source === undefined ? "" : `, of source ${source}`}`),
     );
   const chosen = () => grid.querySelector(".chosen");
   element.addEventListener("pointerenter", () => chosen() || describe());
