@@ -47,8 +47,12 @@ def mix_classes(sources: Sequence[MixSource], output: int) -> MixedClasses:
     way_out = "Give each source the same 'classes', in label order"
     if not changes:
         named = next(source for source, own in zip(sources, lists, strict=True) if own)
-        doubt = f"{numbered}, has labels without names. They are taken to mean the classes of source {named.number}"
-        return MixedClasses(names, {}, [doubt] if numbered else [])
+        doubt = (
+            f"{numbered}, has labels without names. They are taken to mean the classes of source {named.number}. "
+            "Give that reader 'classes', in the order of those labels"
+        )
+        is_settled = not numbered or any("classes" in reader.node.args for reader, _ in origins)
+        return MixedClasses(names, {}, [] if is_settled else [doubt])
     number, table = next(iter(changes.items()))
     old = int(np.argmax(table != np.arange(len(table))))
     change = f"{brief(lists[number][old])} has the label {table[old]}, and not {old} as in {sources[number]}"
