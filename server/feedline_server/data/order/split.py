@@ -3,12 +3,14 @@
 A sample has a key, which is a hash of what names it, and the key gives it one of a million places.
 """
 
+import os
 import re
 import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
 
+from feedline.errors import DataError
 from feedline_server.data.listing.rows import take_ragged
 from feedline_server.data.order import rng
 from feedline_server.native.compiling import cached_jit, jit
@@ -17,6 +19,7 @@ PLACES = 1_000_000
 _SEED = np.uint64(0x73706C6974)
 _SLASH, _DOT, _COLON, _ZERO, _NINE = b"/.:09"
 _LONGEST_EXTENSION = 5
+_FEW_KEYS = 100
 
 
 def places_of(bounds: Sequence[float]) -> tuple[int, int]:
@@ -42,7 +45,18 @@ def name_keys(names: np.ndarray, ends: np.ndarray, has_extension: bool = True) -
         # A database's key may hold zeros itself, and is then no text.
         if len(zeros := np.flatnonzero(joined == 0)) == len(ends):
             names, ends = joined[joined != 0], zeros - np.arange(len(ends))
-    return _hash_names(np.require(names, requirements="W"), np.require(ends, requirements="W"), has_extension)
+    names, ends = np.require(names, requirements="W"), np.require(ends, requirements="W")
+    keys = _hash_names(names, ends, has_extension, False)
+    # In /data/case_1/t1/scan.npy it is an earlier folder that names the sample, and the split would be one by "t1".
+    if len(np.unique(keys[:_FEW_KEYS])) < _FEW_KEYS and (endings := len(np.unique(keys))) < _FEW_KEYS:
+        paths = len(np.unique(_hash_names(names, ends, has_extension, True)))
+        if paths > 2 * endings:
+            raise DataError(
+                f"'split' goes by the last folder and the name of an absolute path, and those of {paths:,} paths such "
+                f"as {os.fsdecode(names[: ends[0]].tobytes())} come in only {endings} forms. Give paths relative to "
+                "the data set's folder, which count whole."
+            )
+    return keys
 
 
 def folder_keys(names: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -70,10 +84,11 @@ def number_keys(numbers: np.ndarray) -> np.ndarray:
 
 
 @cached_jit(nogil=True)
-def _hash_names(names: np.ndarray, ends: np.ndarray, has_extension: bool) -> np.ndarray:
+def _hash_names(names: np.ndarray, ends: np.ndarray, has_extension: bool, with_place: bool) -> np.ndarray:
     keys = np.full(len(ends), _SEED)
     for i in range(len(ends)):
-        name = _without_place(names[ends[i - 1] if i else 0 : ends[i]])
+        name = names[ends[i - 1] if i else 0 : ends[i]]
+        name = name if with_place else _without_place(name)
         for byte in _without_extension(name) if has_extension else name:
             keys[i] = rng.hashed(keys[i], byte)
     return keys

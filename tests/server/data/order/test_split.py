@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from feedline import DataError
 from feedline_server.data.order import split
 
 
@@ -33,12 +34,19 @@ def test_the_sides_are_frozen():
     ],
 )
 def test_spellings_of_one_sample_have_one_key(paths):
-    assert len(set(keys(*paths))) == 1 and keys(*paths)[:1] == keys(paths[0])
+    assert len({keys(path)[0] for path in paths}) == 1 and keys("first", paths[-1])[1:] == keys(paths[0])
 
 
 def test_other_samples_have_other_keys():
     paths = ["a/b/1.png", "c/b/1.png", "IM.0001", "IM.0002", "v.x/1", "v.x/2", "1.a.png", "1.b.png", "\udcff", "\udcfe"]
     assert len(set(keys(*paths))) == len(paths)
+
+
+def test_absolute_paths_that_only_their_start_tells_apart_are_refused():
+    paths = [f"case_{case}/{kind}/scan.npy" for case in range(10) for kind in ("t1", "t2")]
+    assert len(set(keys(*paths))) == 20
+    with pytest.raises(DataError, match=r"20 paths such as /data/case_0/t1/scan.npy come in only 2 forms. Give paths"):
+        keys(*(f"/data/{path}" for path in paths))
 
 
 def test_a_record_keeps_its_key_when_its_shard_is_moved_or_gets_more_siblings():

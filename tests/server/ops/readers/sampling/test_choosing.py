@@ -1,5 +1,6 @@
 """`split`, `indices` and `limit` give samples of the whole data set, as they are there."""
 
+import json
 import os
 import random
 
@@ -17,7 +18,7 @@ from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.compile.program import task_for
 from feedline_server.ops.readers.fetch import summing
 from tests.harness.service import indices as indices_of
-from tests.server.data.formats.shard_files import listed, pipeline_of, samples_of
+from tests.server.data.formats.shard_files import listed, pipeline_of, samples_of, write_tar
 from tests.server.ops.readers.sampling.every_kind import COUNT, READERS, body, write_all
 from tests.server.ops.readers.versions import LONG_AGO, Version, set_times
 from tests.support import recipe
@@ -186,6 +187,36 @@ def test_pairs_out_of_step_are_noticed_beyond_the_choice():
     ours, theirs = ([f"{n:02}.npy" for n in range(start, start + 20)] for start in (0, 1))
     results = [fn.readers.numpy(file_root="arrays", files=files, limit=1) for files in (ours, theirs)]
     assert "sample 0 is 00.npy with 01.npy" in Version(results, os.getcwd()).listings[-1].warnings[0]
+
+
+def test_readers_follow_each_other_s_filters_and_indices_count_in_what_they_leave(tmp_path):
+    write_tar(tmp_path / "notes.tar", {f"{n}.json": b'{"n": %d}' % n for n in range(COUNT)})
+
+    def numbers(*conditions, **options):
+        notes = [fn.readers.webdataset(paths=str(tmp_path / "notes.tar"), ext="json", filters=[c]) for c in conditions]
+        rows = samples_of([READERS["numpy"](**options), *notes])
+        assert all(json.loads(bytes(note))["n"] == array[-1] for array, *others in rows for note in others)
+        return [int(array[-1]) for array, *_ in rows]
+
+    assert numbers(("n", ">", 19)) == [20, 21, 22, 23]
+    assert numbers(("n", ">", 9), ("n", "in", [3, 11, 12, 20]), indices=[-1, 0]) == [20, 11]
+    assert numbers(("n", ">", 20), weights=np.eye(COUNT)[22]) == [22] * 3
+    half = [int(name[:2]) for name in places("numpy", split=(0.0, 0.5))]
+    assert numbers(("n", ">", 9), split=(0.0, 0.5)) == [n for n in half if n > 9]
+    with pytest.raises(feedline.DataError, match="no sample passes the 'filters' of both"):
+        numbers(("n", ">", 9), ("n", "<", 9))
+
+
+def test_the_sources_of_a_mix_are_chosen_on_their_own():
+    mixed = fn.readers.mix([READERS["numpy"](limit=3), READERS["numpy"](indices=[20, 10])])
+    samples = pipeline_of(mixed, 5).run()[0]
+    assert sorted(samples.at(row)[-1] for row in range(5)) == [0, 1, 2, 10, 20]
+
+
+@pytest.mark.parametrize("kind, digest", [("csv", "63188bccd622e25f"), ("tfrecord", "68ecd261bf190570")])
+def test_the_stored_form_of_a_choice_is_frozen(kind, digest, root):
+    listings = Version(READERS[kind](split=(0.0, 0.5), indices=[5, 0], weights=list(range(COUNT))), root).listings
+    assert contents_digest(listings)[:16] == digest
 
 
 def test_weights_are_those_of_the_chosen_samples():
