@@ -103,7 +103,7 @@ def _in_range(indices: list[int], count: int, before: str) -> np.ndarray:
 
 def _take(reader: Reader, listing: Listing, rows: np.ndarray) -> Listing:
     kept = replace(listing.kept, rows=listing.kept.rows[rows]) if listing.kept else Kept(rows, len(listing))
-    return replace(reader.take(listing, rows), kept=kept)
+    return replace(reader.take_samples(listing, rows), kept=kept)
 
 
 def _settled(reader: Reader, listing: Listing) -> Listing:

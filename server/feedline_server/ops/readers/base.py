@@ -167,7 +167,7 @@ class Reader(HostOperator):
         """A uint64 from data/order/split.py for each sample. Those with the same key are on one side of any split."""
         return split.name_keys(listing.names, listing.name_ends)
 
-    def take(self, listing: Listing, rows: np.ndarray) -> Listing:
+    def take_samples(self, listing: Listing, rows: np.ndarray) -> Listing:
         """A listing of only these samples of one that `list_samples` gave."""
         return take_rows(listing, rows, self.whole_columns)
 

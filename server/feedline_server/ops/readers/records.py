@@ -21,8 +21,8 @@ class RecordReader(Reader):
         paths = list(map(listing.files.name, range(len(listing.files))))
         return record_keys(paths, listing.packing.file, _numbers(listing, np.arange(len(listing))))
 
-    def take(self, listing: Listing, rows: np.ndarray) -> Listing:
-        taken = super().take(listing, rows)
+    def take_samples(self, listing: Listing, rows: np.ndarray) -> Listing:
+        taken = super().take_samples(listing, rows)
         return replace(taken, columns=taken.columns | {"numbers": _numbers(listing, rows)})
 
     def learn(self, listing: Listing) -> None:

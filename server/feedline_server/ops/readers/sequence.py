@@ -95,7 +95,7 @@ class SequenceReader(Reader):
         assert listing.packing
         return folder_keys(listing.files.names, listing.files.name_ends)[listing.packing.file]
 
-    def take(self, listing: Listing, rows: np.ndarray) -> Listing:
+    def take_samples(self, listing: Listing, rows: np.ndarray) -> Listing:
         return take_rows(listing, rows, span=self._span)
 
     def learn(self, listing: Listing) -> None:
