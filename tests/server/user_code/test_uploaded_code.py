@@ -166,6 +166,19 @@ def test_a_source_that_takes_a_sample_info_is_served(allowing, end):
             assert column(loader)[-2:] == [[8, 0, 2, 1], [9, 1, 2, 1]]
 
 
+def test_only_chosen_samples_are_asked_for_and_a_source_beside_them_counts_as_in_process(allowing):
+    def define():
+        dataset = programs.Faulty(faults=dict.fromkeys(range(12), "crash") | {17: "raise"})
+        places, _ = fn.external_source(programs.until(4), 2, batch=False, parallel=True)
+        return pipeline_of([*fn.readers.dataset(dataset, keys=[0], indices=[15, 12, -1, 17]), places])
+
+    assert allowing.client.register("chosen", define())["samples"] == 4
+    with allowing.client.loader("chosen", on_error="skip") as loader:
+        batches = list(loader)
+        assert column(batches) == [15, 12, 19] and [place[0] for place in column(batches, 1)] == [0, 1, 2]
+        assert [(sample.index, sample.name) for sample in loader.bad_samples] == [(3, "Faulty[17]")]
+
+
 def test_a_source_with_a_place_of_its_own_is_refused(allowing):
     with pytest.raises(feedline.ArgumentError, match="a callable that takes a SampleInfo"):
         allowing.client.register("stateful", pipeline_of(fn.external_source(iter([1]), batch=False)))

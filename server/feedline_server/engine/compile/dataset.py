@@ -13,6 +13,7 @@ from feedline_server.engine.compile.label_range import label_range_warnings
 from feedline_server.engine.compile.reader_sync import alignment_warnings, require_equally_many
 from feedline_server.graph.document import blaming
 from feedline_server.ops.readers.base import Reader
+from feedline_server.ops.readers.dataset import DatasetReader
 from feedline_server.ops.readers.fetch.summing import SumProgress, has_changed, with_checks
 from feedline_server.ops.readers.grouping.keys import group_keys
 
@@ -58,9 +59,15 @@ def list_dataset(
 
 def _chosen(readers: Sequence[Reader], wholes: Sequence[Listing]) -> tuple[list[Listing], list[str]]:
     """For readers in step: the listings of the samples that they read, and doubts about their being pairs."""
-    require_equally_many(readers, wholes)
-    filtered = follow_filters(readers, wholes)
-    return choose(readers, filtered), list(alignment_warnings(readers, filtered))
+    listings = dict(zip(readers, wholes, strict=True))
+    # A served external source counts the rows that it is asked for, as it does in-process, where it is no reader.
+    followers = [reader for reader in readers if not (isinstance(reader, DatasetReader) and reader.is_source)]
+    own = [listings[reader] for reader in followers]
+    require_equally_many(followers, own)
+    listings.update(zip(followers, own := follow_filters(followers, own), strict=True))
+    warnings = list(alignment_warnings(readers, list(listings.values())))
+    listings.update(zip(followers, choose(followers, own), strict=True))
+    return list(listings.values()), warnings
 
 
 def _with_checks(
