@@ -38,9 +38,10 @@ def default_of(arg: ArgSchema) -> str:
 
 def parameter(arg: ArgSchema) -> str:
     one = f"{ENUM_CLASSES[arg.kind]} | str" if arg.kind in ENUMS else arg.kind
-    if arg.kind == "str" and re.search(r"(^|_)(files?|paths?)(_root|_list)?$", arg.name):
+    if arg.kind == "str" and re.search(r"(^|_)(files?|paths?|filenames)(_root|_list)?$", arg.name):
         one = "str | PathLike[str]"
     options = [one, *[f"Sequence[{one}]"] * arg.many, *["Operand"] * arg.per_sample, *["None"] * (arg.default is None)]
+    options += ["bool", "None"] * arg.is_switch
     if arg.kind == "feature":
         options = ["Mapping[str, Feature]", "None"]
     if arg.kind == "filters":

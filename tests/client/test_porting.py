@@ -25,7 +25,9 @@ def test_a_deprecated_name_is_the_present_function():
     assert fn.image_decoder is fn.experimental.decoders.image is decoders.image is fn.decoders.image
 
 
-@pytest.mark.parametrize("name", ["dump_image", "video_reader", "readers.video", "experimental.readers.fits"])
+@pytest.mark.parametrize(
+    "name", ["dump_image", "optical_flow", "experimental.inputs.video", "experimental.readers.fits"]
+)
 def test_an_operator_that_only_dali_has_is_refused_as_such(name):
     with pytest.raises(feedline.ArgumentError, match=rf"unknown operator 'fn.{name}'. DALI has it"):
         eval(f"fn.{name}")

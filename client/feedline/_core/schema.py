@@ -73,6 +73,11 @@ class ArgSchema:
     tensor: bool = False  # the shape of a per-sample value matters, so an array becomes a constant node
     are_indices: bool = False  # so True and False, which are likely a mask, do not stand for 1 and 0
 
+    @property
+    def is_switch(self) -> bool:
+        """False and True stand for its first two choices."""
+        return self.name.startswith("enable_") and self.choices is not None
+
     def check(self, value: Any) -> Any:
         """Return `value` in its JSON spelling, or None if it stands for 'not given'."""
         if value is None or value is DALIDataType.NO_TYPE:
@@ -109,6 +114,8 @@ class ArgSchema:
     def _check_one(self, value: Any) -> Any:
         if isinstance(value, TypedNumber):
             value = value.value
+        if self.choices and self.is_switch and (is_on := _as_bool(value)) is not None:
+            value = self.choices[is_on]
         as_float = _as_float if self.finite else _as_any_float
         convert = {"bool": _as_bool, "int": _as_int, "float": as_float, "str": _as_str}.get(self.kind)
         result: Any = convert(value) if convert else _as_enum(ENUMS[self.kind], value)
@@ -151,7 +158,8 @@ class InputSchema:
 class OutputSchema:
     name: str
     doc: str
-    # The flag or optional input that switches this output on, "ARGUMENT != VALUE", or "ARGUMENT == ONE or OTHER".
+    # The flag or optional input that switches this output on, "ARGUMENT != VALUE", "ARGUMENT == ONE or OTHER", or
+    # "ARGUMENT or ANOTHER" if it is enough that one of them is given.
     only_if: str | None = None
     for_each: str | None = None  # the list that has an item for each of these outputs, or their number
 
@@ -224,6 +232,8 @@ def _holds(condition: str, given: Mapping[str, Any]) -> bool:
     name, *comparison = condition.split(" ", 2)
     if not comparison:
         return bool(given.get(name))
+    if comparison[0] == "or":
+        return any(given[one] not in (None, "") for one in condition.split(" or "))
     return (str(given[name]) in comparison[1].split(" or ")) == (comparison[0] == "==")
 
 

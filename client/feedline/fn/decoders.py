@@ -16,6 +16,7 @@ __all__ = [
     "image_random_crop",
     "image_slice",
     "numpy",
+    "video",
 ]
 
 __getattr__ = missing_operator("decoders")
@@ -324,3 +325,52 @@ def numpy(
         array: Each file's array, in row-major order and this machine's byte order.
     """
     return call_operator("decoders.numpy", locals())
+
+
+def video(
+    encoded: Operand | None = None,
+    /,
+    *extra_inputs: Operand,
+    frames: int | Sequence[int] | Operand | None = None,
+    start_frame: int | Operand | None = None,
+    end_frame: int | Operand | None = None,
+    sequence_length: int | Operand | None = None,
+    stride: int | Operand | None = None,
+    clip_pos: float | Operand | None = None,
+    fps: float | None = None,
+    pad_mode: str = "constant",
+    fill_value: int | Sequence[int] = (0,),
+    affine: bool = True,
+    build_index: bool = True,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> DataNode:
+    """Decode videos from their bytes, as from a tar or a table. See [Video](../guides/video.md).
+
+    Without arguments it gives all frames. It must look through each file every time, which `readers.video` does once.
+
+    Args:
+        encoded: The bytes of video files.
+        frames: The frames' numbers, in any order.
+        start_frame: The first frame. The default is 0.
+        end_frame: The frame to stop before.
+        sequence_length: How many frames.
+        stride: From one frame to the next. The default is 1.
+        clip_pos: Beyond DALI: where `sequence_length` frames lie, from 0 at the video's start to 1 at its end. A
+            random number gives a random clip.
+        fps: Beyond DALI: take the video as if it had so many frames a second, each being the one on show at its
+            moment. Lengths, strides, steps and starts then count those.
+        pad_mode: What stands for frames past the end: "constant" is `fill_value`, "edge" or "repeat" the last frame,
+            "symmetric" or "reflect_1001" goes back from the last frame, and "reflect" or "reflect_101" from the one
+            before it. With "none" the clip ends early.
+        fill_value: The colour of constant padding: one value, or one for each channel.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        video: The frames in RGB, as uint8 in the layout FHWC.
+    """
+    return call_operator("decoders.video", locals())

@@ -26,6 +26,8 @@ __all__ = [
     "sequence",
     "table",
     "tfrecord",
+    "video",
+    "video_resize",
     "webdataset",
 ]
 
@@ -922,6 +924,280 @@ def tfrecord(
         feature: A string's bytes as uint8, or the numbers as int64 or float32.
     """
     return call_operator("readers.tfrecord", locals())
+
+
+def video(
+    *extra_inputs: Operand,
+    pad_sequences: bool = False,
+    file_list_frame_num: bool = False,
+    file_list_include_preceding_frame: bool = False,
+    dtype: types.DALIDataType | str = types.UINT8,
+    normalized: bool = False,
+    channels: int = 3,
+    sequence_length: int | None = None,
+    stride: int = 1,
+    step: int = -1,
+    clips_per_video: int | None = None,
+    fps: float | None = None,
+    image_type: types.DALIImageType | str = types.RGB,
+    enable_frame_num: str | bool | None = "none",
+    enable_timestamps: bool = False,
+    filenames: str | PathLike[str] | Sequence[str | PathLike[str]] = (),
+    labels: int | Sequence[int] | None = None,
+    file_root: str | PathLike[str] = "",
+    file_list: str | PathLike[str] = "",
+    file_filters: str | Sequence[str] | None = None,
+    classes: str | Sequence[str] | None = None,
+    recursive: bool = False,
+    random_shuffle: bool = False,
+    shuffle_after_epoch: bool = False,
+    shuffle_after_epoch_seed: int | None = None,
+    split: float | Sequence[float] | None = None,
+    indices: int | Sequence[int] | None = None,
+    limit: int | None = None,
+    weights: float | Sequence[float] | None = None,
+    class_weights: float | Sequence[float] | None = None,
+    balance_classes: bool = False,
+    group_by: str | None = None,
+    group_size: int | None = None,
+    shard_id: int = 0,
+    num_shards: int = 1,
+    stick_to_shard: bool = False,
+    pad_last_batch: bool = False,
+    seed: int = -1,
+    checksums: bool | None = None,
+    additional_decode_surfaces: int = 2,
+    skip_vfr_check: bool = False,
+    dont_use_mmap: bool = False,
+    initial_fill: int = 1024,
+    lazy_init: bool = False,
+    prefetch_queue_depth: int = 1,
+    read_ahead: bool = False,
+    skip_cached_images: bool = False,
+    tensor_init_bytes: int = 1048576,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> Any:
+    """Read clips of video files. See [Video](../guides/video.md).
+
+    Each frame is the one that decoding the file from its start gives, at any frame rate. Only a clip's bytes are read.
+    A GPU worker decodes on CPU threads too.
+
+    Args:
+        pad_sequences: Also give the clips that run past a video's end, filled up with zeros.
+        file_list_frame_num: The starts and ends in `file_list` are frames, and not seconds.
+        file_list_include_preceding_frame: Round a start in seconds down to a frame and an end up, and not the other
+            way.
+        dtype: The type of the pixels.
+        normalized: Floats are from 0 to 1, and not to 255.
+        channels: The number of channels.
+        sequence_length: Required. The frames in a clip.
+        stride: From one frame of a clip to the next.
+        step: From one clip's first frame to the next one's. Below 1 it is `sequence_length` times `stride`.
+        clips_per_video: Beyond DALI: in place of steps, give each video or line of a list so many clips, whose starts
+            are drawn anew each epoch.
+        fps: Beyond DALI: take the video as if it had so many frames a second, each being the one on show at its
+            moment. Lengths, strides, steps and starts then count those.
+        image_type: RGB, or the file's own YCbCr with the chroma at full size.
+        enable_frame_num: Give the first frame's number ("scalar" or True), or that of each ("sequence").
+        enable_timestamps: Give the frames' times.
+        filenames: The videos' paths.
+        labels: A label for each of `filenames`. An empty list gives their indices.
+        file_root: A folder with a folder of videos for each class, as in `readers.file`.
+        file_list: A text file whose lines are `path label [start [end]]`. Paths start at `file_root` if that is
+            given, and else at the working folder or, if the first is not there, at the list's.
+        file_filters: Beyond DALI: glob patterns for the files in `file_root`. The default is all videos.
+        classes: Beyond DALI: the names of the classes, in label order. The default is the class folders, sorted.
+        recursive: Beyond DALI: also read the folders inside each class folder, at any depth.
+        random_shuffle: Visit the whole shard in a new random order each epoch.
+        shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
+        shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
+            so with several the default is 0 and not the pipeline's seed.
+        split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
+            1.0) do for training and validation. See docs/guides/sampling.md.
+        indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
+        limit: Beyond DALI: read only the first so many of the samples that are left.
+        weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
+            shuffled.
+        class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
+        balance_classes: Beyond DALI: draw every class equally often.
+        group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
+            Grouped epochs are always shuffled. See docs/guides/sampling.md.
+        group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
+        shard_id: Which contiguous part of the data set to start with.
+        num_shards: How many parts to cut the data set into.
+        stick_to_shard: Keep the same part, instead of moving to the next each epoch.
+        pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
+        seed: Replaces the pipeline's seed for shuffling.
+        checksums: Beyond DALI: whether listing reads every sample or none, for a checksum that each read must match.
+            By default a service reads all that is not in a bucket, once. False lets another copy of the files go
+            unverified. See docs/guides/storage.md.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        video: The frames, upright, in the layout FHWC.
+        label: The video's label, as int32 of shape [1].
+        frame_num: The first frame's number or each frame's, as int32. Constant padding has -1.
+        timestamps: Each frame's seconds since the video's first, as float64. Constant padding has -1.
+    """
+    return call_operator("readers.video", locals())
+
+
+def video_resize(
+    *extra_inputs: Operand,
+    pad_sequences: bool = False,
+    file_list_frame_num: bool = False,
+    file_list_include_preceding_frame: bool = False,
+    dtype: types.DALIDataType | str = types.UINT8,
+    normalized: bool = False,
+    channels: int = 3,
+    sequence_length: int | None = None,
+    stride: int = 1,
+    step: int = -1,
+    clips_per_video: int | None = None,
+    fps: float | None = None,
+    image_type: types.DALIImageType | str = types.RGB,
+    enable_frame_num: str | bool | None = "none",
+    enable_timestamps: bool = False,
+    filenames: str | PathLike[str] | Sequence[str | PathLike[str]] = (),
+    labels: int | Sequence[int] | None = None,
+    file_root: str | PathLike[str] = "",
+    file_list: str | PathLike[str] = "",
+    file_filters: str | Sequence[str] | None = None,
+    classes: str | Sequence[str] | None = None,
+    recursive: bool = False,
+    random_shuffle: bool = False,
+    shuffle_after_epoch: bool = False,
+    shuffle_after_epoch_seed: int | None = None,
+    split: float | Sequence[float] | None = None,
+    indices: int | Sequence[int] | None = None,
+    limit: int | None = None,
+    weights: float | Sequence[float] | None = None,
+    class_weights: float | Sequence[float] | None = None,
+    balance_classes: bool = False,
+    group_by: str | None = None,
+    group_size: int | None = None,
+    shard_id: int = 0,
+    num_shards: int = 1,
+    stick_to_shard: bool = False,
+    pad_last_batch: bool = False,
+    seed: int = -1,
+    checksums: bool | None = None,
+    size: float | Sequence[float] | Operand | None = None,
+    resize_x: float | Operand = 0.0,
+    resize_y: float | Operand = 0.0,
+    resize_z: float | Operand = 0.0,
+    resize_shorter: float | Operand = 0.0,
+    resize_longer: float | Operand = 0.0,
+    mode: str = "default",
+    max_size: float | Sequence[float] | None = None,
+    roi_start: float | Sequence[float] | Operand | None = None,
+    roi_end: float | Sequence[float] | Operand | None = None,
+    roi_relative: bool = False,
+    subpixel_scale: bool = True,
+    interp_type: types.DALIInterpType | str | Operand = types.INTERP_LINEAR,
+    min_filter: types.DALIInterpType | str | Operand | None = None,
+    mag_filter: types.DALIInterpType | str | Operand | None = None,
+    antialias: bool = True,
+    additional_decode_surfaces: int = 2,
+    skip_vfr_check: bool = False,
+    dont_use_mmap: bool = False,
+    initial_fill: int = 1024,
+    lazy_init: bool = False,
+    prefetch_queue_depth: int = 1,
+    read_ahead: bool = False,
+    skip_cached_images: bool = False,
+    tensor_init_bytes: int = 1048576,
+    bytes_per_sample_hint: int | Sequence[int] = (0,),
+    preserve: bool = False,
+    minibatch_size: int = 32,
+    temp_buffer_hint: int = 0,
+    device: str | None = None,
+    name: str | None = None,
+    **unknown: Any,
+) -> Any:
+    """Give what `readers.video` and `resize` would in turn.
+
+    Args:
+        pad_sequences: Also give the clips that run past a video's end, filled up with zeros.
+        file_list_frame_num: The starts and ends in `file_list` are frames, and not seconds.
+        file_list_include_preceding_frame: Round a start in seconds down to a frame and an end up, and not the other
+            way.
+        dtype: The type of the pixels.
+        normalized: Floats are from 0 to 1, and not to 255.
+        channels: The number of channels.
+        sequence_length: Required. The frames in a clip.
+        stride: From one frame of a clip to the next.
+        step: From one clip's first frame to the next one's. Below 1 it is `sequence_length` times `stride`.
+        clips_per_video: Beyond DALI: in place of steps, give each video or line of a list so many clips, whose starts
+            are drawn anew each epoch.
+        fps: Beyond DALI: take the video as if it had so many frames a second, each being the one on show at its
+            moment. Lengths, strides, steps and starts then count those.
+        image_type: RGB, or the file's own YCbCr with the chroma at full size.
+        enable_frame_num: Give the first frame's number ("scalar" or True), or that of each ("sequence").
+        enable_timestamps: Give the frames' times.
+        filenames: The videos' paths.
+        labels: A label for each of `filenames`. An empty list gives their indices.
+        file_root: A folder with a folder of videos for each class, as in `readers.file`.
+        file_list: A text file whose lines are `path label [start [end]]`. Paths start at `file_root` if that is
+            given, and else at the working folder or, if the first is not there, at the list's.
+        file_filters: Beyond DALI: glob patterns for the files in `file_root`. The default is all videos.
+        classes: Beyond DALI: the names of the classes, in label order. The default is the class folders, sorted.
+        recursive: Beyond DALI: also read the folders inside each class folder, at any depth.
+        random_shuffle: Visit the whole shard in a new random order each epoch.
+        shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
+        shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
+            so with several the default is 0 and not the pipeline's seed.
+        split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
+            1.0) do for training and validation. See docs/guides/sampling.md.
+        indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
+        limit: Beyond DALI: read only the first so many of the samples that are left.
+        weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
+            shuffled.
+        class_weights: Beyond DALI: a factor on the weights of the samples of each label, from 0.
+        balance_classes: Beyond DALI: draw every class equally often.
+        group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
+            Grouped epochs are always shuffled. See docs/guides/sampling.md.
+        group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
+        shard_id: Which contiguous part of the data set to start with.
+        num_shards: How many parts to cut the data set into.
+        stick_to_shard: Keep the same part, instead of moving to the next each epoch.
+        pad_last_batch: In-process only: fill an epoch's last batch with its last sample. A Loader has `last_batch`.
+        seed: Replaces the pipeline's seed for shuffling.
+        checksums: Beyond DALI: whether listing reads every sample or none, for a checksum that each read must match.
+            By default a service reads all that is not in a bucket, once. False lets another copy of the files go
+            unverified. See docs/guides/storage.md.
+        size: The size along each spatial axis, or one for all.
+        resize_x: The width.
+        resize_y: The height.
+        resize_z: The depth.
+        resize_shorter: The shortest side; the aspect ratio is kept.
+        resize_longer: The longest side; the aspect ratio is kept.
+        mode: For an axis without a size, "default" takes the others' mean scale and "stretch" keeps the extent.
+            "not_larger" and "not_smaller" keep the aspect ratio and treat the sizes as bounds.
+        max_size: An upper bound for each axis, or one for all.
+        roi_start: Where the region to resize starts.
+        roi_end: Where it ends. An end before the start flips.
+        roi_relative: The region is given in fractions of the extents, not in pixels.
+        subpixel_scale: When a size is rounded, adjust the region so that the scale stays.
+        interp_type: The filter.
+        min_filter: The filter along axes that shrink, if not `interp_type`.
+        mag_filter: The filter along axes that grow, if not `interp_type`.
+        antialias: Widen the filter when shrinking. Nearest-neighbour is never widened.
+        device: A hint: "cpu", "gpu" or "mixed".
+        name: Names the node in messages.
+
+    Returns:
+        video: The frames, upright, in the layout FHWC.
+        label: The video's label, as int32 of shape [1].
+        frame_num: The first frame's number or each frame's, as int32. Constant padding has -1.
+        timestamps: Each frame's seconds since the video's first, as float64. Constant padding has -1.
+    """
+    return call_operator("readers.video_resize", locals())
 
 
 def webdataset(

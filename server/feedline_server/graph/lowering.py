@@ -37,7 +37,10 @@ class Lowering:
 def lowered(op: Operator, specs: MutableMapping[str, Spec]) -> list[Operator]:
     """`op`, or what stands in for it. `specs` gains the values between them."""
     if not isinstance(op, CompositeOperator):
-        return list(op.split())
+        for part in (split := list(op.split())):
+            if part is not op and part.node.outputs[0] not in specs:
+                specs.update(zip(part.node.outputs, part.describe_outputs(specs), strict=True))
+        return split
     parts = Lowering(op.node, specs)
     with blaming(op.node.label):
         op.lower(parts, *op.node.inputs)

@@ -181,14 +181,16 @@ def test_a_refusal_lists_each_thing_once_with_the_lines_that_use_it(dali):
         x = package.fn.external_source(name="x")
         x = package.fn.dump_image(x)
         x = package.fn.dump_image(x)
-        return package.fn.decoders.video(x), *package.fn.readers.coco(file_root="a", annotations_file="b", masks=True)
+        return package.fn.decoders.inflate(x, shape=[1]), *package.fn.readers.coco(
+            file_root="a", annotations_file="b", masks=True
+        )
 
     with pytest.raises(feedline.ArgumentError) as caught:
         uploaded(dali, graph)
     at = [f"test_serialized_by_dali.py:{graph.__code__.co_firstlineno + line}" for line in (2, 3, 4)]
     assert str(caught.value).splitlines()[1:-1] == [
         f"  fn.dump_image ({at[0]}, {at[1]}): the operator is missing.",
-        f"  fn.decoders.video ({at[2]}): the operator is missing.",
+        f"  fn.decoders.inflate ({at[2]}): the operator is missing.",
         f"  fn.readers.coco ({at[2]}): the argument 'masks' is missing.",
     ]
 

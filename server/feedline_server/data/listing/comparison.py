@@ -75,7 +75,9 @@ def _layout(listing: Listing, prefix: str) -> Iterator[_Part]:
     for field in ("names", "name_ends", "labels", "sizes"):
         yield f"{prefix}.{field}", getattr(listing, field)
     for name in sorted(listing.columns):
-        yield f"{prefix}.columns.{name}", listing.columns[name]
+        # Such a column follows from bytes that another one vouches for, and may differ with a library's release.
+        if not name.startswith("derived."):
+            yield f"{prefix}.columns.{name}", listing.columns[name]
     if packing := listing.packing:
         yield f"{prefix}.file", packing.file
         yield f"{prefix}.offsets", packing.offsets

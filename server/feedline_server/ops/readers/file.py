@@ -8,6 +8,7 @@ import numpy as np
 from feedline.errors import ArgumentError
 from feedline_server.data.formats.class_folders import ClassFolders, Selection
 from feedline_server.data.formats.file_list import FileList
+from feedline_server.data.formats.video.library import EXTENSIONS as VIDEO_EXTENSIONS
 from feedline_server.data.listing.classes import Classes, check_classes
 from feedline_server.data.listing.folders import Filter, glob_filter, require_folder
 from feedline_server.data.listing.listing import Listing, Progress
@@ -22,9 +23,10 @@ from feedline_server.ops.decoders.extensions import EXTENSIONS as IMAGE_EXTENSIO
 from feedline_server.ops.decoders.image import ImageDecoder
 from feedline_server.ops.decoders.peek import PeekImageShape
 from feedline_server.ops.readers.base import BYTES, Reader
+from feedline_server.ops.video.decoder import DecodeVideo
 
-_EXTENSIONS = {"images": IMAGE_EXTENSIONS, "sounds": SOUND_EXTENSIONS}
-_DECODERS = {"images": (ImageDecoder, PeekImageShape), "sounds": (DecodeAudio,)}
+_EXTENSIONS = {"images": IMAGE_EXTENSIONS, "sounds": SOUND_EXTENSIONS, "videos": VIDEO_EXTENSIONS}
+_DECODERS = {"images": (ImageDecoder, PeekImageShape), "sounds": (DecodeAudio,), "videos": (DecodeVideo,)}
 
 
 @operator("readers.file")
@@ -113,7 +115,7 @@ class FileReader(Reader):
     def _list_folder(self, roots: Roots, classes: Classes | None, progress: Progress) -> Listing:
         # By the decoder, so that a picture's sound clip, or a sound's cover, is not taken for a sample.
         decoded = [kind for kind, ops in _DECODERS.items() if any(isinstance(op, ops) for op in self.consumers[0])]
-        kinds = decoded or list(_DECODERS)
+        kinds = decoded or ["images", "sounds"]
         selection = Selection(
             glob_filter(self.file_filters, self.case_sensitive_filter) if self.file_filters else self._filter(*kinds),
             glob_filter(self.dir_filters or ["*"], self.case_sensitive_filter),

@@ -149,3 +149,11 @@ def plain(data):
         pixels = [np.rot90(frame.to_ndarray(format="rgb24", threads=1), frame.rotation // 90) for frame in frames]
         times = np.sort([frame.time for frame in frames])
     return np.stack(pixels), times - times[0]
+
+
+def write(root, files):
+    """`files` has each path's bytes, or its kind. Returns the whole paths."""
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(video(content) if isinstance(content, str) else content)
+    return [str(root / name) for name in files]

@@ -51,6 +51,10 @@ class Clip:
             self.spans = np.array([[0, file_size * bool(len(starts))]])
 
     @property
+    def nbytes(self) -> int:
+        return int(self.spans[:, 1].sum())
+
+    @property
     def decoded_frames(self) -> int:
         """At most."""
         return sum(last + 1 - first for first, last in self._runs)
@@ -67,7 +71,10 @@ class Clip:
         for group in self._groups.tolist():
             found = [zlib.crc32(packets.get(number, b"")) for number in range(bounds[group], bounds[group + 1])]
             if group_sum(found) != sums[group]:
-                raise ChangedError("the frames' bytes differ")
+                raise ChangedError(
+                    "it is not the file that was listed: the frames' bytes differ. Register the pipeline again or, "
+                    "in-process, build a new one."
+                )
         with as_damage():
             for first, last in self._runs:
                 yield from self._decode_run(packets, first, last)

@@ -125,11 +125,14 @@ class Index:
         last = int(self._pages["tick"][-1]) * self.track.tick[0] / self.track.tick[1]
         return last * self.frames / max(self.frames - 1, 1)
 
+    @property
+    def slack(self) -> float:
+        """Times that are so close count as equal. Matroska rounds them to milliseconds, and so do people."""
+        return min(1e-3, self.duration / self.frames / 4 or 1)
+
     def frames_at(self, seconds: np.ndarray, rounds_up: bool = False) -> np.ndarray:
         """The frame that is on show at each time, or else the first that starts no earlier. That may be `frames`."""
-        # Matroska rounds times to milliseconds, and those that people write are rounded too.
-        slack = min(1e-3, self.duration / self.frames / 4 or 1) * (-1 if rounds_up else 1)
-        ticks = (seconds + slack) * self.track.tick[1] / self.track.tick[0]
+        ticks = (seconds + (-self.slack if rounds_up else self.slack)) * self.track.tick[1] / self.track.tick[0]
         pages = np.minimum(np.searchsorted(self._pages["tick"], [ticks.min(), ticks.max()]), len(self._pages) - 1)
         window = self._window(int(pages[0]), int(pages[1]))
         after = window.first_frame + np.searchsorted(window.packets.ticks[window.shown], ticks)

@@ -4,6 +4,7 @@ Only the first frame is decoded, for its size, colours and rotation. But where n
 show which packet gives which frame, the whole video is.
 """
 
+import io
 import itertools
 import zlib
 from array import array
@@ -25,6 +26,7 @@ from feedline_server.data.formats.video.library import (
 )
 from feedline_server.data.formats.video.losses import CUT_SHORT, require_whole
 from feedline_server.data.storage.progress import advance
+from feedline_server.graph.hangs import limited, run_watched
 
 _NO_TICK = -(2**62)
 # In these a packet lies in one piece, a fixed number of bytes after the position that FFmpeg gives.
@@ -33,6 +35,8 @@ _ADDRESSED, _LONGEST_LEAD = ("mov", "matroska", "avi", "flv", "ivf"), 32
 _SHORT_GAP = 1 << 14
 # A stream that starts in the middle of a GOP has a frame within so many packets.
 _MOST_BEFORE_A_FRAME = 1000
+# For the time limit, should the whole video have to be decoded.
+_DECODED_FOR_A_BYTE = 100
 _ONLY_HEADERS = {"skip_loop_filter": "all", "skip_idct": "all"}
 
 
@@ -61,6 +65,18 @@ def scan(file: IO[bytes], size: int) -> tuple[Index, int]:
     facts = [sums, packets.starts, packets.ticks, packets.flags & HIDDEN]
     checksum = zlib.crc32(np.array(facts, "<i8").tobytes() + replace(track, reorder_depth=0).dump())
     return Index.of(track, packets, sums), checksum
+
+
+def scan_bytes(row: int, file: np.ndarray) -> tuple[Index, int]:
+    """As `scan`, but a file that hangs FFmpeg raises HarmfulSampleError."""
+    results = []
+
+    def work() -> None:
+        with limited(row, file, _DECODED_FOR_A_BYTE * len(file)):
+            results.append(scan(io.BytesIO(file.data), len(file)))
+
+    run_watched(work)
+    return results[0]
 
 
 def _track_of(stream: Any, source: Any) -> tuple[Track, bool, list[Any]]:

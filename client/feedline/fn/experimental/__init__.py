@@ -8,6 +8,7 @@ from typing import Any
 
 from feedline import types
 from feedline._graph.nodes import DataNode, Operand, call_operator, missing_operator
+from feedline.fn.experimental import readers
 
 __all__ = [
     "debayer",
@@ -15,6 +16,7 @@ __all__ = [
     "erode",
     "filter",
     "median_blur",
+    "readers",
     "remap",
     "resize",
     "warp_perspective",

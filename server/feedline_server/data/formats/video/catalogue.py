@@ -1,0 +1,111 @@
+"""The indices of a data set's videos, as columns of its listing.
+
+The files' listing has `sums`, and `derived.index` with `derived.index_ends`. `derived.track` has each file's place
+among the different tracks, which are in `derived.tracks` and `derived.track_ends` of the clips' listing. A bad file has
+-1 there, and the reason in place of its index.
+"""
+
+import contextlib
+import io
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from feedline.errors import DataError
+from feedline_server.data.formats.video.index import Index, Track
+from feedline_server.data.formats.video.library import VideoError
+from feedline_server.data.formats.video.scan import scan, scan_bytes
+from feedline_server.data.listing.listing import Listing
+from feedline_server.data.listing.shards import in_order
+from feedline_server.data.storage.retries import StoreError, with_retries
+from feedline_server.data.storage.roots import Roots
+from feedline_server.graph.hangs import HarmfulSampleError
+
+TRACK_COLUMNS = ("derived.tracks", "derived.track_ends")
+
+# A file that is no larger is read in one go.
+_READ_WHOLE = 16 << 20
+
+
+class CatalogueBuilder:
+    def __init__(self, roots: Roots, folder: str, files: Listing) -> None:
+        self._roots, self._folder, self._files = roots, folder, files
+        self._tracks: dict[Track, int] = {}
+        self._indices = bytearray()
+        self._rows = np.zeros((3, len(files)), np.int64)
+
+    def scan_all(self) -> Iterator[Index | str]:
+        """Each file's index, or why it is bad."""
+        with contextlib.closing(in_order(self._scan, range(len(self._files)), threading.Event())) as each:  # type: ignore[type-var]
+            for entry, (found, checksum) in enumerate(each):
+                self._indices += found.encode() if isinstance(found, str) else found.stored
+                track = -1 if isinstance(found, str) else self._tracks.setdefault(found.track, len(self._tracks))
+                self._rows[:, entry] = len(self._indices), track, checksum
+                yield found
+
+    def files(self) -> Listing:
+        """After `scan_all`."""
+        ends, tracks, sums = self._rows
+        columns: dict[str, np.ndarray] = {"sums": sums.astype(np.uint32), "derived.track": tracks.astype(np.int32)}
+        columns |= {"derived.index": np.frombuffer(self._indices, np.uint8), "derived.index_ends": ends.copy()}
+        return replace(self._files, columns=columns)
+
+    def track_columns(self) -> dict[str, np.ndarray]:
+        stored = [track.dump() for track in self._tracks]
+        ends = np.cumsum(list(map(len, stored)), dtype=np.int64)
+        return dict(zip(TRACK_COLUMNS, (np.frombuffer(b"".join(stored), np.uint8), ends), strict=True))
+
+    def _scan(self, entry: int) -> tuple[Index | str, int]:
+        path = self._roots.resolve(self._roots.join(self._folder, self._files.name(entry)))
+        try:
+            return with_retries(self._read, path, int(self._files.sizes[entry]))
+        except (VideoError, HarmfulSampleError) as error:
+            return str(error), 0
+        except StoreError as error:  # which says nothing of the file
+            raise DataError(f"cannot read {path}: {error.strerror}.") from None
+        except OSError as error:
+            return f"it could not be read when it was listed: {error.strerror}.", 0
+
+    def _read(self, path: str, size: int) -> tuple[Index, int]:
+        with self._roots.open(path) as file:
+            if file.seek(0, io.SEEK_END) != size:
+                raise DataError(f"{path} changed while it was being listed. Register again once it is written.")
+            file.seek(0)
+            if size <= _READ_WHOLE:
+                return scan_bytes(0, np.frombuffer(file.readall(), np.uint8))
+            return scan(io.BufferedReader(file), size)
+
+
+class Catalogue:
+    def __init__(self, clips: Listing) -> None:
+        self._tracks, self._track_ends = (clips.columns[name] for name in TRACK_COLUMNS)
+        columns = clips.files.columns
+        self._indices, self._ends = columns["derived.index"], columns["derived.index_ends"]
+        self._track_of = columns["derived.track"]
+
+    @staticmethod
+    def fits(clips: Listing) -> bool:
+        own = (clips.files.columns.get(name, ()) for name in ("derived.index_ends", "derived.track"))
+        has_tracks = clips.columns.keys() >= {*TRACK_COLUMNS} and "derived.index" in clips.files.columns
+        return has_tracks and all(len(column) == len(clips.files) for column in own)
+
+    def index(self, entry: int) -> Index:
+        """Raises VideoError for a bad file."""
+        stored = _part(self._indices, self._ends, entry)
+        if self._track_of[entry] < 0:
+            raise VideoError(stored.tobytes().decode())
+        return Index(self._track(self._track_of[entry]), stored.data)
+
+    def shapes(self) -> np.ndarray:
+        """The height and the width of each file's frames. A bad file has those of another."""
+        tracks = map(self._track, range(len(self._track_ends)))
+        return np.array([track.shape for track in tracks])[self._track_of]
+
+    def _track(self, number: int) -> Track:
+        return Track.load(_part(self._tracks, self._track_ends, number).tobytes())
+
+
+def _part(values: np.ndarray, ends: np.ndarray, number: int) -> np.ndarray:
+    return values[ends[number - 1] if number else 0 : ends[number]]
