@@ -15,7 +15,7 @@ _LEAST_BYTES = 1 << 20
 
 
 class Recycler:
-    """`kept` must count every block that can be in use at once. All of them may fall idle together."""
+    """At most `kept` blocks lie idle. If that is fewer than can be in use at once, some batches get fresh pages."""
 
     def __init__(self, kept: int) -> None:
         # A finalizer may run on any thread at any time, and a deque needs no lock.

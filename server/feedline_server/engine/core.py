@@ -101,7 +101,7 @@ class Engine:
                     own = replace(batch, task=task.part(rows), read=partial(read, len(rows)))
                 if handover and op in program.in_host_stage and not delivered.isdisjoint(op.node.outputs):
                     own = replace(own, allocate=handover.allocator(name))
-                with branches.locating(name), blaming(op.node.label):
+                try:
                     if isinstance(op, Regroup):
                         step = _regroup(program, own, op, branches)
                     else:
@@ -119,6 +119,9 @@ class Engine:
                     elif not whole:
                         kernel_bytes += nbytes
                     steps.append(step)
+                except Exception:
+                    with branches.locating(name), blaming(op.node.label):  # only now, since each node would pay for it
+                        raise
         uploads = host_bytes if self.gpu else 0
         planned = program, task, batch.values, sum(waits)
         finished = handover.outputs([batch.values[name] for name in program.outputs]) if handover else {}

@@ -15,8 +15,9 @@ from feedline_server.graph.runs import Runs
 # leaves room for dozens of threads. The kernels themselves took the same time with any size from 2 to 16 MiB.
 _RUN_BYTES = 1 << 23
 _LEAST_RUN_BYTES = 1 << 18
-# For a run that only copies, and so has no results but the batch's. It takes about a millisecond.
+# The same for a run that only copies into the batch. That takes 0.03 ms for each MiB, and no memory of its own.
 _COPY_RUN_BYTES = 1 << 25
+_LEAST_COPY_RUN_BYTES = 1 << 23
 
 
 class CpuKernels:
@@ -82,8 +83,9 @@ class CpuKernels:
 
         nbytes = sum(_bytes_of_work(step, values) for step in steps) or sum(target.nbytes for _, target in targets)
         only_copies = len(whole) == len(steps) and all(step.op.copies_a_part for step in steps)
-        rounds = -(-nbytes // ((_COPY_RUN_BYTES if only_copies else _RUN_BYTES) * self.threads))
-        count = min(rounds * self.threads, nbytes // _LEAST_RUN_BYTES)
+        least, most = (_LEAST_COPY_RUN_BYTES, _COPY_RUN_BYTES) if only_copies else (_LEAST_RUN_BYTES, _RUN_BYTES)
+        rounds = -(-nbytes // (most * self.threads))
+        count = min(rounds * self.threads, nbytes // least)
         count = 1 if any(step.op.across_batch for step in steps) else max(1, min(count, row_count))
         return Runs(queue.submit, work, [row_count * number // count for number in range(count + 1)])
 

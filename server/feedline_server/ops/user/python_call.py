@@ -116,6 +116,9 @@ class PythonCall(UserCode, HostOperator):
         # A function may return memory that its next call reuses, so none may come before the results are packed.
         with contextlib.nullcontext() if self.pool else self.package.lock:
             rows = self._typed_rows(batch, inputs)
+            # Allocated after the results and kept. Otherwise their memory is the top of the heap, which glibc returns
+            # to the system when they are freed, and each batch faults it in again.
+            self._above_results = None if self.pool else np.empty(rows[-1][0].nbytes, np.uint8)
             specs = enumerate(self.results or ())
             return tuple(packed(batch, spec, [row[place] for row in rows]) for place, spec in specs)
 
