@@ -68,6 +68,7 @@ class Depicter:
     def _add_curves(self) -> None:
         for output, shape in self._filled():
             is_row = len(shape) <= 2 and max(shape, default=0) >= _SHORTEST_CURVE and output.dtype != np.uint8
+            is_row = is_row and not output.nearest("tokenize")
             if is_row and not labels.is_label(output, shape) and len(self._panels) < _MOST_PANELS:
                 self._panels.append(panels.wave_panel(output, self._take(output)))
 
@@ -122,4 +123,4 @@ class Depicter:
             self._objects.append(names if output.classes else f"mask: {names}")
 
     def _label(self, output: Output) -> str:
-        return labels.label_text(output, self._sample.read(output.position))
+        return labels.label_text(output, self._sample)

@@ -1,7 +1,9 @@
 """Puts a sample's labels into words."""
 
+import codecs
 import collections
 import math
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -15,6 +17,7 @@ _MOST_CLASSES = 1 << 20
 _MOST_CLASSES_MIXED = 3
 # Less would be written as 0.00.
 _LEAST_WEIGHT = 0.005
+_CONTROL = re.compile("[\0-\x1f\x7f-\x9f]")
 
 
 def class_name(label: int, classes: Sequence[str]) -> str:
@@ -27,24 +30,28 @@ def counted(names: Iterable[str]) -> str:
 
 
 def is_label(output: Output, shape: tuple[int, ...]) -> bool:
-    """Whether it is a few numbers or a short text that a reader gave, or the one-hot form of a label."""
+    """Whether it is a few numbers or a text that a reader gave, or the one-hot form of a label."""
     if output.nearest("one_hot"):
         return max(shape, default=0) == math.prod(shape) <= _MOST_CLASSES
     reader = output.nearest("reader")
-    if not reader or output.nearest("decoder") or len(shape) > 1:
+    if not reader or output.nearest("decoder", "tokenize") or len(shape) > 1:
         return False
+    if _is_bytes(output):
+        return True
     if reader.name in ("readers.file", "readers.coco"):
         return reader.output == (1 if reader.name == "readers.file" else 2)
-    return bool(output.classes) or _is_short(output, shape)
+    return bool(output.classes) or _is_short(shape)
 
 
-def label_text(output: Output, tensor: np.ndarray) -> str:
-    values = tensor.ravel()
+def label_text(output: Output, sample: Sample) -> str:
+    if _is_bytes(output) and not output.nearest("one_hot"):
+        text = _as_text(sample.head(output.position, _MOST_TEXT_BYTES + 1).tobytes())
+        if text or not (output.classes or _is_short(sample.shape(output.position))):
+            return text
+    values = sample.read(output.position).ravel()
     if output.nearest("one_hot"):
         return _mixture(values, output.classes)
     values = values[:_MOST_TEXT_BYTES]
-    if _is_bytes(output) and (text := _as_text(values)):
-        return text
     if output.classes and (values == np.round(values)).all() and np.isfinite(values).all():
         return counted(class_name(int(label), output.classes) for label in values)
     if len(values) > _MOST_NUMBERS:
@@ -53,28 +60,30 @@ def label_text(output: Output, tensor: np.ndarray) -> str:
 
 
 def summary(output: Output, sample: Sample) -> str:
-    """A line for an output that is not drawn. Only a short one is read."""
+    """A line for an output that is not drawn. Only a short one is read, or the start of a text."""
     shape = sample.shape(output.position)
     told = ""
-    if _is_short(output, shape) or is_label(output, shape):
-        told = label_text(output, sample.read(output.position))
+    if _is_short(shape) or _is_bytes(output) or is_label(output, shape):
+        told = label_text(output, sample)
     return f"{output.name}: {told or f'{output.dtype} {list(shape)}'}"
 
 
-def _is_short(output: Output, shape: tuple[int, ...]) -> bool:
-    return math.prod(shape) <= (_MOST_TEXT_BYTES if _is_bytes(output) else _MOST_NUMBERS)
+def _is_short(shape: tuple[int, ...]) -> bool:
+    return math.prod(shape) <= _MOST_NUMBERS
 
 
 def _is_bytes(output: Output) -> bool:
     return output.dtype == np.uint8 and list(output.extents) == [None]
 
 
-def _as_text(values: np.ndarray) -> str:
+def _as_text(head: bytes) -> str:
+    """Empty for bytes that are no text."""
+    is_whole = len(head) <= _MOST_TEXT_BYTES
     try:
-        text = " ".join(values.tobytes().decode().split())
+        text = " ".join(codecs.getincrementaldecoder("utf-8-sig")().decode(head, is_whole).split())
     except UnicodeDecodeError:
         return ""
-    return text if text.isprintable() else ""
+    return "" if _CONTROL.search(text) else text + "…" * (not is_whole)
 
 
 def _mixture(values: np.ndarray, classes: Sequence[str]) -> str:

@@ -64,12 +64,17 @@ class Sample:
                     f"with '{span.name}' of shape {list(shape)}, sample {self.index} takes {total / 2**20:,.1f} MiB, "
                     f"and a preview draws up to {_MAX_SAMPLE_BYTES >> 20} MiB. Crop or resize it."
                 )
-            offset = span.offset + int(span.shapes[: self._row].prod(axis=1).sum()) * span.dtype.itemsize
-            memory = np.empty(size, np.uint8)
-            if size:
-                self._read_into(offset, memory)
-            self._tensors[output] = memory.view(span.dtype).reshape(shape)
+            self._tensors[output] = self.head(output, size).view(span.dtype).reshape(shape)
         return self._tensors[output]
+
+    def head(self, output: int, most: int) -> np.ndarray:
+        """The first bytes of an output."""
+        span = self._spans[output]
+        offset = span.offset + int(span.shapes[: self._row].prod(axis=1).sum()) * span.dtype.itemsize
+        memory = np.empty(min(most, math.prod(self.shape(output)) * span.dtype.itemsize), np.uint8)
+        if len(memory):
+            self._read_into(offset, memory)
+        return memory
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,6 +33,9 @@ class Given:
     def read(self, output):
         return self._tensors[output]
 
+    def head(self, output, most):
+        return self._tensors[output][:most]
+
 
 def drawn(nodes, *samples, layouts=()):
     """Each sample's pixels, and its depiction. What only data would show of the outputs is taken from the first."""
@@ -270,6 +273,15 @@ def test_a_short_text_is_a_label():
     files, captions = fn.readers.webdataset(paths="a.tar", ext=["jpg", "txt"])
     caption = np.frombuffer("un café\nnoir".encode(), np.uint8)
     assert drawn([fn.decoders.image(files), captions], [PHOTO, caption])[0][1].label == "un café noir"
+
+
+def test_a_long_text_is_cut_and_its_tokens_are_no_curve():
+    text, _ = fn.readers.file(file_root=".")
+    ids, _ = fn.tokenize(text, tokenizer="tokenizer.json", max_length=77)
+    written = "<b>👩\u200d🚀</b> " + "猫" * 999
+    ((_, depiction),) = drawn([text, ids], [np.frombuffer(written.encode("utf-8-sig"), np.uint8), np.arange(77)])
+    assert depiction.label == written[: 11 + 334] + "…"
+    assert not depiction.panels and depiction.lines[1].endswith(": int64 [77]")
 
 
 def test_without_a_picture_the_outputs_are_written():
