@@ -120,6 +120,7 @@ class Client:
         on_error: str = "raise",
         max_bad_share: float | None = None,
         ragged: Iterable[str | int] | str | int = (),
+        strings: Iterable[str | int] | str | int = (),
         transport: str = "auto",
         framework: str = "numpy",
         device: Any = None,
@@ -143,6 +144,7 @@ class Client:
             max_bad_share: Skipping gives up when more than this share of the latest 1,000 samples is bad. The default
                 is 0.1, or 8 samples if that is more.
             ragged: The outputs, by name or position, to give as lists of samples; True for all.
+            strings: Likewise, the outputs of UTF-8 bytes to give as lists of `str`; True for all outputs of bytes.
             transport: "auto" takes the best of "cuda", "shm", "tcp" and "grpc" that works. A named one never falls
                 back.
             framework: "numpy", "cupy", "torch" or "jax".
@@ -164,6 +166,7 @@ class Client:
         version: str | None = None,
         layouts: Mapping[str, str] | None = None,
         ragged: Iterable[str | int] | str | int = (),
+        strings: Iterable[str | int] | str | int = (),
         framework: str = "numpy",
         device: Any = None,
         timeout: float | None = None,
@@ -175,6 +178,7 @@ class Client:
             version: The default is the one that this client registered, or else the newest. The runner stays on it.
             layouts: For inputs whose source declares none, the names of their axes, such as `{"images": "HWC"}`.
             ragged: The outputs, by name or position, to give as lists of samples; True for all.
+            strings: Likewise, the outputs of UTF-8 bytes to give as lists of `str`; True for all outputs of bytes.
             framework: "numpy", "cupy", "torch" or "jax".
             device: Where the arrays should be, as for a loader.
             timeout: The seconds that one call may take, with its retries. The default is the client's.
@@ -186,6 +190,7 @@ class Client:
             version=self._wanted(name, version),
             layouts=layouts,
             ragged=ragged,
+            strings=strings,
             framework=framework,
             device=device,
             timeout=control.timeout,

@@ -79,7 +79,11 @@ class Batch:
 
         PyTorch's `non_blocking` changes nothing: its tensors always go to a GPU through pinned memory, without waiting.
         """
-        move = framework_for(self._framework, device).move
+        framework = framework_for(self._framework, device)
+
+        def move(sample: Any) -> Any:
+            return sample if isinstance(sample, str) else framework.move(sample)
+
         moved = copy.copy(self)
         moved._outputs = tuple(list(map(move, output)) if isinstance(output, list) else move(output) for output in self)
         return moved

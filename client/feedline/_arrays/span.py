@@ -18,6 +18,7 @@ class Span:
     shapes: np.ndarray  # a row of extents for each sample
     ragged: bool = False
     on_host: bool = False  # even if the rest of the batch is bound for a GPU
+    is_text: bool = False  # it is taken as one flat NumPy array, to be decoded
 
     @functools.cached_property
     def _edges(self) -> list[int]:

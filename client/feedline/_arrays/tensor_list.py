@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from feedline._arrays.strings import as_strings
 from feedline._arrays.tensor import Tensor, TensorCPU, TensorGPU, checked_layout, gpu_array, host_array
 from feedline._core.enums import DALIDataType
 from feedline._core.schema import ENUMS, check_value
@@ -130,6 +131,10 @@ class TensorList:
     def as_array(self) -> np.ndarray:
         """The whole batch as one NumPy array."""
         return self.as_cpu()._dense()
+
+    def as_strings(self) -> list[str]:
+        """Each sample's text, for a batch of UTF-8 bytes."""
+        return as_strings(self.as_cpu()._flat, self._shapes, "the output")
 
     def _dense(self) -> Any:
         if not self.is_dense_tensor():

@@ -9,9 +9,13 @@ import weakref
 from collections.abc import Collection, Iterator
 from typing import Any, Self
 
+import numpy as np
+
 from feedline._arrays.batch import Batch
 from feedline._arrays.frameworks import framework_for
-from feedline._arrays.unpack import ragged_positions, spans_of
+from feedline._arrays.span import Span
+from feedline._arrays.strings import string_positions, texts_and_faults
+from feedline._arrays.unpack import output_positions, spans_of
 from feedline._core.deadline import Deadline
 from feedline._core.order import Rows
 from feedline._core.sources import source_ends
@@ -28,6 +32,7 @@ from feedline._service.worker_list import Directory
 from feedline._transport.connection import Arrival
 from feedline._transport.helper_link import HelperError
 from feedline.errors import DataError, FeedlineError, StateError, UnavailableError
+from feedline.v1 import worker_pb2 as wire
 
 log = logging.getLogger("feedline")
 
@@ -52,11 +57,12 @@ class Fetcher:
     def open(self, share: Share) -> Self:
         """Connect to workers, in place of any so far. After an error, nothing has changed."""
         names = [output["name"] for output in share.description["outputs"]]
-        ragged = ragged_positions(self._options.ragged, names)
+        ragged = output_positions(self._options.ragged, names, "ragged")
+        strings = string_positions(self._options.strings, share.description["outputs"])
         self._connect(share, self._connector.search())
         if self._purpose != "preview":
             self._reporter.introduce(share.schedule.rank, share.schedule.world_size, share.schedule.batch_size)
-        self._share, self._names, self._ragged = share, names, ragged
+        self._share, self._names, self._ragged, self._strings = share, names, ragged, strings
         self._source_ends = source_ends(share.description)
         return self
 
@@ -110,12 +116,18 @@ class Fetcher:
         try:
             if window[0].rest and len(arrival.batch.mask) != window[0].size:  # it ignores fields that it does not know
                 raise StateError("a worker is too old to compute a batch that spans epochs. Upgrade the workers.")
-            spans = spans_of(arrival.batch, self._names, self._ragged, on_host)
-            self.skips.admit(arrival.batch, self._share.schedule.samples, self._source_ends)
+            spans = spans_of(arrival.batch, self._names, self._ragged, on_host, self._strings)
         except (DataError, StateError):
             arrival.release()
             raise
         outputs = ownership.take(arrival, spans)
+        try:
+            for position in self._strings:
+                outputs[position] = self._texts(arrival.batch, outputs[position], spans[position])
+            self.skips.admit(arrival.batch, self._share.schedule.samples, self._source_ends)
+        except FeedlineError:
+            outputs.clear()  # or the traceback would keep the slot
+            raise
         batch = Batch(
             outputs, self._names, arrival.batch, window[0].epoch, step, self._framework.name, self._source_ends
         )
@@ -124,6 +136,19 @@ class Fetcher:
         self._reporter.add(asked_at, samples, arrival, window[0].epoch, fill, has_all)
         self._pool.prefetch(window[1:])  # last, so that it carries the report and no long step holds that back
         return batch
+
+    def _texts(self, batch: wire.Batch, flat: np.ndarray, span: Span) -> list[str]:
+        """One that is not UTF-8 is a bad sample. If those are skipped, it is added to the batch's and left empty."""
+        texts, faults = texts_and_faults(flat, span.shapes, f"the output '{span.name}'")
+        indices, mask = np.frombuffer(batch.indices, "<i8"), np.frombuffer(batch.mask, np.bool_).copy()
+        for row in (row for row in faults if mask[row]):
+            reason = f"sample {indices[row]} (see loader.sample_names): {faults[row]}"
+            if self._options.on_error != "skip":
+                raise DataError(reason)
+            batch.bad_samples.add(row=row, index=int(indices[row]), reason=reason)
+            mask[row] = False
+        batch.mask = mask.tobytes()
+        return texts
 
     def _window(self, upcoming: Iterator[Rows]) -> list[Rows]:
         self.require_usable()

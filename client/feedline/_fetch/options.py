@@ -14,7 +14,7 @@ from feedline.errors import ArgumentError
 
 @dataclass(kw_only=True)
 class LoaderOptions:
-    """`Client.loader` describes them. Ranks, `ragged`, `framework` and `device` are checked where they are resolved."""
+    """`Client.loader` describes them. Ranks, outputs, `framework` and `device` are checked where they are resolved."""
 
     rank: int | None = None
     world_size: int | None = None
@@ -24,6 +24,7 @@ class LoaderOptions:
     on_error: str = "raise"
     max_bad_share: float | None = None
     ragged: Any = ()
+    strings: Any = ()
     transport: str = "auto"
     framework: str = "numpy"
     device: Any = None
@@ -40,6 +41,7 @@ class LoaderOptions:
         self.on_error = check_value("on_error", self.on_error, "str", choices=["raise", "skip"])
         self.max_bad_share = _optional("max_bad_share", self.max_bad_share, "float", minimum=0, maximum=1)
         self.ragged = list(self.ragged) if isinstance(self.ragged, Iterator) else self.ragged
+        self.strings = list(self.strings) if isinstance(self.strings, Iterator) else self.strings
         self.transport = check_value("transport", self.transport, "str", choices=["auto", *TRANSPORTS])
         self.zero_copy = _optional("zero_copy", self.zero_copy, "bool")
         self.workers = _optional("workers", self.workers, "int", minimum=1)

@@ -112,6 +112,8 @@ class Ownership:
         return self._from_host(copy, span)
 
     def _from_host(self, memory: np.ndarray, span: Span) -> Any:
+        if span.is_text:
+            return memory.view(span.dtype)
         framework = framework_for(self._framework.name, "cpu") if span.on_host else self._framework
         return framework.output_from_host(memory.view(span.dtype), span)
 

@@ -55,8 +55,10 @@ def refuse_inputs(description: Mapping[str, Any]) -> None:
 
 def _pack(batch: Any, declared: Mapping[str, Any], layout: str | None) -> tuple[wire.Input, list[np.ndarray]]:
     label = f"input '{declared['name']}'"
-    if isinstance(batch, bytes | bytearray | memoryview):  # one file, which nobody means as a batch of numbers
+    if isinstance(batch, str | bytes | bytearray | memoryview):  # one sample, which nobody means as a batch
         batch = [batch]
+    if isinstance(batch, list | tuple) and all(isinstance(sample, str) for sample in batch):
+        batch = [text.encode(errors="surrogatepass") for text in batch]  # the worker names one that is no UTF-8
     samples = as_samples(batch, label, no_copy=isinstance(batch, np.ndarray))
     found, dtype = dtypes_and_shapes(samples), declared["dtype"] and np.dtype(declared["dtype"])
     try:

@@ -11,7 +11,8 @@ import numpy as np
 
 from feedline._arrays.batch import Batch
 from feedline._arrays.frameworks import framework_for
-from feedline._arrays.unpack import ragged_positions, spans_of
+from feedline._arrays.strings import as_strings, string_positions
+from feedline._arrays.unpack import output_positions, spans_of
 from feedline._core.deadline import Deadline
 from feedline._core.error_codes import BrokenGpuError, BusyError
 from feedline._core.schema import brief, check_value, refuse_unknown
@@ -51,6 +52,7 @@ class Runner:
         version: Wanted,
         layouts: Mapping[str, str] | None,
         ragged: Any,
+        strings: Any,
         framework: str,
         device: Any,
         timeout: float,
@@ -67,7 +69,8 @@ class Runner:
         self._description, self._source_ends = description, source_ends(description)
         self._layouts = _check_layouts({} if layouts is None else layouts, self.inputs)
         self._names = [output["name"] for output in description["outputs"]]
-        self._ragged = ragged_positions(ragged, self._names)
+        self._ragged = output_positions(ragged, self._names, "ragged")
+        self._strings = string_positions(strings, description["outputs"])
         self._url, self._timeout = control.url, timeout
         self._timekeeper = Timekeeper()
         self._connections = Connections(control)
@@ -93,8 +96,8 @@ class Runner:
             seed: The default is the pipeline's.
             epoch: With `seed` and `position`, it decides every random draw.
             position: That of the first row. The others follow it.
-            named: For each input, a list of arrays or of `bytes`, one array whose first axis counts the samples, or
-                the `bytes` of a single file.
+            named: For each input, a list of arrays, `bytes` or `str`, one array whose first axis counts the samples,
+                or a single `bytes` or `str`.
         """
         if os.getpid() != self._connections.pid:
             raise StateError(
@@ -111,8 +114,13 @@ class Runner:
             inputs=headers,
         )
         batch, memories = self._call_with_retries(header, pieces)
-        spans = spans_of(batch, self._names, self._ragged, ())
-        outputs = [self._framework.output_from_host(m.view(s.dtype), s) for m, s in zip(memories, spans, strict=True)]
+        spans = spans_of(batch, self._names, self._ragged, (), self._strings)
+        outputs = [
+            as_strings(flat, span.shapes, f"the output '{span.name}'")
+            if span.is_text
+            else self._framework.output_from_host(flat, span)
+            for flat, span in ((memory.view(span.dtype), span) for memory, span in zip(memories, spans, strict=True))
+        ]
         return Batch(outputs, self._names, batch, header.epoch, 0, self._framework.name, self._source_ends)
 
     def close(self) -> None:

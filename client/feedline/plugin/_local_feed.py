@@ -11,6 +11,7 @@ import numpy as np
 from feedline._arrays.base import Framework
 from feedline._arrays.cuda_driver import Fence, cuda_device
 from feedline._arrays.span import Span
+from feedline._arrays.strings import as_strings
 from feedline._arrays.tensor_list import TensorList
 from feedline._arrays.unpack import require_dense
 from feedline._core.order import Schedule, Sharding
@@ -23,12 +24,20 @@ _Reads = collections.deque[tuple[Fence, object]]
 
 
 class LocalFeed(Feed):
-    """`places` has a framework, with its device, for each output. Those in `ragged` are lists of samples."""
+    """`places` has a framework, with its device, for each output. Those in `ragged` are lists of samples, and
+    those in `strings` of `str`.
+    """
 
     def __init__(
-        self, pipeline: Pipeline, names: Sequence[str], places: Sequence[Framework], ragged: Collection[int]
+        self,
+        pipeline: Pipeline,
+        names: Sequence[str],
+        places: Sequence[Framework],
+        ragged: Collection[int],
+        strings: Collection[int],
     ) -> None:
         self._pipeline, self._names, self._places, self._ragged = pipeline, names, places, ragged
+        self._strings = strings
         self._failure: Exception | None = None
         self._results: Sequence[TensorList] | None = None  # kept until they have been converted
         # The engine's GPU memory must not return to its pool while the framework's copy of it is still queued.
@@ -90,10 +99,12 @@ class LocalFeed(Feed):
     def _convert(self, position: int, result: TensorList) -> Any:
         name, framework = self._names[position], self._places[position]
         shapes = np.array(result.shape(), np.int64)
+        if position in self._strings:
+            return as_strings(result.as_cpu()._flat, shapes, f"the output '{name}'")
         array = result._flat
         span = Span(name, array.dtype, 0, shapes, position in self._ragged)
         if not span.ragged:
-            require_dense(position, name, shapes)
+            require_dense(position, span)
         ordinal = self._pipeline.device_id or 0
         if isinstance(array, np.ndarray) or not framework.takes_from_gpu(span) or framework.gpu_ordinal() != ordinal:
             return framework.output_from_host(result.as_cpu()._flat, span)

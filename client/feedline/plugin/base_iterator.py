@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from feedline._arrays.frameworks import framework_for
+from feedline._arrays.unpack import output_positions
 from feedline._client import Client
 from feedline._core.run_checkpoint import START, Mark, RunCheckpoint
 from feedline._core.schema import brief, check_value, refuse_unknown
@@ -33,7 +34,7 @@ log = logging.getLogger("feedline")
 _Step = TypeVar("_Step")
 Pipelines = Pipeline | str | Sequence[Pipeline | str]
 
-_SET_BY_THE_ITERATOR = {"device", "framework", "last_batch", "ragged"}
+_SET_BY_THE_ITERATOR = {"device", "framework", "last_batch", "ragged", "strings"}
 _SERVICE_OPTIONS = {
     "checkpoints",
     "refresh",
@@ -76,6 +77,7 @@ class BaseIterator(DaliAttributes, Generic[_Step]):
 
     _framework: ClassVar[str]
     _ragged: Collection[int] = ()  # the outputs that come as lists of samples
+    _strings: Any = ()  # and as lists of `str`, by their keys or positions
 
     def __init__(
         self,
@@ -88,6 +90,7 @@ class BaseIterator(DaliAttributes, Generic[_Step]):
         self.output_map: list[str] = check_value("output_map", output_map, "str", many=True)
         if len(set(self.output_map)) != len(self.output_map):
             raise ArgumentError(f"the names in 'output_map' must differ, and they are {brief(self.output_map)}.")
+        self._strings = output_positions(self._strings, self.output_map, "strings")
         refuse_unknown("argument", options, _SERVICE_OPTIONS)
         if options and service is None:
             raise ArgumentError(f"'{next(iter(options))}' applies only to a service. Pass service= too.")
@@ -263,7 +266,7 @@ class BaseIterator(DaliAttributes, Generic[_Step]):
             origin.build()
             devices = self._devices(position, origin.device_id, gpu_hints(origin))
             places = [framework_for(self._framework, item) for item in devices]
-            return LocalFeed(origin, self.output_map, places, self._ragged)
+            return LocalFeed(origin, self.output_map, places, self._ragged, self._strings)
         if isinstance(pipeline, str):
             devices = self._devices(position, None, gpu_hints(origin.graph))
         else:
@@ -273,6 +276,7 @@ class BaseIterator(DaliAttributes, Generic[_Step]):
         device = next((item for item in devices if item != "cpu"), "cpu")
         on_host = [output for output, item in enumerate(devices) if item != device]
         options["ragged"] = [output for output in self._ragged if output < len(devices)]
+        options["strings"] = [output for output in self._strings if output < len(devices)]
         return ServiceFeed(origin, given, saved, framework_for(self._framework, device), device, on_host, options)
 
     def _check_feeds(self, reader_name: str | None) -> None:

@@ -52,6 +52,7 @@ class FeedlineGenericIterator(BaseIterator[list[dict[str, torch.Tensor]]]):
         service: A URL or a Client to read from. By default the pipelines run in this process.
         device: Where to put every output. By default those with a GPU hint go to the pipeline's GPU, if PyTorch
             has one, and the rest to the CPU.
+        strings: The outputs of UTF-8 bytes, by key or position, to give as lists of `str`.
         options: For a service: `checkpoints` for registered names, `refresh` of `Client.register`, and `rank`,
             `world_size`, `version`, `batch_size`, `seed`, `transport`, `zero_copy`, `workers`, `helper` and `timeout`
             of `Client.loader`.
@@ -74,12 +75,13 @@ class FeedlineGenericIterator(BaseIterator[list[dict[str, torch.Tensor]]]):
         *,
         service: str | Client | None = None,
         device: Any = None,
+        strings: Sequence[str | int] | str | int = (),
         **options: Any,
     ) -> None:
         if fill_last_batch is not None:
             warnings.warn("'fill_last_batch' is deprecated. Pass last_batch_policy.", DeprecationWarning, stacklevel=2)
             last_batch_policy = LastBatchPolicy.FILL if fill_last_batch else LastBatchPolicy.PARTIAL
-        self._wanted_device = device
+        self._wanted_device, self._strings = device, strings
         epochs = EpochOptions(size, reader_name, auto_reset, last_batch_padded, last_batch_policy, prepare_first_batch)
         super().__init__(as_pipelines(pipelines), output_map, epochs, service, options)
 

@@ -1,12 +1,11 @@
 """tokenize"""
 
-import codecs
 import hashlib
-import itertools
 import weakref
 
 import numpy as np
 
+from feedline._core.utf8 import decode_texts
 from feedline.errors import ArgumentError, StateError
 from feedline_server.data.listing.listing import Listing
 from feedline_server.data.storage.roots import Roots
@@ -84,7 +83,7 @@ class Tokenize(HostOperator):
         places = np.arange(self.max_length)[:: -1 if self.listing.facts["padding_side"] == "left" else 1]
 
         def encode(rows: slice) -> None:
-            tokens, counts = self._encoder.encode(_decoded(text.part(rows)))
+            tokens, counts = self._encoder.encode(_decoded(text.part(rows).spread()))
             mask[rows] = is_token = places < counts[:, None]
             ids[rows] = self.listing.facts["pad_id"]
             ids[rows][is_token] = tokens
@@ -94,16 +93,7 @@ class Tokenize(HostOperator):
 
 
 def _decoded(text: Ragged) -> list[str]:
-    """A byte order mark is no part of the text."""
-    bounds = map(slice, text.starts.tolist(), (text.starts + text.counts).tolist())
-    samples = list(
-        map(bytes.removeprefix, map(text.data.tobytes().__getitem__, bounds), itertools.repeat(codecs.BOM_UTF8))
-    )
-    try:
-        return list(map(bytes.decode, samples))
-    except UnicodeDecodeError as error:
-        around = error.object[max(error.start - 20, 0) : error.start + 20]
-        raise SampleError(
-            samples.index(error.object),
-            f"its text is not UTF-8 at byte {error.start:,}, in {around!r}. Save it as UTF-8.",
-        ) from None
+    texts, faults = decode_texts(text.data.tobytes(), text.counts)
+    for row, fault in faults.items():
+        raise SampleError(row, f"its text {fault}")
+    return texts

@@ -131,11 +131,11 @@ def test_a_file_that_is_no_tokenizer_is_refused(tmp_path, content, message):
 
 def test_arguments_that_do_not_fit_are_refused(tmp_path, monkeypatch):
     path = write_tokenizer(tmp_path, word_piece(), pad_token="<none>")
-    with pytest.raises(DataError, match="the pad_token '<none>', which it lacks. Give 'pad_id'"):
+    with pytest.raises(DataError, match=r"the pad_token '<none>', which it lacks. Give 'pad_id'"):
         tokenized(["cat"], path)
-    with pytest.raises(ArgumentError, match="'max_length' is 2, and .* adds 2 special tokens"):
+    with pytest.raises(ArgumentError, match=r"'max_length' is 2, and .* adds 2 special tokens"):
         tokenized(["cat"], path, 2, pad_id=0)
-    with pytest.raises(ArgumentError, match="needs the bytes of text .* but got int32"):
+    with pytest.raises(ArgumentError, match=r"needs the bytes of text .* but got int32"):
         pipeline_of(fn.tokenize([1, 2], tokenizer=path, max_length=8)).run()
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(DataError, match=r"pip install 'feedline\[tokenizers\]'"):
