@@ -27,6 +27,7 @@ from tests.imports import imported_names
 from tests.server.data.formats.shard_files import example, integers, pipeline_of, write_records
 from tests.server.ops.decoders.image_files import encode, pillow
 from tests.server.ops.readers.formats.written import datum, write_database
+from tests.server.ops.readers.text.tokenizers_of_tests import word_piece, write_tokenizer
 from tests.support import ROOT, noise
 
 EXTRAS = ["coco", "gcs", "lmdb", "parquet", "postgres", "s3", "tokenizers", "video"]
@@ -125,6 +126,9 @@ def cases(folder, buckets):
     yield "tfrecord", fn.readers.tfrecord(path="one.tfrecord", features=features, checksums=True)["label"], [[7]]
     yield "parquet", fn.readers.table(path="one.parquet", label_columns=["label"]), [[5]]
     yield "lmdb", fn.readers.caffe(path="database")[1], [[6]]
+    (folder / "caption.txt").write_text("a cat")
+    tokenizer = write_tokenizer(folder, word_piece())
+    yield "tokens", fn.tokenize(read(folder, "caption.txt"), tokenizer=tokenizer, max_length=5)[0], [[1, 4, 7, 2, 3]]
     for scheme, root in buckets.items():
         yield scheme, read(root, scheme), [list(b"bytes")]
 
