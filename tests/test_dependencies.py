@@ -28,6 +28,7 @@ from tests.server.data.formats.shard_files import example, integers, pipeline_of
 from tests.server.ops.decoders.image_files import encode, pillow
 from tests.server.ops.readers.formats.written import datum, write_database
 from tests.server.ops.readers.text.tokenizers_of_tests import word_piece, write_tokenizer
+from tests.server.ops.video import videos
 from tests.support import ROOT, noise
 
 EXTRAS = ["coco", "gcs", "lmdb", "parquet", "postgres", "s3", "tokenizers", "video"]
@@ -125,6 +126,9 @@ def cases(folder, buckets):
     features = {"label": tfrecord.FixedLenFeature([1], tfrecord.int64)}
     yield "tfrecord", fn.readers.tfrecord(path="one.tfrecord", features=features, checksums=True)["label"], [[7]]
     yield "parquet", fn.readers.table(path="one.parquet", label_columns=["label"]), [[5]]
+    (path,) = videos.write(folder, {"one.mp4": "h264.mp4"})
+    clips = fn.readers.video(filenames=path, sequence_length=2, stride=9, indices=[1])
+    yield "video", clips, [videos.plain(videos.video("h264.mp4"))[0][[18, 27]]]
     yield "lmdb", fn.readers.caffe(path="database")[1], [[6]]
     (folder / "caption.txt").write_text("a cat")
     tokenizer = write_tokenizer(folder, word_piece())

@@ -1,6 +1,7 @@
 """What all readers share: a listing, and the map from an epoch's positions to its entries."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -111,6 +112,8 @@ class Reader(HostOperator):
     split_by: ClassVar[str] = "their names"
 
     listing: Listing
+    # While a service lists: the listings of the name's earlier version, whose findings may be used again.
+    earlier: Sequence[Listing] | None = None
     cache_partition: CachePartition | None = None
     leader: "Reader | None" = None  # another reader, whose weighted or grouped order this one follows
     _weighted: WeightedOrder | None = None

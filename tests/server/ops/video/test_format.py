@@ -1,7 +1,9 @@
 """A file's index, and clips from it, against decoding the whole file."""
 
 import io
+import os
 import random
+import struct
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from feedline_server.data.formats.video.clips import ChangedError, Clip
 from feedline_server.data.formats.video.index import Index, Track
 from feedline_server.data.formats.video.library import VideoError
 from feedline_server.data.formats.video.scan import scan
-from tests.server.ops.video.videos import H264, KINDS, encode, plain, video
+from tests.server.ops.video.videos import H264, KINDS, encode, plain, remux, video
 
 av = pytest.importorskip("av")
 
@@ -65,6 +67,56 @@ def test_older_formats_are_exact_too(extension, codec, more):
     np.testing.assert_array_equal(decoded(index_of(data), data, [19, 11, 13]), plain(data)[0][[19, 11, 13]])
 
 
+def without_times(number, packet):
+    packet.pts = packet.dts = 512 * number
+
+
+def as_key(number, packet):
+    packet.is_keyframe = True
+
+
+@pytest.mark.parametrize("kind", ["open_gop.mp4", "hevc.mp4"])
+@pytest.mark.parametrize(
+    ("format", "how"), [("matroska", {"first": 3}), ("mp4", {"edit": without_times}), ("mp4", {"edit": as_key})]
+)
+def test_a_careless_copy_is_exact(kind, format, how):
+    data = remux(video(kind), io.BytesIO(), format, **how)
+    index, (pixels, _) = index_of(data), plain(data)
+    np.testing.assert_array_equal([decoded(index, data, [n])[0] for n in range(index.frames)], pixels)
+
+
+@pytest.mark.parametrize(("x", "y"), [((-1, 0), (0, 1)), ((0, 1), (1, 0)), ((0, -1), (-1, 0))])
+def test_a_mirrored_video_is_shown_as_its_matrix_says(x, y):
+    data, upright = video("h264.mp4"), struct.pack(">5i", 65536, 0, 0, 0, 65536)
+    at = data.index(upright, data.index(b"tkhd"))
+    data = data[:at] + struct.pack(">5i", *(65536 * n for n in (*x, 0, *y))) + data[at + 20 :]
+    stored, (shown,) = plain(video("h264.mp4"))[0][0], decoded(index_of(data), data, [0])
+    rows, columns = np.indices(stored.shape[:2])
+    new_x, new_y = x[0] * columns + y[0] * rows, x[1] * columns + y[1] * rows
+    np.testing.assert_array_equal(shown[new_y - new_y.min(), new_x - new_x.min()], stored)
+
+
+def test_a_reference_in_an_mp4_file_reaches_no_other_file(tmp_path, monkeypatch):
+    """The track says that its packets lie in real.mp4, and its own are zeros."""
+    data = remux(video("h264.mp4"), io.BytesIO(), "mov")
+    (tmp_path / "real.mp4").write_bytes(data)
+    monkeypatch.chdir(tmp_path)
+    path = os.fsencode(tmp_path / "real.mp4")
+    alias = bytes(10 + 28 + 12) + b"\x08real.mp4".ljust(64, b"\0") + bytes(16) + struct.pack(">hh", 1, 1) + bytes(16)
+    alias += struct.pack(">hh", 2, len(path)) + path + bytes(len(path) % 2) + struct.pack(">hh", -1, 0)
+    at, entry = data.index(b"url ", data.index(b"dref")) - 4, struct.pack(">I4sI", 12 + len(alias), b"alis", 0) + alias
+    edited = bytearray(data[:at] + entry + data[at + 12 :])
+    for name in (b"moov", b"trak", b"mdia", b"minf", b"dinf", b"dref"):
+        box = edited.rindex(name, 0, at) - 4
+        edited[box : box + 4] = (int.from_bytes(edited[box : box + 4]) + len(alias)).to_bytes(4)
+    first, end = edited.index(b"mdat") + 4, edited.index(b"moov") - 4
+    edited[first:end] = bytes(end - first)
+    with av.open(io.BytesIO(edited), options={"enable_drefs": "1", "use_absolute_path": "1"}) as follower:
+        assert len(list(follower.decode(video=0))) == 40
+    with pytest.raises(VideoError):
+        index_of(bytes(edited))
+
+
 def test_only_files_that_do_not_state_their_order_are_decoded_to_list_them(monkeypatch):
     real, calls = scan_module._by_decoding, []
     monkeypatch.setattr(scan_module, "_by_decoding", lambda *args: calls.append(kind) or real(*args))
@@ -107,14 +159,8 @@ def test_other_bytes_are_noticed(kind):
 
 @pytest.mark.parametrize("kind", ["h264.mp4", "fragmented.mp4", "h264.mkv", "av1.webm", "mpeg4.avi", "faststart"])
 def test_a_cut_file_is_refused(kind, tmp_path):
-    if kind == "faststart":
-        with av.open(io.BytesIO(video("h264.mp4"))) as source:  # noqa: SIM117
-            with av.open(tmp_path / "a.mp4", "w", container_options={"movflags": "faststart"}) as copy:
-                stream = copy.add_stream_from_template(source.streams.video[0])
-                for packet in filter(lambda packet: packet.size, source.demux()):
-                    packet.stream = stream
-                    copy.mux(packet)
-    data = (tmp_path / "a.mp4").read_bytes() if kind == "faststart" else video(kind)
+    is_copied = kind == "faststart"
+    data = remux(video("h264.mp4"), tmp_path / "a.mp4", "mp4", movflags=kind) if is_copied else video(kind)
     for size in range(0, len(data) * 9 // 10, len(data) // 23):
         with pytest.raises(VideoError):
             index_of(data[:size])
@@ -147,14 +193,8 @@ def test_a_playlist_reaches_no_other_file(text, tmp_path, monkeypatch):
 
 
 def test_sound_alone_is_no_video():
-    file = io.BytesIO()
-    with av.open(io.BytesIO(video("with_sound.mp4"))) as source, av.open(file, "w", "mp4") as copy:
-        stream = copy.add_stream_from_template(source.streams.audio[0])
-        for packet in filter(lambda packet: packet.size, source.demux(audio=0)):
-            packet.stream = stream
-            copy.mux(packet)
     with pytest.raises(VideoError, match="no video stream"):
-        index_of(file.getvalue())
+        index_of(remux(video("with_sound.mp4"), io.BytesIO(), "mp4", kind="audio"))
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,18 @@
 """The video readers, in-process."""
 
+import io
+
 import numpy as np
 import pytest
 
 import feedline
 from feedline import fn, types
+from feedline_server.data.formats.video import catalogue
 from feedline_server.data.listing.snapshot import dump_snapshot
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
-from tests.server.ops.video.videos import KINDS, encode, plain, video, write
+from tests.server.ops.video.videos import KINDS, encode, plain, remux, video, write
 from tests.support import assert_same, outputs_of
 
 NUMBERED = {"enable_frame_num": "sequence", "name": "reader"}
@@ -37,6 +40,12 @@ def epochs(outputs, count=1, seed=0):
 
 def numbers(reader=fn.readers.video, count=1, **arguments):
     return np.array(epochs(reader(**NUMBERED, **arguments), count)[-1]).tolist()
+
+
+def listed(root, earlier, **arguments):
+    pipeline = feedline.Pipeline(1)
+    pipeline.set_outputs(*fn.readers.video(file_root=root, **arguments))
+    return list_dataset(CheckedGraph(pipeline.to_dict()), Roots([]), earlier=earlier)[0]
 
 
 def test_shuffled_clips_of_every_kind_are_exact(tmp_path, device):
@@ -204,10 +213,35 @@ def test_one_draw_crops_and_flips_a_whole_clip(tmp_path, device):
 def test_a_listing_takes_under_a_kilobyte_for_ten_seconds(tmp_path):
     data = encode("mp4", "libx264", frames=300, size=(96, 64), sound=True)
     write(tmp_path, {f"{n:04}.mp4": data for n in range(8)})
-    pipeline = feedline.Pipeline(1)
-    pipeline.set_outputs(*fn.readers.video(file_root=tmp_path, sequence_length=16, stride=4))
-    (listing,) = list_dataset(CheckedGraph(pipeline.to_dict()), Roots([]))
+    listing = listed(tmp_path, [], sequence_length=16, stride=4)
     assert listing.nbytes < 8 * 1000 and len(dump_snapshot([listing])) < 8 * 1000
+
+
+def test_listing_again_scans_only_what_has_changed(tmp_path, monkeypatch):
+    write(tmp_path, {f"{n}.mp4": video("h264.mp4", 12, seed=n) for n in range(6)})
+    first, scanned, real = listed(tmp_path, [], sequence_length=4), [], catalogue.scan_bytes
+    monkeypatch.setattr(catalogue, "_SCANNED_AGAIN", 1)
+    monkeypatch.setattr(catalogue, "scan_bytes", lambda row, file: scanned.append(file.tobytes()) or real(row, file))
+    write(tmp_path, {"3.mp4": "vp9.mp4", "7.mp4": "hevc.mp4"})
+    again = listed(tmp_path, [first], sequence_length=3)
+    assert sorted(scanned) == sorted([video("h264.mp4", 12, seed=0), video("vp9.mp4"), video("hevc.mp4")])
+    assert dump_snapshot([again]) == dump_snapshot([listed(tmp_path, [], sequence_length=3)])
+
+
+def test_large_files_are_listed_alike(tmp_path, monkeypatch):
+    write(tmp_path, {kind: kind for kind in ("h264.mp4", "variable_rate.mkv", "packed.avi")})
+    whole = listed(tmp_path, None, sequence_length=3)
+    monkeypatch.setattr(catalogue, "_READ_WHOLE", 0)
+    assert dump_snapshot([listed(tmp_path, None, sequence_length=3)]) == dump_snapshot([whole])
+
+
+def test_times_that_would_give_endless_clips_make_a_bad_sample(tmp_path):
+    def late(number, packet):
+        packet.pts = packet.dts = packet.pts + 10**10 * (number == 39)
+
+    write(tmp_path, {"a.webm": "vp9.webm", "b.webm": remux(video("vp9.webm"), io.BytesIO(), "webm", edit=late)})
+    listing = listed(tmp_path, None, sequence_length=8, fps=5)
+    assert len(listing) == 2 and "b.webm: it lasts 10," in listing.warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,20 @@ def encode(
     return file.getvalue()
 
 
+def remux(data, file, format, first=0, edit=lambda number, packet: None, kind="video", **options):
+    """Copy one stream, from this packet on, to a path or a file."""
+    import av
+
+    with av.open(io.BytesIO(data)) as source, av.open(file, "w", format, container_options=options) as copy:
+        stream = copy.add_stream_from_template(getattr(source.streams, kind)[0], opaque=True)
+        for number, packet in enumerate(source.demux(**{kind: 0})):
+            if packet.size and number >= first:
+                edit(number, packet)
+                packet.stream = stream
+                copy.mux(packet)
+    return file.getvalue() if isinstance(file, io.BytesIO) else file.read_bytes()
+
+
 def _packed(packets):
     """As DivX stores B-frames: the first joins the packet before it, and an empty frame follows the last."""
     import av

@@ -2,20 +2,20 @@
 
 The files' listing has `sums`, and `derived.index` with `derived.index_ends`. `derived.track` has each file's place
 among the different tracks, which are in `derived.tracks` and `derived.track_ends` of the clips' listing. A bad file has
--1 there, and the reason in place of its index.
+-1 there, and the reason in place of its index. `derived.identity` stays while a file is untouched, or is 0.
 """
 
 import contextlib
 import io
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from feedline.errors import DataError
 from feedline_server.data.formats.video.index import Index, Track
-from feedline_server.data.formats.video.library import VideoError
+from feedline_server.data.formats.video.library import MOST_FRAMES, VideoError
 from feedline_server.data.formats.video.scan import scan, scan_bytes
 from feedline_server.data.listing.listing import Listing
 from feedline_server.data.listing.shards import in_order
@@ -25,6 +25,8 @@ from feedline_server.graph.hangs import HarmfulSampleError
 
 TRACK_COLUMNS = ("derived.tracks", "derived.track_ends")
 
+_FOR_EACH_FILE = ("sums", "derived.index_ends", "derived.track", "derived.identity")
+_SCANNED_AGAIN = 4
 # A file that is no larger is read in one go.
 _READ_WHOLE = 16 << 20
 
@@ -32,14 +34,32 @@ _READ_WHOLE = 16 << 20
 class CatalogueBuilder:
     def __init__(self, roots: Roots, folder: str, files: Listing) -> None:
         self._roots, self._folder, self._files = roots, folder, files
+        self._identities = np.zeros(len(files), np.uint64)
+        self._known: dict[int, tuple[Catalogue, int]] = {}
         self._tracks: dict[Track, int] = {}
         self._indices = bytearray()
         self._rows = np.zeros((3, len(files)), np.int64)
 
-    def scan_all(self) -> Iterator[Index | str]:
+    def reuse(self, identities: np.ndarray, earlier: Sequence[Listing]) -> None:
+        """Spare the scanning of the files that an earlier listing has with the same identity."""
+        self._identities = identities
+        entries = dict(zip(identities.tolist(), range(len(identities)), strict=True))
+        for catalogue in map(Catalogue, filter(Catalogue.fits, earlier)):
+            own = catalogue.identities().items()
+            self._known |= {entries[identity]: (catalogue, entry) for identity, entry in own if identity in entries}
+        # A web server's tag may stay when its file is replaced, and so may a mapped file's times.
+        tried = list(self._known)[:: len(self._known) // _SCANNED_AGAIN + 1]
+        if any(self._scan(entry)[1] != self._found(entry)[1] for entry in tried):
+            self._known = {}
+
+    def scan_all(self, fps: float | None) -> Iterator[Index | str]:
         """Each file's index, or why it is bad."""
-        with contextlib.closing(in_order(self._scan, range(len(self._files)), threading.Event())) as each:  # type: ignore[type-var]
+        with contextlib.closing(in_order(self._found, range(len(self._files)), threading.Event())) as each:  # type: ignore[type-var]
             for entry, (found, checksum) in enumerate(each):
+                if isinstance(found, Index) and fps and found.duration * fps > MOST_FRAMES:  # as damaged times may give
+                    found = (
+                        f"it lasts {found.duration:,.0f} s, and so has more than {MOST_FRAMES:,} frames at this 'fps'."
+                    )
                 self._indices += found.encode() if isinstance(found, str) else found.stored
                 track = -1 if isinstance(found, str) else self._tracks.setdefault(found.track, len(self._tracks))
                 self._rows[:, entry] = len(self._indices), track, checksum
@@ -50,12 +70,17 @@ class CatalogueBuilder:
         ends, tracks, sums = self._rows
         columns: dict[str, np.ndarray] = {"sums": sums.astype(np.uint32), "derived.track": tracks.astype(np.int32)}
         columns |= {"derived.index": np.frombuffer(self._indices, np.uint8), "derived.index_ends": ends.copy()}
-        return replace(self._files, columns=columns)
+        return replace(self._files, columns=columns | {"derived.identity": self._identities})
 
     def track_columns(self) -> dict[str, np.ndarray]:
         stored = [track.dump() for track in self._tracks]
         ends = np.cumsum(list(map(len, stored)), dtype=np.int64)
         return dict(zip(TRACK_COLUMNS, (np.frombuffer(b"".join(stored), np.uint8), ends), strict=True))
+
+    def _found(self, entry: int) -> tuple[Index | str, int]:
+        if known := self._known.get(entry):
+            return known[0].index(known[1]), int(known[0].sums[known[1]])
+        return self._scan(entry)
 
     def _scan(self, entry: int) -> tuple[Index | str, int]:
         path = self._roots.resolve(self._roots.join(self._folder, self._files.name(entry)))
@@ -83,11 +108,12 @@ class Catalogue:
         self._tracks, self._track_ends = (clips.columns[name] for name in TRACK_COLUMNS)
         columns = clips.files.columns
         self._indices, self._ends = columns["derived.index"], columns["derived.index_ends"]
-        self._track_of = columns["derived.track"]
+        self._track_of, self._identities = columns["derived.track"], columns["derived.identity"]
+        self.sums = columns["sums"]
 
     @staticmethod
     def fits(clips: Listing) -> bool:
-        own = (clips.files.columns.get(name, ()) for name in ("derived.index_ends", "derived.track"))
+        own = (clips.files.columns.get(name, ()) for name in _FOR_EACH_FILE)
         has_tracks = clips.columns.keys() >= {*TRACK_COLUMNS} and "derived.index" in clips.files.columns
         return has_tracks and all(len(column) == len(clips.files) for column in own)
 
@@ -97,6 +123,11 @@ class Catalogue:
         if self._track_of[entry] < 0:
             raise VideoError(stored.tobytes().decode())
         return Index(self._track(self._track_of[entry]), stored.data)
+
+    def identities(self) -> dict[int, int]:
+        """The entry of each sound file that has one."""
+        entries = np.flatnonzero((self._identities != 0) & (self._track_of >= 0))
+        return dict(zip(self._identities[entries].tolist(), entries.tolist(), strict=True))
 
     def shapes(self) -> np.ndarray:
         """The height and the width of each file's frames. A bad file has those of another."""

@@ -161,13 +161,15 @@ def _stated_ticks(packets: Packets, headers: Headers, by_decoding_time: bool) ->
 
 def _by_decoding(file: IO[bytes], track: Track, packets: Packets) -> Packets:
     decoder, order = decoder_for(track, **_ONLY_HEADERS), []
+    # What comes before HEVC's first key frame gives errors and no frames. The other codecs may show some of it.
+    first = int(np.argmax(packets.flags & KEY)) * (track.codec == "hevc")
     with opened(file) as stream:
-        for number, packet in enumerate(packets_of(stream)):
+        for number, packet in itertools.islice(enumerate(packets_of(stream)), first, None):
             order += [frame.pts for frame in decoder.decode(packet_of(bytes(packet), number))]
             advance()
         order += [frame.pts for frame in decoder.decode(None)]
     if None in order or len(set(order)) < len(order):
-        raise VideoError("several of its frames share a packet. Encode it again.")
+        raise VideoError("it does not start with a key frame, or its frames share packets. Encode it again.")
     numbers, steps = np.array(order, np.int64), np.arange(len(order))
     known = packets.ticks > _NO_TICK
     ticks = np.interp(numbers, np.flatnonzero(known), packets.ticks[known]).astype(np.int64) if known.any() else steps

@@ -23,7 +23,7 @@ class Timeline:
         if self.fps is None or self.end <= self.first:
             return max(self.end - self.first, 0)
         end = self.index.duration if self.end == self.index.frames else self._time_of(self.end)
-        return max(math.ceil((end - self._time_of(self.first) - self.index.slack) * self.fps), 1)
+        return min(max(math.ceil((end - self._time_of(self.first) - self.index.slack) * self.fps), 1), 2**48)
 
     def frames(self, places: np.ndarray, pad_mode: str) -> np.ndarray:
         """Places that lie outside are moved inside, or give -1 if the padding is constant."""

@@ -57,9 +57,9 @@ def with_checks(
     has_sums = chosen.any() or (in_process and checksums is None)
     sums, identities = np.zeros((len(runs) * has_sums, len(listing)), np.uint32), np.zeros(0, np.uint64)
     if has_sums and not in_process:
-        identities = _identities(folder, runs)
+        identities = identities_of(folder, runs)
     if has_sums and not (in_process and chosen.all()):
-        _wait_for_next_tick(files)
+        wait_for_next_tick(files)
     if chosen.any():
         for other in earlier or ():
             _reuse(sums, listing, identities, other)
@@ -100,7 +100,7 @@ def _is_first(run: Listing) -> np.ndarray:
     return is_first
 
 
-def _identities(folder: str, runs: Sequence[Listing]) -> np.ndarray:
+def identities_of(folder: str, runs: Sequence[Listing]) -> np.ndarray:
     """For each file, a hash of its path, its status and its runs. 0 if nothing would show a change of it."""
     files = runs[0].files
     # Not of the host, since others may have the same mount.
@@ -157,7 +157,7 @@ def _in_parts(count: int) -> Iterator[np.ndarray]:
     return (np.arange(start, min(start + _SAMPLES_AT_ONCE, count)) for start in range(0, count, _SAMPLES_AT_ONCE))
 
 
-def _wait_for_next_tick(files: Listing) -> None:
+def wait_for_next_tick(files: Listing) -> None:
     """A write in the same tick as the one before it leaves the times as they are, so the reading must begin later."""
     now = time.time_ns()
     recent = files.times[(files.times > now - 2 * 10**9) & (files.times < now + 2 * 10**9)]

@@ -26,6 +26,7 @@ from feedline_server.graph.declaration import Arg, Output
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.readers.base import BYTES, require_fit
 from feedline_server.ops.readers.fetch.sources import Source, storage_for
+from feedline_server.ops.readers.fetch.summing import identities_of, wait_for_next_tick
 from feedline_server.ops.readers.video.sources import VideoFiles
 from feedline_server.ops.video.decoder import FPS
 from feedline_server.ops.video.decoding import LONGEST_CLIP, CodedClips, blaming_row
@@ -124,10 +125,13 @@ class ClipReader(VideoFiles):
             of_video.setdefault(segments.name(segment), []).append(segment)
         videos = take_rows(segments, np.array([own[0] for own in of_video.values()]))
         videos = replace(videos, labels=videos.labels[:0], classes=[], warnings=[], facts={})
-        catalogue = CatalogueBuilder(roots, self.folder_of(roots, segments), videos)
+        catalogue = CatalogueBuilder(roots, folder := self.folder_of(roots, segments), videos)
+        if self.earlier is not None:
+            wait_for_next_tick(videos)
+            catalogue.reuse(identities_of(folder, [videos]), self.earlier)
         # For each segment: its video, its first frame, its end, its Timeline's length, and how many clips it has.
         table, bad = np.zeros((len(segments), 5), np.int64), {}
-        for video, (found, (name, own)) in enumerate(zip(catalogue.scan_all(), of_video.items(), strict=True)):
+        for video, (found, (name, own)) in enumerate(zip(catalogue.scan_all(self.fps), of_video.items(), strict=True)):
             for segment in own:
                 if isinstance(found, str):
                     bad[name], table[segment] = found, (video, 0, 0, 0, self.clips_per_video or 1)
