@@ -116,6 +116,8 @@ def test_fps_takes_the_frame_on_show(tmp_path, path):
         ("a.mp4 3 -0.2 99", {}, range(35, 40)),
         ("a.mp4 3 -8 -2\na.mp4 3 1 3\na.mp4 3 4 4", {"file_list_frame_num": True}, [*range(32, 38), 1, 2]),
         ('\ufeffpath,label,start,end\r\n\r\n"a.mp4",3,0.2,0.4\r\n', {}, range(5, 10)),
+        ("end_time,video,note,start_time,label\n0.4,a.mp4,x,0.2,3\n0.08,a.mp4,,,3", {}, [*range(5, 10), 0, 1]),
+        ("video,label,duration\na.mp4,3,1.6", {"step": 30}, [0, 30]),
         ("take 2 3", {"step": 30}, [0, 30]),
         ("take 2\t3\t0.2\t0.4", {}, range(5, 10)),
         ("a.mp4 3 0.4 1", {"fps": 5}, [10, 15, 20]),
@@ -135,9 +137,13 @@ def test_a_lists_paths_may_start_at_the_working_folder(tmp_path, monkeypatch):
     assert numbers(file_list="lists/train.txt", sequence_length=1, step=30) == [[0], [30]]
 
 
-def test_columns_in_another_order_are_not_misread(tmp_path):
-    write(tmp_path, {"a.mp4": "h264.mp4", "list.csv": b"path,start,end,label\na.mp4,0,1,2\n"})
-    with pytest.raises(feedline.DataError, match="the path, the label, the start and the end, in that order"):
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("id,frames,label\na.mp4,40,2", "name one column 'path'"), ("path;label;end\na.mp4;0;1,5", "12.5, not '1,5'")],
+)
+def test_a_list_that_could_be_misread_is_refused(tmp_path, text, message):
+    write(tmp_path, {"a.mp4": "h264.mp4", "list.csv": text.encode()})
+    with pytest.raises(feedline.DataError, match=message):
         numbers(file_list=tmp_path / "list.csv", sequence_length=1)
 
 

@@ -1,27 +1,33 @@
 """Reads a list of videos, whose lines are `path label [start [end]]`, and finds the frames that a line means."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.formats.file_list import FileList
+from feedline_server.data.formats.tables.delimited import DelimitedFile
+from feedline_server.data.formats.tables.request import Request, Wanted
 from feedline_server.data.formats.video.index import Index
 from feedline_server.data.storage.roots import Roots
 
-_NUMBER = r"""["']?[+-]?(?:[0-9]{1,20}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})(?:[eE][+-]?[0-9]{1,2})?["']?"""
+_NUMBER = re.compile(r"""["']?[+-]?(?:[0-9]{1,20}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})(?:[eE][+-]?[0-9]{1,2})?["']?""")
 _SEPARATORS = (",", ";", None)
-_HEADER_OF_A_BOUND = re.compile(r"(?<![a-z])(start|begin|end|stop)")
+_HEADERS = {
+    "path": re.compile(r"((file|video|clip)[ _]?)?(path|name|file)|video|clip"),
+    "label": re.compile(r"(label|class|target|category|action)([ _]?(id|idx|index))?"),
+    "start": re.compile(r"(.*[ _])?(start|begin)([ _].*|time|frame)?"),
+    "end": re.compile(r"(.*[ _])?(end|stop)([ _].*|time|frame)?"),
+}
 
 
 class SegmentList(FileList):
-    """Attributes:
-    bounds: For each line that has been taken and has them, by where it is: its start and its end.
-    """
+    """`bounds` has the start and the end of each entry that has been taken and states them, by where it is."""
 
     def __init__(self, roots: Roots, path: str, folder: str) -> None:
         self.bounds: dict[str, tuple[float, float]] = {}
@@ -31,27 +37,40 @@ class SegmentList(FileList):
         """Without their bounds."""
         for where, line in super()._lines():
             for separator in _SEPARATORS:
-                fields = [field.strip() for field in line.rsplit(separator, 3)]
-                count = next(
-                    (n for n, one in enumerate(fields[:0:-1]) if not re.fullmatch(_NUMBER, one)), len(fields) - 1
-                )
-                if count > 1 and not self._names_a_file(line):  # as "take 2" may, with its label
-                    start, end, *_ = *(float(field.strip("\"'")) for field in fields[1 - count :]), 0.0
-                    self.bounds[where], line = (start, end), line.rsplit(separator, count - 1)[0]
+                fields = [field.strip() for field in line.rsplit(separator, 3)[1:]]
+                numbers = list(itertools.takewhile(_NUMBER.fullmatch, fields[::-1]))[::-1]
+                if len(numbers) > 1 and not self._names_a_file(line):  # as "take 2" may, with its label
+                    self.bounds[where], line = _bounds(where, numbers[1:]), line.rsplit(separator, len(numbers) - 1)[0]
                     break
             yield where, line
 
-    def _columns(self) -> Iterator[Any] | None:
+    def _columns(self) -> Iterator[tuple[str, str, str, str]] | None:
+        """Under a header, a third column is a start only if it says so."""
         where, header = self._top[self._first - 1] if self._first else ("", "")
-        names = re.split("[,;\t]", header.lower())
-        bounds = [(place, found[1]) for place, name in enumerate(names) if (found := _HEADER_OF_A_BOUND.search(name))]
-        if len(names) < 3 or not bounds:
-            if (columns := super()._columns()) is not None:
-                self.bounds.clear()
-            return columns
-        if [(place, word in ("end", "stop")) for place, word in bounds] != [(2, False), (3, True)][: len(names) - 2]:
-            raise DataError(f"{where}: the columns must be the path, the label, the start and the end, in that order.")
-        return None
+        names = [cell.strip('"# ').lower() for cell in re.split("[,;\t]", header)]
+        found = {role: list(filter(kind.fullmatch, names)) for role, kind in _HEADERS.items()}
+        if len(names) < 3 or not any(found.values()):
+            return super()._columns()
+        if not (found["path"] and found["label"]) or max(map(len, found.values())) > 1:
+            raise DataError(f"{where}: name one column 'path', one 'label', and any bounds 'start' and 'end'.")
+        self.bounds.clear()
+        return self._rows({role: own[0] for role, own in found.items() if own})
+
+    def _rows(self, names: dict[str, str]) -> Iterator[tuple[str, str, str, str]]:
+        path, *others = names.values()
+        table = DelimitedFile(self._roots, self._text.path, Request(self._folder, path, list(map(Wanted, others))))
+        for line, row in table:
+            where, cells = self._text.where(line), dict(zip(names, row, strict=True))
+            self.bounds[where] = _bounds(where, [cells.get("start") or "0", cells.get("end") or "0"])
+            yield where, f"{cells['path']} {cells['label']}", cells["path"], cells["label"]
+
+
+def _bounds(where: str, fields: list[str]) -> tuple[float, float]:
+    for field in fields:
+        if not _NUMBER.fullmatch(field):
+            raise DataError(f"{where}: a start or an end must be a number such as 12.5, not {brief(field)}.")
+    start, end, *_ = *(float(field.strip("\"'")) for field in fields), 0.0
+    return start, end
 
 
 @dataclass(frozen=True)
