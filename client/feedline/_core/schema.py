@@ -114,8 +114,8 @@ class ArgSchema:
     def _check_one(self, value: Any) -> Any:
         if isinstance(value, TypedNumber):
             value = value.value
-        if self.choices and self.is_switch and (is_on := _as_bool(value)) is not None:
-            value = self.choices[is_on]
+        if self.choices and self.is_switch and str(value) in ("False", "True"):  # as DALI serializes them too
+            value = self.choices[str(value) == "True"]
         as_float = _as_float if self.finite else _as_any_float
         convert = {"bool": _as_bool, "int": _as_int, "float": as_float, "str": _as_str}.get(self.kind)
         result: Any = convert(value) if convert else _as_enum(ENUMS[self.kind], value)

@@ -140,6 +140,8 @@ def test_every_argument_of_every_operator(dali, name):
     schema = dali.backend.GetSchema(theirs.schema)
     inputs = ["x0"] * max(schema.MinNumInput(), sum(not item.optional for item in ours.inputs))
     required = {arg.name: some_value(arg) for arg in ours.args if arg.required}
+    if "filenames" in theirs.arguments:  # without files, DALI's video readers have fewer outputs
+        required["filenames"] = "['a']"
     given = [(arg.name, some_value(arg)) for arg in ours.args if arg.name in theirs.arguments]
     given += [(arg.name, "x1") for arg in ours.args if arg.per_sample and arg.name in theirs.per_sample]
     compared = 0

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+import feedline
 from tests.server.ops.readers.formats import written
-from tests.server.ops.video.videos import video, write
+from tests.server.ops.video.videos import plain, video, write
 from tests.support import assert_same
 
 pytestmark = pytest.mark.dali
@@ -35,6 +36,18 @@ def test_the_reader(tmp_path, bounds, arguments):
     (listed,) = write(tmp_path, {"list.txt": f"{path} 3 {bounds}\n".encode()})
     outputs = {"enable_frame_num": "sequence", "enable_timestamps": True}
     compare(lambda fn: fn.experimental.readers.video(file_list=listed, sequence_length=6, **outputs, **arguments), 12)
+
+
+def test_a_pipeline_that_dali_has_serialized_for_its_gpu_readers(tmp_path):
+    from nvidia import dali
+
+    common = {"device": "gpu", "filenames": write(tmp_path, {"a.mp4": "h264.mp4"}), "sequence_length": 2, "stride": 5}
+    with dali.Pipeline(2, 1, None) as pipeline:
+        outputs = dali.fn.readers.video(**common, labels=[], enable_frame_num=True, enable_timestamps=True)
+        pipeline.set_outputs(*outputs, dali.fn.readers.video_resize(**common, size=[8, 6], enable_frame_num=False))
+    clips, *rest, resized = (one.as_cpu().at(1) for one in feedline.Pipeline.deserialize(pipeline.serialize()).run())
+    np.testing.assert_array_equal(clips, plain(video("h264.mp4"))[0][[10, 15]])
+    assert [one.tolist() for one in rest] == [[0], [10], [0.4, 0.6]] and resized.shape == (2, 8, 6, 3)
 
 
 @pytest.mark.parametrize("mode", ["none", "constant", "edge", "symmetric", "reflect"])

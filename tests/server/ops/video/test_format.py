@@ -14,7 +14,7 @@ from feedline_server.data.formats.video.clips import ChangedError, Clip
 from feedline_server.data.formats.video.index import Index, Track
 from feedline_server.data.formats.video.library import VideoError
 from feedline_server.data.formats.video.scan import scan
-from tests.server.ops.video.videos import H264, KINDS, encode, plain, remux, video
+from tests.server.ops.video.videos import H264, KINDS, decoded, encode, plain, remux, video
 
 av = pytest.importorskip("av")
 
@@ -23,15 +23,6 @@ def index_of(data):
     """As a snapshot gives it back."""
     index, _ = scan(io.BytesIO(data), len(data))
     return Index(Track.load(index.track.dump()), bytes(index.stored))
-
-
-def decoded(index, data, frames):
-    clip, track = Clip(index, np.array(frames), len(data)), index.track
-    read = np.frombuffer(b"".join(data[start : start + size] for start, size in clip.spans), np.uint8)
-    found = {number: frame.to_ndarray(format="rgb24", threads=1) for number, frame in clip.decode(read)}
-    pixels = np.stack([found[number] for number in frames])
-    pixels = pixels.swapaxes(1, 2) if track.transposed else pixels
-    return pixels[:, :: -1 if track.flips_y else 1, :: -1 if track.flips_x else 1]
 
 
 @pytest.mark.parametrize("kind", KINDS)

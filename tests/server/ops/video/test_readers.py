@@ -8,12 +8,14 @@ import pytest
 import feedline
 from feedline import fn, types
 from feedline_server.data.formats.video import catalogue
-from feedline_server.data.listing.snapshot import dump_snapshot
+from feedline_server.data.formats.video.catalogue import Catalogue
+from feedline_server.data.listing.comparison import have_one_layout
+from feedline_server.data.listing.snapshot import dump_snapshot, load_snapshot
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
-from tests.server.ops.video.videos import KINDS, encode, plain, remux, video, write
-from tests.support import assert_same, outputs_of
+from tests.server.ops.video.videos import KINDS, decoded, encode, plain, remux, video, write
+from tests.support import DATA, assert_same, outputs_of, pipeline_of
 
 NUMBERED = {"enable_frame_num": "sequence", "name": "reader"}
 
@@ -221,6 +223,18 @@ def test_a_listing_takes_under_a_kilobyte_for_ten_seconds(tmp_path):
     write(tmp_path, {f"{n:04}.mp4": data for n in range(8)})
     listing = listed(tmp_path, [], sequence_length=16, stride=4)
     assert listing.nbytes < 8 * 1000 and len(dump_snapshot([listing])) < 8 * 1000
+
+
+def test_a_stored_listing_still_gives_its_clips():
+    """It was made of this folder, with these arguments."""
+    root, arguments = DATA / "stored/video-1", {"sequence_length": 3, "stride": 4}
+    (stored,) = load_snapshot((root / "snapshot.npz").read_bytes())
+    graph = CheckedGraph(pipeline_of(fn.readers.video(file_root=root / "videos", **arguments)[0], 1).to_dict())
+    graph.learn([stored])
+    assert have_one_layout(stored, listed(root / "videos", [], **arguments)) and len(stored) == 6
+    for entry, start in zip(stored.packing.file, stored.columns["starts"], strict=True):
+        data, frames = (root / "videos" / stored.files.name(entry)).read_bytes(), start + np.array([0, 4, 8])
+        np.testing.assert_array_equal(decoded(Catalogue(stored).index(entry), data, frames), plain(data)[0][frames])
 
 
 def test_listing_again_scans_only_what_has_changed(tmp_path, monkeypatch):

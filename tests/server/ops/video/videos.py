@@ -7,6 +7,8 @@ from fractions import Fraction
 
 import numpy as np
 
+from feedline_server.data.formats.video.clips import Clip
+
 _X264 = "keyint=12:min-keyint=12:scenecut=0:bframes=3:b-adapt=0"
 _X265 = "log-level=none:pools=none:frame-threads=1:keyint=12:min-keyint=12:scenecut=0:b-adapt=0:bframes=3"
 H264 = {"codec": "libx264", "options": {"x264-params": _X264}}
@@ -163,6 +165,16 @@ def plain(data):
         pixels = [np.rot90(frame.to_ndarray(format="rgb24", threads=1), frame.rotation // 90) for frame in frames]
         times = np.sort([frame.time for frame in frames])
     return np.stack(pixels), times - times[0]
+
+
+def decoded(index, data, frames):
+    """Upright RGB, by way of the index."""
+    clip, track = Clip(index, np.array(frames), len(data)), index.track
+    read = np.frombuffer(b"".join(data[start : start + size] for start, size in clip.spans), np.uint8)
+    found = {number: frame.to_ndarray(format="rgb24", threads=1) for number, frame in clip.decode(read)}
+    pixels = np.stack([found[number] for number in frames])
+    pixels = pixels.swapaxes(1, 2) if track.transposed else pixels
+    return pixels[:, :: -1 if track.flips_y else 1, :: -1 if track.flips_x else 1]
 
 
 def write(root, files):
