@@ -30,8 +30,8 @@ _Results = tuple[Spec, ...]
 def try_on_batch(
     graph: CheckedGraph, op: TypedByTrial, engine: Engine, fed: Mapping[str, Spec], task: Task
 ) -> _Results:
-    on_host = {
-        value: batch.on_host(batch.owner.get().reshape(-1)) if isinstance(batch, DeviceRagged) else batch
+    on_host = {  # copies, since a function may get them in place, and again when the batch is run
+        value: batch.on_host(batch.owner.get().reshape(-1) if isinstance(batch, DeviceRagged) else batch.data.copy())
         for value, batch in task.fed.items()
     }
     task = replace(task, fed=on_host)

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from feedline_server.graph.declaration import Operator
 from feedline_server.ops.conditional import Branching
+from feedline_server.ops.external_source import ExternalSource
 from feedline_server.ops.readers.mix.reader import MixReader
+from feedline_server.ops.user.dlpack import DlTensorPythonFunction
 from feedline_server.ops.views import View
 
 
@@ -17,6 +19,11 @@ def assign_consumers(operators: Sequence[Operator], outputs: Sequence[str]) -> N
     for op in operators:
         if op.needs_consumers:
             op.consumers = [_consumers_of(value, direct) for value in op.node.outputs]
+    sources = (op for op in operators if isinstance(op, ExternalSource) and op.no_copy)
+    lent = {op.node.outputs[0] for op in sources if not (op.repeat_last or op.parallel)}
+    for op in operators:
+        if isinstance(op, DlTensorPythonFunction):
+            op.borrows = all(value in lent and direct[value] == [op] for value in op.node.reads)
 
 
 def _consumers_of(value: str, direct: Mapping[str, list[Operator | None]]) -> list[Operator | None]:

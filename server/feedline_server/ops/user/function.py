@@ -11,7 +11,7 @@ from feedline_server.graph.declaration import Arg, Input, Needs, Output, operato
 from feedline_server.ops.user.base import TakesKeywords
 from feedline_server.ops.user.copies import InputCopies
 from feedline_server.ops.user.python_call import PythonCall
-from feedline_server.user_code.calls import Call, FunctionCall, Request, Row
+from feedline_server.user_code.calls import Call, FunctionCall, Inputs, Request, Row
 
 
 @operator("python_function")
@@ -50,8 +50,11 @@ class PythonFunction(PythonCall, TakesKeywords):
 
     def _rows_here(self, batch: Batch, request: Request) -> list[Row]:
         if isinstance(self._call, FunctionCall):
-            return self._call.rows(request, functools.partial(self._copies.of, batch))
+            return self._call.rows(request, functools.partial(self._copies_of, batch))
         return super()._rows_here(batch, request)
+
+    def _copies_of(self, batch: Batch, inputs: Inputs) -> Inputs:
+        return self._copies.of(batch, inputs)
 
 
 class _Counted(OperatorSchema):

@@ -40,6 +40,24 @@ def test_a_used_capsule_is_refused():
         compute("cpu", lambda x: fn.dl_tensor_python_function(x, function=used, batch_processing=False), SAMPLES)
 
 
+@pytest.mark.parametrize("case", ["lent", "copied", "read-only", "also an output", "repeated"])
+def test_a_batch_is_given_in_place_only_if_it_is_lent_and_nothing_else_reads_it(case):
+    def doubled(capsules):
+        return [to_dlpack(from_dlpack(capsule).mul_(2)) for capsule in capsules]
+
+    with feedline.Pipeline(2, 1, None, prefetch_queue_depth=1) as pipeline:
+        data = fn.external_source(name="x", no_copy=case != "copied", repeat_last=case == "repeated")
+        once = fn.dl_tensor_python_function(data, function=doubled)
+        pipeline.set_outputs(fn.python_function(once, function=np.negative), *[data] * (case == "also an output"))
+    for step in range(2):  # the first also finds the types
+        fed = np.ones((2, 3), np.int32)
+        fed.flags.writeable = case != "read-only"
+        pipeline.feed_input("x", fed)
+        result, *unchanged = pipeline.run()
+        assert (result.as_array() == -2).all() and all((one.as_array() == 1).all() for one in unchanged)
+        assert (fed == (2 if case == "lent" and step else 1)).all()
+
+
 @pytest.mark.dali
 def test_it_agrees_with_dali():
     def results(package):
