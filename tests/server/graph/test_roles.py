@@ -16,7 +16,7 @@ MEASURES = (
 @pytest.mark.parametrize(
     ("role", "names"),
     [
-        ("reader", "readers."),
+        ("reader", ("readers.", "experimental.readers.")),
         ("decoder", "decoders."),
         ("random", "random."),
         ("arithmetic", "math."),

@@ -4,10 +4,13 @@ Only the first frame is decoded, for its size, colours and rotation. But where n
 show which packet gives which frame, the whole video is.
 """
 
+import contextlib
 import io
 import itertools
+import threading
 import zlib
 from array import array
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import IO, Any
 
@@ -38,6 +41,9 @@ _MOST_BEFORE_A_FRAME = 1000
 # For the time limit, should the whole video have to be decoded.
 _DECODED_FOR_A_BYTE = 100
 _ONLY_HEADERS = {"skip_loop_filter": "all", "skip_idct": "all"}
+_LONGEST_WAIT = 0.1
+
+_turn = threading.Lock()
 
 
 def scan(file: IO[bytes], size: int) -> tuple[Index, int]:
@@ -48,7 +54,8 @@ def scan(file: IO[bytes], size: int) -> tuple[Index, int]:
         kind, source = stream.container.format.name.partition(",")[0], packets_of(stream)
         track, is_interlaced, first = _track_of(stream, source)
         headers = headers_for(track.codec, track.extradata, track.reorder_depth)
-        packets, sums = _read(itertools.chain(first, source), headers, kind == "avi")
+        with _in_turn() if isinstance(file, io.BytesIO) else contextlib.nullcontext():
+            packets, sums = _read(itertools.chain(first, source), headers, kind == "avi")
         require_whole(file, size, stream, packets)
         lead = _lead(file, packets, bytes(first[0])) if kind in _ADDRESSED else None
     is_plain = headers.is_one_to_one and not (is_interlaced and track.codec == "h264")
@@ -115,6 +122,17 @@ def _track_of(stream: Any, source: Any) -> tuple[Track, bool, list[Any]]:
         turned = abs(b) > abs(a)
         track = replace(track, transposed=turned, flips_x=(c if turned else a) < 0, flips_y=(b if turned else d) < 0)
     return track, frame.interlaced_frame, taken
+
+
+@contextlib.contextmanager
+def _in_turn() -> Iterator[None]:
+    """Threads that demux at once pass the GIL at every packet, and take half as long again. None waits for long."""
+    is_held = _turn.acquire(timeout=_LONGEST_WAIT)
+    try:
+        yield
+    finally:
+        if is_held:
+            _turn.release()
 
 
 def _read(source: Any, headers: Headers, by_decoding_time: bool) -> tuple[Packets, np.ndarray]:
