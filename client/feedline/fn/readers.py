@@ -761,6 +761,8 @@ def table(
     encoding: str = "utf-8",
     skip_lines: int | None = None,
     quoting: str = "auto",
+    text_columns: str | Sequence[str] | None = None,
+    filters: Sequence[Any] | None = None,
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
@@ -791,27 +793,29 @@ def table(
     name: str | None = None,
     **unknown: Any,
 ) -> Any:
-    """Read a CSV or Parquet table with a row for each sample. DALI has no such operator.
+    """Read a table with a row for each sample: CSV, JSON Lines, Parquet or Arrow. DALI has no such operator.
 
-    A column is given by its name, or by its position as in "#0" for the first. In Parquet, "objects.bbox" is a
-    field of a struct.
+    A column is given by its name, or by its position as in "#0" for the first. "objects.bbox" is a field of a
+    struct or of a JSON object. CSV and JSON Lines may be compressed with gzip.
 
     Args:
-        path: Required. The table's files, or patterns for them with braces or `*`.
-        data_column: The column that holds paths or, in Parquet, the encoded bytes themselves.
+        path: Required. The table's files, patterns for them with braces or `*`, or a folder from `save_to_disk`.
+        data_column: The column that holds paths or, in Parquet and Arrow, the encoded bytes themselves.
         label_columns: The columns to give as labels, one output for each.
         file_root: The folder at which the column's paths start. The default is the table's.
         classes: The classes of the first label column, in label order. The default is its texts, sorted.
-        label_types: The type of all label columns, or of each. 'text' makes classes of numbers too. 'auto' keeps
-            Parquet's types, and gives CSV int64, float64, bool or classes.
+        label_types: The type of all label columns, or of each. 'text' makes classes of numbers too. 'auto' keeps the
+            file's types, and gives CSV int64, float64, bool or classes.
         fill_value: What a missing label becomes, in all columns or in each. Without it, one is refused.
         weight_column: The column with each sample's weight for sampling.
         delimiter: CSV: the character between cells. The default is to find it.
         decimal: CSV: the decimal mark. With it, thousands may be set apart by the other or a space.
-        encoding: CSV: the encoding of a file without a byte order mark.
+        encoding: CSV and JSON Lines: the encoding of a file without a byte order mark.
         skip_lines: CSV: how many lines at the top to pass over. The default is to find the header or first path.
         quoting: CSV: with 'csv' a quoted cell may hold delimiters and line breaks, and with 'none' quotes are plain
             text. 'auto' is 'csv', but reads a TSV a row a line if each line has the header's cells.
+        text_columns: The columns to give as text, one output for each.
+        filters: Keep only the rows that pass, as in [("score", ">", 5)]. See docs/guides/sampling.md.
         random_shuffle: Visit the whole shard in a new random order each epoch.
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,
@@ -841,6 +845,7 @@ def table(
     Returns:
         contents: Each sample's bytes, as uint8.
         label: A column's value, of shape [1], or its list. Text is given as its class's number, in int32.
+        text: A column's text in UTF-8, as uint8. A missing one is empty.
     """
     return call_operator("readers.table", locals())
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from feedline._core.schema import brief
 from feedline.errors import DataError
-from feedline_server.data.formats.tables.delimited import DelimitedFile
+from feedline_server.data.formats.tables.csv.delimited import DelimitedFile
 from feedline_server.data.formats.tables.request import Request, Wanted
 from feedline_server.data.formats.text import Text, resembles_a_path
 from feedline_server.data.listing.classes import Classes

@@ -1,6 +1,7 @@
 """The lines of a list, a table or an index, however the text was saved."""
 
 import codecs
+import contextlib
 import functools
 import io
 import re
@@ -8,10 +9,11 @@ from collections.abc import Iterator
 
 from feedline._core.schema import brief
 from feedline.errors import DataError
+from feedline_server.data.storage import gzipped
 from feedline_server.data.storage.contents import Contents
 from feedline_server.data.storage.roots import Roots
 
-_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _NOT_TEXT = {
     rb"PK\x03\x04": "a workbook or a zip archive",
     rb"\xd0\xcf\x11\xe0": "a workbook",
@@ -20,6 +22,7 @@ _NOT_TEXT = {
     rb"\xfd7zXZ": "compressed with xz",
     rb"BZh[1-9]1AY&SY": "compressed with bzip2",
     rb"PAR1": "a Parquet file",
+    rb"ARROW1": "an Arrow file",
     rb"\x93NUMPY": "a NumPy array",
     rb".{257}ustar(\0|  \0)": "a tar archive",
 }
@@ -27,6 +30,9 @@ _NOT_TEXT = {
 _LONGEST_LINE = 1 << 24
 # An extension, or a slash that is not part of a date. Spaces are ruled out once, and not after each slash.
 _PATH = re.compile(r"\w\.[A-Za-z][A-Za-z0-9]{1,3}\b|^(?=\S*+$)\S*[^\s\d][/\\]\S")
+_START_BYTES = 4096
+_AS_ZERO = "feedline-zero"
+codecs.register_error(_AS_ZERO, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 
 
 def resembles_a_path(text: str) -> bool:
@@ -47,7 +53,12 @@ def index_lines(roots: Roots, path: str) -> Iterator[tuple[int, list[str]]]:
 
 
 class Text:
-    """Keeps the bytes that it has read, so that it can be gone through more than once with no object for each line."""
+    """Can be gone through more than once, with no object for each line.
+
+    Attributes:
+        start: Its first characters.
+        encoding: The codec's own name.
+    """
 
     def __init__(
         self,
@@ -58,40 +69,71 @@ class Text:
         remedy: str = "",
         errors: str = "strict",
         longest_line: int = _LONGEST_LINE,
+        unzips: bool = False,
+        keeps: bool = True,
     ) -> None:
-        """A byte order mark overrides `encoding`. `remedy` is another way out than saving as UTF-8."""
+        """A byte order mark overrides `encoding`. `remedy` is another way out than saving as UTF-8.
+
+        If it `keeps` the file's bytes, storage is read only once.
+        """
         self.path = path
         self._what, self._errors, self._longest_line = what, errors, longest_line
-        self._contents = Contents(roots, path, what)
-        start = self._contents.data
-        self._encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), encoding)
+        contents = Contents(roots, path, what)
+        self._contents = (lambda: contents) if keeps else functools.partial(Contents, roots, path, what, keeps=False)
+        self.is_zipped = unzips and contents.data.startswith(gzipped.MAGIC)
+        start = contents.stream(self.is_zipped).read(_START_BYTES)
+        marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+        self.encoding = marked or codecs.lookup(encoding).name.removesuffix("-sig")
         self._remedy = f"Save {what} as UTF-8{remedy}."
         refuse_binary(path, start, f"Name {what} itself, saved as plain UTF-8 text.")
+        self.start = start.decode(self.encoding, "replace").lstrip("\ufeff")
 
     def __iter__(self) -> Iterator[str]:
         """Each line, ended by a line feed however it was ended."""
-        text, longest = io.TextIOWrapper(self._contents.stream(), self._encoding, self._errors), self._longest_line
-        try:
-            for number, line in enumerate(iter(functools.partial(text.readline, longest + 1), ""), start=1):
-                if "\0" in line:
-                    raise DataError(f"{self.where(number)}: it holds zero bytes, so it is not text. {self._remedy}")
-                if len(line) > longest and line[-1] != "\n":
-                    raise DataError(
-                        f"{self.where(number)}: {brief(line[:200])} is longer than the limit of {longest:,} characters "
-                        f"for a line of {self._what}. Check that this is the right file."
-                    )
-                yield line.lstrip("\ufeff")  # files that were joined have a mark each
-        except UnicodeError:
-            where = self.where(self._undecodable_line())
-            raise DataError(f"{where}: this is not {self._encoding.upper()} text. {self._remedy}") from None
+        return (line.lstrip("\ufeff") for line in self._lines(None))  # files that were joined have a mark each
+
+    def written(self) -> Iterator[tuple[int, str]]:
+        """Each line with its own end and any byte order mark, after its offset in the bytes that any gzip holds."""
+        offset, is_utf8 = 0, self.encoding == "utf-8"
+        for line in self._lines(""):
+            yield offset, line
+            offset += len(line) if is_utf8 and line.isascii() else self.size_of(line)
+
+    def size_of(self, text: str) -> int:
+        """In the file's bytes."""
+        return len(text.encode(self.encoding, "replace"))
+
+    @functools.cached_property
+    def is_seekable(self) -> bool:
+        """Whether a part of it can be decoded alone, which it cannot in an encoding that shifts between scripts."""
+        return self.size_of("\u3042\u4e2d" * 2) == 2 * self.size_of("\u3042\u4e2d")
 
     def where(self, line: int) -> str:
         return f"{self.path}, line {line}"
 
-    def _undecodable_line(self) -> int:
-        data = self._contents.data
+    def _pieces(self, errors: str, newline: str | None) -> Iterator[str]:
+        text = io.TextIOWrapper(self._contents().stream(self.is_zipped), self.encoding, errors, newline)
+        return iter(functools.partial(text.readline, self._longest_line + 2), "")
+
+    def _lines(self, newline: str | None) -> Iterator[str]:
+        longest = self._longest_line
         try:
-            data.decode(self._encoding)
-        except UnicodeDecodeError as error:
-            return len(re.findall(r"\r\n|\r|\n", data[: error.start].decode(self._encoding, "replace"))) + 1
+            for number, line in enumerate(self._pieces(self._errors, newline), start=1):
+                if "\0" in line:
+                    raise DataError(f"{self.where(number)}: it holds zero bytes, so it is not text. {self._remedy}")
+                if len(line) > longest and len(line.rstrip("\r\n")) > longest:
+                    raise DataError(
+                        f"{self.where(number)}: {brief(line[:200])} is longer than the limit of {longest:,} characters "
+                        f"for a line of {self._what}. Check that this is the right file."
+                    )
+                yield line
+        except UnicodeError:
+            name = self.encoding.upper().removesuffix("-LE").removesuffix("-BE")
+            raise DataError(
+                f"{self.where(self._undecodable_line())}: this is not {name} text. {self._remedy}"
+            ) from None
+
+    def _undecodable_line(self) -> int:
+        with contextlib.suppress(UnicodeError):
+            return next((number for number, line in enumerate(self._pieces(_AS_ZERO, None), 1) if "\0" in line), 1)
         return 1

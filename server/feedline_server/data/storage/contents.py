@@ -3,10 +3,12 @@
 import io
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from feedline.errors import DataError
 from feedline_server.data.storage import progress
+from feedline_server.data.storage.gzipped import Gunzip
 from feedline_server.data.storage.retries import with_retries
 from feedline_server.data.storage.roots import Roots
 
@@ -17,11 +19,14 @@ class Contents:
     """So a wrong file is refused from its first bytes, however large it is. Failures of storage raise DataError.
 
     Attributes:
-        data: What has been read so far, which is the file's start from the beginning.
+        data: What has been read so far, which is the file's start from the beginning, unless it `keeps` nothing.
     """
 
-    def __init__(self, roots: Roots, path: str, what: str) -> None:
-        """`path` is resolved. `what` names the file in a message, as in "the table"."""
+    def __init__(self, roots: Roots, path: str, what: str, keeps: bool = True) -> None:
+        """`path` is resolved. `what` names the file in a message, as in "the table". Unless it `keeps` its bytes,
+        it serves one stream.
+        """
+        self._keeps, self._dropped = keeps, 0
         self._roots, self._path, self._what = roots, path, what
         self._file: io.RawIOBase | None = None
         self._size: int | None = None
@@ -45,14 +50,22 @@ class Contents:
             self._close()
         return bool(piece)
 
-    def stream(self) -> io.BufferedReader:
+    def stream(self, unzipped: bool = False) -> io.BufferedReader:
         """From the start. Several may be in use, and the file is still read once."""
-        return io.BufferedReader(_Stream(self))
+        return io.BufferedReader(_Stream(self._at, Gunzip(self._path) if unzipped else None), _FIRST_BYTES)
+
+    def _at(self, position: int, size: int) -> bytes:
+        if position == self._dropped + len(self.data):
+            if not self._keeps:
+                self._dropped = position
+                self.data.clear()
+            self.read_more()
+        return bytes(self.data[position - self._dropped : position - self._dropped + size])
 
     def _read(self) -> bytes:
         file = self._file = self._file or self._open()
         try:
-            return file.read(min(max(_FIRST_BYTES, len(self.data)), _MOST_BYTES)) or b""
+            return file.read(min(max(_FIRST_BYTES, self._dropped + len(self.data)), _MOST_BYTES)) or b""
         except OSError:
             self._close()  # a mount that is back may not know the descriptor
             self._file = None
@@ -65,22 +78,21 @@ class Contents:
         if self._size not in (None, size):
             raise DataError(f"{self._path} changed while it was being read. Register again once it is written.")
         self._size = size
-        file.seek(len(self.data))
+        file.seek(self._dropped + len(self.data))
         return file
 
 
 class _Stream(io.RawIOBase):
-    def __init__(self, contents: Contents) -> None:
-        self._contents, self._position = contents, 0
+    def __init__(self, fetch: Callable[[int, int], bytes], gunzip: Gunzip | None) -> None:
+        self._fetch, self._gunzip, self._position = fetch, gunzip, 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if self._position == len(self._contents.data):
-            self._contents.read_more()
         progress.advance()
-        piece = self._contents.data[self._position : self._position + len(buffer)]
+        size = len(buffer)
+        piece = self._gunzip.read(self._fetch, size) if self._gunzip else self._fetch(self._position, size)
         buffer[: len(piece)] = piece
         self._position += len(piece)
         return len(piece)

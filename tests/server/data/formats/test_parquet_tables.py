@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import feedline
-from feedline_server.data.formats.tables import embedded, snappy
+from feedline_server.data.formats.tables import runs, snappy
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
@@ -105,7 +105,7 @@ def test_a_layout_that_shuffles_slowly_is_reported(tmp_path, monkeypatch):
         return reader_of(tmp_path, "t.parquet", data_column="image").listing.warnings
 
     assert warnings("zstd") == []
-    monkeypatch.setattr(embedded, "PAGE_CACHE_BYTES", 1 << 20)
+    monkeypatch.setattr(runs, "PAGE_CACHE_BYTES", 1 << 20)
     assert warnings("snappy") == warnings("none") == []
     assert "will be slow" in (warning := warnings("zstd")[0]) and "compression='snappy'" in warning
 

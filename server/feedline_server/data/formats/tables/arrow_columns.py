@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from feedline._core.schema import brief
+from feedline.errors import DataError
 from feedline_server.data.formats.tables.columns import Column, Origins
 from feedline_server.data.formats.tables.request import Wanted
 
@@ -21,6 +23,22 @@ def leaves(name: str, kind: Any) -> Iterator[str]:
         yield name
     for child in map(kind.field, range(kind.num_fields)):
         yield from leaves(f"{name}.{child.name}" if pa.types.is_struct(kind) else name, child.type)
+
+
+def only_leaf(array: Any, leaf: int) -> Any:
+    """Without the other leaves of its structs, as Parquet reads one."""
+    kind = array.type
+    if isinstance(array, pa.ExtensionArray):
+        return only_leaf(array.storage, leaf)
+    if pa.types.is_struct(kind):
+        for child in array.flatten():
+            if leaf < (count := len(list(leaves("", child.type)))):
+                return only_leaf(child, leaf)
+            leaf -= count
+    if not isinstance(kind, _LISTS) or len(list(leaves("", kind))) == 1:
+        return array
+    offsets = np.cumsum(np.append(0, pc.list_value_length(array).fill_null(0)), dtype=np.int64)
+    return pa.LargeListArray.from_arrays(offsets, only_leaf(array.flatten(), leaf), mask=array.is_null())
 
 
 def plain(array: Any) -> Any:
@@ -67,17 +85,18 @@ def to_column(parts: list[Any], wanted: Wanted, where: Origins) -> Column:
             raise where.refusal(rows[uneven.argmax()], name, f"an inner list has {counts}. Pad them to one length.")
         shape.append(None if varies else int(lengths[0]) if len(lengths) else getattr(parts[0].type, "list_size", 0))
         parts, rows = [part.flatten() for part in parts], np.repeat(rows, lengths)
-    array = pa.concat_arrays(parts)
-    if wanted.is_text and (pa.types.is_integer(array.type) or pa.types.is_boolean(array.type)):
-        array = array.cast(TEXT)
+    array = _numbers_as_text(pa.concat_arrays(parts), wanted)
     if array.type == TEXT:
         if wanted.type not in ("auto", "text") and wanted.classes is None:
             raise where.refusal(
-                0, name, f"it holds text, not {wanted.type}. Give 'auto' in 'label_types' to read it as classes."
+                0,
+                name,
+                f"it holds text, not {wanted.type}. Give 'auto' in 'label_types' to read it as classes, "
+                "or move it to 'text_columns'.",
             )
         coded = array.dictionary_encode()
         return Column(np.asarray(coded.indices.fill_null(0)), missing, coded.dictionary.to_pylist(), tuple(shape), ends)
-    is_number = pa.types.is_integer(array.type) or pa.types.is_floating(array.type) or pa.types.is_boolean(array.type)
+    is_number = _is_number(array.type)
     if not is_number or wanted.is_text:
         remedy = "Bytes are read by 'data_column'." if array.type == BYTES else "Convert it, or choose another."
         raise where.refusal(
@@ -87,6 +106,38 @@ def to_column(parts: list[Any], wanted: Wanted, where: Origins) -> Column:
     values = np.zeros(len(array), present.dtype)
     values[~missing] = present
     return Column(values, missing, None, tuple(shape), ends)
+
+
+def words_in(array: Any, wanted: Wanted) -> list[str]:
+    """Those that `to_column` would make classes of."""
+    while isinstance((array := plain(array)).type, _LISTS):
+        array = array.flatten()
+    array = _numbers_as_text(array, wanted)
+    return array.drop_null().unique().to_pylist() if array.type == TEXT else []
+
+
+def group_keys(array: Any, name: str, path: str) -> np.ndarray:
+    """Numbers as they are, and the lengths of anything that has one. NaN for a null."""
+    kind = (array := plain(array)).type
+    if isinstance(kind, _LISTS):
+        array = pc.list_value_length(array)
+    elif kind in (TEXT, BYTES):
+        array = pc.binary_length(array)
+    elif not (_is_number(kind) or pa.types.is_decimal(kind) or pa.types.is_null(kind)):
+        raise DataError(f"{path}: the column {brief(name)} holds {kind}. Give 'group_by' numbers, text or lists.")
+    return np.asarray(array.cast(pa.float64(), safe=False).fill_null(np.nan))
+
+
+def _is_number(kind: Any) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def _numbers_as_text(array: Any, wanted: Wanted) -> Any:
+    return (
+        array.cast(TEXT)
+        if wanted.is_text and _is_number(array.type) and not pa.types.is_floating(array.type)
+        else array
+    )
 
 
 def _outline(kind: Any) -> str:

@@ -1,8 +1,8 @@
-"""What reading a table gives in either format, and the steps from its columns to the labels that a pipeline gets."""
+"""What reading a table gives in any format, and the steps from its columns to the labels that a pipeline gets."""
 
 import bisect
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.formats.tables.request import Wanted
+from feedline_server.data.formats.tables.texts import Spelling, TextBuilder
 from feedline_server.data.listing.classes import Classes, composed
 from feedline_server.data.listing.listing import Listing
 
@@ -22,10 +23,24 @@ class Origins:
     paths: list[str] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)  # each file's first sample
     numbers: array = field(default_factory=lambda: array("q"))
+    # Of all rows, whether or not they are kept as samples: each file's first, and whether each is kept.
+    first_rows: list[int] = field(default_factory=list)
+    is_kept: bytearray = field(default_factory=bytearray)
 
     def begin(self, path: str) -> None:
         self.paths.append(path)
         self.starts.append(len(self.numbers))
+        self.first_rows.append(len(self.is_kept))
+
+    def add(self, numbers: np.ndarray, is_kept: np.ndarray) -> None:
+        self.numbers.frombytes(numbers[is_kept].astype(np.int64).tobytes())
+        self.is_kept += is_kept.tobytes()
+
+    def add_one(self, number: int, is_kept: bool) -> bool:
+        self.is_kept.append(bool(is_kept))
+        if is_kept:
+            self.numbers.append(number)
+        return is_kept
 
     def __call__(self, sample: int) -> str:
         return f"{self.paths[bisect.bisect_right(self.starts, sample) - 1]}, {self.unit} {self.numbers[sample]}"
@@ -43,6 +58,10 @@ class Column:
     ends: np.ndarray | None = None  # if it does: the sum of that extent up to each row's end
     classes: list[str] | None = None  # what integers stand for
 
+    def with_words(self, others: Iterable[str]) -> "Column":
+        """Those of rows that are not kept, which are classes all the same."""
+        return self if self.words is None else replace(self, words=self.words + sorted(set(others) - set(self.words)))
+
     def refuse(self, bad: np.ndarray, name: str, where: Origins, explain: Callable[[int], str]) -> None:
         """Raise for the first value that is `bad`. `explain` is given its place in `values`."""
         if bad.any():
@@ -58,6 +77,10 @@ class Rows:
     samples: Listing
     columns: list[Column]  # one for each of the request's labels; none if there are no samples
     origins: Origins
+    texts: list[TextBuilder]
+    spellings: list[Spelling]  # of each file
+    group_keys: np.ndarray | None  # unless they are the sizes of one of `texts`
+    rewrite: str = ""  # how to make compressed pages quick to read
 
 
 def finish_column(column: Column, wanted: Wanted, where: Origins) -> Column:

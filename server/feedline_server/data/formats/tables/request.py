@@ -8,6 +8,10 @@ from dataclasses import dataclass
 from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.listing.classes import are_numerals
+from feedline_server.data.listing.filters import Filters
+
+# What `group_by` means in a table that has no such column.
+_BUILT_IN_KEYS = "size", "aspect_ratio"
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,9 @@ class Request:
     encoding: str = "utf-8"
     skip_lines: int | None = None
     quoting: str = "auto"  # or "csv", or "none"
+    texts: Sequence[str] = ()
+    filters: Filters | None = None
+    group: str | None = None
 
     @property
     def folder(self) -> str:
@@ -45,7 +52,10 @@ class Request:
 
     @property
     def names(self) -> list[str]:
-        return ([self.data] if self.data else []) + [label.name for label in self.labels]
+        """The columns that the table must have."""
+        names = [self.data, *(label.name for label in self.labels), *self.texts]
+        names += [*(self.filters.columns if self.filters else ()), None if self.group in _BUILT_IN_KEYS else self.group]
+        return [name for name in names if name]
 
 
 def position(name: str) -> int | None:

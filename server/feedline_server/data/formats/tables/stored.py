@@ -10,11 +10,11 @@ The stored form, beside the samples' own names, sizes and packing:
 - the column `label.N`: the values of label N, flat and in their final type; and if its first extent varies,
   `label.N.ends`: the sum of that extent up to each sample's end;
 - the column `weights`, in float64, if there is a column of weights;
-- for compressed bytes, the columns that `runs` describes.
+- the column `group_keys`, in float64, if a column gives them;
+- for compressed bytes, the columns that `runs` describes, and for text those of `texts`.
 """
 
 import functools
-import importlib.util
 import math
 import os
 from collections.abc import Callable
@@ -25,11 +25,12 @@ import numpy as np
 
 from feedline._core.schema import brief
 from feedline.errors import DataError, StateError
+from feedline_server.data.formats.tables import formats, texts
 from feedline_server.data.formats.tables.columns import Column, Rows, as_weights, finish_column
-from feedline_server.data.formats.tables.csv_rows import read_csv
+from feedline_server.data.formats.tables.csv.rows import read_csv
 from feedline_server.data.formats.tables.request import Request, Wanted
-from feedline_server.data.formats.tables.runs import has_runs, runs_are_sound
-from feedline_server.data.listing.listing import Listing, ListingBuilder, Progress
+from feedline_server.data.formats.tables.runs import PAGE_CACHE_BYTES, has_runs, runs_are_sound
+from feedline_server.data.listing.listing import Kept, Listing, ListingBuilder, Progress
 from feedline_server.data.listing.splits import Names, split_warnings
 from feedline_server.data.order import split
 from feedline_server.data.storage.roots import Roots
@@ -47,35 +48,77 @@ def list_table(roots: Roots, files: Listing, request: Request, weight: str | Non
         request = replace(request, labels=[*labels, Wanted(weight, "float64")])
     rows = _read(roots, files, request, progress)
     listing, where = rows.samples, rows.origins
+    if request.filters and where.is_kept:
+        request.filters.require_some(len(listing), len(where.is_kept))
+        listing = replace(listing, kept=Kept(np.flatnonzero(np.frombuffer(where.is_kept, bool)), len(where.is_kept)))
     if not len(listing):
         others = f", nor have the {len(names) - 1:,} other files" * (len(names) > 1)
         raise DataError(f"{where.paths[0]} has no samples{others}. {' '.join(listing.warnings) or 'It needs rows.'}")
     columns = [finish_column(column, wanted, where) for column, wanted in zip(rows.columns, labels, strict=False)]
-    arrays = listing.columns | {"table_starts": np.array(where.starts, np.int64)}
+    arrays = listing.columns | {"table_starts": np.array(where.first_rows, np.int64)}
     for number, column in enumerate(columns):
         arrays[f"label.{number}"] = column.values
         if column.ends is not None:
             arrays[f"label.{number}.ends"] = column.ends
     if weight:
         arrays["weights"] = as_weights(rows.columns[-1], weight, where)
+    if request.group and request.group in request.texts:
+        arrays["group_keys"] = rows.texts[request.texts.index(request.group)].sizes().astype(np.float64)
+    elif rows.group_keys is not None:
+        arrays["group_keys"] = rows.group_keys
     if columns and _can_be_classes(columns[0]):
         listing = replace(listing, labels=columns[0].values.astype(np.int32), classes=columns[0].classes or [])
     shapes = [list(column.shape or [1]) for column in columns]
     facts = {"format": TABLE_FORMAT, "folder": os.path.dirname(names[0]), "tables": names, "shapes": shapes}
     classes = {one.name: column.classes for one, column in zip(labels, columns, strict=True) if column.classes}
-    return replace(listing, columns=arrays, facts=facts, column_classes=classes)
+    warnings = [warning for pair in zip(labels, rows.columns, strict=False) for warning in _caption_warnings(*pair)]
+    listing = replace(
+        listing, columns=arrays, facts=facts, column_classes=classes, warnings=listing.warnings + warnings
+    )
+    return _with_texts(listing, files, rows) if rows.texts else listing
+
+
+def _with_texts(listing: Listing, files: Listing, rows: Rows) -> Listing:
+    facts, warnings = listing.facts | {"texts": len(rows.texts)}, list(listing.warnings)
+    for number, builder in enumerate(rows.texts):
+        columns, more = builder.finish(number, rows.rewrite)
+        listing, warnings = replace(listing, columns=listing.columns | columns), warnings + more
+        if not texts.has_long_texts(listing, number):
+            continue
+        facts |= {"spellings": list(map(list, rows.spellings)), "table_sizes": files.sizes.tolist()}
+        if any(one.is_zipped for one in rows.spellings) and builder.sizes().sum() > PAGE_CACHE_BYTES:
+            warnings.append(
+                f"shuffled reading of the column {brief(builder.name)} will be slow: gzip cannot be read at an offset, "
+                "and the texts do not fit the cache. Decompress the table with gunzip."
+            )
+    return replace(listing, facts=facts, warnings=warnings)
+
+
+def _caption_warnings(wanted: Wanted, column: Column) -> list[str]:
+    """For a label whose texts are mostly sentences, and mostly differ."""
+    words = column.words or []
+    if wanted.classes or wanted.type != "auto" or 2 * len(words) <= len(column.values):
+        return []
+    first = words[:100]
+    if 2 * sum(word.count(" ") > 1 or len(word.encode()) > 30 for word in first) <= len(first):
+        return []
+    return [
+        f"the column {brief(wanted.name)} looks like captions, such as {brief(words[0])}, and as a label each becomes "
+        "a class's number. Move it to 'text_columns' to get the text, or give 'text' in 'label_types' to keep classes"
+    ]
 
 
 def class_warnings(roots: Roots, listing: Listing, request: Request) -> list[str]:
     """For each column of classes that a sibling split would number otherwise. Only for a table of one file."""
 
     def classes_in(wanted: Wanted, sibling: str) -> Names:
-        status = roots.status(sibling)
-        if status.size > (_LARGEST_PARQUET if _is_parquet(roots, sibling) else _LARGEST_TEXT):
+        status, is_parquet = roots.status(sibling), formats.format_of(roots, sibling, request) == formats.PARQUET
+        if status.size > (_LARGEST_PARQUET if is_parquet else _LARGEST_TEXT):
             return {}
         files = ListingBuilder()
         files.add_file(sibling, None, status)
-        other = list_table(roots, files.finish(), replace(request, data=None, labels=[wanted]), None, lambda _: None)
+        alone = replace(request, data=None, labels=[wanted], texts=(), filters=None, group=None)
+        other = list_table(roots, files.finish(), alone, None, lambda _: None)
         return dict(enumerate(other.column_classes.get(wanted.name, ())))
 
     warnings = []
@@ -89,13 +132,15 @@ def class_warnings(roots: Roots, listing: Listing, request: Request) -> list[str
     return warnings
 
 
-def check_table(listing: Listing, label_count: int) -> None:
+def check_table(listing: Listing, label_count: int, text_count: int) -> None:
     if (version := listing.facts.get("format")) != TABLE_FORMAT:
         raise StateError(f"the table's listing has format {version}; this release reads {TABLE_FORMAT}.")
     try:
         sound = len(listing.facts["shapes"]) == label_count and isinstance(listing.facts["folder"], str)
         sound &= len(listing.facts["tables"]) == len(listing.columns["table_starts"])
         sound &= all(_label_is_sound(listing, number) for number in range(label_count))
+        sound &= listing.facts.get("texts", 0) == text_count
+        sound &= all(texts.texts_are_sound(listing, number) for number in range(text_count))
         sound &= runs_are_sound(listing) if has_runs(listing) else True
     except (KeyError, TypeError, IndexError):
         sound = False
@@ -135,6 +180,11 @@ def split_keys(listing: Listing) -> np.ndarray:
     return np.where(np.diff(ends, prepend=0) > 0, split.name_keys(listing.names, ends), keys)
 
 
+def tables_of(listing: Listing) -> np.ndarray:
+    """Each sample's entry in `facts["tables"]`."""
+    return _place_of(listing, np.arange(len(listing)))[0]
+
+
 def _place_of(listing: Listing, indices: Any) -> tuple[Any, Any]:
     """The tables of these samples, and their rows there."""
     starts, rows = listing.columns["table_starts"], listing.whole_rows(indices)
@@ -142,29 +192,19 @@ def _place_of(listing: Listing, indices: Any) -> tuple[Any, Any]:
     return tables, rows - starts[tables]
 
 
-def require_pyarrow(path: str) -> None:
-    if importlib.util.find_spec("pyarrow") is None:
-        raise DataError(
-            f"{path} is a Parquet file, which needs pyarrow. Run pip install 'feedline[parquet]' on each worker."
-        )
-
-
 def _read(roots: Roots, files: Listing, request: Request, progress: Progress) -> Rows:
     paths = [roots.resolve(files.name(number)) for number in range(len(files))]
-    if not _is_parquet(roots, paths[0]):
+    kind = formats.format_of(roots, paths[0], request)
+    named = {formats.named_format(path): path for path in reversed(paths)}
+    for other in named.keys() - {kind, formats.named_format(paths[0]), None}:
+        if formats.format_of(roots, named[other], request) != kind:
+            raise DataError(f"{named[other]} is {other} file, and {paths[0]} {kind} file. Give files of one format.")
+    if kind == formats.CSV:
         return read_csv(roots, paths, request, progress)
-    require_pyarrow(paths[0])
-    from feedline_server.data.formats.tables.parquet_rows import read_parquet
+    formats.require_pyarrow(paths[0], kind)
+    from feedline_server.data.formats.tables.typed_rows import read_typed
 
-    return read_parquet(roots, paths, files, request, progress)
-
-
-def _is_parquet(roots: Roots, path: str) -> bool:
-    try:
-        with roots.open(path) as file:
-            return file.read(4) == b"PAR1" or path.lower().endswith(".parquet")
-    except OSError as error:
-        raise DataError(f"cannot read the table {path}: {error.strerror}.") from None
+    return read_typed(roots, kind, paths, files, request, progress)
 
 
 def _can_be_classes(column: Column) -> bool:

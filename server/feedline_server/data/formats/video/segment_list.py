@@ -11,7 +11,7 @@ import numpy as np
 from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.formats.file_list import FileList
-from feedline_server.data.formats.tables.delimited import DelimitedFile
+from feedline_server.data.formats.tables.csv.delimited import DelimitedFile
 from feedline_server.data.formats.tables.request import Request, Wanted
 from feedline_server.data.formats.video.index import Index
 from feedline_server.data.storage.roots import Roots

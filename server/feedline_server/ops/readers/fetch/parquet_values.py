@@ -1,4 +1,4 @@
-"""Reads values that lie compressed in Parquet files.
+"""Reads values that lie compressed in Parquet and Arrow files.
 
 Runs are fetched by the Source that any packed file has. One that is much larger than its value is a whole page, which
 is decompressed once for all threads and kept for its other values.
@@ -17,10 +17,9 @@ from feedline_server.data.formats.tables import snappy
 from feedline_server.data.formats.tables.pages import decompress
 from feedline_server.data.formats.tables.runs import PAGE_CACHE_BYTES, RUN_COLUMNS, SNAPPY
 from feedline_server.data.listing.listing import Listing
-from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import MismatchError, SampleError
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.readers.fetch.sources import CheckedSource
+from feedline_server.ops.readers.fetch.sources import Source
 
 # What one thread fetches at once, unless a single run is larger.
 _FETCH_BYTES = 8 << 20
@@ -65,6 +64,11 @@ class PageCache:
 _PAGES = PageCache(PAGE_CACHE_BYTES)
 
 
+def cached_page(key: Hashable, size: int, load: Callable[[], np.ndarray]) -> np.ndarray:
+    """From the one cache of the process."""
+    return _PAGES.get(key, size, load)
+
+
 def stored_runs(listing: Listing) -> Listing:
     """With each value's compressed run as its sample."""
     return replace(listing, sizes=listing.columns["run.stored"].astype(np.int64))
@@ -73,11 +77,15 @@ def stored_runs(listing: Listing) -> Listing:
 class ParquetValues:
     """A Source for a listing that has runs."""
 
-    def __init__(self, roots: Roots, folder: str, listing: Listing) -> None:
+    def __init__(self, listing: Listing, source_of: Callable[[Listing], Source]) -> None:
         assert listing.packing
         self._packing = listing.packing
         self._codecs, self._stored, self._sizes, self._starts = (listing.columns[name] for name in RUN_COLUMNS)
-        self._runs = CheckedSource(roots, folder, stored_runs(listing))
+        self._runs = source_of(stored_runs(listing))
+        self.forget()
+
+    def forget(self) -> None:
+        """Use none of the pages that the cache has."""
         self._token = object()  # another version may have another file under the same name
 
     def read(self, indices: np.ndarray, copies: np.ndarray, contents: Ragged, rows: slice) -> float:
@@ -109,7 +117,7 @@ class ParquetValues:
         for row in wanted[in_page]:
             index = indices[row]
             key = self._token, self._packing.file[index], self._packing.offsets[index], self._stored[index]
-            keep(row, _PAGES.get(key, int(self._sizes[index]), functools.partial(unpack_one, row)))
+            keep(row, cached_page(key, int(self._sizes[index]), functools.partial(unpack_one, row)))
         return sum(waits)
 
     def _fetch(self, indices: np.ndarray, rows: np.ndarray) -> tuple[Ragged, float]:

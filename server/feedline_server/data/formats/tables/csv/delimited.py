@@ -9,9 +9,10 @@ from collections.abc import Iterator
 
 from feedline._core.schema import brief
 from feedline.errors import DataError
-from feedline_server.data.formats.tables.quoting import QuoteError, Row, line_rows, quoted_rows, unquoted
+from feedline_server.data.formats.tables.csv.quoting import QuoteError, Row, line_rows, quoted_rows, unquoted
+from feedline_server.data.formats.tables.formats import table_text
 from feedline_server.data.formats.tables.request import Request, find_column, matches, position
-from feedline_server.data.formats.text import Text, resembles_a_path
+from feedline_server.data.formats.text import resembles_a_path
 from feedline_server.data.listing.named_files import spellings
 from feedline_server.data.storage.roots import Roots
 
@@ -25,8 +26,8 @@ class DelimitedFile:
 
     def __init__(self, roots: Roots, path: str, request: Request) -> None:
         self._roots, self._request = roots, request
-        self._text = Text(roots, path, "the table", request.encoding, ", or give 'encoding', such as 'cp1252'")
-        hint = _EXCEL_HINT.fullmatch(next(iter(self._text), ""))
+        self.text = table_text(roots, path, request)
+        hint = _EXCEL_HINT.fullmatch(next(iter(self.text), ""))
         self._skipped = max(request.skip_lines or 0, bool(hint))
         tops = {mark: self._top(mark) for mark in request.delimiter or (hint[1] if hint else _DELIMITERS)}
         if not any(tops.values()):
@@ -40,34 +41,54 @@ class DelimitedFile:
             )
         self._has_header = bool(names)
         self.delimiter, self._first = self._find_header(tops, names) if names else self._find_first_row(tops)
-        self._places = [
-            find_column(name, self._first.cells, self._text.where(self._first.line)) for name in request.names
-        ]
+        self._places = list(map(self.place, request.names))
         self._width = max(_filled_width(self._first.cells), max(self._places) + 1)
         self._is_by_line = request.quoting == "none" or (self._may_be_unquoted(self.delimiter) and self._is_unquoted())
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         """Each row's line, and its cells in the order of the request's names."""
+        return ((row.line, [row.cells[place] for place in self._places]) for row in self.rows())
+
+    @property
+    def first_line(self) -> int:
+        """The header's, or else the first row's."""
+        return self._first.line
+
+    @property
+    def quoting(self) -> str:
+        """As it is read: "csv", "none", or "line" for a row a line whose cells may be quoted."""
+        return "none" if self._request.quoting == "none" else "line" if self._is_by_line else "csv"
+
+    def has(self, name: str) -> bool:
+        return name in self._request.names or (self._has_header and bool(matches(name, self._first.cells)))
+
+    def place(self, name: str) -> int:
+        return find_column(name, self._first.cells, self.text.where(self._first.line))
+
+    def rows(self) -> Iterator[Row]:
         start, first, _ = self._first
+        rows = self._line_rows(start - 1, self.delimiter) if self._is_by_line else self._rows(self.delimiter)
+        if self._request.texts and len(first) == 1 and not self._is_by_line:
+            rows = quoted_rows(self.text, self._skipped, self.delimiter, keeps_quoted=True)
         # Tables that were joined repeat their header.
         header = first if self._has_header and self._width > 1 else None
-        for row in self._line_rows(start - 1, self.delimiter) if self._is_by_line else self._rows(self.delimiter):
+        for row in rows:
             if row.line < start + self._has_header or row.cells == header:
                 continue
             if not self._fits(row):
                 count = len(row.cells)
                 quotes = f", and put quotes around a cell that holds {self.delimiter!r}" * (not self._is_by_line)
                 raise DataError(
-                    f"{self._text.where(row.line)}: the row has {count} cell{'s' * (count > 1)} and line {start} has "
+                    f"{self.text.where(row.line)}: the row has {count} cell{'s' * (count > 1)} and line {start} has "
                     f"{len(first)}: {brief(self.delimiter.join(row.cells))}. Complete or remove it{quotes}."
                 )
             if row.lines and self._request.quoting == "auto" and self._joins_rows(row):
                 raise DataError(
-                    f"{self._text.where(row.line)}: quotes join lines {row.line} to {row.line + len(row.lines) - 1} "
+                    f"{self.text.where(row.line)}: quotes join lines {row.line} to {row.line + len(row.lines) - 1} "
                     'into one row, but they look like several. Give readers.table quoting="none" if quotes are plain '
                     'text in this table, or quoting="csv" if the cell holds line breaks.'
                 )
-            yield row.line, [row.cells[place] for place in self._places]
+            yield row
 
     def warnings(self) -> list[str]:
         """Where a table that was found to be unquoted leaves doubt about what is read."""
@@ -75,21 +96,21 @@ class DelimitedFile:
             return []
         settle = 'Give quoting="none" or quoting="csv" to settle it'
         if not self._request.data and (joined := self._first_joined) and self._is_sound_csv:
-            return [f"{self._text.where(joined.line)}: each line is read as a row, though quotes join some. {settle}"]
-        for line, cells, _ in line_rows(self._text, self._first.line - 1, self.delimiter):
+            return [f"{self.text.where(joined.line)}: each line is read as a row, though quotes join some. {settle}"]
+        for line, cells, _ in line_rows(self.text, self._first.line - 1, self.delimiter):
             for cell in (cells[place] for place in self._places[bool(self._request.data) :]):
                 if unquoted(cell) != cell:
                     return [
-                        f"{self._text.where(line)}: {brief(cell)} loses its quotes, and other cells do not. {settle}"
+                        f"{self.text.where(line)}: {brief(cell)} loses its quotes, and other cells do not. {settle}"
                     ]
         return []
 
     def _rows(self, delimiter: str) -> Iterator[Row]:
         rows = line_rows if self._request.quoting == "none" else quoted_rows
-        return rows(self._text, self._skipped, delimiter)
+        return rows(self.text, self._skipped, delimiter)
 
     def _line_rows(self, skipped: int, delimiter: str) -> Iterator[Row]:
-        rows = line_rows(self._text, skipped, delimiter)
+        rows = line_rows(self.text, skipped, delimiter)
         if self._request.quoting == "none":
             return rows
         return (Row(row.line, cells) for row in rows if any(cells := list(map(unquoted, row.cells))))
@@ -112,7 +133,7 @@ class DelimitedFile:
         return delimiter == "\t" and self._request.quoting == "auto"
 
     def _is_unquoted(self) -> bool:
-        if not any('"' in line for line in self._text) or not self._lines_are_rows:
+        if not any('"' in line for line in self.text) or not self._lines_are_rows:
             return False
         return not self._is_sound_csv or self._first_joined is not None
 
@@ -122,7 +143,7 @@ class DelimitedFile:
 
     @functools.cached_property
     def _lines_are_rows(self) -> bool:
-        return all(map(self._fits, line_rows(self._text, self._first.line - 1, self.delimiter)))
+        return all(map(self._fits, line_rows(self.text, self._first.line - 1, self.delimiter)))
 
     @functools.cached_property
     def _is_sound_csv(self) -> bool:
@@ -175,10 +196,10 @@ class DelimitedFile:
                 return self._find_header(others, names)
             next(self._rows(","), None)  # which raises for the quote that is to blame
         if self._request.data:
-            place = find_column(self._request.data, header.cells, self._text.where(header.line))
+            place = find_column(self._request.data, header.cells, self.text.where(header.line))
             for row in tops[mark][: tops[mark].index(header)]:
                 if self._names_a_file(row, place):
-                    where = self._text.where(row.line)
+                    where = self.text.where(row.line)
                     raise DataError(f"{where}: a sample stands above the header, line {header.line}. Move that up.")
         return mark, header
 
@@ -188,7 +209,7 @@ class DelimitedFile:
         marks = [mark for mark in proven or tops if _usual_width(tops[mark]) > 1]
         if len(real := [mark for mark in marks if mark != " "]) > 1:
             either = " or ".join(map(repr, real))
-            raise DataError(f"{self._text.path}: its cells could be divided by {either}. Give 'delimiter'.")
+            raise DataError(f"{self.text.path}: its cells could be divided by {either}. Give 'delimiter'.")
         mark = (marks or proven or [mark for mark, rows in tops.items() if rows])[0]
         rows = tops[mark]
         if place is None or self._request.skip_lines is not None:

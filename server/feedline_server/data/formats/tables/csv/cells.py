@@ -36,8 +36,9 @@ _AS_TEXT = "give 'text' in 'label_types' if the values are classes"
 class Cells:
     """Keeps 12 bytes a row, and each different word once."""
 
-    def __init__(self, wanted: Wanted, decimal: str | None, where: Origins) -> None:
-        self._wanted, self._decimal, self._where = wanted, decimal, where
+    def __init__(self, wanted: Wanted, decimal: str | None, where: Origins, otherwise: str = _AS_TEXT) -> None:
+        """`otherwise` is the way out for a cell that is no number, besides correcting it."""
+        self._wanted, self._decimal, self._where, self._otherwise = wanted, decimal, where, otherwise
         self._is_text = wanted.is_text
         self._takes_nan = wanted.type.startswith("float")
         self._codes = array("i")  # into `_words`, or _A_NUMBER or _EMPTY
@@ -61,7 +62,7 @@ class Cells:
             self._numbers.append(number)
         except OverflowError:
             raise self._refusal(
-                len(self._codes), f"{cell} does not fit in 64 bits. Correct it, or {_AS_TEXT}."
+                len(self._codes), f"{cell} does not fit in 64 bits. Correct it, or {self._otherwise}."
             ) from None
         self._codes.append(_A_NUMBER)
 
@@ -111,11 +112,11 @@ class Cells:
             text = text.translate({ord(","): ".", ord("."): ","})
         if not _NUMBER.fullmatch(text):
             if _NUMBER_LIKE.fullmatch(cell):
-                advice = f"Write it as in -1234.5, say which mark is the 'decimal' ('.' or ','), or {_AS_TEXT}."
+                advice = f"Write it as in -1234.5, say which mark is the 'decimal' ('.' or ','), or {self._otherwise}."
                 raise self._refusal(row, f"{brief(cell)} is not a plain number. {advice}")
             return math.nan if self._takes_nan and text.lower() in ("nan", "-nan") else None
         if self._wanted.type == "auto" and _PADDED.fullmatch(text):
-            advice = f"Give 'int64' in 'label_types' if it is a number, or {_AS_TEXT}."
+            advice = f"Give 'int64' in 'label_types' if it is a number, or {self._otherwise}."
             raise self._refusal(row, f"{brief(cell)} starts with a zero. {advice}")
         if _THOUSAND.fullmatch(text):
             self._doubt = self._doubt or (row, text)
@@ -125,7 +126,7 @@ class Cells:
         with contextlib.suppress(ValueError):
             return int(text)
         if math.isinf(number := float(text)) and "inf" not in text.lower():
-            raise self._refusal(row, f"{brief(cell)} is too large for float64. Correct it, or {_AS_TEXT}.")
+            raise self._refusal(row, f"{brief(cell)} is too large for float64. Correct it, or {self._otherwise}.")
         if "int" in self._wanted.type and number.is_integer() and (exact := Decimal(text)) == int(exact):
             return int(exact)  # a float would round it beyond 53 bits
         return number
@@ -148,6 +149,7 @@ class Cells:
             loosely = " ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".").split())
             if (earlier := seen.setdefault(loosely, word)) != word:
                 advice = "Spell them alike, or give 'text' in 'label_types' if they are different classes."
+                advice += " A caption belongs in 'text_columns'." * (" " in word)
                 raise self._refusal(
                     int((codes == code).argmax()), f"{brief(word)} is almost {brief(earlier)}. {advice}"
                 )
@@ -156,7 +158,7 @@ class Cells:
         row, word = int((codes == code).argmax()), list(self._words)[code]
         unlike = f", unlike the value at {self._where(int(is_number.argmax()))}" if is_number.any() else ""
         heading = " If this line is a heading, pass over it with 'skip_lines', or name its columns." * (row == 0)
-        return self._refusal(row, f"{brief(word)} is not a number{unlike}. Correct it, or {_AS_TEXT}.{heading}")
+        return self._refusal(row, f"{brief(word)} is not a number{unlike}. Correct it, or {self._otherwise}.{heading}")
 
     def _refusal(self, row: int, cause: str) -> DataError:
         return self._where.refusal(row, self._wanted.name, cause)

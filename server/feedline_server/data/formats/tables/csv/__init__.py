@@ -1,0 +1,1 @@
+"""CSV and TSV, whose cells are text until a column shows otherwise."""
