@@ -484,6 +484,7 @@ def nemo_asr(
     antialias: bool = True,
     min_duration: float = 0.0,
     max_duration: float = 0.0,
+    filters: Sequence[Any] | None = None,
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
@@ -531,6 +532,8 @@ def nemo_asr(
             into those that it can, as in DALI.
         min_duration: If above 0, leave out entries that state a shorter duration, or none.
         max_duration: If above 0, leave out entries that state a longer duration.
+        filters: Beyond DALI: keep only the entries that pass, as in [("lang", "==", "en")]. See
+            docs/guides/sampling.md.
         random_shuffle: Visit the whole shard in a new random order each epoch.
         shuffle_after_epoch: Permute the data set each epoch, before it is cut into shards.
         shuffle_after_epoch_seed: The seed of `shuffle_after_epoch` and of weighted epochs. Shards must agree on it,

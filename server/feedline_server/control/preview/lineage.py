@@ -95,8 +95,7 @@ def _classes(
     if not (reader := _nearest(lineage, ("reader",))) or _nearest(lineage, _RENUMBERING):
         return []
     if reader.name == "readers.table":
-        column = reader.output - bool(reader.op.data_column)
-        return description["column_classes"].get(reader.op.label_columns[column], []) if column >= 0 else []
+        return description["column_classes"].get(reader.op.label_column(reader.output), [])
     given = reader.op.schema.outputs_for(reader.op.node.args)[reader.output].name
     is_label = given in ("label", "labels", "mask")
     return description["classes"] if is_label and (graph.mix or reader.op is graph.readers[0]) else []

@@ -2,15 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from feedline._core.schema import brief
 from feedline.errors import DataError
+from feedline_server.data.formats.tables.request import find_column, matches, position
 from feedline_server.data.formats.text import Text
 
 _DECODER = json.JSONDecoder()
 _ARRAY_OF_OBJECTS = re.compile(r"\[\s*(\{|\]?\s*$)")
+_PART_LINES, _PART_CHARACTERS = 1 << 12, 8 << 20
+# So many lines at the top show the columns.
+_TOP_LINES = 100
 
 
 class Line(NamedTuple):
@@ -20,7 +24,54 @@ class Line(NamedTuple):
     fields: dict[str, Any]
 
 
-def read_lines(text: Text, example: str = '{"file_name": "a.jpg", "text": "a cat"}') -> Iterator[Line]:
+class JsonLines:
+    """Reads files whose keys are columns. Any line may lack a key, so only all of them show that one is unknown."""
+
+    def __init__(self, example: str) -> None:
+        """`example` is a good line, for messages."""
+        self._example = example
+        self._names: list[str] = []
+        self._top = ""  # where those were seen
+        self.found: set[str] = set()
+
+    def parts(self, text: Text) -> Iterator[list[Line]]:
+        """A file's lines, some at a time. At least one list."""
+        lines, size = list[Line](), 0
+        for line in _read_lines(text, self._example):
+            if len(lines) == _PART_LINES or size > _PART_CHARACTERS:
+                yield self._noting_names(text, lines)
+                lines, size = [], 0
+            lines.append(line)
+            size += len(line.written)
+        yield self._noting_names(text, lines)
+
+    def column(self, lines: list[Line], name: str) -> list[Any]:
+        """With None for a missing value."""
+        key = name
+        if self._names and (position(name) is not None or matches(name, self._names)):
+            self.found.add(name)
+            key = self._names[find_column(name, self._names, self._top)]
+        values = (
+            [_field(line.fields, key) for line in lines] if "." in key else [line.fields.get(key) for line in lines]
+        )
+        if any(value is not None for value in values):
+            self.found.add(name)
+        return values
+
+    def require(self, names: Iterable[str]) -> None:
+        """That the lines so far have these columns, if there were any."""
+        for name in names:
+            if self._top and name not in self.found:
+                find_column(name, self._names, self._top)
+
+    def _noting_names(self, text: Text, lines: list[Line]) -> list[Line]:
+        if lines and not self._top:
+            self._top = text.where(lines[0].number)
+            self._names = list(dict.fromkeys(name for one in lines[:_TOP_LINES] for name in field_names(one.fields)))
+        return lines
+
+
+def _read_lines(text: Text, example: str) -> Iterator[Line]:
     """Those that are not blank."""
     # It may all be on one line, and that too long to be read.
     if _ARRAY_OF_OBJECTS.match(text.start.lstrip()):
@@ -29,12 +80,11 @@ def read_lines(text: Text, example: str = '{"file_name": "a.jpg", "text": "a cat
             "jq -c '.[]' does, or to_json(orient='records', lines=True) in pandas."
         )
     for number, (offset, written) in enumerate(text.written(), start=1):
-        line = written.lstrip("\ufeff")
+        if not (line := written.lstrip("\ufeff")) or line.isspace():
+            continue
         try:
             fields = _DECODER.decode(line)
         except (ValueError, RecursionError) as error:
-            if not line.strip():
-                continue
             fields = error
         if not isinstance(fields, dict):
             raise DataError(
@@ -44,18 +94,18 @@ def read_lines(text: Text, example: str = '{"file_name": "a.jpg", "text": "a cat
         yield Line(number, offset, written, fields)
 
 
-def field(value: Any, name: str) -> Any:
+def _field(value: Any, name: str) -> Any:
     """None if it is missing. Dots lead into objects, and into each object of a list."""
     if isinstance(value, dict):
         if name in value:
             return value[name]
         outer, dot, inner = name.partition(".")
-        return field(value.get(outer), inner) if dot else None
-    return [field(item, name) for item in value] if isinstance(value, list) else None
+        return _field(value.get(outer), inner) if dot else None
+    return [_field(item, name) for item in value] if isinstance(value, list) else None
 
 
 def field_names(fields: dict[str, Any], depth: int = 8) -> Iterator[str]:
-    """As `field` takes them."""
+    """As a column takes them."""
     for key, value in fields.items():
         inner = value[0] if isinstance(value, list) and value else value
         if depth and inner and isinstance(inner, dict):

@@ -31,6 +31,8 @@ _LONGEST_LINE = 1 << 24
 # An extension, or a slash that is not part of a date. Spaces are ruled out once, and not after each slash.
 _PATH = re.compile(r"\w\.[A-Za-z][A-Za-z0-9]{1,3}\b|^(?=\S*+$)\S*[^\s\d][/\\]\S")
 _START_BYTES = 4096
+# Past so many lines, a file is worth decompressing ahead, so that a fault is not met only after hours of them.
+_MANY_LINES = 50_000
 _AS_ZERO = "feedline-zero"
 codecs.register_error(_AS_ZERO, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 
@@ -81,6 +83,7 @@ class Text:
         contents = Contents(roots, path, what)
         self._contents = (lambda: contents) if keeps else functools.partial(Contents, roots, path, what, keeps=False)
         self.is_zipped = unzips and contents.data.startswith(gzipped.MAGIC)
+        self._is_checked = False
         start = contents.stream(self.is_zipped).read(_START_BYTES)
         marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
         self.encoding = marked or codecs.lookup(encoding).name.removesuffix("-sig")
@@ -119,6 +122,8 @@ class Text:
         longest = self._longest_line
         try:
             for number, line in enumerate(self._pieces(self._errors, newline), start=1):
+                if number == _MANY_LINES and self.is_zipped:
+                    self._check_gzip()
                 if "\0" in line:
                     raise DataError(f"{self.where(number)}: it holds zero bytes, so it is not text. {self._remedy}")
                 if len(line) > longest and len(line.rstrip("\r\n")) > longest:
@@ -132,6 +137,13 @@ class Text:
             raise DataError(
                 f"{self.where(self._undecodable_line())}: this is not {name} text. {self._remedy}"
             ) from None
+
+    def _check_gzip(self) -> None:
+        if not self._is_checked:
+            stream = self._contents().stream(unzipped=True)
+            while stream.read(1 << 20):
+                pass
+            self._is_checked = True
 
     def _undecodable_line(self) -> int:
         with contextlib.suppress(UnicodeError):

@@ -8,13 +8,16 @@ With a `split` there is `split_keys`.
 from array import array
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from feedline._core.schema import brief
 from feedline.errors import ArgumentError, DataError
-from feedline_server.data.formats.nemo_manifest import UNSTATED, read_manifest
-from feedline_server.data.listing.listing import Listing, Packing, Progress
+from feedline_server.data.formats.json_lines import JsonLines
+from feedline_server.data.formats.nemo_manifest import EXAMPLE, UNSTATED, read_manifest
+from feedline_server.data.listing.filters import Filters
+from feedline_server.data.listing.listing import Kept, Listing, Packing, Progress
 from feedline_server.data.listing.named_files import Entry, list_named
 from feedline_server.data.listing.shards import find_shards, open_shard
 from feedline_server.data.order.split import text_keys
@@ -64,6 +67,10 @@ class NemoAsrReader(Reader, SoundDecoding):
     antialias: bool = ANTIALIAS
     min_duration: float = Arg("float", "If above 0, leave out entries that state a shorter duration, or none.", 0.0)
     max_duration: float = Arg("float", "If above 0, leave out entries that state a longer duration.", 0.0)
+    filters: list[Any] | None = Arg(
+        "filters",
+        'Beyond DALI: keep only the entries that pass, as in [("lang", "==", "en")]. See docs/guides/sampling.md.',
+    )
 
     def check(self) -> None:
         super().check()
@@ -84,15 +91,19 @@ class NemoAsrReader(Reader, SoundDecoding):
         offsets, durations, numbers, text, text_ends = array("d"), array("d"), array("q"), bytearray(), array("q")
         left_out, unstated = 0, list[str]()
         written = list[str]()  # a split must not depend on the manifest's folder, which the listed paths may begin with
+        filters, table, passes = Filters(self.filters) if self.filters else None, JsonLines(EXAMPLE), bytearray()
 
         def kept() -> Iterator[Entry]:
             nonlocal left_out
             for path in map(manifests.name, range(len(manifests))):
                 first = len(numbers)
-                for one in read_manifest(roots, path, self.read_text):
+                for one in read_manifest(roots, path, self.read_text, filters, table):
                     if (shortest and one.duration < shortest) or (longest and one.duration > longest):
                         left_out += 1
                         unstated.extend([one.where] * (one.duration == UNSTATED and not unstated))
+                        continue
+                    passes.append(bool(one.path))
+                    if not one.path:
                         continue
                     written.extend([one.written] * bool(self.split_bounds))
                     offsets.append(one.offset)
@@ -103,6 +114,9 @@ class NemoAsrReader(Reader, SoundDecoding):
                     yield one.where, one.path, None
 
         listing = list_named(roots, self.folder(roots), kept(), progress)
+        if filters and passes:
+            table.require(filters.columns)
+            filters.require_some(len(listing), len(passes))
         if not len(listing):
             why = f"'min_duration' and 'max_duration' leave out all {left_out:,}" if left_out else "there are no"
             raise DataError(f"{why} entries in {manifests.name(0)}{' and the other manifests' * (len(manifests) > 1)}.")
@@ -115,7 +129,8 @@ class NemoAsrReader(Reader, SoundDecoding):
             columns |= {"text": np.frombuffer(text, np.uint8), "text_ends": np.asarray(text_ends)}
         warnings = [f"'min_duration' leaves out the entries without a 'duration', such as {one}" for one in unstated]
         whole = replace(listing, columns=columns, warnings=warnings)
-        return _with_wav_parts(roots, listing, whole) if max(offsets) > 0 else whole
+        whole = _with_wav_parts(roots, listing, whole) if max(offsets) > 0 else whole
+        return replace(whole, kept=Kept(np.flatnonzero(np.asarray(passes)), len(passes))) if filters else whole
 
     def split_keys(self, listing: Listing) -> np.ndarray:
         return listing.columns["split_keys"]

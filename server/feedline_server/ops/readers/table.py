@@ -186,9 +186,12 @@ class TableReader(Reader):
     def listed_labels(self, output: int) -> np.ndarray | None:
         return self.listing.columns.get(f"label.{output - bool(self.data_column)}")
 
+    def label_column(self, output: int) -> str:
+        """Empty for an output that is no label."""
+        return dict(enumerate(self.label_columns or (), bool(self.data_column))).get(output, "")
+
     def classes_of(self, output: int) -> list[str]:
-        columns = [None] * bool(self.data_column) + (self.label_columns or [])
-        return self.listing.column_classes.get(columns[output] or "", []) if output < len(columns) else []
+        return self.listing.column_classes.get(self.label_column(output), [])
 
     def sample_name(self, index: int) -> str:
         return self._own_name(index) or stored.row_name(self.listing, index)

@@ -11,64 +11,29 @@ import pyarrow as pa
 
 from feedline._core.schema import brief
 from feedline.errors import DataError
-from feedline_server.data.formats.json_lines import Line, field, field_names, find_string, read_lines
+from feedline_server.data.formats.json_lines import JsonLines, Line, field_names, find_string
 from feedline_server.data.formats.tables import texts as forms
 from feedline_server.data.formats.tables.formats import table_text
 from feedline_server.data.formats.tables.parts import Part
-from feedline_server.data.formats.tables.request import Request, Wanted, find_column, matches, position
+from feedline_server.data.formats.tables.request import Request, Wanted
 from feedline_server.data.formats.text import Text
 from feedline_server.data.listing.filters import Values
 from feedline_server.data.storage.roots import Roots
 
-_PART_LINES, _PART_CHARACTERS = 1 << 12, 8 << 20
-# So many lines at the top of a table show its columns.
-_TOP_LINES = 100
+EXAMPLE = '{"file_name": "a.jpg", "text": "a cat"}'
 _UNFIT = pa.ArrowException, OverflowError, UnicodeError
 
 
-class JsonTable:
-    """Any line may lack a key, so only the whole table shows that a column is unknown."""
-
-    def __init__(self, roots: Roots, request: Request) -> None:
-        self._roots, self._request = roots, request
-        self._names: list[str] = []
-        self._top = ""  # where those were seen
-        self.found: set[str] = set()
-
-    def parts(self, path: str) -> Iterator[Part]:
-        """At least one."""
-        text = table_text(self._roots, path, self._request, keeps=False)
-        lines, size = list[Line](), 0
-        for line in read_lines(text):
-            if len(lines) == _PART_LINES or size > _PART_CHARACTERS:
-                yield self._part(text, lines)
-                lines, size = [], 0
-            lines.append(line)
-            size += len(line.written)
-        yield self._part(text, lines)
-
-    def key_of(self, name: str) -> str:
-        if self._names and (position(name) is not None or matches(name, self._names)):
-            self.found.add(name)
-            return self._names[find_column(name, self._names, self._top)]
-        return name
-
-    def require(self, name: str) -> None:
-        """That the lines so far have it, if there were any."""
-        if self._top and name not in self.found:
-            find_column(name, self._names, self._top)
-
-    def _part(self, text: Text, lines: list[Line]) -> Part:
-        if lines and not self._top:
-            self._top = text.where(lines[0].number)
-            self._names = list(dict.fromkeys(name for one in lines[:_TOP_LINES] for name in field_names(one.fields)))
-        return _Lines(self, text, lines)
+def json_parts(table: JsonLines, request: Request, roots: Roots, path: str) -> Iterator[Part]:
+    text = table_text(roots, path, request, keeps=False)
+    for lines in table.parts(text):
+        yield _Lines(table, text, lines)
 
 
 class _Lines(Part):
     unit = "line"
 
-    def __init__(self, table: JsonTable, text: Text, lines: list[Line]) -> None:
+    def __init__(self, table: JsonLines, text: Text, lines: list[Line]) -> None:
         self._table, self._text, self._lines = table, text, lines
         self.path, self.numbers = text.path, np.array([line.number for line in lines], np.int64)
         self.spelling = forms.Spelling(forms.JSON, text.encoding, text.is_zipped)
@@ -82,7 +47,7 @@ class _Lines(Part):
 
     def paths(self, name: str) -> Iterator[Any]:
         values = self._column(name)
-        self._table.require(name)
+        self._table.require([name])
         # As Hugging Face's library writes an image or a sound.
         return (value.get("path", value) if isinstance(value, dict) else value for value in values)
 
@@ -138,14 +103,7 @@ class _Lines(Part):
         return DataError(f"{self.where(row)}, column {brief(name)}: {brief(value)} {cause}.")
 
     def _column(self, name: str) -> list[Any]:
-        key = self._table.key_of(name)
-        if "." in key:
-            values = [field(line.fields, key) for line in self._lines]
-        else:
-            values = [line.fields.get(key) for line in self._lines]
-        if any(value is not None for value in values):
-            self._table.found.add(name)
-        return values
+        return self._table.column(self._lines, name)
 
     def _labels(self, wanted: Wanted) -> list[Any]:
         values = self._column(wanted.name)

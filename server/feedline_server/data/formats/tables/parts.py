@@ -90,14 +90,14 @@ class ArrowPart(Part):
         return find_column(name, self.names, self.path)
 
     def holds_bytes(self, name: str) -> bool:
-        """Rather than paths. Hugging Face's struct has room for both, and its first row decides."""
+        """Rather than paths. Hugging Face's struct has room for both, and no bytes at all mean paths."""
         try:
             leaf = self.find(name, "bytes")
         except DataError:
             return False
         if not (self.is_bytes(leaf) and self.names[leaf].removesuffix("bytes") + "path" in self.names):
             return self.is_bytes(leaf)
-        return all(values[0].is_valid for _, values in itertools.islice(self.stretches(leaf), 1))
+        return not len(self.numbers) or any(values.null_count < len(values) for _, values in self.stretches(leaf))
 
     def located(self, leaf: int, rows: np.ndarray) -> Iterator[tuple[int, bytes | None, Finder]]:
         """Each of these rows of a column of bytes or text, with its value and what finds that."""

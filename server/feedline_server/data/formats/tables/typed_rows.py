@@ -11,11 +11,12 @@ import numpy as np
 
 from feedline._core.schema import brief
 from feedline.errors import DataError
+from feedline_server.data.formats.json_lines import JsonLines
 from feedline_server.data.formats.tables import arrow_file, formats, parquet_file
 from feedline_server.data.formats.tables.arrow_columns import group_keys, to_column
 from feedline_server.data.formats.tables.columns import Column, Origins, Rows
 from feedline_server.data.formats.tables.embedded import EmbeddedBuilder
-from feedline_server.data.formats.tables.json_file import JsonTable, of_one_type
+from feedline_server.data.formats.tables.json_file import EXAMPLE, json_parts, of_one_type
 from feedline_server.data.formats.tables.parts import ArrowPart, Part, read_as
 from feedline_server.data.formats.tables.request import Request, Wanted
 from feedline_server.data.formats.tables.texts import Spelling, TextBuilder
@@ -49,9 +50,11 @@ class _Table:
     def __init__(self, roots: Roots, kind: str, paths: Sequence[str], request: Request) -> None:
         self._paths, self._request = paths, request
         self._kind = kind.partition(" ")[2]
-        self._json = JsonTable(roots, request) if kind == formats.JSON_LINES else None
+        self._json = JsonLines(EXAMPLE) if kind == formats.JSON_LINES else None
         parts_of = parquet_file.parquet_parts if kind == formats.PARQUET else arrow_file.arrow_parts
-        self._parts_of: Callable[[str], Any] = self._json.parts if self._json else functools.partial(parts_of, roots)
+        self._parts_of: Callable[[str], Any] = functools.partial(
+            functools.partial(json_parts, self._json, request) if self._json else parts_of, roots
+        )
         self.origins = Origins("line" if self._json else "row")
         self._labels = [_Labels(wanted) for wanted in request.labels]
         self._texts = [TextBuilder(name) for name in request.texts]
@@ -90,9 +93,8 @@ class _Table:
             self._warnings += hidden.warnings(path)
 
     def finish(self, samples: Listing, rewrite: str) -> Rows:
-        for name in self._request.names if self._json else ():
-            assert self._json
-            self._json.require(name)
+        if self._json:
+            self._json.require(self._request.names)
         columns = [labels.finish(self.origins, bool(self._json)) for labels in self._labels if len(samples)]
         keys = np.concatenate(self._keys) if self._has_keys else None
         samples = replace(samples, warnings=samples.warnings + self._warnings)

@@ -4,7 +4,7 @@ import json
 import pytest
 
 import feedline
-from feedline_server.data.formats.tables import json_file
+from feedline_server.data.formats import json_lines
 from tests.server.data.formats.table_formats.files import save, strings, values
 from tests.server.data.formats.tables import column, epoch, reader_of
 
@@ -15,7 +15,7 @@ CLEAN = (
 
 @pytest.fixture(autouse=True)
 def short_parts(monkeypatch):
-    monkeypatch.setattr(json_file, "_PART_LINES", 2)
+    monkeypatch.setattr(json_lines, "_PART_LINES", 2)
 
 
 @pytest.mark.parametrize(
@@ -114,6 +114,7 @@ def test_damaged_or_swollen_gzip_is_refused(tmp_path, monkeypatch):
         (whole[:-9], "cannot be read as gzip: it is cut short"),
         (whole[:-5] + b"?" + whole[-4:], "cannot be read as gzip: .*incorrect data check"),
         (gzip.compress(b" " * (1 << 20)) * 10_000, "grows more than 100 times .* gunzip"),
+        (gzip.compress(b"\n" * (1 << 20)) * 10_000, "grows more than 100 times"),
         (gzip.compress(b'{"x": 1}\n' * 9000 + b"\xe9"), "line 9001: this is not UTF-8"),
     ]:
         (tmp_path / "t.jsonl.gz").write_bytes(data)

@@ -61,6 +61,26 @@ def test_durations_filter_a_manifest_however_it_was_saved(tmp_path, caplog):
         read(lambda fn: fn.readers.nemo_asr(**arguments, min_duration=2), 1)
 
 
+def test_filters_choose_entries_and_a_table_follows(tmp_path):
+    write_sound(tmp_path / "a.wav", 800)
+    sound = {"audio_filepath": "a.wav", "duration": 0.05}
+    entries = [{"lang": "de", "duration": "?"}, sound | {"lang": "en", "text": "yes"}, sound, sound | {"lang": "en"}]
+    (path := tmp_path / "m.json").write_text(
+        "".join(json.dumps(one | {"n": n}) + "\n" for n, one in enumerate(entries))
+    )
+
+    def run(filters):
+        pipeline = feedline.Pipeline(2)
+        _, _, texts = feedline.fn.readers.nemo_asr(manifest_filepaths=str(path), filters=filters)
+        pipeline.set_outputs(texts, feedline.fn.readers.table(path=path, label_columns="n"))
+        return [[sample.tolist() for sample in output] for output in pipeline.run()]
+
+    assert run([("lang", "==", "en")]) == [[list(b"yes"), []], [[1], [3]]]
+    for filters, message in [([("language", "==", "en")], "no column 'language'"), ([("n", ">", 3)], "none of the 4")]:
+        with pytest.raises(feedline.DataError, match=message):
+            run(filters)
+
+
 @pytest.mark.parametrize(
     "line, message",
     [

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 
 from feedline import fn, tfrecord
@@ -22,6 +23,8 @@ READERS = {
     "csv": lambda **more: fn.readers.table(path="t.csv", data_column="file", label_columns=["kind"], **more),
     "parquet": lambda **more: fn.readers.table(path="*.parquet", data_column="x", label_columns=_LABELS, **more),
     "labels": lambda **more: fn.readers.table(path="*.parquet", label_columns=_LABELS, **more),
+    "lines": lambda **more: fn.readers.table(path="m.json", data_column="audio_filepath", text_columns="long", **more),
+    "arrow": lambda **more: fn.readers.table(path="*.feather", data_column="x", text_columns=["kind", "long"], **more),
     "tar": lambda **more: fn.readers.webdataset(paths="*.tar", ext=["bin", "txt", "cls"], numbers=["cls"], **more),
     "tfrecord": lambda **more: fn.readers.tfrecord(path="*.tfrecord", features=_FEATURES, **more)["x"],
     "mxnet": lambda **more: fn.readers.mxnet(path="*.rec", index_path="all.idx", **more),
@@ -58,6 +61,8 @@ def write_all(root, count=COUNT):
         columns |= {"marks": [[n] * (n % 3) for n in part], "pair": [[n, -n] for n in part]}
         boxes = pa.array([[[n, k] for k in range(n % 3)] for n in part], pa.list_(pa.list_(pa.int32(), 2)))
         pq.write_table(pa.table(columns | {"boxes": boxes}), root / f"{shard}.parquet")
+        long = {"long": [f"{n} " * 10 * n for n in part]}
+        pyarrow.feather.write_feather(pa.table(columns | long), root / f"{shard}.feather")
         members = [(("bin", body(n)), ("txt", b"t" * n), ("cls", b"%d" % n)) for n in part]
         write_tar(root / f"{shard}.tar", {f"{n}.{e}": x for n, own in zip(part, members, strict=True) for e, x in own})
         write_records(root / f"{shard}.tfrecord", [example(x=strings(body(n))) for n in part])
@@ -67,6 +72,6 @@ def write_all(root, count=COUNT):
     for n in numbers[::2]:
         written.write_sound(root / f"{n // 2}.wav", 200 + n)
     speech = [{"audio_filepath": f"{n // 2}.wav", "offset": n % 2 / 100, "text": "a" * n} for n in numbers]
-    written.write_manifest(root / "m.json", speech)
+    written.write_manifest(root / "m.json", [entry | {"long": f"{n}\n" * 10 * n} for n, entry in enumerate(speech)])
     written.write_videos(root / "videos", **{f"v{n:02}": 4 for n in range(count // 2)})
     return root

@@ -1,8 +1,8 @@
 """Reads the samples, labels and texts of CSV tables."""
 
 import contextlib
+import functools
 import itertools
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -54,6 +54,7 @@ class _Table:
         self._labels = [Cells(wanted, request.decimal, self.origins) for wanted in request.labels]
         self._all_labels: list[list[str]] = [[] for _ in request.labels]
         self._keys: list[str] = []
+        self._shared = functools.lru_cache(1 << 16)(str)  # so that equal cells are mostly one object
         self._passes = self._filter(request.filters) if request.filters else None
 
     def entries(self) -> Iterator[Entry]:
@@ -79,7 +80,7 @@ class _Table:
                     texts.add(row)
                 if key is not None:
                     self._keys += [""] * (len(origins.numbers) - 1 - len(self._keys))
-                    self._keys.append(sys.intern(row.cells[key]))
+                    self._keys.append(self._shared(row.cells[key]))
                 yield where, name, None
 
     def labels(self) -> list[Column]:
@@ -113,7 +114,7 @@ class _Table:
             for row in rows:
                 self._all_origins.numbers.append(row.line)
                 for cells, place in places:
-                    cells.append(sys.intern(row.cells[place]))
+                    cells.append(self._shared(row.cells[place]))
         return filters.keep(lambda name: self._values(name, compared[name], filters.columns[name]), self._all_origins)
 
     def _values(self, name: str, cells: list[str], compared_with: str | None) -> Values:
