@@ -91,7 +91,8 @@ class GroupedOrder:
                 # Drawn from the base order, and so decided by whichever seeds decide that.
                 key = np.bitwise_xor.reduce(rng.derive(entries.astype(np.uint64), np.arange(len(entries))))
                 key = rng.epoch_keys(int(key), _GROUP_STREAM, np.array([epoch]))
-                self._kept[name] = _grouped(entries, self._keys[entries], self._size, key, window.is_whole_shard)
+                entries = _grouped(entries, self._keys[entries], self._size, key, window.is_whole_shard)
+                self._kept[name] = entries.astype(np.min_scalar_type(len(self._keys)))
                 if len(self._kept) > self._room:
                     self._kept.popitem(last=False)
             self._kept.move_to_end(name)
