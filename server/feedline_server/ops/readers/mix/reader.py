@@ -110,9 +110,9 @@ class MixReader(Reader):
             next((mixed.names for mixed in self.classes if mixed.names), []),
             [f"{self.node.label}: {warning}" for mixed in self.classes for warning in mixed.warnings],
         )
-        keys = [part.reader.listing.columns.get("group_keys") for part in self.parts]
-        if all(own is not None for own in keys):
-            listing.columns["group_keys"] = np.concatenate(keys)
+        columns = [part.reader.listing.columns for part in self.parts]
+        if all("group_keys" in own for own in columns):
+            listing.columns["group_keys"] = np.concatenate([own["group_keys"] for own in columns])
         self.learn(replace(listing, length=sum(sizes), column_classes=dict(self._column_classes())))
 
     @property
