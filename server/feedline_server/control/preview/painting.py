@@ -13,7 +13,7 @@ from feedline_server.control.preview.panels import Kind, Panel
 Range = tuple[float, float]
 
 CARD = (44, 47, 54)
-_WAVE, _AXIS = (120, 200, 255), (90, 94, 104)
+_WAVE, _AXIS, _FRAME_TAG = (120, 200, 255), (90, 94, 104), (235, 236, 240)
 # From quiet to loud, ever lighter.
 _HEAT = np.array([(0, 0, 8), (70, 16, 110), (180, 50, 100), (248, 135, 40), (252, 250, 180)])
 _MASK_OPACITY = 0.4
@@ -23,7 +23,7 @@ _GOLDEN_TURN = 0.618034
 
 
 class Tag(NamedTuple):
-    """A box's name, and its top left corner in the picture."""
+    """A box's name and its top left corner in the picture, or a frame's and its bottom left corner."""
 
     name: str
     colour: tuple[int, ...]
@@ -69,8 +69,8 @@ def paint(panel: Panel, span: Range, zoom: int) -> Image.Image:
 
 
 def tags_of(panel: Panel, size: tuple[int, int]) -> list[Tag]:
-    """Of the boxes that have a name and are in sight."""
-    tags = []
+    """Of a frame, and of the boxes that have a name and are in sight."""
+    tags = [Tag(panel.frame, _FRAME_TAG, 0, size[1])] if panel.frame else []
     for box in panel.boxes:
         left, top, right, bottom = _corners(box, size)
         if box.name and left < size[0] and top < size[1] and min(right, bottom) > 0:

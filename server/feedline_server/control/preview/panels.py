@@ -13,6 +13,7 @@ from feedline_server.control.preview.lineage import Output
 
 # The usual sizes of 224 to 300 keep every pixel.
 LONGEST_SIDE = 320
+FRAME_SIDE = 128
 SOUND_HEIGHT = 160
 # Before it is averaged down, a picture is thinned to this many times its final size, which bounds the floats.
 _OVERSAMPLING = 4
@@ -41,6 +42,7 @@ class Panel:
     values: np.ndarray  # float32 [H, W, 1 or 3]. A wave has the least and the greatest value of each column
     mask: np.ndarray | None = None  # int32 [H, W], with 0 for the background
     boxes: Sequence[Box] = field(default_factory=list)
+    frame: str | None = None  # what it is called, if it is one of a strip
 
     @property
     def size(self) -> tuple[int, int]:
@@ -73,7 +75,8 @@ def as_slices(tensor: np.ndarray, layout: str) -> np.ndarray:
     for axis in "HWC":
         if axis not in layout:
             tensor, layout = tensor[..., None], layout + axis
-    tensor = np.moveaxis(tensor, [layout.index(axis) for axis in "HWC"], [-3, -2, -1])
+    last = [layout.index(axis) for axis in "FHWC" if axis in layout]
+    tensor = np.moveaxis(tensor, last, range(-len(last), 0))
     while tensor.ndim > 4:
         tensor = tensor[len(tensor) // 2]
     return tensor if tensor.ndim == 4 else tensor[None]
@@ -95,19 +98,19 @@ def middle_of(mask: np.ndarray) -> int:
     return int(filled[len(filled) // 2]) if len(filled) else len(mask) // 2
 
 
-def image_panel(output: Output, image: np.ndarray) -> Panel:
+def image_panel(output: Output, image: np.ndarray, frame: str | None) -> Panel:
     channels = 3 if image.shape[2] == 3 or (image.shape[2] == 4 and not _is_volume(output)) else 1
-    values = _resized(image[..., :channels], _fitted(image))
+    values = _resized(image[..., :channels], _fitted(image, frame))
     kind = Kind.BYTES if image.dtype == np.uint8 else Kind.NUMBERS
     if (restored := _denormalised(output, values)) is not None:
         values, kind = restored, Kind.RESTORED
     space = output.nearest("decoder", "color_space_conversion")
     is_bgr = space and space.op.node.args.get("output_type") == "bgr"
-    return Panel(output.position, kind, values[..., ::-1] if is_bgr else values)
+    return Panel(output.position, kind, values[..., ::-1] if is_bgr else values, frame=frame)
 
 
-def reduced_mask(mask: np.ndarray) -> np.ndarray:
-    width, height = _fitted(mask)
+def reduced_mask(mask: np.ndarray, frame: str | None) -> np.ndarray:
+    width, height = _fitted(mask, frame)
     rows, columns = (
         (np.arange(count) * 2 + 1) * extent // (count * 2)
         for count, extent in zip((height, width), mask.shape, strict=False)
@@ -115,9 +118,9 @@ def reduced_mask(mask: np.ndarray) -> np.ndarray:
     return np.nan_to_num(mask[rows[:, None], columns, 0].astype(np.float64)).clip(-(2**31), 2**31 - 1).astype(np.int32)
 
 
-def mask_panel(output: Output, mask: np.ndarray) -> Panel:
-    reduced = reduced_mask(mask)
-    return Panel(output.position, Kind.MASK, np.zeros((*reduced.shape, 1), np.float32), reduced)
+def mask_panel(output: Output, mask: np.ndarray, frame: str | None) -> Panel:
+    reduced = reduced_mask(mask, frame)
+    return Panel(output.position, Kind.MASK, np.zeros((*reduced.shape, 1), np.float32), reduced, frame=frame)
 
 
 def spectrum_panel(output: Output, tensor: np.ndarray) -> Panel:
@@ -157,9 +160,9 @@ def _denormalised(output: Output, values: np.ndarray) -> np.ndarray | None:
     return _finite((values - producer.op.shift) / producer.op.scale * std + mean)
 
 
-def _fitted(image: np.ndarray) -> tuple[int, int]:
+def _fitted(image: np.ndarray, frame: str | None) -> tuple[int, int]:
     height, width = image.shape[:2]
-    scale = min(1, LONGEST_SIDE / max(height, width))
+    scale = min(1, (FRAME_SIDE if frame else LONGEST_SIDE) / max(height, width))
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 

@@ -27,12 +27,14 @@ from feedline_server.net.access import Access
 
 T = TypeVar("T")
 
-_MAX_SAMPLE_BYTES = 128 << 20
+MAX_SAMPLE_BYTES = 128 << 20
 # A batch's descriptor comes in one message, with an index, a mask and the extents of every row.
 _MAX_DESCRIPTOR_BYTES = 16 << 20
 # A worker may have to load the version, but one that cannot be reached should not hold a preview's turn for long.
 _OPEN_SECONDS = 30.0
 _READ_ATTEMPTS = 3
+# Each read is a call. A frame in the layout CFHW takes one for each channel.
+_MOST_BLOCKS = 4
 
 
 class Sample:
@@ -51,30 +53,50 @@ class Sample:
         self._read_into: Any = arrival.memory  # as GrpcOnDemand gives it
         self._spans, self._row = spans, row
         self._tensors: dict[int, np.ndarray] = {}
+        self._taken = 0  # bytes
 
     def shape(self, output: int) -> tuple[int, ...]:
         return tuple(self._spans[output].shapes[self._row].tolist())
 
     def read(self, output: int) -> np.ndarray:
         if output not in self._tensors:
-            span, shape = self._spans[output], self.shape(output)
-            size = math.prod(shape) * span.dtype.itemsize
-            if (total := size + sum(tensor.nbytes for tensor in self._tensors.values())) > _MAX_SAMPLE_BYTES:
-                raise LimitError(
-                    f"with '{span.name}' of shape {list(shape)}, sample {self.index} takes {total / 2**20:,.1f} MiB, "
-                    f"and a preview draws up to {_MAX_SAMPLE_BYTES >> 20} MiB. Crop or resize it."
-                )
-            self._tensors[output] = self.head(output, size).view(span.dtype).reshape(shape)
+            self._tensors[output] = tensor = self._room_for(output, self.shape(output))
+            self._fill(output, 0, tensor)
         return self._tensors[output]
+
+    def pick(self, output: int, axis: int, places: Sequence[int]) -> np.ndarray:
+        """As `np.take` of the tensor, but the rest is not read."""
+        shape = self.shape(output)
+        if (blocks := math.prod(shape[:axis])) > _MOST_BLOCKS or len(places) == shape[axis]:
+            return self.read(output).take(places, axis)
+        picked = self._room_for(output, (*shape[:axis], len(places), *shape[axis + 1 :]))
+        starts = (block * shape[axis] + place for block in range(blocks) for place in places)
+        for start, part in zip(starts, picked.reshape(blocks * len(places), -1), strict=True):
+            self._fill(output, start * part.nbytes, part)
+        return picked
 
     def head(self, output: int, most: int) -> np.ndarray:
         """The first bytes of an output."""
+        memory = np.empty(min(most, math.prod(self.shape(output)) * self._spans[output].dtype.itemsize), np.uint8)
+        self._fill(output, 0, memory)
+        return memory
+
+    def _room_for(self, output: int, shape: tuple[int, ...]) -> np.ndarray:
+        span = self._spans[output]
+        self._taken += math.prod(shape) * span.dtype.itemsize
+        if self._taken > MAX_SAMPLE_BYTES:
+            raise LimitError(
+                f"with '{span.name}' of shape {list(self.shape(output))}, sample {self.index} takes "
+                f"{self._taken / 2**20:,.1f} MiB, and a preview draws up to {MAX_SAMPLE_BYTES >> 20} MiB. "
+                "Crop or resize it."
+            )
+        return np.empty(shape, span.dtype)
+
+    def _fill(self, output: int, start: int, array: np.ndarray) -> None:
         span = self._spans[output]
         offset = span.offset + int(span.shapes[: self._row].prod(axis=1).sum()) * span.dtype.itemsize
-        memory = np.empty(min(most, math.prod(self.shape(output)) * span.dtype.itemsize), np.uint8)
-        if len(memory):
-            self._read_into(offset, memory)
-        return memory
+        if array.size:
+            self._read_into(offset + start, array.reshape(-1).view(np.uint8))
 
 
 @dataclasses.dataclass(frozen=True)

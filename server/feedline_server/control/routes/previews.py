@@ -38,7 +38,7 @@ _PICTURE: Answers = {200: {"content": {"image/png": {"schema": {"type": "string"
 
 
 class PreviewTag(BaseModel, extra="forbid"):
-    """A box's name, and its top left corner in pixels of the tile's picture."""
+    """A box's name and its top left corner, or a frame's and its bottom left one, in pixels of the tile's picture."""
 
     name: str
     colour: str = Field(examples=["#ff4040"])
@@ -62,6 +62,7 @@ class PreviewTile(BaseModel, extra="forbid"):
     source: int | None = Field(None, description="In a mix, its place among the sources.")
     name: str | None = Field(description="Its path or key.")
     label: str | None = Field(description="With class names, where there are any. For a bad sample, the reason.")
+    note: str | None = Field(None, description="If a strip leaves frames out.", examples=["8 of 16 frames"])
     x: int
     y: int
     width: int
@@ -138,6 +139,7 @@ def _described(preview: Preview, with_parts: bool) -> Response:
     tiles = [
         {"index": tile.index, "name": tile.name, "label": tile.depiction.label, **place._asdict()}
         | ({} if tile.source is None else {"source": tile.source})
+        | ({"note": tile.depiction.note} if tile.depiction.note else {})
         | ({"parts": _parts(tile, picture)} if with_parts else {})
         for tile, place, picture in zip(preview.tiles, sheet.places, sheet.pictures, strict=True)
     ]

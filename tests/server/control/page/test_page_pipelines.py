@@ -10,6 +10,7 @@ from feedline import Pipeline, fn
 from feedline.errors import FeedlineError
 from tests.harness.service import Service
 from tests.server.control.page.browser import calls, chromium, expect, picture, visit
+from tests.server.ops.video.videos import write
 from tests.support import recipe
 
 pytestmark = pytest.mark.deploy
@@ -75,6 +76,20 @@ def test_each_box_is_named_in_text_at_its_corner(browser, service):
         assert smallest_letters(tags) >= 12
         image, tag = page.locator(".tile img").bounding_box(), tags.nth(2).bounding_box()
         corner = image["x"] + 0.4 * image["width"], image["y"] + 0.28 * image["height"]
+        assert (tag["x"], tag["y"] + tag["height"]) == pytest.approx(corner, abs=1.5)
+
+
+def test_a_clip_is_a_strip_with_each_frames_number_at_its_corner(browser, service):
+    write(service.data_root, {"videos/<b>run/a.mp4": "h264.mp4"})
+    clips = fn.readers.video(file_root="videos", sequence_length=15, stride=2, enable_frame_num="sequence")
+    service.client.register("clips", pipeline_of(*clips))
+    with visit(browser, f"{service.url}/#/clips") as page:
+        tags = page.locator(".tag span")
+        expect(tags).to_have_text([str(number) for number in range(0, 29, 4)])
+        expect(page.locator(".tile figcaption > *")).to_have_text(["<b>run", "<b>run/a.mp4", "8 of 15 frames"])
+        assert picture(page) == service.client.preview("clips")
+        image, tag = page.locator(".tile img").bounding_box(), tags.nth(4).bounding_box()
+        corner = image["x"] + image["width"] / 2, image["y"] + image["height"]
         assert (tag["x"], tag["y"] + tag["height"]) == pytest.approx(corner, abs=1.5)
 
 

@@ -40,9 +40,13 @@ const placed = (element) => ({
 });
 
 function figure(tile) {
-  const { index, source, name, label, parts } = tile;
+  const { index, source, name, label, note, parts } = tile;
   const line = (kind, text) => html("div", { class: kind, title: text }, html("bdi", {}, text));
-  const caption = [label !== null && !parts.bad && line("label", label), line("name quiet", name ?? `#${index}`)];
+  const caption = [
+    label !== null && !parts.bad && line("label", label),
+    line("name quiet", name ?? `#${index}`),
+    note !== undefined && line("thinned quiet", note),
+  ];
   const content = parts.png ? picture(tile) : card(tile);
   const element = html("figure", { class: "tile" }, content, html("figcaption", {}, caption));
   const describe = () =>
