@@ -16,6 +16,7 @@ from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
 from tests.examples.datasets import store_scans, store_scenes
+from tests.server.ops.video.videos import write
 from tests.support import ROOT, make_dataset
 
 FRAMEWORK = re.compile(r"jax|tensorflow|\btf\b|torch")
@@ -31,6 +32,10 @@ def store_clips(root):
         soundfile.write(root / f"clips/{number}.wav", np.sin(np.arange(8000 + 999 * number) / 9), 22050)
 
 
+def store_videos(root):
+    write(root, {f"actions/{number % 2}/{number}.mp4": "h264.mp4" for number in range(4)})
+
+
 # Its pipeline, its data, the pipeline's arguments, and a batch's launches, copies and clearings.
 EXAMPLES = {
     "train_pytorch": ("training_input", store_photos, ("train", 32), (7, 3, 1)),
@@ -40,6 +45,7 @@ EXAMPLES = {
     "detection": ("training_input", store_scenes, ("scenes.json", "scenes"), (9, 5, 1)),
     "segmentation_3d": ("training_input", lambda root: store_scans(root / "scans"), ("scans", 16, 0.4), (9, 3, 0)),
     "speech": ("speech_input", store_clips, ("clips",), (13, 3, 0)),
+    "action_recognition": ("action_input", store_videos, ("actions", True, 4, 32), (2, 2, 0)),
 }
 
 
