@@ -103,7 +103,7 @@ def module(group: str, schemas: list[OperatorSchema], groups: list[str]) -> str:
         borrowed.setdefault(HAND_WRITTEN[name], []).append(name.rpartition(".")[2])
     children = children_of(group, groups)
     names = sorted([schema.name.rpartition(".")[2] for schema in schemas] + children)
-    for_calls = "DataNode, Operand, call_operator, " * bool(body)
+    for_calls = "DataNode, " * ("DataNode" in body) + "Operand, call_operator, " * bool(body)
     abstract = ", ".join(name for name in ("Mapping", "Sequence") if f"{name}[" in body)
     lines = [
         f'"""The operators `fn.{group + "." if group else ""}*`.\n\n{NOTICE}\n"""\n',

@@ -8,7 +8,7 @@ from os import PathLike
 from typing import Any
 
 from feedline import types
-from feedline._graph.nodes import DataNode, Operand, call_operator, missing_operator
+from feedline._graph.nodes import Operand, call_operator, missing_operator
 
 __all__ = [
     "video",
