@@ -34,8 +34,10 @@ _hung: dict[int, set[str]] = {}
 
 _own = threading.local()
 _idle = collections.deque["_Spare"]()
+_busy: set["_Spare"] = set()
 _left_behind: list[threading.Thread] = []
 os.register_at_fork(after_in_child=_idle.clear)
+os.register_at_fork(after_in_child=_busy.clear)
 
 
 class HarmfulSampleError(SampleError):
@@ -97,6 +99,30 @@ def limited(row: int, file: np.ndarray, decoded_bytes: int = 0) -> Iterator[None
             spare.end_call()
 
 
+def renew_limit() -> None:
+    """Within `limited`: one of a bounded number of steps is done, and the next has the whole time again."""
+    if spare := getattr(_own, "spare", None):
+        spare.steps += 1
+
+
+@contextlib.contextmanager
+def unlimited() -> Iterator[None]:
+    """Within `limited`, for a wait that is not the file's fault, as for storage."""
+    spare = getattr(_own, "spare", None)
+    if call := spare and spare.call:
+        spare.end_call()
+    try:
+        yield
+    finally:
+        if spare:
+            spare.call = call
+
+
+def is_any_limited() -> bool:
+    """Whether some thread is at work that will end, one way or the other."""
+    return any(spare.call for spare in _busy.copy())
+
+
 def known() -> list[tuple[int, str]]:
     """The files that have hung, for another process to `learn`."""
     return [(size, digest) for size, digests in _hung.copy().items() for digest in digests.copy()]
@@ -131,6 +157,7 @@ class _Spare:
     def __init__(self) -> None:
         _least_seconds()  # refused now, since an error in `run` could not stop the work
         self.call: _Call | None = None
+        self.steps = 0
         self._is_left_behind = False
         self._lock = threading.Lock()  # a call either ends or is given up
         self._work = queue.SimpleQueue[Callable[[], None]]()
@@ -140,7 +167,11 @@ class _Spare:
 
     def run(self, work: Callable[[], None]) -> None:
         self._work.put(work)
-        seconds, errors = self._outcome()
+        _busy.add(self)
+        try:
+            seconds, errors = self._outcome()
+        finally:
+            _busy.discard(self)
         if not self._is_left_behind:
             _idle.append(self)
         _own.watched_seconds = getattr(_own, "watched_seconds", 0.0) + seconds
@@ -154,7 +185,7 @@ class _Spare:
             self.call = None
 
     def _outcome(self) -> tuple[float, list[BaseException]]:
-        seen, clock, spent = None, 0.0, 0.0
+        seen, steps, clock, spent = None, 0, 0.0, 0.0
         while True:
             with contextlib.suppress(queue.Empty):
                 return self._outcomes.get(timeout=_LOOK_SECONDS)
@@ -164,8 +195,9 @@ class _Spare:
                 assert self._thread.ident
                 before, clock = clock, time.clock_gettime(time.pthread_getcpuclockid(self._thread.ident))
                 # Looks are counted, and not the time between them, in which the whole process may have been stopped.
-                spent = spent + (clock - before or _LOOK_SECONDS * _WEIGHT_OF_WAITING) if call is seen else 0.0
-                seen = call
+                is_same = call is seen and steps == self.steps
+                spent = spent + (clock - before or _LOOK_SECONDS * _WEIGHT_OF_WAITING) if is_same else 0.0
+                seen, steps = call, self.steps
                 if spent > call.seconds:
                     self._leave_behind(call)
                     return spent, [call.error()]

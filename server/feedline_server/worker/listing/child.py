@@ -1,10 +1,11 @@
 """What a listing's process runs. `processes` is the other end.
 
-It is sent a version's description and an earlier snapshot, which may be empty. Its messages are JSON lists that start
-with their kind, and each is followed by a snapshot or by no bytes:
+It is sent a version's description, an earlier snapshot, which may be empty, and what earlier tries have crashed on. Its
+messages are JSON lists that start with their kind, and each is followed by a snapshot or by no bytes:
 
 progress   Samples listed, and bytes summed and to sum. It is sent only if there has been some progress.
 outage     Why it waits for a store, or null once it no longer does.
+trying     The files that a library is now at work on.
 allow      The graph has user code. Answered with null, unless the worker refuses that and ends the process.
 learn      With the listing so far. Answered with what the trial process has found out about the code.
 done       With the snapshot. The process then waits for the next version, as it does after an error.
@@ -24,6 +25,7 @@ from typing import Any
 
 from feedline._core.error_codes import encode_error
 from feedline.errors import FeedlineError, LimitError, StateError
+from feedline_server.data.listing import crashes
 from feedline_server.data.listing.listing import Listing
 from feedline_server.data.listing.snapshot import dump_snapshot, load_snapshot
 from feedline_server.data.storage import progress
@@ -32,6 +34,7 @@ from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.core import Engine
 from feedline_server.engine.user_code import dump_types, learn_types, with_code
+from feedline_server.graph.hangs import is_any_limited
 from feedline_server.native.compile_activity import is_compiling
 
 log = logging.getLogger("feedline.worker")
@@ -47,7 +50,7 @@ def run_listings(roots: Roots, worker: Connection) -> None:
     roots.stores.outages.seconds = math.inf  # the control plane says when to give up
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            _Job(roots, worker).run(worker.recv_bytes(), worker.recv_bytes())
+            _Job(roots, worker).run(worker.recv_bytes(), worker.recv_bytes(), worker.recv_bytes())
 
 
 def graph_in(description: bytes) -> CheckedGraph:
@@ -60,7 +63,8 @@ class _Job:
         self._listed, self._summed = 0, (0, 0)
         self._sending = threading.Lock()
 
-    def run(self, description: bytes, earlier: bytes) -> None:
+    def run(self, description: bytes, earlier: bytes, suspects: bytes) -> None:
+        crashes.begin(json.loads(suspects), lambda names: self._send("trying", names))
         try:
             with self._reporting():
                 snapshot = self._snapshot(graph_in(description), _listings_in(earlier))
@@ -101,7 +105,8 @@ class _Job:
             before, cause = None, None
             with contextlib.suppress(ConnectionError):
                 while not ended.wait(_REPORT_SECONDS):
-                    if (now := (self._listed, self._summed, progress.steps())) != before or is_compiling():
+                    now = self._listed, self._summed, progress.steps()
+                    if now != before or is_compiling() or is_any_limited():
                         self._send("progress", *now[:2])
                         before = now
                     if outages.cause != cause:

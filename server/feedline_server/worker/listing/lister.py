@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import logging
+import signal
 import socket
 import threading
 import time
@@ -24,6 +25,10 @@ log = logging.getLogger("feedline.worker")
 _REPORT_AGAIN_SECONDS = 2
 # Keeps a failure's report within what the control plane accepts.
 _REASON_CHARACTERS = 10_000
+# Other signals come from outside, and say nothing of a file.
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
+# Each file that crashes takes two. With more than this, it is likelier that the library is broken.
+_MOST_TRIES = 64
 
 
 class _LostError(DataError):
@@ -42,9 +47,23 @@ class _Job:
         self.is_wanted = True
         self.listed, self.summed = 0, (0, 0)
         self.outage: str | None = None
+        self.trying: list[str] = []
+        self.suspects: dict[str, str | None] = {}  # as data/listing/crashes.py has them
         self.began = time.monotonic()
         # When its process last got on. None while it waits for something that has a time limit of its own.
         self.advanced: float | None = None
+
+    def learn_from(self, status: int) -> bool:
+        """Whether another try may get further than the one that has ended so."""
+        trying, self.trying = self.trying, []
+        if -status not in _CRASHES or not trying:
+            return False
+        if len(trying) == 1 and trying[0] in self.suspects:
+            self.suspects[trying[0]] = f"listing it {describe_exit(status)}. Replace or remove the file."
+            log.warning("listing %s %s", trying[0], describe_exit(status))
+        else:
+            self.suspects = dict.fromkeys(trying) | self.suspects
+        return True
 
     def progress(self) -> dict[str, Any]:
         now = time.monotonic()
@@ -107,6 +126,17 @@ class Lister:
 
     def _snapshot(self, job: _Job) -> bytes:
         description, earlier = self._fetch(job)
+        for _ in range(_MOST_TRIES):
+            if isinstance(outcome := self._try(job, description, earlier), bytes):
+                return outcome
+            if not job.learn_from(outcome):
+                break
+        culprits = [name for name, reason in job.suspects.items() if reason]
+        where = f", as do {len(culprits)} of its files alone, such as {culprits[0]}" if culprits else ""
+        raise _LostError(f"it {describe_exit(outcome)}{where}." if outcome else "its process was lost.")
+
+    def _try(self, job: _Job, description: bytes, earlier: bytes) -> bytes | int:
+        """The snapshot, or the exit status of a process that has died. That is 0 if it is not known."""
         try:
             process = job.process = self._processes.take()
         except OSError as error:
@@ -122,8 +152,8 @@ class Lister:
             if self._processes.release(process, is_reusable=outcome is not None):
                 job.process = None
         if outcome is None:
-            job.process, status = None, process.end()
-            raise _LostError(f"it {describe_exit(status)}." if status else "its process was lost.")
+            job.process = None
+            return process.end() or 0
         if isinstance(outcome, FeedlineError):
             raise outcome
         return outcome
@@ -145,6 +175,7 @@ class Lister:
         job.advanced = time.monotonic()
         connection.send_bytes(description)
         connection.send_bytes(earlier)
+        connection.send_bytes(json.dumps(job.suspects).encode())
         while job.is_wanted and not self._stopped.is_set():
             if not (received := self._processes.receive(process)):
                 continue
@@ -155,6 +186,8 @@ class Lister:
             match received:
                 case ["progress", listed, summed], _:
                     job.listed, job.summed = listed, summed
+                case ["trying", names], _:
+                    job.trying = names
                 case ["allow"], _:
                     self._crash_check.require_allowed(graph := graph_in(description))
                     try:
