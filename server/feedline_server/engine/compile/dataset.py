@@ -31,7 +31,7 @@ def list_dataset(
         with blaming(op.node.label):
             tokenizers.append(op.list_file(roots))
     for reader in graph.readers:
-        reader.earlier = earlier
+        reader.earlier, reader.is_alone = earlier, [reader] in graph.pairings
         with blaming(reader.node.label):
             wholes.append(reader.list_samples(roots, progress))
     chosen, warnings = dict(zip(graph.readers, wholes, strict=True)), []

@@ -114,6 +114,8 @@ class Reader(HostOperator):
     listing: Listing
     # While a service lists: the listings of the name's earlier version, whose findings may be used again.
     earlier: Sequence[Listing] | None = None
+    # While it lists: no other reader is in step with it, so it may leave out samples that will not be chosen.
+    is_alone = False
     cache_partition: CachePartition | None = None
     leader: "Reader | None" = None  # another reader, whose weighted or grouped order this one follows
     _weighted: WeightedOrder | None = None

@@ -1,13 +1,17 @@
 """decoders.video"""
 
+import io
+import os
+
 import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline_server.data.formats.video.clips import Clip
 from feedline_server.data.formats.video.index import Index
 from feedline_server.data.formats.video.library import VideoError, require_av
-from feedline_server.data.formats.video.scan import scan_bytes
+from feedline_server.data.formats.video.scan import scan
 from feedline_server.data.formats.video.timeline import PAD_MODES, Timeline
+from feedline_server.data.formats.video.watching import watched
 from feedline_server.graph.context import Batch, PerSample
 from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
@@ -27,6 +31,12 @@ PAD_DOC = (
     'or "reflect_1001" goes back from the last frame, and "reflect" or "reflect_101" from the one before it.'
 )
 _MOST = 2**31 - 1
+# The memory that is claimed for a scan before anything is known of the file. It does for 720p.
+_FIRST_ROOM = 8 << 20
+
+
+class _NeedsRoomError(Exception):
+    """Its argument is the bytes."""
 
 
 @operator("decoders.video")
@@ -87,8 +97,7 @@ class DecodeVideo(HostOperator):
 
     def coded(self, batch: Batch, files: Ragged) -> CodedClips:
         require_av()
-        indices: dict[int, Index] = {}
-        for_each_row(batch, lambda row: indices.update({row: scan_bytes(row, files[row])[0]}))
+        indices = _indices_of(batch, files)
         numbers = (self.start_frame, self.end_frame, self.sequence_length, self.stride, self.clip_pos)
         given = {one.name: one.values(batch).tolist() for one in numbers if one.name in self.node.args}
         listed = self.frames.ragged(batch) if "frames" in self.node.args else None
@@ -127,6 +136,32 @@ class DecodeVideo(HostOperator):
         places = range(start, min(end, count) if self.pad_mode == "none" else end, stride)
         _require_short(len(places))
         return np.arange(places.start, places.stop, stride)
+
+
+def _indices_of(batch: Batch, files: Ragged) -> dict[int, Index]:
+    """Only the batch's own thread may claim memory. So a scan that needs more stops, and is begun again."""
+    indices: dict[int, Index] = {}
+    rooms, claimed = [_FIRST_ROOM] * len(batch), 0
+
+    def scan_row(row: int) -> None:
+        def needs(nbytes: int) -> None:
+            if nbytes > rooms[row]:
+                raise _NeedsRoomError(nbytes)
+
+        if row not in indices:
+            try:
+                file = files[row]
+                indices[row] = watched(row, file, lambda: scan(io.BytesIO(file.data), len(file), needs))[0]
+            except _NeedsRoomError as error:
+                rooms[row] = error.args[0]
+
+    while waiting := [row for row in range(len(batch)) if row not in indices]:
+        each = sorted(rooms[row] + len(files[row]) for row in waiting)  # BytesIO copies the file
+        more = max(sum(each[-(os.cpu_count() or 1) :]) - claimed, 0)
+        batch.claim(more)
+        claimed += more
+        for_each_row(batch, scan_row)
+    return indices
 
 
 def _require_short(frames: int) -> None:

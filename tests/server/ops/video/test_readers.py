@@ -239,9 +239,9 @@ def test_a_stored_listing_still_gives_its_clips():
 
 def test_listing_again_scans_only_what_has_changed(tmp_path, monkeypatch):
     write(tmp_path, {f"{n}.mp4": video("h264.mp4", 12, seed=n) for n in range(6)})
-    first, scanned, real = listed(tmp_path, [], sequence_length=4), [], catalogue.scan_bytes
+    first, scanned, real = listed(tmp_path, [], sequence_length=4), [], catalogue.scan
     monkeypatch.setattr(catalogue, "_SCANNED_AGAIN", 1)
-    monkeypatch.setattr(catalogue, "scan_bytes", lambda row, file: scanned.append(file.tobytes()) or real(row, file))
+    monkeypatch.setattr(catalogue, "scan", lambda file, size: scanned.append(file.getvalue()) or real(file, size))
     write(tmp_path, {"3.mp4": "vp9.mp4", "7.mp4": "hevc.mp4"})
     again = listed(tmp_path, [first], sequence_length=3)
     assert sorted(scanned) == sorted([video("h264.mp4", 12, seed=0), video("vp9.mp4"), video("hevc.mp4")])

@@ -7,20 +7,27 @@ among the different tracks, which are in `derived.tracks` and `derived.track_end
 
 import contextlib
 import io
+import os
 import threading
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Generator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from feedline.errors import DataError
 from feedline_server.data.formats.video.index import Index, Track
 from feedline_server.data.formats.video.library import MOST_FRAMES, VideoError
-from feedline_server.data.formats.video.scan import scan, scan_bytes
+from feedline_server.data.formats.video.scan import scan, skim
+from feedline_server.data.formats.video.watching import UnwatchedFile, watched
+from feedline_server.data.listing import crashes
 from feedline_server.data.listing.listing import Listing
+from feedline_server.data.listing.rows import take_rows
 from feedline_server.data.listing.shards import in_order
 from feedline_server.data.storage.retries import StoreError, with_retries
 from feedline_server.data.storage.roots import Roots
+from feedline_server.data.storage.status import follows_contents
 from feedline_server.graph.hangs import HarmfulSampleError
 
 TRACK_COLUMNS = ("derived.tracks", "derived.track_ends")
@@ -32,8 +39,12 @@ _READ_WHOLE = 16 << 20
 
 
 class CatalogueBuilder:
-    def __init__(self, roots: Roots, folder: str, files: Listing) -> None:
+    def __init__(self, roots: Roots, folder: str, files: Listing, checksums: bool | None) -> None:
         self._roots, self._folder, self._files = roots, folder, files
+        tags = files.status(slice(None)).tag
+        self._hashes = tags * follows_contents(tags)
+        # As with other readers, the frames of these need not be read.
+        self._is_skimmed = self._hashes != 0 if checksums is None else np.full(len(files), not checksums)
         self._identities = np.zeros(len(files), np.uint64)
         self._known: dict[int, tuple[Catalogue, int]] = {}
         self._tracks: dict[Track, int] = {}
@@ -42,7 +53,7 @@ class CatalogueBuilder:
 
     def reuse(self, identities: np.ndarray, earlier: Sequence[Listing]) -> None:
         """Spare the scanning of the files that an earlier listing has with the same identity."""
-        self._identities = identities
+        self._identities = identities = np.where(self._is_skimmed & (identities != 0), ~identities, identities)
         entries = dict(zip(identities.tolist(), range(len(identities)), strict=True))
         for catalogue in map(Catalogue, filter(Catalogue.fits, earlier)):
             own = catalogue.identities().items()
@@ -52,8 +63,11 @@ class CatalogueBuilder:
         if any(self._scan(entry)[1] != self._found(entry)[1] for entry in tried):
             self._known = {}
 
-    def scan_all(self, fps: float | None) -> Iterator[Index | str]:
-        """Each file's index, or why it is bad."""
+    def scan_all(self, fps: float | None) -> Generator[Index | str, None, None]:
+        """Each file's index, or why it is bad. It may be closed early."""
+        if crashes.has_suspects():  # one at a time, so that a crash shows its cause
+            for entry in filter(lambda entry: crashes.is_suspect(self._name(entry)), range(len(self._files))):
+                self._scan(entry)
         with contextlib.closing(in_order(self._found, range(len(self._files)), threading.Event())) as each:  # type: ignore[type-var]
             for entry, (found, checksum) in enumerate(each):
                 if isinstance(found, Index) and fps and found.duration * fps > MOST_FRAMES:  # as damaged times may give
@@ -65,12 +79,13 @@ class CatalogueBuilder:
                 self._rows[:, entry] = len(self._indices), track, checksum
                 yield found
 
-    def files(self) -> Listing:
-        """After `scan_all`."""
-        ends, tracks, sums = self._rows
+    def files(self, count: int) -> Listing:
+        """The first so many, which `scan_all` has given."""
+        ends, tracks, sums = self._rows[:, :count]
         columns: dict[str, np.ndarray] = {"sums": sums.astype(np.uint32), "derived.track": tracks.astype(np.int32)}
         columns |= {"derived.index": np.frombuffer(self._indices, np.uint8), "derived.index_ends": ends.copy()}
-        return replace(self._files, columns=columns | {"derived.identity": self._identities})
+        columns |= {"derived.identity": self._identities[:count].copy()}
+        return replace(take_rows(self._files, np.arange(count)), columns=columns)
 
     def track_columns(self) -> dict[str, np.ndarray]:
         stored = [track.dump() for track in self._tracks]
@@ -82,10 +97,14 @@ class CatalogueBuilder:
             return known[0].index(known[1]), int(known[0].sums[known[1]])
         return self._scan(entry)
 
+    def _name(self, entry: int) -> str:
+        return self._roots.join(self._folder, self._files.name(entry))
+
     def _scan(self, entry: int) -> tuple[Index | str, int]:
-        path = self._roots.resolve(self._roots.join(self._folder, self._files.name(entry)))
+        path = self._roots.resolve(self._name(entry))
         try:
-            return with_retries(self._read, path, int(self._files.sizes[entry]))
+            with crashes.trying(self._name(entry)):
+                return with_retries(self._read, path, entry)
         except (VideoError, HarmfulSampleError) as error:
             return str(error), 0
         except StoreError as error:  # which says nothing of the file
@@ -93,14 +112,19 @@ class CatalogueBuilder:
         except OSError as error:
             return f"it could not be read when it was listed: {error.strerror}.", 0
 
-    def _read(self, path: str, size: int) -> tuple[Index, int]:
+    def _read(self, path: str, entry: int) -> tuple[Index, int]:
+        size = int(self._files.sizes[entry])
+        # The file is known by this if it hangs, since its bytes may never all be in memory.
+        mark = np.frombuffer(os.fsencode(f"{path} {self._files.status(entry)}"), np.uint8)
         with self._roots.open(path) as file:
             if file.seek(0, io.SEEK_END) != size:
                 raise DataError(f"{path} changed while it was being listed. Register again once it is written.")
+            source: Any = UnwatchedFile(file)
+            if self._is_skimmed[entry] and (found := watched(0, mark, lambda: skim(source, size))):
+                return found[0], zlib.crc32(int(self._hashes[entry]).to_bytes(8, signed=True), found[1])
             file.seek(0)
-            if size <= _READ_WHOLE:
-                return scan_bytes(0, np.frombuffer(file.readall(), np.uint8))
-            return scan(io.BufferedReader(file), size)
+            source = io.BytesIO(file.readall()) if size <= _READ_WHOLE else io.BufferedReader(source)
+            return watched(0, mark, lambda: scan(source, size))
 
 
 class Catalogue:

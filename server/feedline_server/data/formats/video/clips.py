@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline_server.data.formats.video.headers import headers_for
 from feedline_server.data.formats.video.index import DROPPABLE, HIDDEN, KEY, SELF_SIZED, Index, Track, group_sum
 from feedline_server.data.formats.video.library import VideoError, as_damage, decoder_for, opened, packet_of, packets_of
 
@@ -26,15 +27,18 @@ class Clip:
         spans: The start and the size of each run of the file that `decode` needs.
     """
 
-    def __init__(self, index: Index, frames: np.ndarray, file_size: int) -> None:
+    def __init__(self, index: Index, frames: np.ndarray, file_size: int, from_start: bool = False) -> None:
         """`frames` are in any order, and may repeat. -1 stands for none."""
-        self.track, self.frames = index.track, frames
+        self.track, self.frames, self._index, self._file_size = index.track, frames, index, file_size
         numbers = np.unique(frames[frames >= 0])
-        self._window = window = index.window(*(numbers[[0, -1]].tolist() if len(numbers) else (0, 0)))
+        first, last = numbers[[0, -1]].tolist() if len(numbers) else (0, 0)
+        self._window = window = index.window(0 if from_start else first, last)
         wanted = window.shown[numbers - window.first_frame]
         self._wanted = dict(zip(wanted.tolist(), numbers.tolist(), strict=True))
         self._runs = self._runs_for(np.sort(wanted))
-        is_read = np.zeros(len(window.sums), bool)
+        if from_start:
+            self._runs = [[0, self._runs[-1][1]]]
+        is_read = np.zeros(len(window.groups) - 1, bool)
         for first, last in np.searchsorted(window.groups, self._runs, side="right").reshape(-1, 2) - 1:
             is_read[first : last + 1] = True
         self._groups = np.flatnonzero(is_read)
@@ -59,6 +63,21 @@ class Clip:
         """At most."""
         return sum(last + 1 - first for first, last in self._runs)
 
+    @property
+    def is_summed(self) -> bool:
+        """Whether `decode` notices other bytes than the listed ones."""
+        return len(self._window.sums) > 0
+
+    def confirmed(self, data: np.ndarray) -> "Clip":
+        """Itself or, if a frame that the container calls a key frame is none, a clip whose spans must be read anew."""
+        if self.is_summed or not self._runs:
+            return self
+        packets = dict(zip(self._read.tolist(), self._packets_in(data), strict=True))
+        starts = [first for first, _ in self._runs if first + self._window.first_packet]
+        if all(self._flags_by_headers([packets[first]])[0] & KEY for first in starts):
+            return self
+        return Clip(self._index, self.frames, self._file_size, from_start=True)
+
     def decode(self, data: np.ndarray) -> Iterator[tuple[int, Any]]:
         """Each wanted frame once, with its number, as PyAV's VideoFrame. `data` has the spans, one after another.
 
@@ -68,7 +87,7 @@ class Clip:
             return
         packets = dict(zip(self._read.tolist(), self._packets_in(data), strict=False))
         bounds, sums = self._window.groups.tolist(), self._window.sums
-        for group in self._groups.tolist():
+        for group in self._groups.tolist() if self.is_summed else ():
             found = [zlib.crc32(packets.get(number, b"")) for number in range(bounds[group], bounds[group + 1])]
             if group_sum(found) != sums[group]:
                 raise ChangedError(
@@ -108,9 +127,17 @@ class Clip:
             for at, size, flag in places
         ]
 
+    def _flags_by_headers(self, packets: list[Any]) -> np.ndarray:
+        headers = headers_for(self.track.codec, self.track.extradata, self.track.reorder_depth)
+        for packet in packets:
+            headers.add(bytes(packet), True)
+        return headers.flags()
+
     def _decode_run(self, packets: dict[int, Any], first: int, last: int) -> Iterator[tuple[int, Any]]:
         ticks, flags = (column[first : last + 1] for column in self._window.packets[2:])
         numbers = np.arange(first, last + 1)
+        if not self.is_summed:
+            flags = flags | self._flags_by_headers([packets[number] for number in numbers.tolist()]) & DROPPABLE
         is_sent = (flags & DROPPABLE == 0) | np.isin(numbers, list(self._wanted))
         # Those that lead an open GOP lack their references here. Nothing that is wanted needs them.
         is_leading = (ticks < ticks[0]) & (np.cumsum(flags & KEY) == 1) & (first + self._window.first_packet > 0)

@@ -9,7 +9,7 @@ from feedline_server.data.formats.video.index import DROPPABLE, KEY
 
 _START_CODE, _VOP = re.compile(b"\0\0\1"), b"\0\0\1\xb6"
 # An MPEG-4 packet this short may only say that the frame is unchanged, for which FFmpeg gives none.
-_LONGEST_EMPTY_VOP = 8
+LONGEST_EMPTY_VOP = 8
 
 
 class Headers:
@@ -18,6 +18,8 @@ class Headers:
     def __init__(self, is_one_to_one: bool) -> None:
         self.is_one_to_one = is_one_to_one  # each packet gives one frame
         self.may_reorder = False
+        self.has_parameters = False  # among its packets, so that they may change on the way
+        self.has_open_gops = False  # at a key frame after the first, the decoder keeps the frames before it
         self._flags: list[int] = []
 
     def add(self, data: bytes, is_key: bool) -> None:
@@ -42,11 +44,12 @@ class _Mpeg4(Headers):
         at = data.find(_VOP)
         # DivX and Xvid may pack a B-frame into the packet before it.
         is_packed = data.find(_VOP, at + 4) >= 0
-        if at < 0 or len(data) - at <= _LONGEST_EMPTY_VOP or is_packed:
+        is_empty = at < 0 or len(data) - at <= LONGEST_EMPTY_VOP  # Xvid calls some of these key frames
+        if is_empty or is_packed:
             self.is_one_to_one = False
         kind = data[at + 4] >> 6 if 0 <= at < len(data) - 4 else None
         self.may_reorder |= kind == 2
-        self._flags.append(KEY * (is_key and kind == 0 and not is_packed) | DROPPABLE * (kind == 2))
+        self._flags.append(KEY * (is_key and kind == 0 and not (is_empty or is_packed)) | DROPPABLE * (kind == 2))
 
     def order(self) -> np.ndarray:
         """An I- or P-frame is shown after the B-frames that follow it."""
@@ -75,6 +78,7 @@ class _NalUnits(Headers):
                 yield code.end(), data.find(b"\0\0\1", code.end()) - 1
 
     def _note_parameters(self, unit: bytes) -> None:
+        self.has_parameters = True
         self._has_new_parameters |= unit not in self._extradata
 
 
@@ -94,6 +98,7 @@ class _H264(_NalUnits):
                 self.may_reorder |= bits >> 4 == 0b1010 or bits >> 2 == 0b100111
                 if (kind == 5 or (recovers and is_intra)) and (kinds >= {7, 8} or not self._has_new_parameters):
                     flags = KEY
+                    self.has_open_gops |= kind != 5 and bool(self._flags)
                 elif not data[at] & 0x60 and kinds <= {1, 6, 9}:
                     flags = DROPPABLE
                 break
@@ -116,6 +121,7 @@ class _Hevc(_NalUnits):
                 layer = data[at + 1] & 7
                 if 16 <= kind <= 21 and (kinds >= {33, 34} or not self._has_new_parameters):
                     flags = KEY
+                    self.has_open_gops |= kind == 21 and bool(self._flags)
                 elif kind < 16 and kind % 2 == 0 and not kinds & {32, 33, 34}:
                     flags = DROPPABLE
                 break

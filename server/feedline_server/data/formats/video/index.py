@@ -4,7 +4,8 @@ A packet is a frame's coded bytes. Packets are numbered in the order of decoding
 
 An index is cut into pages, so that a clip costs the same in a file of any length. It starts with the number of pages,
 as uint16. A row of `_PAGE` follows for each, and then the pages. A page is a raw deflate stream of four bytes, which
-say how many bytes each column's numbers take; the columns, a byte plane at a time; and the checksums.
+say how many bytes each column's numbers take; the columns, a byte plane at a time; and the checksums. An index that
+was made from a container's tables alone has none. Its KEY flags are then only claims, and it has no DROPPABLE ones.
 """
 
 import itertools
@@ -97,14 +98,14 @@ class Index:
 
     @classmethod
     def of(cls, track: Track, packets: Packets, sums: np.ndarray) -> Self:
-        """`sums` has each packet's CRC-32."""
+        """`sums` has each packet's CRC-32, or is empty."""
         is_shown = packets.flags & HIDDEN == 0
         latest = np.maximum.accumulate(np.where(is_shown, packets.ticks, -1))
         earliest = np.minimum.accumulate(np.where(is_shown, packets.ticks, 2**62)[::-1])[::-1]
         bounds = [0]
         for key in (np.flatnonzero((packets.flags[1:] & KEY > 0) & (latest[:-1] < earliest[1:])) + 1).tolist():
             bounds += [key] * (key - bounds[-1] >= _LEAST_PAGE)
-        ends = np.array([*bounds[1:], len(sums)])
+        ends = np.array([*bounds[1:], len(is_shown)])
         pages = [
             _dump_page(Packets(*(column[first:end] for column in packets)), sums[first:end])
             for first, end in zip(bounds, ends, strict=True)

@@ -6,6 +6,7 @@ from typing import IO, Any
 
 from feedline.errors import ArgumentError
 from feedline_server.data.formats.video.index import Track
+from feedline_server.data.formats.video.mp4 import is_mp4
 
 MOST_PIXELS = 8192 * 8192
 MOST_FRAMES = 1 << 22
@@ -32,16 +33,19 @@ def require_av() -> Any:
 
 
 @contextlib.contextmanager
-def opened(file: IO[bytes]) -> Iterator[Any]:
-    """The file's first video stream. FFmpeg's errors become VideoError, and the file's own pass as they are."""
+def opened(file: IO[bytes], only_tables: bool = False) -> Iterator[Any]:
+    """The file's first video stream. FFmpeg's errors become VideoError, and the file's own pass as they are.
+
+    With `only_tables` it reads little ahead, and says of a packet only what the container does.
+    """
     av = require_av()
-    file.seek(0)
     try:
         # Some formats show their streams only in their packets, so the few bytes that are quickest may not do.
-        is_indexed = file.read(12)[4:8] in (b"ftyp", b"moov")
+        options = _OPTIONS | ({"probesize": "32"} if is_mp4(file) else {})
+        options |= {"fflags": "+noparse+nofillin"} if only_tables else {}
+        ahead = 1 << (12 if only_tables else 18)
         file.seek(0)
-        options = _OPTIONS | ({"probesize": "32"} if is_indexed else {})
-        container = av.open(file, "r", container_options=options, metadata_errors="ignore", buffer_size=1 << 18)
+        container = av.open(file, "r", container_options=options, metadata_errors="ignore", buffer_size=ahead)
     except av.FFmpegError:
         raise VideoError(
             "the file is damaged, cut short, or not a video in MP4, MOV, MKV, WebM, AVI, FLV, IVF, MPEG or WMV."

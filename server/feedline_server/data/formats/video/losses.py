@@ -6,6 +6,7 @@ import numpy as np
 
 from feedline_server.data.formats.video.index import Packets
 from feedline_server.data.formats.video.library import VideoError
+from feedline_server.data.formats.video.mp4 import boxes
 from feedline_server.data.storage.progress import advance
 
 CUT_SHORT = "the file is cut short."
@@ -45,18 +46,11 @@ def _check_riff(file: IO[bytes], size: int) -> None:
 
 def _check_fragments(file: IO[bytes], size: int) -> None:
     """A fragmented MP4 file has no table of all its packets. Phones append data of their own to the plain kind."""
-    at, is_fragmented = 0, False
-    while file.seek(at) < size:
-        head = file.read(16)
-        length, name = int.from_bytes(head[:4]), head[4:8]
-        length = int.from_bytes(head[8:]) if length == 1 else length or size - at
-        is_fragmented |= name == b"moof"
-        if not name.isalnum() or not 8 <= length <= size - at:
-            if is_fragmented:
-                raise VideoError(CUT_SHORT if name.isalnum() else _DAMAGED)
-            return
-        at += length
-        advance()
+    is_fragmented = False
+    for box in boxes(file, 0, size):
+        is_fragmented |= box.name == b"moof"
+        if is_fragmented and not box.is_whole:
+            raise VideoError(CUT_SHORT if box.name.isalnum() else _DAMAGED)
 
 
 def _check_matroska(file: IO[bytes], size: int, packets: Packets) -> None:

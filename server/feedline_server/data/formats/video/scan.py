@@ -1,4 +1,4 @@
-"""Makes a file's index, in one pass over its packets.
+"""Makes a file's index, in one pass over its packets or from its tables.
 
 Only the first frame is decoded, for its size, colours and rotation. But where neither the container nor the headers
 show which packet gives which frame, the whole video is.
@@ -10,13 +10,14 @@ import itertools
 import threading
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
 
-from feedline_server.data.formats.video.headers import Headers, headers_for
+from feedline_server.data.formats.video import mp4
+from feedline_server.data.formats.video.headers import LONGEST_EMPTY_VOP, Headers, headers_for
 from feedline_server.data.formats.video.index import DROPPABLE, HIDDEN, KEY, SELF_SIZED, Index, Packets, Track
 from feedline_server.data.formats.video.library import (
     MOST_FRAMES,
@@ -28,8 +29,9 @@ from feedline_server.data.formats.video.library import (
     packets_of,
 )
 from feedline_server.data.formats.video.losses import CUT_SHORT, require_whole
+from feedline_server.data.formats.video.sparse_file import SparseFile
 from feedline_server.data.storage.progress import advance
-from feedline_server.graph.hangs import limited, run_watched
+from feedline_server.graph.hangs import renew_limit
 
 _NO_TICK = -(2**62)
 # In these a packet lies in one piece, a fixed number of bytes after the position that FFmpeg gives.
@@ -38,29 +40,77 @@ _ADDRESSED, _LONGEST_LEAD = ("mov", "matroska", "avi", "flv", "ivf"), 32
 _SHORT_GAP = 1 << 14
 # A stream that starts in the middle of a GOP has a frame within so many packets.
 _MOST_BEFORE_A_FRAME = 1000
-# For the time limit, should the whole video have to be decoded.
-_DECODED_FOR_A_BYTE = 100
+# A packet's first slice starts within so many bytes.
+_HEAD_BYTES = 1 << 13
+# Memory: for each pixel, to decode one frame or all of them, and for each packet.
+_FOR_ONE_FRAME, _FOR_ALL_FRAMES, _FOR_A_PACKET = 8, 60, 300
 _ONLY_HEADERS = {"skip_loop_filter": "all", "skip_idct": "all"}
 _LONGEST_WAIT = 0.1
 
 _turn = threading.Lock()
 
 
-def scan(file: IO[bytes], size: int) -> tuple[Index, int]:
-    """And a checksum of all that its frames depend on. Raises VideoError."""
+def scan(file: IO[bytes], size: int, needs: Callable[[int], None] = lambda nbytes: None) -> tuple[Index, int]:
+    """And a checksum of all that its frames depend on. Raises VideoError.
+
+    `needs` is told how much memory the next part of the work takes, and may raise to prevent it.
+    """
     if not size:
         raise VideoError("the file is empty.")
     with opened(file) as stream:
         kind, source = stream.container.format.name.partition(",")[0], packets_of(stream)
-        track, is_interlaced, first = _track_of(stream, source)
+        track, is_interlaced, first = _track_of(stream, source, needs)
         headers = headers_for(track.codec, track.extradata, track.reorder_depth)
         with _in_turn() if isinstance(file, io.BytesIO) else contextlib.nullcontext():
-            packets, sums = _read(itertools.chain(first, source), headers, kind == "avi")
+            packets, sums = _read(itertools.chain(first, source), headers, kind == "avi", needs)
         require_whole(file, size, stream, packets)
+        # What the decoder gives after such a cut depends on what it happens to hold from before.
+        if kind == "mov" and headers.has_open_gops and mp4.count_edits(file, size, stream.id) > 1:
+            raise VideoError("its edit list joins several parts of a video with open GOPs. Encode it again.")
         lead = _lead(file, packets, bytes(first[0])) if kind in _ADDRESSED else None
     is_plain = headers.is_one_to_one and not (is_interlaced and track.codec == "h264")
     ticks = _stated_ticks(packets, headers, kind == "avi") if is_plain else None
-    packets = _by_decoding(file, track, packets) if ticks is None else packets._replace(ticks=ticks)
+    if ticks is not None:
+        return _indexed(track, packets._replace(ticks=ticks), lead, sums)
+    needs(_FOR_ALL_FRAMES * track.width * track.height + _FOR_A_PACKET * len(sums))
+    return _indexed(track, _by_decoding(file, track, packets), lead, sums)
+
+
+def skim(source: IO[bytes], size: int) -> tuple[Index, int] | None:
+    """As `scan`, from an MP4 file's tables and its first frame. None if those may not tell all.
+
+    The index has no checksums, and the one that comes with it does not cover the frames' bytes.
+    """
+    file: Any = SparseFile(source, size)
+    if not mp4.is_mp4(file) or mp4.is_fragmented(file, size):
+        return None
+    with opened(file, only_tables=True) as stream:
+        each = packets_of(stream)
+        track, is_interlaced, first = _track_of(stream, each, lambda nbytes: None)
+        if is_interlaced or track.codec == "vp8":
+            return None
+        with file.blank(), _in_turn():
+            packets, _ = _read(itertools.chain(first, each), Headers(True), False, lambda nbytes: None)
+        require_whole(file, size, stream, packets)
+        if mp4.count_edits(file, size, stream.id) > 1:
+            return None
+    headers, keys = headers_for(track.codec, track.extradata, track.reorder_depth), np.flatnonzero(packets.flags & KEY)
+    for key in keys[:2].tolist():
+        file.seek(int(packets.starts[key]))
+        headers.add(file.read(min(int(packets.sizes[key]), _HEAD_BYTES)), True)
+    is_rising = (np.diff(packets.ticks[packets.flags & HIDDEN == 0]) > 0).all()
+    doubts = [
+        not headers.is_one_to_one or headers.has_parameters or not (headers.flags() & KEY).all(),
+        is_rising and track.reorder_depth,  # the times may be those of decoding
+        track.codec == "mpeg4" and packets.sizes.min() <= LONGEST_EMPTY_VOP,
+        track.codec in ("vp9", "av1") and len(keys) == len(packets.flags),  # as in a file that marks none
+    ]
+    if any(doubts) or not _are_sound(packets.ticks, packets.flags):
+        return None
+    return _indexed(track, packets._replace(flags=packets.flags & ~SELF_SIZED), 0, np.zeros(0, "<u4"))
+
+
+def _indexed(track: Track, packets: Packets, lead: int | None, sums: np.ndarray) -> tuple[Index, int]:
     shown = packets.ticks[packets.flags & HIDDEN == 0]
     if not len(shown):
         raise VideoError("the video has no frames.")
@@ -70,29 +120,18 @@ def scan(file: IO[bytes], size: int) -> tuple[Index, int]:
     packets.flags[0] |= KEY
     packets = _addressed(packets._replace(ticks=ticks // unit), lead)
     facts = [sums, packets.starts, packets.ticks, packets.flags & HIDDEN]
-    checksum = zlib.crc32(np.array(facts, "<i8").tobytes() + replace(track, reorder_depth=0).dump())
+    checksum = zlib.crc32(np.concatenate(facts, dtype="<i8").tobytes() + replace(track, reorder_depth=0).dump())
     return Index.of(track, packets, sums), checksum
 
 
-def scan_bytes(row: int, file: np.ndarray) -> tuple[Index, int]:
-    """As `scan`, but a file that hangs FFmpeg raises HarmfulSampleError."""
-    results = []
-
-    def work() -> None:
-        with limited(row, file, _DECODED_FOR_A_BYTE * len(file)):
-            results.append(scan(io.BytesIO(file.data), len(file)))
-
-    run_watched(work)
-    return results[0]
-
-
-def _track_of(stream: Any, source: Any) -> tuple[Track, bool, list[Any]]:
+def _track_of(stream: Any, source: Any, needs: Callable[[int], None]) -> tuple[Track, bool, list[Any]]:
     """And whether it is interlaced, and the packets that were taken from `source`."""
     decoder, taken, frames = stream.codec_context, [], []
     if len(stream.index_entries) > MOST_FRAMES:
         raise _too_long()
     if decoder.width * decoder.height > MOST_PIXELS:
         raise VideoError(f"its frames have {decoder.width}x{decoder.height} pixels, and the limit is {MOST_PIXELS:,}.")
+    needs(_FOR_ONE_FRAME * decoder.width * decoder.height)
     decoder.thread_count, decoder.options = 1, {"max_pixels": str(MOST_PIXELS), **_ONLY_HEADERS}
     for packet in itertools.islice(source, _MOST_BEFORE_A_FRAME):
         taken.append(packet)
@@ -127,17 +166,24 @@ def _track_of(stream: Any, source: Any) -> tuple[Track, bool, list[Any]]:
 @contextlib.contextmanager
 def _in_turn() -> Iterator[None]:
     """Threads that demux at once pass the GIL at every packet, and take half as long again. None waits for long."""
-    is_held = _turn.acquire(timeout=_LONGEST_WAIT)
+    global _turn
+    if not (turn := _turn).acquire(timeout=_LONGEST_WAIT):
+        _turn = threading.Lock()  # its holder may hang
+        yield
+        return
     try:
         yield
     finally:
-        if is_held:
-            _turn.release()
+        turn.release()
 
 
-def _read(source: Any, headers: Headers, by_decoding_time: bool) -> tuple[Packets, np.ndarray]:
+def _read(
+    source: Any, headers: Headers, by_decoding_time: bool, needs: Callable[[int], None]
+) -> tuple[Packets, np.ndarray]:
     rows = array("q")
-    for packet in itertools.islice(source, MOST_FRAMES + 1):
+    for count, packet in enumerate(itertools.islice(source, MOST_FRAMES + 1), 1):
+        if count.bit_count() == 1:
+            needs(2 * count * _FOR_A_PACKET)
         if packet.is_corrupt:
             raise VideoError("the file is damaged or cut short.")
         data, tick = bytes(packet), packet.dts if by_decoding_time else packet.pts
@@ -147,6 +193,7 @@ def _read(source: Any, headers: Headers, by_decoding_time: bool) -> tuple[Packet
         flags = HIDDEN * packet.is_discard | SELF_SIZED * (int.from_bytes(data[:4]) == len(data) - 4)
         rows.extend((packet.pos or 0, len(data), _NO_TICK if tick is None else tick, flags, zlib.crc32(data)))
         advance()
+        renew_limit()
     starts, sizes, ticks, flags, sums = np.asarray(rows).reshape(-1, 5).T
     if len(sums) > MOST_FRAMES:
         raise _too_long()
@@ -172,9 +219,13 @@ def _stated_ticks(packets: Packets, headers: Headers, by_decoding_time: bool) ->
         if (order := headers.order()) is None:
             return None
         ticks = ticks[order]
-    shown = ticks[is_shown]
-    is_sound = ticks.min() > _NO_TICK and len(np.unique(shown)) == len(shown)
-    return ticks if is_sound and packets.flags[0] & KEY and (shown >= ticks[0]).all() else None
+    return ticks if _are_sound(ticks, packets.flags) else None
+
+
+def _are_sound(ticks: np.ndarray, flags: np.ndarray) -> bool:
+    shown = ticks[flags & HIDDEN == 0]
+    are_distinct = ticks.min() > _NO_TICK and len(np.unique(shown)) == len(shown)
+    return bool(are_distinct and flags[0] & KEY and (shown >= ticks[0]).all())
 
 
 def _by_decoding(file: IO[bytes], track: Track, packets: Packets) -> Packets:
@@ -185,6 +236,7 @@ def _by_decoding(file: IO[bytes], track: Track, packets: Packets) -> Packets:
         for number, packet in itertools.islice(enumerate(packets_of(stream)), first, None):
             order += [frame.pts for frame in decoder.decode(packet_of(bytes(packet), number))]
             advance()
+            renew_limit()
         order += [frame.pts for frame in decoder.decode(None)]
     if None in order or len(set(order)) < len(order):
         raise VideoError("it does not start with a key frame, or its frames share packets. Encode it again.")

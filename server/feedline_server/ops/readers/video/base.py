@@ -4,7 +4,9 @@ A clip is packed in its video, with no bytes of its own: the video's index has t
 its first place in its Timeline, unless that is drawn. Where a list gives bounds, `segments` has the Timeline's frames.
 """
 
+import contextlib
 import functools
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -12,19 +14,23 @@ import numpy as np
 from feedline.errors import DataError
 from feedline_server.data.formats.video.catalogue import TRACK_COLUMNS, Catalogue, CatalogueBuilder
 from feedline_server.data.formats.video.clips import Clip
+from feedline_server.data.formats.video.index import Index
 from feedline_server.data.formats.video.library import require_av
 from feedline_server.data.formats.video.segment_list import Bounds
 from feedline_server.data.formats.video.timeline import Timeline
 from feedline_server.data.listing.listing import Listing, ListingBuilder, Packing, Progress
 from feedline_server.data.listing.rows import take_rows
 from feedline_server.data.order import rng
-from feedline_server.data.order.split import name_keys
+from feedline_server.data.order.split import is_within, name_keys, places_of
 from feedline_server.data.storage.entries import some
 from feedline_server.data.storage.roots import Roots
-from feedline_server.graph.context import Batch, SampleError, Task
+from feedline_server.data.storage.status import Status
+from feedline_server.graph.context import Batch, MismatchError, SampleError, Task
 from feedline_server.graph.declaration import Arg, Output
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.readers.base import BYTES, require_fit
+from feedline_server.ops.readers.fetch.copies import status_check
+from feedline_server.ops.readers.fetch.local_files import changed
 from feedline_server.ops.readers.fetch.sources import Source, storage_for
 from feedline_server.ops.readers.fetch.summing import identities_of, wait_for_next_tick
 from feedline_server.ops.readers.video.sources import VideoFiles
@@ -119,41 +125,50 @@ class ClipReader(VideoFiles):
     def list_samples(self, roots: Roots, progress: Progress) -> Listing:
         require_av()
         segments, written = self.list_segments(roots)
+        has_bounds, wanted = written.any(), math.inf
+        # Weights may be given for the clips that are not chosen too, which must then be counted.
+        if self.is_alone and self.weights is None:
+            rows, wanted = self._in_split(segments), self._clips_wanted
+            segments, written = take_rows(segments, rows), written[rows]
         # A video is scanned and stored once, however many lines name it.
         of_video: dict[str, list[int]] = {}
         for segment in range(len(segments)):
             of_video.setdefault(segments.name(segment), []).append(segment)
-        videos = take_rows(segments, np.array([own[0] for own in of_video.values()]))
+        firsts = [own[0] for own in of_video.values()]
+        videos = take_rows(segments, np.array(firsts))
         videos = replace(videos, labels=videos.labels[:0], classes=[], warnings=[], facts={})
-        catalogue = CatalogueBuilder(roots, folder := self.folder_of(roots, segments), videos)
+        catalogue = CatalogueBuilder(roots, folder := self.folder_of(roots, segments), videos, self.checksums)
         if self.earlier is not None:
             wait_for_next_tick(videos)
             catalogue.reuse(identities_of(folder, [videos]), self.earlier)
         # For each segment: its video, its first frame, its end, its Timeline's length, and how many clips it has.
         table, bad = np.zeros((len(segments), 5), np.int64), {}
-        for video, (found, (name, own)) in enumerate(zip(catalogue.scan_all(self.fps), of_video.items(), strict=True)):
-            for segment in own:
+        ends, clips, has_sound_clip = [*firsts[1:], len(segments)], 0, False
+        with contextlib.closing(catalogue.scan_all(self.fps)) as each:
+            for video, (found, (name, own)) in enumerate(zip(each, of_video.items(), strict=True)):
                 if isinstance(found, str):
-                    bad[name], table[segment] = found, (video, 0, 0, 0, self.clips_per_video or 1)
-                    continue
-                first, end = self.bounds.frames(found, *written[segment])
-                count = len(Timeline(found, first, end, self.fps))
-                table[segment] = video, first, end, count, self._clips_in(count)
-            progress(int(table[own, 4].sum()))
+                    bad[name] = found
+                table[own] = [(video, *self._measured(found, *written[segment])) for segment in own]
+                progress(int(table[own, 4].sum()))
+                done = table[firsts[video] : ends[video]]
+                clips, has_sound_clip = clips + done[:, 4].sum(), has_sound_clip or done[:, 3:].all(axis=1).any()
+                if clips >= wanted and has_sound_clip:
+                    break
+        table = table[: ends[video]]
         warnings = segments.warnings + self._losses(segments, table[:, 3], table[:, 4], bad)
         counts = table[:, 4]
         of_clip = np.repeat(np.arange(len(segments)), counts)
         columns = catalogue.track_columns()
         if not self.clips_per_video:
             columns["starts"] = (np.arange(len(of_clip)) - (np.cumsum(counts) - counts)[of_clip]) * self._step
-        if written.any():
+        if has_bounds:
             columns["segments"] = table[of_clip, 1:3].astype(np.int32)
         nothing = np.zeros(len(of_clip), np.int64)
         return replace(
             ListingBuilder().finish(segments.classes, warnings),
             labels=segments.labels[of_clip] if self.has_labels else segments.labels[:0],
             sizes=nothing,
-            packing=Packing(catalogue.files(), table[of_clip, 0].astype(np.int32), nothing),
+            packing=Packing(catalogue.files(video + 1), table[of_clip, 0].astype(np.int32), nothing),
             columns=columns,
             facts=segments.facts,
         )
@@ -181,6 +196,7 @@ class ClipReader(VideoFiles):
         """Each batch has its own runs, and so its own Source."""
         folder, files = self.folder(roots), self.listing.files
         self._source_for = functools.partial(storage_for(folder, files), roots, folder)
+        self._folder, self._status_check = folder, functools.cache(lambda: status_check(roots, folder, self.listing))
         return self._source_for(files)
 
     def listed_labels(self, output: int) -> np.ndarray | None:
@@ -218,7 +234,36 @@ class ClipReader(VideoFiles):
         others = [self.listing.labels[indices, None]] if self.has_labels else []
         others += {"none": [], "scalar": [numbers[:, :1]], "sequence": [numbers]}[self.enable_frame_num]
         others += [times] * self.enable_timestamps
-        return CodedClips(clips, self._read(batch, videos, clips)), list(map(Ragged.from_dense, others))
+        data = self._read(batch, videos, clips)
+        if (confirmed := [clip.confirmed(data[row]) for row, clip in enumerate(clips)]) != clips:
+            data = self._read(batch, videos, confirmed)
+        return CodedClips(confirmed, data), list(map(Ragged.from_dense, others))
+
+    @property
+    def _clips_wanted(self) -> float:
+        """How many from the start `indices` and `limit` choose among."""
+        if self.chosen_indices:
+            return max(self.chosen_indices) + 1 if min(self.chosen_indices) >= 0 else math.inf
+        return self.limit or math.inf
+
+    def _in_split(self, segments: Listing) -> np.ndarray:
+        if not self.split_bounds:
+            return np.arange(len(segments))
+        rows = np.flatnonzero(is_within(name_keys(segments.names, segments.name_ends), places_of(self.split_bounds)))
+        if not len(rows):
+            raise DataError(
+                f"split={tuple(self.split_bounds)} chooses none of the {len(segments):,} videos. It goes by a hash of "
+                "their names. Widen the range, or name the clips with 'indices'."
+            )
+        return rows
+
+    def _measured(self, found: Index | str, start: float, end: float) -> tuple[int, int, int, int]:
+        """A segment's row of the table, but for its video."""
+        if isinstance(found, str):
+            return 0, 0, 0, self.clips_per_video or 1
+        first, last = self.bounds.frames(found, start, end)
+        count = len(Timeline(found, first, last, self.fps))
+        return first, last, count, self._clips_in(count)
 
     @property
     def _step(self) -> int:
@@ -262,14 +307,20 @@ class ClipReader(VideoFiles):
         source = self._source_for(replace(files, sizes=sizes, packing=Packing(files, videos[rows], starts)))
         contents = Ragged.from_flat(data.data, sizes[:, None])
 
+        is_unsummed = np.array([not clip.is_summed for clip in clips])[rows] & (sizes > 0)
+        seen = np.zeros((len(rows), len(Status._fields)), np.int64) if is_unsummed.any() else None
+
         def read(some_rows: slice) -> float:
             try:
-                return source.read(
-                    spans, 0 * spans, contents, slice(*rows.searchsorted([some_rows.start, some_rows.stop]))
-                )
+                own = slice(*rows.searchsorted([some_rows.start, some_rows.stop]))
+                return source.read(spans, 0 * spans, contents, own, seen=seen)
             except SampleError as error:
                 error.row = int(rows[error.row])
                 raise
 
         batch.read(read)
+        if seen is not None:
+            in_doubt, why = self._status_check()
+            for row in rows[in_doubt(files.status(videos[rows]), Status(*seen.T)) & is_unsummed].tolist():
+                raise MismatchError(row, changed(Roots.join(self._folder, files.name(videos[row])), why))
         return data
