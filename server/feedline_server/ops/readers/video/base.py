@@ -157,7 +157,7 @@ class ClipReader(VideoFiles):
         table = table[: ends[video]]
         warnings = segments.warnings + self._losses(segments, table[:, 3], table[:, 4], bad)
         counts = table[:, 4]
-        of_clip = np.repeat(np.arange(len(segments)), counts)
+        of_clip = np.repeat(np.arange(len(table)), counts)
         columns = catalogue.track_columns()
         if not self.clips_per_video:
             columns["starts"] = (np.arange(len(of_clip)) - (np.cumsum(counts) - counts)[of_clip]) * self._step
