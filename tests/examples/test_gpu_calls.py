@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import json
 import re
 
 import numpy as np
@@ -15,7 +16,10 @@ from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
+from feedline_server.recipe import photo_files
 from tests.examples.datasets import store_scans, store_scenes
+from tests.server.data.formats.shard_files import write_tar
+from tests.server.ops.readers.text.tokenizers_of_tests import word_piece, write_tokenizer
 from tests.server.ops.video.videos import write
 from tests.support import ROOT, make_dataset
 
@@ -32,6 +36,20 @@ def store_clips(root):
         soundfile.write(root / f"clips/{number}.wav", np.sin(np.arange(8000 + 999 * number) / 9), 22050)
 
 
+def store_transcripts(root):
+    store_clips(root)
+    rows = [{"audio_filepath": f"clips/{number}.wav", "duration": number + 1, "text": "a dog"} for number in range(4)]
+    (root / "clips.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    write_tokenizer(root, word_piece())
+
+
+def store_pairs(root):
+    facts = json.dumps({"original_width": 200, "original_height": 200, "similarity": 0.3}).encode()
+    members = {"jpg": photo_files()[0].read_bytes(), "json": facts, "txt": b"a dog"}
+    write_tar(root / "pairs.tar", {f"{key}.{ending}": data for key in range(5) for ending, data in members.items()})
+    write_tokenizer(root, word_piece())
+
+
 def store_videos(root):
     write(root, {f"actions/{number % 2}/{number}.mp4": "h264.mp4" for number in range(4)})
 
@@ -45,6 +63,8 @@ EXAMPLES = {
     "detection": ("training_input", store_scenes, ("scenes.json", "scenes"), (9, 5, 1)),
     "segmentation_3d": ("training_input", lambda root: store_scans(root / "scans"), ("scans", 16, 0.4), (9, 3, 0)),
     "speech": ("speech_input", store_clips, ("clips",), (13, 3, 0)),
+    "whisper": ("whisper_input", store_transcripts, ("clips.jsonl", "tokenizer.json", 2), (9, 4, 0)),
+    "image_text": ("training_input", store_pairs, ("pairs.tar", "pairs.tar", "tokenizer.json", 32), (6, 6, 1)),
     "action_recognition": ("action_input", store_videos, ("actions", True, 4, 32), (2, 2, 0)),
 }
 
