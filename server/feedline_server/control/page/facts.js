@@ -35,7 +35,13 @@ function classes(names) {
 }
 
 const source = ({ name, samples, share }, number) =>
-  html("span", { class: "tensor" }, code(name ?? `${number}`), " ", quiet(`${percent(share)}, from ${whole(samples)}`));
+  html(
+    "span",
+    { class: "tensor" },
+    code(name ?? `source ${number}`),
+    " ",
+    quiet(`${percent(share)}, from ${counted(samples, "sample")}`),
+  );
 
 const tensor = (value) => html("span", { class: "tensor" }, code(value.name), " ", quiet(typeOf(value)));
 

@@ -10,6 +10,7 @@ from feedline import Pipeline, fn
 from feedline.errors import FeedlineError
 from tests.harness.service import Service
 from tests.server.control.page.browser import calls, chromium, expect, picture, visit
+from tests.server.ops.readers.text.tokenizers_of_tests import word_piece, write_tokenizer
 from tests.server.ops.video.videos import write
 from tests.support import recipe
 
@@ -91,6 +92,35 @@ def test_a_clip_is_a_strip_with_each_frames_number_at_its_corner(browser, servic
         image, tag = page.locator(".tile img").bounding_box(), tags.nth(4).bounding_box()
         corner = image["x"] + image["width"] / 2, image["y"] + image["height"]
         assert (tag["x"], tag["y"] + tag["height"]) == pytest.approx(corner, abs=1.5)
+
+
+def test_a_mix_names_its_sources_and_each_samples(browser, service):
+    sources = [
+        fn.readers.file(file_root="train/rocket", name="<b>rockets"),
+        fn.readers.file(file_root="scripts/고양이"),
+    ]
+    jpegs, _ = fn.readers.mix(sources, weights=[3, 1])
+    service.client.register("mix", pipeline_of(fn.decoders.image(jpegs)))
+    with visit(browser, f"{service.url}/#/mix") as page:
+        page.locator(".tile", has_text="고양이.jpg").first.click()
+        expect(page.locator("#tile")).to_contain_text("of source 1")
+        expect(page.locator(".tensor", has_text="%")).to_have_text(
+            [re.compile(r"<b>rockets 75%, from \d+ samples"), "source 1 25%, from 1 sample"]
+        )
+
+
+def test_a_text_stays_text_beside_its_tokens(browser, service):
+    (service.data_root / "texts.csv").write_text("caption\n<b>a red photo</b> 猫\n", encoding="utf-8")
+    write_tokenizer(service.data_root, word_piece())
+    caption = fn.readers.table(path="texts.csv", text_columns="caption")
+    service.client.register(
+        "text", pipeline_of(caption, *fn.tokenize(caption, tokenizer="tokenizer.json", max_length=77))
+    )
+    with visit(browser, f"{service.url}/#/text") as page:
+        page.locator(".tile").click()
+        expect(page.locator(".tile .words")).to_have_text(
+            re.compile(r": <b>a red photo</b> 猫(\n.*: int\d+ \[77\]){2}$")
+        )
 
 
 def test_samples_without_a_picture_are_text(browser, service):
