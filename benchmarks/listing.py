@@ -9,6 +9,7 @@ import concurrent.futures
 import contextlib
 import importlib.util
 import io
+import json
 import os
 import tarfile
 import tempfile
@@ -35,6 +36,9 @@ READERS: dict[str, Callable[[str], Any]] = {
     "list": lambda at: fn.readers.file(file_list=f"{at}/list.txt", random_shuffle=True)[0],
     "table": lambda at: fn.readers.table(
         path=f"{at}/table.csv", data_column="path", label_columns="class", random_shuffle=True
+    )[0],
+    "lines": lambda at: fn.readers.table(
+        path=f"{at}/table.jsonl", data_column="path", label_columns="class", text_columns="text", random_shuffle=True
     )[0],
     "tars": lambda at: fn.readers.webdataset(paths=f"{at}/*.tar", ext="JPEG", random_shuffle=True),
 }
@@ -66,6 +70,10 @@ def make_data(folder: Path, samples: int, kinds: Sequence[str]) -> None:
         with (folder / "table.csv").open("w") as file:
             file.write("path,class\n")
             file.writelines(f"{name},{name.split('/')[1]}\n" for name, _ in names(samples))
+    if "lines" in kinds and not (folder / "table.jsonl").exists():
+        with (folder / "table.jsonl").open("w") as file:
+            for name, _ in names(samples):
+                print(json.dumps({"path": name, "class": name.split("/")[1], "text": f'"{name}" ' * 8}), file=file)
     if "tars" in kinds and not (folder / "0000.tar").exists():
         member, content = tarfile.TarInfo(), picture.getvalue()
         member.size = len(content)

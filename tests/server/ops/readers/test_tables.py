@@ -1,16 +1,20 @@
 """Tables, and pipelines as editors save them, through a control plane and a worker."""
 
 import json
+import random
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import feedline
 from feedline import fn
 from tests.harness.rest import http_for
 from tests.harness.service import Service, feedline_says
+from tests.server.control.preview.tiles import tiles_of
+from tests.server.data.formats.table_formats.files import ONE_OF_EACH, save
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +52,24 @@ def test_a_parquet_table_beside_a_spreadsheet(service):
                     assert boxes.tolist() == [[i, 0.5]] * (i % 3)
                     seen.append(i)
             assert sorted(seen) == list(range(21)) != seen
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_captions_are_filtered_grouped_and_given_as_strings(service, name):
+    captions = [f'"é{i}" ' + random.Random(i).randbytes(9 * i).hex() for i in range(24)]
+    Image.new("RGB", (4, 4)).save(service.data_root / "a.png")
+    save(service.data_root, name, [{"file": "a.png", "id": i, "text": text} for i, text in enumerate(captions)])
+    choice = {"filters": [("id", ">=", 4)], "group_by": "text", "group_size": 4}
+    files, ids, texts = fn.readers.table(
+        path=name, data_column="file", label_columns="id", text_columns="text", **choice
+    )
+    pipeline = feedline.Pipeline(4, seed=1)
+    pipeline.set_outputs(fn.decoders.image(files), ids, texts)
+    assert service.client.register("captions", pipeline)["samples"] == 20
+    with service.client.loader("captions", strings=[2]) as loader:
+        pairs = [(int(i[0]), text) for _, ids, texts in loader for i, text in zip(ids, texts, strict=True)]
+    assert sorted(pairs) == list(enumerate(captions))[4:]
+    assert len(tiles_of(service, "captions", count=2)) == 2
 
 
 def test_a_pipeline_saved_on_windows_registers_by_every_way(service, tmp_path):

@@ -31,7 +31,7 @@ _BUFFERS, _COMPRESSION, _CODEC = 2, 3, 0
 
 def arrow_parts(roots: Roots, path: str) -> Iterator[ArrowPart]:
     """At least one. A stream has no index, so all columns are read together."""
-    with io.BufferedReader(roots.open(path)) as file, io.BufferedReader(roots.open(path)) as again:
+    with _File(roots.open(path)) as file, _File(roots.open(path)) as again:
         if file.peek(len(_FILE_MARK)).startswith(_FILE_MARK):
             reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
             batches = map(reader.get_batch, range(reader.num_record_batches))
@@ -49,6 +49,18 @@ def arrow_parts(roots: Roots, path: str) -> Iterator[ArrowPart]:
                 waiting, first, rows, nbytes = [], first + rows, 0, 0
         if rows or not first:
             yield _Batches(path, pa.Table.from_batches(waiting, reader.schema), first, finder_of)
+
+
+class _File(io.BufferedReader):
+    """Makes no room for more than it has, whatever a damaged length asks for."""
+
+    def __init__(self, raw: io.RawIOBase) -> None:
+        super().__init__(raw)
+        self._size = self.seek(0, io.SEEK_END)
+        self.seek(0)
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return super().read(max(0, min(self._size if size is None else size, self._size - self.tell())))
 
 
 class _Batches(ArrowPart):
@@ -92,6 +104,8 @@ def _buffers(file: IO[bytes]) -> Iterator[Page]:
             return
         body = file.tell()
         for place, size in spans:
+            if not 0 <= place <= place + size <= body_length:
+                return
             file.seek(body + place)
             plain_size = int.from_bytes(file.read(8), "little", signed=True) if codec and size else -1
             at = file.tell()

@@ -1,6 +1,7 @@
 """What reading a table gives in any format, and the steps from its columns to the labels that a pipeline gets."""
 
 import bisect
+import unicodedata
 from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -66,10 +67,12 @@ class Column:
         """Raise for the first value that is `bad`. `explain` is given its place in `values`."""
         if bad.any():
             first = int(bad.argmax())
-            row = first // int(np.prod([extent for extent in self.shape if extent is not None]))
-            if self.ends is not None:
-                row = int(np.searchsorted(self.ends, row, side="right"))
-            raise where.refusal(row, name, explain(first))
+            raise where.refusal(self.row_of(first), name, explain(first))
+
+    def row_of(self, place: int) -> int:
+        """Of a place in `values`."""
+        row = place // int(np.prod([extent for extent in self.shape if extent is not None]))
+        return row if self.ends is None else int(np.searchsorted(self.ends, row, side="right"))
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,20 @@ def as_weights(column: Column, name: str, where: Origins) -> np.ndarray:
     column.refuse(column.missing, name, where, lambda _: f"the weight is missing. {rule}")
     column.refuse(~np.isfinite(weights) | (weights < 0), name, where, lambda i: f"the weight is {weights[i]:g}. {rule}")
     return weights
+
+
+def refuse_near_duplicates(column: Column, wanted: Wanted, where: Origins) -> None:
+    """For files that people type. A slip such as "Cat" among "cat" would make a class, and move the others' labels."""
+    if wanted.is_text or wanted.classes:
+        return
+    seen: dict[str, str] = {}
+    for code, word in enumerate(map(composed, column.words or ())):
+        loosely = " ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".").split())
+        if (earlier := seen.setdefault(loosely, word)) != word:
+            advice = "Spell them alike, or give 'text' in 'label_types' if they are different classes."
+            advice += " A caption belongs in 'text_columns'." * (" " in word.strip())
+            row = column.row_of(int(((column.values == code) & ~column.missing).argmax()))
+            raise where.refusal(row, wanted.name, f"{brief(word)} is almost {brief(earlier)}. {advice}")
 
 
 def _number_classes(column: Column, written: list[str], wanted: Wanted, where: Origins) -> Column:

@@ -165,8 +165,6 @@ def read_as(kind: str, path: str) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
-        if isinstance(error, MemoryError):
-            raise
         if isinstance(error, OSError) and error.errno:
             raise DataError(f"cannot read the table {path}: {error.strerror}.") from None
         raise DataError(

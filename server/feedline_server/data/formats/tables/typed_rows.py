@@ -14,7 +14,7 @@ from feedline.errors import DataError
 from feedline_server.data.formats.json_lines import JsonLines
 from feedline_server.data.formats.tables import arrow_file, formats, parquet_file
 from feedline_server.data.formats.tables.arrow_columns import group_keys, to_column
-from feedline_server.data.formats.tables.columns import Column, Origins, Rows
+from feedline_server.data.formats.tables.columns import Column, Origins, Rows, refuse_near_duplicates
 from feedline_server.data.formats.tables.embedded import EmbeddedBuilder
 from feedline_server.data.formats.tables.json_file import EXAMPLE, json_parts, of_one_type
 from feedline_server.data.formats.tables.parts import ArrowPart, Part, read_as
@@ -155,7 +155,10 @@ class _Labels:
         wanted, (names,) = self._wanted, self._noted
         arrays = [array for array in (of_one_type(self._arrays) if is_json else self._arrays) if len(array)]
         if names is None or wanted.classes is None:
-            return replace(to_column(arrays, wanted, origins), classes=names).with_words(self._other_words)
+            column = to_column(arrays, wanted, origins)
+            if is_json:
+                refuse_near_duplicates(column, wanted, origins)
+            return replace(column, classes=names).with_words(self._other_words)
         # The numbers already stand for names, which the pipeline wants in its own order.
         column = to_column(arrays, Wanted(wanted.name, fill=wanted.fill), origins)
         missing = column.missing | ~np.isin(column.values, np.arange(len(names)))

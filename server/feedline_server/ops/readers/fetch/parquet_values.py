@@ -77,11 +77,13 @@ def stored_runs(listing: Listing) -> Listing:
 class ParquetValues:
     """A Source for a listing that has runs."""
 
-    def __init__(self, listing: Listing, source_of: Callable[[Listing], Source]) -> None:
+    def __init__(self, listing: Listing, source_of: Callable[[Listing], Source], are_small: bool = False) -> None:
+        """If the values `are_small`, as texts are, even a block is kept where it is likely to be wanted again."""
         assert listing.packing
         self._packing = listing.packing
         self._codecs, self._stored, self._sizes, self._starts = (listing.columns[name] for name in RUN_COLUMNS)
         self._runs = source_of(stored_runs(listing))
+        self._are_small, self._all_fit = are_small, listing.sizes.sum() <= PAGE_CACHE_BYTES // 2
         self.forget()
 
     def forget(self) -> None:
@@ -95,6 +97,9 @@ class ParquetValues:
         wanted = rows.start + np.flatnonzero(copies[rows] == 0)
         wanted = wanted[np.argsort(indices[wanted], kind="stable")]  # so that a page's values come together
         in_page = self._sizes[indices[wanted]] > contents.counts[wanted] + 2 * snappy.BLOCK
+        if self._are_small:
+            follows = np.diff(self._packing.offsets[indices[wanted]], prepend=-1) == 0
+            in_page |= self._all_fit | follows | np.roll(follows, -1)
         waits: list[float] = []
 
         def unpack(some: np.ndarray) -> Iterator[np.ndarray]:

@@ -63,7 +63,7 @@ class _LongTexts:
         self._is_utf8 = set(self._encodings) == {"utf-8"}
         self._is_zipped = np.array([one.is_zipped for one in spellings])
         storage = functools.partial(storage_for(self._folder, written.files), roots, self._folder)
-        self._pages = ParquetValues(written, storage) if has_runs(written) else None
+        self._pages = ParquetValues(written, storage, are_small=True) if has_runs(written) else None
         self._source = self._pages or storage(written)
         ends = np.zeros(len(spellings), np.int64)
         np.maximum.at(ends, self._tables, self._offsets + written.sizes)

@@ -96,10 +96,11 @@ GOOD = '{"x": 1, "file": "t.json"}\n\n'
         (GOOD + '{"file": "t.json"}', ", line 3, column 'x': the value is missing"),
         (GOOD + GOOD.replace("1", '"a"'), ", line 3, column 'x': 'a' is unlike 1 at line 1"),
         (GOOD * 2 + GOOD.replace("1", '"a"'), ", line 5, column 'x': it holds text here, but int64"),
+        (GOOD.replace("1", '"a"') + GOOD.replace("1", '"A "'), ", line 3, column 'x': 'A ' is almost 'a'"),
         (GOOD.replace("1", str(2**70)), ", line 1, column 'x': .* neither a number of 64 bits"),
         (GOOD.replace("1", '{"a": 1, "b": 2}'), ", line 1, .* has parts. Choose from 'x.a', 'x.b'"),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_a_bad_line_is_named(tmp_path, written, message):
     (tmp_path / "t.json").write_text(written)

@@ -6,8 +6,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import feedline
+from feedline_server.data.listing.comparison import have_one_layout
+from feedline_server.data.listing.snapshot import load_snapshot
+from tests.harness.stores import FakeStore, no_cloud  # noqa: F401
 from tests.server.data.formats.table_formats.files import FORMATS, ONE_OF_EACH, save, strings
 from tests.server.data.formats.tables import epoch, pipeline_of, reader_of
+from tests.support import ROOT
 
 PIECES = [
     "a cat",
@@ -107,6 +111,11 @@ def test_text_in_csv_as_people_write_it(tmp_path, written, options, expected):
     assert strings(epoch(path, text_columns="text", **options)[0]) == expected
 
 
+def test_a_tsv_of_one_column_keeps_its_commas(tmp_path):
+    (path := tmp_path / "t.tsv").write_text("text\nyes, it is\nno\nno\n")
+    assert strings(epoch(path, text_columns="text")[0]) == ["yes, it is", "no", "no"]
+
+
 def test_text_that_cannot_be_read_alone_is_kept_with_a_warning(tmp_path):
     texts, path = [LONG + "1", LONG + "2"], tmp_path / "t.parquet"
     pq.write_table(pa.table({"text": texts}), path, use_dictionary=False, column_encoding="DELTA_BYTE_ARRAY")
@@ -137,6 +146,26 @@ def test_captions_as_labels_point_to_text_columns(tmp_path, name):
     (warning,) = reader_of(tmp_path, path, label_columns=["caption", "kind"]).listing.warnings
     assert "'caption' looks like captions" in warning and "'text_columns'" in warning
     assert not reader_of(tmp_path, path, label_columns="caption", label_types="text").listing.warnings
+
+
+@pytest.mark.parametrize("name", [*ONE_OF_EACH, "t.feather"])
+@pytest.mark.usefixtures("no_cloud")
+def test_text_is_read_from_a_web_server(tmp_path, name):
+    texts = texts_of(9, [1, 200])
+    save(tmp_path, name, [{"id": i, "text": text} for i, text in enumerate(texts)])
+    with FakeStore() as store:
+        assert strings(epoch(f"{store.upload(tmp_path)}/{name}", text_columns="text")[0]) == texts
+
+
+@pytest.mark.parametrize("name", ["t.jsonl.gz", "wide.csv", "t.feather"])
+def test_a_stored_listing_is_still_what_its_table_gives(name):
+    """They were made of these files, with these arguments."""
+    root, options = ROOT / "tests/data/stored/texts-1", {"text_columns": "text", "filters": [("id", "!=", 1)]}
+    (stored,) = load_snapshot((root / f"{name}.npz").read_bytes())
+    reader = reader_of(root, name, **options)
+    assert have_one_layout(stored, reader.listing)
+    reader.learn(stored)
+    assert strings(epoch(root / name, **options)[0]) == ['0"é\n', '2"é\n' * 41, '3"é\n' * 61]
 
 
 def test_a_listing_whose_texts_lie_outside_it_is_refused(tmp_path):

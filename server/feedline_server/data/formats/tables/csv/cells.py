@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline._core.schema import brief
 from feedline.errors import DataError
-from feedline_server.data.formats.tables.columns import Column, Origins
+from feedline_server.data.formats.tables.columns import Column, Origins, refuse_near_duplicates
 from feedline_server.data.formats.tables.request import Wanted
 
 _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]{0,18})")
@@ -76,9 +76,9 @@ class Cells:
         truths = any(is_truth) and not classes
         stray = [not gap and not (truths and truth) for gap, truth in zip(is_gap, is_truth, strict=True)]
         if self._is_text or (is_free and any(stray) and not is_number.any()):
-            if not (self._is_text or classes):
-                self._refuse_near_duplicates(codes, words)
-            return Column(np.maximum(codes, 0), codes == _EMPTY, words)
+            column = Column(np.maximum(codes, 0), codes == _EMPTY, words)
+            refuse_near_duplicates(column, self._wanted, self._where)
+            return column
         if any(stray):
             raise self._mixture(codes, stray.index(True), is_number)
         if self._doubt and not self._point_is_decimal and (self._has_integers or not commas_divide):
@@ -141,18 +141,6 @@ class Cells:
         if abs(number) > 2**1000 or float(number) != number:
             advice = "Give 'float64' in 'label_types' to allow that."
             raise self._refusal(row, f"the column holds floats, which would round {number}. {advice}")
-
-    def _refuse_near_duplicates(self, codes: np.ndarray, words: list[str]) -> None:
-        """A slip such as "Cat" among "cat" would make a class of its own, and move the labels of others."""
-        seen: dict[str, str] = {}
-        for code, word in enumerate(unicodedata.normalize("NFC", word) for word in words):
-            loosely = " ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".").split())
-            if (earlier := seen.setdefault(loosely, word)) != word:
-                advice = "Spell them alike, or give 'text' in 'label_types' if they are different classes."
-                advice += " A caption belongs in 'text_columns'." * (" " in word)
-                raise self._refusal(
-                    int((codes == code).argmax()), f"{brief(word)} is almost {brief(earlier)}. {advice}"
-                )
 
     def _mixture(self, codes: np.ndarray, code: int, is_number: np.ndarray) -> DataError:
         row, word = int((codes == code).argmax()), list(self._words)[code]

@@ -29,7 +29,9 @@ class DelimitedFile:
         self.text = table_text(roots, path, request)
         hint = _EXCEL_HINT.fullmatch(next(iter(self.text), ""))
         self._skipped = max(request.skip_lines or 0, bool(hint))
-        tops = {mark: self._top(mark) for mark in request.delimiter or (hint[1] if hint else _DELIMITERS)}
+        # The first wins a tie, as in a table of one column.
+        marks = "\t" * path.lower().endswith((".tsv", ".tsv.gz")) + _DELIMITERS
+        tops = {mark: self._top(mark) for mark in request.delimiter or (hint[1] if hint else dict.fromkeys(marks))}
         if not any(tops.values()):
             next(self._rows(next(iter(tops))), None)  # which raises if a quote is to blame
             raise DataError(f"{path} has no rows.")
