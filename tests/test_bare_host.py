@@ -45,7 +45,8 @@ def test_all_parts_run_on_the_emulation(python, data_root):
     steps = re.findall(r"^## (.+)", result.stdout, re.M)
     assert steps[:3] == ["accuracy", "first rate", "doctor"] and {"tests", "speech"} < set(steps)
     assert re.search(r"^round .*", result.stdout, re.M)[0].startswith("round 1, Feedline over cuda: ")
-    assert re.findall(r"^ok +kernels (\w+)", result.stdout, re.M) == list(FAMILIES)
+    assert re.findall(r"^ok +kernels (\w+)", result.stdout, re.M) == [name for name in FAMILIES if name != "video"]
+    assert re.search(r"^skipped +kernels video", result.stdout, re.M)  # for want of PyAV
     assert "ok       transport cuda" in result.stdout and len(re.findall(r"^\d+ passed", result.stdout, re.M)) == 2
 
 

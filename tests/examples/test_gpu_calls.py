@@ -65,7 +65,7 @@ EXAMPLES = {
     "speech": ("speech_input", store_clips, ("clips",), (13, 3, 0)),
     "whisper": ("whisper_input", store_transcripts, ("clips.jsonl", "tokenizer.json", 2), (9, 4, 0)),
     "image_text": ("training_input", store_pairs, ("pairs.tar", "pairs.tar", "tokenizer.json", 32), (6, 6, 1)),
-    "action_recognition": ("action_input", store_videos, ("actions", True, 4, 32), (2, 2, 0)),
+    "action_recognition": ("action_input", store_videos, ("actions", True, 4, 32), (3, 2, 0)),
 }
 
 

@@ -12,6 +12,7 @@ from feedline_server.cli.doctor.kernels import FAMILIES
 from feedline_server.engine.device import COMPILE_OPTIONS, GpuStream
 from feedline_server.ops.decoders.jpeg.gpu.launch import kernels_for
 from feedline_server.ops.image.map_gpu import map_kernel
+from feedline_server.ops.video.pixels import convert_kernel
 from tests.emulation import emulated_gpu
 from tests.emulation.compilers import compile_for_gpu
 from tests.support import ROOT, compute, noise
@@ -41,7 +42,12 @@ def test_map_with_every_type_in_every_role(dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_89", "sm_100", "sm_120"])
 def test_the_recipe_on_other_architectures(architecture):
-    for kernel in (*kernels_for("rgb", U8), map_kernel((U8, U8, F16, F16), True, True, True, 3)):
+    for kernel in (
+        *kernels_for("rgb", U8),
+        convert_kernel(U8, False),
+        convert_kernel(F32, True),
+        map_kernel((U8, U8, F16, F16), True, True, True, 3),
+    ):
         assert_compiles(kernel, architecture)
 
 
@@ -50,13 +56,13 @@ def test_every_kernel_of_the_tensor_operators_on_the_oldest_and_the_newest_gpus(
     """They are taken from `feedline doctor`, so this also shows that it leaves none out."""
 
     def graph(x):
-        return tuple(output for family in FAMILIES.values() if not family.takes_files for output in family.graph(x))
+        return tuple(output for family in FAMILIES.values() if not family.files for output in family.graph(x))
 
     with emulated_gpu(), mock.patch.object(GpuStream, "launch") as launch:
         compute("emulated", graph, noise([(40, 40, 3)]), layout="HWC", prefetch_queue_depth=1)
     kernels = {call.args[0] for call in launch.call_args_list}
     assert len({kernel.name for kernel in kernels}) == 32  # one or two for each operator
-    assert {kernel.file.name for kernel in (*kernels, *kernels_for("rgb", U8))} == {
+    assert {kernel.file.name for kernel in (*kernels, *kernels_for("rgb", U8), convert_kernel(U8, False))} == {
         path.name for path in (ROOT / "server").rglob("*.cu")
     }
     for kernel, architecture in itertools.product(kernels, ["sm_75", "sm_120"]):

@@ -4,6 +4,8 @@ Each has a process of its own, which runs this module: a faulty kernel breaks it
 """
 
 import concurrent.futures
+import importlib.util
+import io
 import json
 import subprocess
 import sys
@@ -18,6 +20,7 @@ from feedline._graph.nodes import add_node
 from feedline.auto_aug import augmentations
 from feedline.auto_aug.core import select
 from feedline_server.cli.doctor.finding import Finding
+from feedline_server.data.formats.video.library import require_av
 from feedline_server.engine.device import Gpu
 from feedline_server.engine.machine import usable_cores
 from feedline_server.engine.self_test import compare_with_cpu
@@ -31,7 +34,24 @@ _MOST_SECONDS = 300
 class Family(NamedTuple):
     graph: Callable[[DataNode], Sequence[DataNode]]
     tolerance: float  # 1 where pixels are rounded from floats, which may go either way
-    takes_files: bool = False
+    files: Callable[[], list[np.ndarray]] | None = None  # it takes these, and not pixels
+
+
+def _photos() -> list[Image.Image]:
+    photos = enumerate(map(Image.open, photo_files()))
+    return [photo.resize((97 + 13 * number, 70 - 5 * number)) for number, photo in photos]
+
+
+def _videos() -> list[np.ndarray]:
+    """Each is turned another way, and every other one has an odd height."""
+    av, files = require_av(), []
+    for number, photo in enumerate(_photos()):
+        with av.open(file := io.BytesIO(), "w", "mp4") as container:
+            stream = container.add_stream("mpeg4", 25, width=photo.width, height=photo.height)
+            stream.set_display_rotation(90 * number)
+            container.mux(stream.encode(av.VideoFrame.from_image(photo)) + stream.encode())
+        files.append(np.frombuffer(file.getvalue(), np.uint8))
+    return files
 
 
 def _audio(pixels: DataNode) -> list[DataNode]:
@@ -52,7 +72,10 @@ def _every_augmentation(pixels: DataNode) -> list[DataNode]:
 
 
 FAMILIES = {
-    "jpeg": Family(lambda x: [fn.decoders.image(x)], 0, takes_files=True),
+    "jpeg": Family(
+        lambda x: [fn.decoders.image(x)], 0, lambda: [np.fromfile(file, np.uint8) for file in photo_files()]
+    ),
+    "video": Family(lambda x: [fn.decoders.video(x)], 0, _videos),
     "resize": Family(lambda x: [fn.resize(x, size=[48, 160]), fn.crop_mirror_normalize(x, crop=[32, 32], mirror=1)], 1),
     "audio": Family(_audio, 1e-3),
     "warp": Family(lambda x: [fn.rotate(x, angle=5), fn.jitter(x)], 1),
@@ -83,6 +106,8 @@ def check_kernels() -> Iterator[Finding]:
 
 def _in_a_process(family: str) -> Finding:
     name, command = f"kernels {family}", [sys.executable, "-P", "-m", __name__, family]
+    if family == "video" and not importlib.util.find_spec("av"):
+        return Finding(name, "skipped", "the extra `video` is not installed.")
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_MOST_SECONDS)
     except subprocess.TimeoutExpired:
@@ -96,16 +121,12 @@ def _in_a_process(family: str) -> Finding:
 
 
 def difference_from_cpu(gpu: Gpu, family: Family) -> float:
-    if family.takes_files:
-        samples = [np.fromfile(file, np.uint8) for file in photo_files()]
-    else:
-        photos = enumerate(map(Image.open, photo_files()))
-        samples = [np.asarray(photo.resize((97 + 13 * number, 70 - 5 * number))) for number, photo in photos]
+    samples = family.files() if family.files else list(map(np.asarray, _photos()))
 
     def graph(batch: DataNode) -> list[tuple[DataNode, float]]:
         return [(output, family.tolerance) for output in family.graph(batch)]
 
-    return compare_with_cpu(gpu, graph, samples, "" if family.takes_files else "HWC")
+    return compare_with_cpu(gpu, graph, samples, "" if family.files else "HWC")
 
 
 if __name__ == "__main__":

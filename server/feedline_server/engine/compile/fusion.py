@@ -12,6 +12,8 @@ from feedline_server.ops.elementwise.base import Elementwise, Fused
 from feedline_server.ops.image.base import Chain, ImageOperator, Stage
 from feedline_server.ops.torchvision.crops import MappedCrop
 from feedline_server.ops.torchvision.decoder import DecodePilImage
+from feedline_server.ops.video.pixels import VideoOperator
+from feedline_server.ops.video.steps import steps_for
 
 # Compiling takes longer than in proportion to an expression's length.
 _MOST_FUSED = 64
@@ -55,6 +57,25 @@ def fuse_image_chains(operators: Sequence[Operator], outputs: Sequence[str]) -> 
         for op in operators
         if op not in absorbed
     ]
+
+
+def fuse_video_frames(operators: Sequence[Operator], outputs: Sequence[str]) -> list[Operator]:
+    """A kernel converts a video's frames. If they go only to a Mapping, it gets just the part which that reads."""
+    readers = _count_readers(operators, outputs)
+    mappings = {op.node.inputs[0]: op for op in operators if isinstance(op, ImageOperator | Chain)}
+    replaced: dict[Operator, list[Operator]] = {}
+    for video in operators:
+        if not isinstance(video, VideoOperator):
+            continue
+        frames = video.node.outputs[0]
+        if (mapped := mappings.get(frames)) and readers[frames] == len(mapped.node.inputs) == 1:
+            # Decoding waits for the Mapping's arguments.
+            read, replaced[mapped] = steps_for(video, mapped)
+            replaced[video] = [read]
+        else:
+            read, rest = steps_for(video, None)
+            replaced[video] = [read, *rest]
+    return [step for op in operators for step in replaced.get(op, [op])]
 
 
 def fuse_expressions(operators: Sequence[Operator], outputs: Sequence[str]) -> list[Operator]:

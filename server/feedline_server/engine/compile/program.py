@@ -16,7 +16,12 @@ from feedline._core.settings import MAX_SUSPECTS
 from feedline.errors import DataError, UnavailableError
 from feedline_server.engine.compile.branches import Branches
 from feedline_server.engine.compile.checked_graph import CheckedGraph
-from feedline_server.engine.compile.fusion import fuse_decoder_crops, fuse_expressions, fuse_image_chains
+from feedline_server.engine.compile.fusion import (
+    fuse_decoder_crops,
+    fuse_expressions,
+    fuse_image_chains,
+    fuse_video_frames,
+)
 from feedline_server.engine.compile.switches import fuse_switches
 from feedline_server.engine.memory.arenas import ALIGNMENT, Block, Workspace
 from feedline_server.graph.context import Batch, MismatchError, OutageError, PythonTime, SampleError, StorageError, Task
@@ -79,7 +84,7 @@ class Program:
                 self._viewed[op.node.outputs[0]] = self.storage(op.node.inputs[0])
         self.outputs = self._deliverable(outputs)
         if fuse:
-            for rewrite in (fuse_decoder_crops, fuse_image_chains, fuse_expressions):
+            for rewrite in (fuse_decoder_crops, fuse_image_chains, fuse_video_frames, fuse_expressions):
                 self.operators = rewrite(self.operators, self.outputs)
         self.in_host_stage, self.read_on_host = _host_stage(self.operators, on_gpu)
         self._plan_keepers = {op for op in self.operators if op.follows_shapes and not op.host_reads()}

@@ -13,11 +13,11 @@ from feedline_server.data.formats.video.scan import scan
 from feedline_server.data.formats.video.timeline import PAD_MODES, Timeline
 from feedline_server.data.formats.video.watching import watched
 from feedline_server.graph.context import Batch, PerSample
-from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Input, Needs, Output, operator
+from feedline_server.graph.declaration import Arg, Ignored, Input, Needs, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.decoders.pictures import require_files
 from feedline_server.ops.video.decoding import LONGEST_CLIP, CodedClips, blaming_row, for_each_row
-from feedline_server.ops.video.pixels import FILL_VALUE, Pixels
+from feedline_server.ops.video.pixels import FILL_VALUE, Pixels, VideoOperator
 
 FPS = Arg(
     "float",
@@ -40,7 +40,7 @@ class _NeedsRoomError(Exception):
 
 
 @operator("decoders.video")
-class DecodeVideo(HostOperator):
+class DecodeVideo(VideoOperator):
     """Decode videos from their bytes, as from a tar or a table. See [Video](../guides/video.md).
 
     Without arguments it gives all frames. It must look through each file every time, which `readers.video` does once.
@@ -92,10 +92,7 @@ class DecodeVideo(HostOperator):
             return self.pixels.spec(len(self.frames.constant))
         return self.pixels.spec(None if self.pad_mode == "none" else self.sequence_length.constant)
 
-    def compute(self, batch: Batch, files: Ragged) -> Ragged:
-        return self.pixels.of(batch, self.coded(batch, files))
-
-    def coded(self, batch: Batch, files: Ragged) -> CodedClips:
+    def coded(self, batch: Batch, files: Ragged) -> tuple[CodedClips, list[Ragged]]:
         require_av()
         indices = _indices_of(batch, files)
         numbers = (self.start_frame, self.end_frame, self.sequence_length, self.stride, self.clip_pos)
@@ -119,7 +116,7 @@ class DecodeVideo(HostOperator):
         data = batch.room_for(Extents.of(Spec(files.dtype, ()), np.array([[clip.nbytes] for clip in clips])))
         for row, clip in enumerate(clips):
             np.concatenate([files[row][start : start + size] for start, size in clip.spans], out=data[row])
-        return CodedClips(clips, data)
+        return CodedClips(clips, data), []
 
     def _evenly(self, count: int, **given: float) -> np.ndarray:
         start, stride = int(given.get("start_frame", 0)), int(given.get("stride", 1))

@@ -1,6 +1,7 @@
 """Decodes a batch of clips on CPU threads. The readers and the decoder share this."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -32,19 +33,22 @@ class CodedClips:
         """FHWC, upright."""
         return np.array([(len(clip.frames), *clip.track.shape, 3) for clip in self.clips], np.int64)
 
-    def decode(self, batch: Batch, store: Callable[[int, np.ndarray, Any], None]) -> None:
-        """Gives `store` a row, the places in its clip that have one frame, and PyAV's frame. On many threads."""
+    def decode(self, batch: Batch, store: Callable[[int, int, np.ndarray, Any], None]) -> None:
+        """Gives `store` a row, a count of its frames so far, the places in its clip of the next, and that frame.
+
+        It is called on many threads.
+        """
         batch.claim(_FRAMES_IN_A_DECODER * sum(sorted(map(_frame_bytes, self.clips))[-(os.cpu_count() or 1) :]))
 
         def decode_row(row: int) -> None:
             clip, data = self.clips[row], self.data[row]
             frames, decoded_bytes = clip.decode(data), clip.decoded_frames * _frame_bytes(clip)
-            while True:
+            for count in itertools.count():
                 with limited(row, data, decoded_bytes):
                     found = next(frames, None)
                 if found is None:
                     return
-                store(row, np.flatnonzero(clip.frames == found[0]), found[1])
+                store(row, count, np.flatnonzero(clip.frames == found[0]), found[1])
 
         for_each_row(batch, lambda row: run_watched(lambda: decode_row(row)))
 

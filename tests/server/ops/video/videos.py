@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+import platform
 from fractions import Fraction
 
 import numpy as np
@@ -55,6 +56,7 @@ KINDS = {
     "vp8.webm": {"codec": "libvpx", "options": {"g": "12"}},
     "mjpeg.avi": {"codec": "mjpeg", "pixels": "yuvj420p", "full": True},
 }
+IS_X86 = platform.machine() in ("x86_64", "AMD64")
 _FORMATS = {"mkv": "matroska", "ts": "mpegts", "mpg": "mpeg", "wmv": "asf"}
 
 
@@ -154,6 +156,29 @@ def _packed(packets):
     return result
 
 
+def rgb(frame):
+    """What PyAV gives on x86-64. Other CPUs' code in FFmpeg rounds otherwise, so there its sums are written out."""
+    if IS_X86:
+        return frame.to_ndarray(format="rgb24", threads=1)
+    name, fields = frame.format.name, 1 + frame.interlaced_frame
+    if name.replace("j", "") not in ("yuv420p", "yuv422p") or frame.height % (2 * fields):
+        bilinear_and_exact = 0xC0002
+        return frame.to_ndarray(format="rgb24", interpolation=bilinear_and_exact, threads=1)
+    y, x = np.ogrid[: frame.height, : frame.width]
+    rows = y if "422" in name else y // (2 * fields) * fields + y % fields
+    luma, u, v = (np.frombuffer(plane, np.uint8).reshape(plane.height, -1).astype(int) for plane in frame.planes)
+    u, v = u[rows, x // 2] - 128, v[rows, x // 2] - 128
+    red, blue = {1: (0.2126, 0.0722), 9: (0.2627, 0.0593)}.get(frame.colorspace, (0.299, 0.114))
+    black, gain, scale = (0, 1, 2) if frame.color_range == 2 or "j" in name else (16, 255 / 219, 255 / 112)
+
+    def times(values, factor):
+        return values * round(8192 * factor) >> 13
+
+    to_red, to_blue, green = scale * (1 - red), scale * (1 - blue), red + blue - 1
+    tints = times(v, to_red), times(u, to_blue * blue / green) + times(v, to_red * red / green), times(u, to_blue)
+    return np.stack([times(luma[y, x] - black, gain) + tint for tint in tints], axis=2).clip(0, 255).astype(np.uint8)
+
+
 @functools.cache
 def plain(data):
     """All frames as upright RGB, decoded from the start, and their times from the first."""
@@ -162,7 +187,7 @@ def plain(data):
     with av.open(io.BytesIO(data)) as container:
         container.streams.video[0].codec_context.thread_count = 1
         frames = list(container.decode(video=0))
-        pixels = [np.rot90(frame.to_ndarray(format="rgb24", threads=1), frame.rotation // 90) for frame in frames]
+        pixels = [np.rot90(rgb(frame), frame.rotation // 90) for frame in frames]
         times = np.sort([frame.time for frame in frames])
     return np.stack(pixels), times - times[0]
 
@@ -171,7 +196,7 @@ def decoded(index, data, frames):
     """Upright RGB, by way of the index."""
     clip, track = Clip(index, np.array(frames), len(data)), index.track
     read = np.frombuffer(b"".join(data[start : start + size] for start, size in clip.spans), np.uint8)
-    found = {number: frame.to_ndarray(format="rgb24", threads=1) for number, frame in clip.decode(read)}
+    found = {number: rgb(frame) for number, frame in clip.decode(read)}
     pixels = np.stack([found[number] for number in frames])
     pixels = pixels.swapaxes(1, 2) if track.transposed else pixels
     return pixels[:, :: -1 if track.flips_y else 1, :: -1 if track.flips_x else 1]

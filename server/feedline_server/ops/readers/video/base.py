@@ -36,14 +36,14 @@ from feedline_server.ops.readers.fetch.summing import identities_of, wait_for_ne
 from feedline_server.ops.readers.video.sources import VideoFiles
 from feedline_server.ops.video.decoder import FPS
 from feedline_server.ops.video.decoding import LONGEST_CLIP, CodedClips, blaming_row
-from feedline_server.ops.video.pixels import Pixels
+from feedline_server.ops.video.pixels import VideoOperator
 
 _START_STREAM = 32 << 40
 _MOST = 2**31 - 1
 _MOST_CLIPS = 1 << 28
 
 
-class ClipReader(VideoFiles):
+class ClipReader(VideoOperator, VideoFiles):
     video = Output("The frames, upright, in the layout FHWC.")
     label = Output("The video's label, as int32 of shape [1].", only_if="labels or file_root or file_list")
     frame_num = Output(
@@ -85,10 +85,6 @@ class ClipReader(VideoFiles):
 
     whole_columns = TRACK_COLUMNS
     split_by = "the names of their videos"
-
-    @property
-    def pixels(self) -> Pixels:
-        raise NotImplementedError
 
     @property
     def padding(self) -> str:
@@ -208,12 +204,7 @@ class ClipReader(VideoFiles):
     def sample_place(self, index: int) -> str:
         return self.sample_name(index)
 
-    def compute(self, batch: Batch) -> tuple[Ragged, ...]:
-        coded, others = self.coded(batch)
-        return self.pixels.of(batch, coded), *others
-
     def coded(self, batch: Batch) -> tuple[CodedClips, list[Ragged]]:
-        """The clips, and the other outputs."""
         require_av()
         assert self.listing.packing
         indices, columns = self.indices(batch.task), self.listing.columns

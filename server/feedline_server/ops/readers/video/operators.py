@@ -11,13 +11,14 @@ import numpy as np
 from feedline_server.data.formats.video.segment_list import Bounds
 from feedline_server.data.formats.video.timeline import PAD_MODES
 from feedline_server.graph.context import Batch
-from feedline_server.graph.declaration import Arg, HostOperator, Ignored, Operator, as_tuple, operator
+from feedline_server.graph.declaration import Arg, Ignored, Operator, as_tuple, operator
 from feedline_server.graph.document import Node
 from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.image.resize import Resize
 from feedline_server.ops.readers.video.base import ClipReader
 from feedline_server.ops.video.decoder import PAD_DOC
-from feedline_server.ops.video.pixels import FILL_VALUE, Pixels
+from feedline_server.ops.video.decoding import CodedClips
+from feedline_server.ops.video.pixels import FILL_VALUE, Pixels, VideoOperator
 
 _RESIZE_ARGS = {arg.name: arg for arg in Resize.schema.args if arg.name not in ("dtype", "save_attrs")}
 
@@ -93,7 +94,7 @@ class VideoResizeReader(VideoReader, type("_ResizeArgs", (), _RESIZE_ARGS)):  # 
         return out, *others
 
 
-class _Unresized(HostOperator):
+class _Unresized(VideoOperator):
     def __init__(self, reader: VideoResizeReader) -> None:
         self.reader = reader
         self.node = replace(reader.node, args={}, outputs=[*reader._resize.node.inputs, *reader.node.outputs[1:]])
@@ -101,8 +102,12 @@ class _Unresized(HostOperator):
     def infer(self) -> tuple[Spec, ...]:
         return VideoReader.infer(self.reader)
 
-    def compute(self, batch: Batch) -> tuple[Ragged, ...]:
-        return VideoReader.compute(self.reader, batch)
+    @property
+    def pixels(self) -> Pixels:
+        return self.reader.pixels
+
+    def coded(self, batch: Batch) -> tuple[CodedClips, list[Ragged]]:
+        return self.reader.coded(batch)
 
 
 @operator("experimental.readers.video")
