@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from feedline._core.schema import brief
 from feedline.errors import DataError
-from feedline_server.data.formats.json_lines import JsonLines, Line
+from feedline_server.data.formats.tables.json_lines import JsonLines, Line
 from feedline_server.data.formats.text import Text
 from feedline_server.data.listing.filters import Filters, Values
 from feedline_server.data.storage.roots import Roots

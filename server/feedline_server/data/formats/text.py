@@ -34,7 +34,7 @@ _START_BYTES = 4096
 # Past so many lines, a file is worth decompressing ahead, so that a fault is not met only after hours of them.
 _MANY_LINES = 50_000
 _AS_ZERO = "feedline-zero"
-codecs.register_error(_AS_ZERO, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_AS_ZERO, lambda error: ("\0", error.end))
 
 
 def resembles_a_path(text: str) -> bool:

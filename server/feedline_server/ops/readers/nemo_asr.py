@@ -14,8 +14,8 @@ import numpy as np
 
 from feedline._core.schema import brief
 from feedline.errors import ArgumentError, DataError
-from feedline_server.data.formats.json_lines import JsonLines
 from feedline_server.data.formats.nemo_manifest import EXAMPLE, UNSTATED, read_manifest
+from feedline_server.data.formats.tables.json_lines import JsonLines
 from feedline_server.data.listing.filters import Filters
 from feedline_server.data.listing.listing import Kept, Listing, Packing, Progress
 from feedline_server.data.listing.named_files import Entry, list_named

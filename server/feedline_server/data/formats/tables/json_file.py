@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from feedline._core.schema import brief
 from feedline.errors import DataError
-from feedline_server.data.formats.json_lines import JsonLines, Line, field_names, find_string
 from feedline_server.data.formats.tables import texts as forms
 from feedline_server.data.formats.tables.formats import table_text
+from feedline_server.data.formats.tables.json_lines import JsonLines, Line, field_names, find_string
 from feedline_server.data.formats.tables.parts import Part
 from feedline_server.data.formats.tables.request import Request, Wanted
 from feedline_server.data.formats.text import Text
@@ -90,7 +90,7 @@ class _Lines(Part):
                 value = ""
             try:
                 text = value.encode()
-            except UnicodeError as error:
+            except UnicodeEncodeError as error:
                 cause = f"has half a character, {ascii(value[error.start])[1:-1]}. Remove or complete that"
                 raise self._not_text(row, texts.name, value, cause) from None
             if len(text) <= forms.SHORT_BYTES:

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -63,7 +63,7 @@ class ParquetFile(ArrowPart):
         is_raw = column.physical_type.endswith("BYTE_ARRAY") and column.logical_type.type == "NONE"
         return bool(is_raw and not column.max_repetition_level)
 
-    def _finder(self, file: io.BufferedReader, chunk: Any, leaf: int) -> Finder:
+    def _finder(self, file: IO[bytes], chunk: Any, leaf: int) -> Finder:
         if chunk.compression not in CODECS:
             return Finder(iter(()), f"its compression, {chunk.compression}, is not read. {REWRITE}")
         failure = (

@@ -116,7 +116,7 @@ def texts_are_sound(listing: Listing, number: int) -> bool:
     """Native loops copy by these numbers. Raises KeyError for a column that is not there."""
     columns, shape = listing.columns, listing.sizes.shape
     short, ends = columns[f"text.{number}"], columns[f"text.{number}.ends"]
-    if (short.dtype, ends.dtype, ends.shape, short.shape) != (np.uint8, np.int64, shape, (ends[-1],)):
+    if short.dtype != np.uint8 or ends.dtype != np.int64 or ends.shape != shape or short.shape != (ends[-1],):
         return False
     if (np.diff(ends, prepend=0) < 0).any():
         return False

@@ -11,12 +11,12 @@ import numpy as np
 
 from feedline._core.schema import brief
 from feedline.errors import DataError
-from feedline_server.data.formats.json_lines import JsonLines
 from feedline_server.data.formats.tables import arrow_file, formats, parquet_file
 from feedline_server.data.formats.tables.arrow_columns import group_keys, to_column
 from feedline_server.data.formats.tables.columns import Column, Origins, Rows, refuse_near_duplicates
 from feedline_server.data.formats.tables.embedded import EmbeddedBuilder
 from feedline_server.data.formats.tables.json_file import EXAMPLE, json_parts, of_one_type
+from feedline_server.data.formats.tables.json_lines import JsonLines
 from feedline_server.data.formats.tables.parts import ArrowPart, Part, read_as
 from feedline_server.data.formats.tables.request import Request, Wanted
 from feedline_server.data.formats.tables.texts import Spelling, TextBuilder

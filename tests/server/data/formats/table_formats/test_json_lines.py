@@ -4,7 +4,7 @@ import json
 import pytest
 
 import feedline
-from feedline_server.data.formats import json_lines
+from feedline_server.data.formats.tables import json_lines
 from tests.server.data.formats.table_formats.files import save, strings, values
 from tests.server.data.formats.tables import column, epoch, reader_of
 
