@@ -103,7 +103,7 @@ def _room_for(batch: Batch, coded: CodedClips, boxes: Boxes, packed: np.ndarray)
     shares_rows = np.array([_SHARES_ROWS.get(clip.track.pixel_format, False) for clip in coded.clips])
     pitch = width + -width % GROUP
     box_bytes = pitch * np.where(packed, 3 * height, height + (height >> shares_rows))
-    sizes = frames * PLACE.itemsize + box_bytes * [len(set(clip.frames.tolist()) - {-1}) for clip in coded.clips]
+    sizes = frames * PLACE.itemsize + box_bytes * [len(clip.numbers) for clip in coded.clips]
     table = np.zeros(len(frames), CLIP)
     table["frames"], table["height"], table["width"], table["pitch"] = frames, height, width, pitch
     table["box_bytes"], table["packed"], table["shares_rows"] = box_bytes, packed, shares_rows

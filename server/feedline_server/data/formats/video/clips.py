@@ -24,13 +24,15 @@ class Clip:
     """Plans which packets to read and to decode. It touches no storage.
 
     Attributes:
+        numbers: The distinct frames, in rising order.
         spans: The start and the size of each run of the file that `decode` needs.
     """
 
     def __init__(self, index: Index, frames: np.ndarray, file_size: int, from_start: bool = False) -> None:
         """`frames` are in any order, and may repeat. -1 stands for none."""
         self.track, self.frames, self._index, self._file_size = index.track, frames, index, file_size
-        numbers = np.unique(frames[frames >= 0])
+        # Not np.unique, which aborts a process that exits while a daemon thread is in it.
+        self.numbers = numbers = np.array(sorted(set(frames[frames >= 0].tolist())), np.int64)
         first, last = numbers[[0, -1]].tolist() if len(numbers) else (0, 0)
         self._window = window = index.window(0 if from_start else first, last)
         wanted = window.shown[numbers - window.first_frame]
