@@ -29,8 +29,9 @@ from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch, SampleError, refuse_rows
 from feedline_server.graph.declaration import Arg, Output, operator
 from feedline_server.graph.ragged import Ragged, Spec
-from feedline_server.ops.readers.base import Reader, require_fit
+from feedline_server.ops.readers.base import Reader
 from feedline_server.ops.readers.fetch.copies import some_of
+from feedline_server.ops.readers.order.positions import require_fit
 
 _RECORDS_PROBED = 16
 _IMAGE, _LABEL, _WEIGHTS, _BOX = "the image", "the label", "the tensor after the label", "the box"

@@ -38,7 +38,8 @@ from feedline_server.ops.audio.decoding.headers import (
     read_headers,
 )
 from feedline_server.ops.audio.sinc import ANTIALIAS, QUALITY
-from feedline_server.ops.readers.base import BYTES, Reader, require_fit
+from feedline_server.ops.readers.base import BYTES, Reader
+from feedline_server.ops.readers.order.positions import require_fit
 
 # A WAV file's other chunks lie within this much of its ends.
 _WAV_MARGIN = 1 << 16

@@ -10,7 +10,8 @@ import numpy as np
 
 from feedline_server.data.listing.listing import Listing
 from feedline_server.data.order.split import record_keys
-from feedline_server.ops.readers.base import Reader, require_fit
+from feedline_server.ops.readers.base import Reader
+from feedline_server.ops.readers.order.positions import require_fit
 
 
 class RecordReader(Reader):

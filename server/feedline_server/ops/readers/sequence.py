@@ -24,8 +24,9 @@ from feedline_server.graph.ragged import Extents, Ragged, Spec
 from feedline_server.ops.decoders.extensions import EXTENSIONS
 from feedline_server.ops.decoders.image import DecodeImage
 from feedline_server.ops.decoders.pictures import channels_of
-from feedline_server.ops.readers.base import BYTES, Reader, require_fit
+from feedline_server.ops.readers.base import BYTES, Reader
 from feedline_server.ops.readers.fetch.sources import CheckedSource, Source
+from feedline_server.ops.readers.order.positions import require_fit
 
 # Bytes of pixels, which take about a millisecond to decode.
 _A_RUN = 1 << 19

@@ -20,10 +20,11 @@ from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Output, operator
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.readers.base import BYTES, Reader, require_fit
+from feedline_server.ops.readers.base import BYTES, Reader
 from feedline_server.ops.readers.fetch.cache import copy_each
 from feedline_server.ops.readers.fetch.sources import CheckedSource, Source
 from feedline_server.ops.readers.fetch.tar_headers import TarHeaders
+from feedline_server.ops.readers.order.positions import require_fit
 
 _BEHAVIORS = ("empty", "skip", "error")
 

@@ -28,11 +28,12 @@ from feedline_server.data.storage.status import Status
 from feedline_server.graph.context import Batch, MismatchError, SampleError, Task
 from feedline_server.graph.declaration import Arg, Output
 from feedline_server.graph.ragged import Extents, Ragged, Spec
-from feedline_server.ops.readers.base import BYTES, require_fit
+from feedline_server.ops.readers.base import BYTES
 from feedline_server.ops.readers.fetch.copies import status_check
 from feedline_server.ops.readers.fetch.local_files import changed
 from feedline_server.ops.readers.fetch.sources import Source, storage_for
 from feedline_server.ops.readers.fetch.summing import identities_of, wait_for_next_tick
+from feedline_server.ops.readers.order.positions import require_fit
 from feedline_server.ops.readers.video.sources import VideoFiles
 from feedline_server.ops.video.decoder import FPS
 from feedline_server.ops.video.decoding import LONGEST_CLIP, CodedClips, blaming_row
