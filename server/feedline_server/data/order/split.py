@@ -17,7 +17,7 @@ from feedline_server.native.compiling import cached_jit, jit
 
 PLACES = 1_000_000
 _SEED = np.uint64(0x73706C6974)
-_SLASH, _DOT, _COLON, _ZERO, _NINE = b"/.:09"
+_SLASH, _BACKSLASH, _DOT, _COLON, _ZERO, _NINE = b"/\\.:09"
 _LONGEST_EXTENSION = 5
 _FEW_KEYS = 100
 
@@ -85,9 +85,11 @@ def number_keys(numbers: np.ndarray) -> np.ndarray:
 
 @cached_jit(nogil=True)
 def _hash_names(names: np.ndarray, ends: np.ndarray, has_extension: bool, with_place: bool) -> np.ndarray:
-    keys = np.full(len(ends), _SEED)
+    keys, room = np.full(len(ends), _SEED), np.empty(0, np.uint8)
     for i in range(len(ends)):
         name = names[ends[i - 1] if i else 0 : ends[i]]
+        room = room if len(name) <= len(room) else np.empty(2 * len(name), np.uint8)
+        name = _plainly_spelled(name, room)
         name = name if with_place else _without_place(name)
         for byte in _without_extension(name) if has_extension else name:
             keys[i] = rng.hashed(keys[i], byte)
@@ -95,9 +97,23 @@ def _hash_names(names: np.ndarray, ends: np.ndarray, has_extension: bool, with_p
 
 
 @jit()
+def _plainly_spelled(name: np.ndarray, room: np.ndarray) -> np.ndarray:
+    """A copy in `room`, with single slashes and without "./"."""
+    end = start = 0  # of the copy, and of its last part
+    for at in range(len(name)):
+        if name[at] != _SLASH and name[at] != _BACKSLASH:
+            room[end] = name[at]
+            end += 1
+        elif (end == start and at > 0) or (end == start + 1 and room[start] == _DOT):
+            end = start
+        else:
+            room[end] = _SLASH
+            end = start = end + 1
+    return room[:end]
+
+
+@jit()
 def _without_place(name: np.ndarray) -> np.ndarray:
-    while len(name) > 2 and name[0] == _DOT and name[1] == _SLASH:
-        name = name[2:]
     is_placed, last, before = False, -1, -1
     for at in range(len(name)):
         if name[at] == _SLASH:

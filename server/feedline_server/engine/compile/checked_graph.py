@@ -10,7 +10,7 @@ from feedline._core.order import Sharding
 from feedline._graph.user_code import require_importable
 from feedline.errors import ArgumentError, StateError
 from feedline_server.data.listing.listing import Listing
-from feedline_server.engine.compile.choosing import require_one_choice
+from feedline_server.engine.compile.choosing import share_choice
 from feedline_server.engine.compile.consumers import assign_consumers
 from feedline_server.engine.compile.reader_sync import align, require_equally_many
 from feedline_server.engine.compile.scopes import Scopes
@@ -62,7 +62,7 @@ class CheckedGraph:
         self.sharding = self.row_readers[0].sharding if self.readers else Sharding()
         align(self.row_readers)
         for readers in self.pairings:
-            require_one_choice(readers)
+            share_choice(readers)
         sources = [op for op in self.python_calls if op.is_source]
         if self.readers and not any(isinstance(op, Reader) for op in sources):
             for source in sources:

@@ -1,19 +1,21 @@
 """Applies `split`, `indices` and `limit`, in that order, to what the filters of readers in step have left."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from feedline._core.schema import brief
-from feedline.errors import ArgumentError, DataError
+from feedline.errors import ArgumentError, DataError, FeedlineError
 from feedline_server.data.listing.listing import Kept, Listing
 from feedline_server.data.order import split
 from feedline_server.graph.document import blaming
 from feedline_server.ops.readers.base import Reader
 
 
-def require_one_choice(readers: Sequence[Reader]) -> None:
+def share_choice(readers: Sequence[Reader]) -> None:
+    """Refuse choices that differ, and give all the split, since any may be the one whose names it goes by."""
     for name in ("split", "indices", "limit"):
         givers = _givers(readers, name)
         for reader in givers[1:]:
@@ -22,6 +24,9 @@ def require_one_choice(readers: Sequence[Reader]) -> None:
                     f"{reader.node.label}: its '{name}' differs from {givers[0].node.label}'s, so their samples would "
                     "not stay together. Give both the same, or give it to one reader and the others follow it."
                 )
+    for giver in _givers(readers, "split")[:1]:
+        for reader in readers:
+            reader.split_bounds = giver.split_bounds
 
 
 def follow_filters(readers: Sequence[Reader], listings: Sequence[Listing]) -> list[Listing]:
@@ -54,14 +59,36 @@ def choose(readers: Sequence[Reader], listings: Sequence[Listing]) -> list[Listi
     return results
 
 
+def split_warnings(readers: Sequence[Reader], listings: Sequence[Listing]) -> Iterator[str]:
+    """For listings that `follow_filters` gave."""
+    givers = _givers(readers, "split")
+    if not givers or (namer := _namer(readers, listings)) in givers:
+        return
+    sides = []
+    for reader in (givers[0], namer):
+        with contextlib.suppress(FeedlineError):
+            sides.append(_split(reader, listings[readers.index(reader)]))
+    if len(sides) < 2 or not np.array_equal(*sides):
+        yield (
+            f"{givers[0].node.label}: its 'split' goes by the names of {namer.node.label}, which comes first, so a "
+            "pipeline without that reader has other sides. Give 'split' to that one, or write this one first"
+        )
+
+
 def _givers(readers: Sequence[Reader], name: str) -> list[Reader]:
-    return [reader for reader in readers if reader.choice[name] is not None]
+    return [reader for reader in readers if name in reader.node.args]
+
+
+def _namer(readers: Sequence[Reader], listings: Sequence[Listing]) -> Reader:
+    """The one that a split goes by. It must not matter which was given it, or two pipelines' sides might overlap."""
+    return next((reader for reader, own in zip(readers, listings, strict=True) if reader.has_names(own)), readers[0])
 
 
 def _chosen_rows(readers: Sequence[Reader], listings: Sequence[Listing]) -> np.ndarray | None:
     """None for all, which a Python data set may have more of than any array."""
     rows, count = None, len(listings[0]) if listings else 0
-    for reader in _givers(readers, "split")[:1]:
+    if _givers(readers, "split"):
+        reader = _namer(readers, listings)
         with blaming(reader.node.label):
             rows = _split(reader, listings[readers.index(reader)])
         count = len(rows)

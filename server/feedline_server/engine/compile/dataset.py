@@ -8,7 +8,7 @@ from feedline_server.data.listing.comparison import have_one_layout
 from feedline_server.data.listing.listing import Listing, Progress
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
-from feedline_server.engine.compile.choosing import choose, follow_filters
+from feedline_server.engine.compile.choosing import choose, follow_filters, split_warnings
 from feedline_server.engine.compile.label_range import label_range_warnings
 from feedline_server.engine.compile.reader_sync import alignment_warnings, require_equally_many
 from feedline_server.graph.document import blaming
@@ -66,7 +66,7 @@ def _chosen(readers: Sequence[Reader], wholes: Sequence[Listing]) -> tuple[list[
     own = [listings[reader] for reader in followers]
     require_equally_many(followers, own)
     listings.update(zip(followers, own := follow_filters(followers, own), strict=True))
-    warnings = list(alignment_warnings(readers, list(listings.values())))
+    warnings = [*alignment_warnings(readers, list(listings.values())), *split_warnings(followers, own)]
     listings.update(zip(followers, choose(followers, own), strict=True))
     return list(listings.values()), warnings
 

@@ -41,6 +41,10 @@ class Reader(OrderedReader):
         """Look at the storage. This happens once for each version, on one worker."""
         raise NotImplementedError
 
+    def has_names(self, listing: Listing) -> bool:
+        """Whether `split_keys` go by names, and not by numbers, which change when a data set is sorted anew."""
+        return True
+
     def split_keys(self, listing: Listing) -> np.ndarray:
         """A uint64 from data/order/split.py for each sample. Those with the same key are on one side of any split."""
         return split.name_keys(listing.names, listing.name_ends)

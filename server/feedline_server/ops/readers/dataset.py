@@ -61,6 +61,9 @@ class DatasetReader(Reader, PythonCall):
     def list_samples(self, roots: Roots, progress: Progress) -> Listing:
         return replace(ListingBuilder().finish(), length=self.samples)
 
+    def has_names(self, listing: Listing) -> bool:
+        return False
+
     def split_keys(self, listing: Listing) -> np.ndarray:
         if len(listing) > _MOST_SPLIT:
             raise LimitError(f"'split' takes a data set of at most {_MOST_SPLIT:,} samples. Choose with 'indices'.")

@@ -17,6 +17,9 @@ from feedline_server.ops.readers.order.positions import require_fit
 class RecordReader(Reader):
     split_by = "their files' names and their numbers there"
 
+    def has_names(self, listing: Listing) -> bool:
+        return False
+
     def split_keys(self, listing: Listing) -> np.ndarray:
         assert listing.packing
         paths = list(map(listing.files.name, range(len(listing.files))))

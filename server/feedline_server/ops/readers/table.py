@@ -96,7 +96,7 @@ class TableReader(Reader):
 
     typed_by_data = needs_rows = True
     whole_columns = ("table_starts",)
-    split_by = "their paths or, without those, their rows"
+    split_by = "their paths or, without those (as with data_column='image.bytes'), their rows"
 
     def check(self) -> None:
         super().check()
@@ -149,6 +149,9 @@ class TableReader(Reader):
         listing = stored.list_table(roots, files, request, self.weight_column, progress)
         listing.warnings.extend(stored.class_warnings(roots, listing, request))
         return listing
+
+    def has_names(self, listing: Listing) -> bool:
+        return len(listing.name_ends) > 0
 
     def split_keys(self, listing: Listing) -> np.ndarray:
         return stored.split_keys(listing)

@@ -30,6 +30,7 @@ def test_the_sides_are_frozen():
     "paths",
     [
         ["cat/1.jpg", "cat/1.JPEG", "cat/1", "./cat/1.png", "/mnt/a/cat/1.jpg", "s3://b/c/cat/1.jp2", "../x/cat/1.jpg"],
+        ["cat/1.jpg", "cat//1.jpg", "cat/./1.jpg", "cat\\1.jpg", ".//cat/1.jpg", "/a/cat//1.jpg", "./../cat/./1.jpg"],
         ["caf\u00e9/1.jpg", "cafe\u0301/1.jpg"],
     ],
 )

@@ -171,8 +171,20 @@ def pairs(ours, theirs):
 @pytest.mark.parametrize("choice", [{"split": (0.2, 0.7)}, {"indices": MIXED}, {"limit": 5}])
 def test_readers_stay_in_step_whichever_is_given_the_choice(choice):
     both, first, second = pairs(choice, choice), pairs(choice, {}), pairs({}, choice)
-    assert all(one == other for one, other in both + second) and max(len(both), len(second)) < COUNT
-    assert both == first and [one for one, _ in first] == [x[-1] for (x,) in samples_of(READERS["numpy"](**choice))]
+    assert all(one == other for one, other in both) and len(both) < COUNT
+    assert both == first == second
+    assert [one for one, _ in first] == [x[-1] for (x,) in samples_of(READERS["numpy"](**choice))]
+
+
+@pytest.mark.parametrize("kinds, namer", [(["nemo", "numpy"], 0), (["numpy", "nemo"], 0), (["tfrecord", "numpy"], 1)])
+def test_a_split_goes_by_the_first_reader_with_names_whichever_is_given_it(kinds, namer, root):
+    def side(giver):
+        results = [READERS[kind](split=(0.0, 0.5) if n == giver else None) for n, kind in enumerate(kinds)]
+        listings = Version([own[0] if isinstance(own, list | tuple) else own for own in results], root).listings
+        return listings[namer].sizes.tolist(), any("other sides" in warning for warning in listings[-1].warnings)
+
+    alone = listed(READERS[kinds[namer]](split=(0.0, 0.5))).listing.sizes.tolist()
+    assert side(namer) == (alone, False) and side(1 - namer) == (alone, True)
 
 
 def test_conflicting_choices_and_unequal_data_sets_are_refused(grown):
