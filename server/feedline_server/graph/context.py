@@ -98,6 +98,12 @@ class Task:
         """Some of the rows, as a batch of their own. Not for a task that has been fed."""
         return replace(self, epochs=self.epochs[rows], positions=self.positions[rows], mask=self.mask[rows], skipped=())
 
+    def first_rows(self) -> np.ndarray:
+        """For each row, the first with its epoch and position, which only padding repeats."""
+        places = np.stack([self.epochs, self.positions], axis=1)
+        _, firsts, numbers = np.unique(places, axis=0, return_index=True, return_inverse=True)
+        return firsts[numbers.ravel()]
+
 
 @dataclass
 class Batch:

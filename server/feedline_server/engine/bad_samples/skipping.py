@@ -6,6 +6,7 @@ order is part of the checkpoint format. In a mix, the candidates are the samples
 grouped epoch, a few similar samples are tried first.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -65,7 +66,8 @@ class StandIns:
     def __init__(self, program: Program, asked: Task) -> None:
         self._program = program
         self._asked = asked
-        self._found: dict[int, tuple[int, _Fault]] = {}  # for each bad position, its stand-in and what is wrong
+        self._first_rows = functools.cache(asked.first_rows)
+        self._found: dict[int, tuple[int, _Fault]] = {}  # for each bad first row, its stand-in and what is wrong
 
     def task(self) -> Task:
         asked = self._asked
@@ -73,7 +75,7 @@ class StandIns:
             return asked
         positions, skipped = asked.positions.copy(), []
         for row in np.flatnonzero(self._is_bad()).tolist():
-            positions[row], fault = self._found[asked.positions[row]]
+            positions[row], fault = self._found[self._first_rows()[row]]
             if asked.mask[row]:
                 entry = int(self._program.graph.row_readers[0].indices(asked)[row])
                 skipped.append(Skipped(row, entry, fault.reason, fault.is_mismatch))
@@ -81,7 +83,7 @@ class StandIns:
 
     def add(self, error: BadSampleError, trial: Trial) -> None:
         """Most bad batches have one bad row. A second is the sign to look for all of them."""
-        if self._asked.positions[error.row] in self._found:
+        if self._first_rows()[error.row] in self._found:
             raise DataError(f"{error} It stood in for a bad sample, and did not fail on its own.")
         self._note(_fault_of(error), trial)
         if len(self._found) > 1:
@@ -89,11 +91,11 @@ class StandIns:
                 self._note(other, trial)
 
     def _is_bad(self) -> np.ndarray:
-        return np.isin(self._asked.positions, list(self._found))
+        return np.isin(self._first_rows(), list(self._found))
 
     def _note(self, fault: _Fault, trial: Trial) -> None:
-        if (position := int(self._asked.positions[fault.row])) not in self._found:  # padding repeats one
-            self._found[position] = self._stand_in(fault, trial), fault
+        if (row := int(self._first_rows()[fault.row])) not in self._found:
+            self._found[row] = self._stand_in(fault, trial), fault
 
     def _stand_in(self, fault: _Fault, trial: Trial) -> int:
         one, reader = self._asked.part([fault.row]), self._program.graph.row_readers[0]

@@ -155,7 +155,7 @@ class _Trials:
 
 
 def _distinct_rows(task: Task) -> np.ndarray:
-    return np.sort(np.unique(task.positions, return_index=True)[1])
+    return np.unique(task.first_rows())
 
 
 def _suspect_rows(program: Program, task: Task) -> list[int]:

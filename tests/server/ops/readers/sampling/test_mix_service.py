@@ -1,5 +1,6 @@
 """readers.mix, through a service."""
 
+import functools
 import itertools
 import random
 import shutil
@@ -10,6 +11,13 @@ from PIL import Image
 
 import feedline
 from feedline import fn
+from feedline._core.order import Rows
+from feedline_server.data.storage.roots import Roots
+from feedline_server.engine.bad_samples.skipping import StandIns
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import list_dataset
+from feedline_server.engine.compile.program import BadSampleError, Program, task_for
+from feedline_server.engine.core import Engine
 from tests.harness.service import Service, contents, feedline_says
 from tests.server.control.preview.tiles import tiles_of
 from tests.server.data.formats.shard_files import pipeline_of
@@ -128,6 +136,21 @@ def test_a_source_with_one_row_in_an_epoch_has_a_stand_in_too(mixing):
         batches = [batch for _ in range(12) for batch in loader]
     assert sorted(b.indices[0] for b in batches if b.mask[0]) == [24 + number for number in range(12) if number != 7]
     assert [batch.sources.tolist() for batch in batches] == [[2]] * 12
+
+
+def test_a_batch_that_spans_epochs_has_stand_ins_only_for_its_bad_rows(mixing):
+    graph = CheckedGraph(damaged([0, 0, 1], 5).to_dict())
+    list_dataset(graph, Roots([str(mixing.data_root)]))
+    program, engine = Program(graph, False), Engine(None, 1)
+    asked = task_for([Rows(0, epoch, 0, 5) for epoch in range(5)])
+    stand_ins, is_bad = StandIns(program, asked), graph.mix.indices(asked) == 31
+    for _ in range(2):
+        with pytest.raises(BadSampleError) as error:
+            engine.prepare(program, stand_ins.task())
+        stand_ins.add(error.value, functools.partial(engine.prepare, program))
+    task = engine.prepare(program, stand_ins.task()).task
+    assert [one.row for one in task.skipped] == np.flatnonzero(is_bad).tolist()
+    assert (task.positions == asked.positions)[~is_bad].all()
 
 
 def test_a_check_tries_all_of_every_source_and_says_what_a_loader_would(mixing):
