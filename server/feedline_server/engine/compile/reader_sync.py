@@ -6,6 +6,7 @@ from feedline.errors import ArgumentError, DataError
 from feedline_server.data.listing.listing import Listing
 from feedline_server.data.listing.pairing import first_out_of_step
 from feedline_server.ops.readers.base import Reader
+from feedline_server.ops.readers.grouping.keys import key_finder
 
 
 def align(readers: Sequence[Reader]) -> None:
@@ -16,7 +17,8 @@ def align(readers: Sequence[Reader]) -> None:
             f"{weighted[1].node.label}: {weighted[0].node.label} has weights too. Give them to one reader, "
             "and the others follow it."
         )
-    leader = next(iter(weighted or [reader for reader in readers if reader.group_size]), None)
+    deciding = weighted or [reader for reader in readers if reader.group_size]
+    leader = key_finder(deciding, deciding[0].group_by) if deciding else None
     for reader in readers:
         first, label = readers[0], reader.node.label
         if reader.sharding != first.sharding:

@@ -33,9 +33,14 @@ class Source(Protocol):
         """
 
 
+def is_remote(folder: str, files: Listing) -> bool:
+    """Whether any of the files is in a store or on a web server."""
+    return urls.is_url(folder) or bool(re.search(b"://", files.names.data))
+
+
 def storage_for(folder: str, files: Listing) -> type[LocalFiles]:
     """A Source that checks only a file's size."""
-    return RemoteFiles if urls.is_url(folder) or re.search(b"://", files.names.data) else LocalFiles
+    return RemoteFiles if is_remote(folder, files) else LocalFiles
 
 
 class CheckedSource:

@@ -1,5 +1,7 @@
 """Finds the numbers that a reader's `group_by` names."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from feedline._core.schema import brief
@@ -7,6 +9,12 @@ from feedline.errors import DataError
 from feedline_server.data.storage.roots import Roots
 from feedline_server.ops.readers.base import Reader
 from feedline_server.ops.readers.grouping.aspect_ratios import aspect_ratios
+
+
+def key_finder(readers: Sequence[Reader], group_by: str | None) -> Reader:
+    """Which of these readers in step finds the keys: the first or, for a column, the first that has columns."""
+    is_column = group_by not in ("size", "aspect_ratio")
+    return next((reader for reader in readers if is_column and "filters" in reader.attributes), readers[0])
 
 
 def group_keys(reader: Reader, roots: Roots) -> np.ndarray:

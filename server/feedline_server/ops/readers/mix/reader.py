@@ -1,6 +1,7 @@
 """readers.mix"""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,8 @@ from feedline_server.graph.context import Task
 from feedline_server.graph.declaration import Arg, Input, Operator, Output, operator
 from feedline_server.graph.ragged import Spec
 from feedline_server.ops.readers.base import Reader
+from feedline_server.ops.readers.fetch.sources import is_remote
+from feedline_server.ops.readers.grouping.keys import key_finder
 from feedline_server.ops.readers.mix.classes import MixedClasses, mix_classes
 from feedline_server.ops.readers.mix.sources import MixSource, find_sources
 from feedline_server.ops.readers.mix.specs import common_specs
@@ -58,6 +61,7 @@ class MixReader(Reader):
     parts: list[MixSource]
     specs: list[Spec]  # of the outputs that come from the sources
     classes: list[MixedClasses]  # likewise
+    remote: set[Reader]  # the readers whose files are in a store
 
     def check(self) -> None:
         super().check()
@@ -74,8 +78,9 @@ class MixReader(Reader):
 
     def find_sources(self, operators: Sequence[Operator], outputs: Sequence[str]) -> None:
         self.parts = find_sources(self, self.num_outputs, operators, outputs)
-        for part in self.parts:
-            part.reader.group_by = self.group_by  # so that it lists the keys
+        self._key_finders = [key_finder(part.readers, self.group_by) for part in self.parts]
+        for reader in self._key_finders:
+            reader.group_by = self.group_by  # so that it lists the keys
 
     def outputs_with(self, value: str) -> list[str]:
         """Those that give an output of a source."""
@@ -110,7 +115,7 @@ class MixReader(Reader):
             next((mixed.names for mixed in self.classes if mixed.names), []),
             [f"{self.node.label}: {warning}" for mixed in self.classes for warning in mixed.warnings],
         )
-        columns = [part.reader.listing.columns for part in self.parts]
+        columns = [reader.listing.columns for reader in self._key_finders]
         if all("group_keys" in own for own in columns):
             listing.columns["group_keys"] = np.concatenate([own["group_keys"] for own in columns])
         self.learn(replace(listing, length=sum(sizes), column_classes=dict(self._column_classes())))
@@ -119,12 +124,15 @@ class MixReader(Reader):
     def epoch_length(self) -> int:
         return self._length
 
-    def source(self, roots: Roots) -> Any:
+    def attach(self, roots: Roots) -> None:
         """Its sources do the reading."""
+        readers = (reader for part in self.parts for reader in part.readers if len(reader.listing.sizes))
+        self.remote = {reader for reader in readers if is_remote(reader.folder(roots), reader.listing.files)}
 
     def describe_sources(self) -> list[dict[str, Any]]:
+        total = math.fsum(self._weights)
         return [
-            {"name": part.reader.node.name, "samples": len(part.reader.listing), "share": weight / sum(self._weights)}
+            {"name": part.reader.node.name, "samples": len(part.reader.listing), "share": weight / total}
             for part, weight in zip(self.parts, self._weights, strict=True)
         ]
 

@@ -1,7 +1,9 @@
 """Computes a mix: each source reads its own rows, which are then put back in the batch's order."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +18,10 @@ from feedline_server.ops.readers.mix.reader import MixReader
 
 # Some rows of a batch, and their samples.
 _Piece = tuple[np.ndarray, Ragged]
+# For each reader, its rows of a batch and their indices in its listing; and then its outputs.
+_Wanted = dict[Reader, tuple[np.ndarray, np.ndarray]]
+_Results = dict[Reader, tuple[Ragged, ...]]
+_Work = Callable[[slice], float]
 
 
 def with_mix_as_one(operators: Sequence[Operator]) -> list[Operator]:
@@ -34,9 +40,12 @@ class _ReadMix(HostOperator):
     def compute(self, batch: Batch) -> tuple[Ragged, ...]:
         mix, ids = self._mix, np.empty((len(batch), 1), np.int32)
         pieces: list[list[_Piece]] = [[] for _ in mix.specs]
-        for part, rows, indices in mix.by_source(mix.indices(batch.task)):
+        parts = list(mix.by_source(mix.indices(batch.task)))
+        wanted = {reader: (rows, indices) for part, rows, indices in parts for reader in part.readers}
+        results = _read_side_by_side(batch, {reader: own for reader, own in wanted.items() if reader in mix.remote})
+        results |= _read_in_turn(batch, {reader: own for reader, own in wanted.items() if reader not in mix.remote})
+        for part, rows, _ in parts:
             ids[rows] = part.number
-            results = {reader: _read(reader, batch, rows, indices) for reader in part.readers}
             for output, (reader, place) in enumerate(part.outputs):
                 value, dtype = results[reader][place], mix.specs[output].dtype
                 if value.dtype != dtype:
@@ -47,25 +56,58 @@ class _ReadMix(HostOperator):
         return *values, *[Ragged.from_dense(ids)] * mix.source_ids
 
 
+def _read_in_turn(batch: Batch, wanted: _Wanted) -> _Results:
+    """Each on as many threads as the whole batch would have, since a thread waits for one local file at a time."""
+
+    def read(count: int, work: _Work) -> None:
+        batch.read(lambda run: work(own) if (own := _scaled(run, len(batch), count)).start < own.stop else 0.0)
+
+    return {
+        reader: _read(reader, replace(batch, read=partial(read, len(rows))), rows, indices)
+        for reader, (rows, indices) in wanted.items()
+    }
+
+
+def _read_side_by_side(batch: Batch, wanted: _Wanted) -> _Results:
+    """The threads share out the readers. One thread has all of a reader's requests to a store in flight at once."""
+    results: _Results = {}
+    lock = threading.Lock()  # a batch's memory is counted by one thread at a time
+
+    def read_some(run: slice) -> float:
+        waits: list[float] = []
+
+        def read(count: int, work: _Work) -> None:
+            lock.release()
+            try:
+                waits.append(work(slice(0, count)))
+            finally:
+                lock.acquire()
+
+        for reader, (rows, indices) in list(wanted.items())[_scaled(run, len(batch), len(wanted))]:
+            with lock:
+                results[reader] = _read(reader, replace(batch, read=partial(read, len(rows))), rows, indices)
+        return sum(waits)
+
+    if wanted:
+        batch.read(read_some)
+    return results
+
+
+def _scaled(run: slice, total: int, count: int) -> slice:
+    """The same part of `count` things as `run` is of `total`."""
+    return slice(run.start * count // total, run.stop * count // total)
+
+
 def _read(reader: Reader, batch: Batch, rows: np.ndarray, indices: np.ndarray) -> tuple[Ragged, ...]:
+    """`batch` is the whole one, but its `read` is of these rows."""
     task = batch.task.part(rows)
     if task.in_listing_order:
         task = replace(task, positions=indices)
     task.entries[reader] = indices
     values: dict[str, Extents] = {name: _taken(batch, batch.values[name], rows) for name in reader.node.reads}
-
-    def read(work: Callable[[slice], float]) -> None:
-        """On as many threads as the whole batch would have, since the sources take turns at waiting for storage."""
-
-        def part_of(run: slice) -> float:
-            start, stop = (end * len(rows) // len(batch) for end in (run.start, run.stop))
-            return work(slice(start, stop)) if start < stop else 0.0
-
-        batch.read(part_of)
-
     try:
         with blaming(reader.node.label):
-            return as_tuple(reader.compute(replace(batch, task=task, read=read, values=values)))
+            return as_tuple(reader.compute(replace(batch, task=task, values=values)))
     except SampleError as error:
         error.row = int(rows[error.row])
         raise

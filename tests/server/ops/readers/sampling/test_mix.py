@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
 from feedline_server.ops.readers.fetch.sources import CheckedSource
 from tests.harness.numbered import write_arrays
+from tests.harness.stores import no_cloud, store  # noqa: F401
 from tests.server.data.formats.shard_files import pipeline_of
 from tests.server.ops.readers.sampling.mix_sources import Numbers, folder, records, tar
 from tests.support import DATA, outputs_of
@@ -62,6 +64,20 @@ def test_only_a_rows_own_source_is_read(tmp_path, monkeypatch):
     list_dataset(graph, Roots())
     Engine(None, 1).prepare(Program(graph, False), task_for([Rows(0, 0, 0, 80)]))
     assert sorted(counts.values()) == [20, 60]
+
+
+def test_sources_in_a_store_are_read_side_by_side(tmp_path, store):  # noqa: F811
+    url = store.put({f"{name}.bin": f"{name} 0".encode() for name in "abc"})
+    sources = [folder(tmp_path, "near", 1), *(fn.readers.file(files=[f"{url}/{name}.bin"]) for name in "abc")]
+    graph = CheckedGraph(pipeline_of(fn.readers.mix(sources)[0]).to_dict())
+    list_dataset(graph, Roots())
+    together = threading.Barrier(3, timeout=30)
+    for name in "abc":
+        store.fail(f"{name}.bin", lambda handler: (together.wait(), handler.normal()))
+    batch = Engine(None, 1).prepare(program := Program(graph, False), task := task_for([Rows(0, 0, 0, 4)] * 6))
+    want = [["near 0", "a 0", "b 0", "c 0"][index] for index in graph.mix.indices(task)]
+    assert [batch.values[program.outputs[0]][row].tobytes().decode() for row in range(24)] == want
+    assert not together.broken
 
 
 def test_what_it_returns_is_what_a_source_is(tmp_path):
