@@ -7,6 +7,10 @@ from typing import NamedTuple, Self
 LAST_BATCH_POLICIES = ["partial", "pad", "drop"]
 # A further policy, for DALI's full batches: ranks take turns at one stream of all the epochs.
 SPAN_EPOCHS = "span"
+GROUPS_ARE_CUT = (
+    "a batch was filled from the next epoch, so later ones hold parts of two groups and need more padding. Give the "
+    "reader pad_last_batch=True, or an iterator the last_batch_policy PARTIAL or DROP, or use a loader."
+)
 
 
 class Place(NamedTuple):

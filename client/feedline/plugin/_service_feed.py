@@ -1,17 +1,20 @@
 """A feed from a service. It asks for the rows that `Pipeline.run` would compute, so both give the same batches."""
 
+import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from feedline._arrays.base import Framework
-from feedline._core.order import SPAN_EPOCHS, FullBatches, RowIterator, Run
+from feedline._core.order import GROUPS_ARE_CUT, SPAN_EPOCHS, FullBatches, RowIterator, Run
 from feedline._core.run_checkpoint import START, Mark, RunCheckpoint, outline
 from feedline._service.checkpoint import Checkpoint
 from feedline.errors import NotFoundError, StateError
 from feedline.pipeline import Pipeline
 from feedline.plugin._feed import Feed, row_readers
 from feedline.plugin._origin import Registered
+
+log = logging.getLogger("feedline")
 
 
 class ServiceFeed(Feed):
@@ -44,6 +47,7 @@ class ServiceFeed(Feed):
             if node not in ending and self._share.schedule.samples is not None  # or no output depends on the reader
         }
         self._ends = bool(ending)
+        self._has_whole_groups = any("group_size" in node.get("args", ()) for node in row_readers(nodes))
         left_at = pipeline._served_mark if pipeline and ending else None
         self.resumed = None if left_at else resumed
         if self.resumed:
@@ -77,7 +81,9 @@ class ServiceFeed(Feed):
         if self._has_ended:
             raise StopIteration
         batch = self._fetcher.fetch(self._order.ahead(), on_host=self._on_host)
-        next(self._order)
+        if next(self._order).rest and self._has_whole_groups:
+            self._has_whole_groups = False
+            log.warning(GROUPS_ARE_CUT)
         left = self._order.left_over.length if isinstance(self._order, FullBatches) else 0
         self._move_to(Mark(*self._order.place, left, self.mark.source_epoch, self.mark.iteration + 1))
         self._batches += 1

@@ -1,11 +1,14 @@
 """Which rows an in-process run computes next: batches are always full, and span epochs unless the reader pads."""
 
+import logging
 from dataclasses import replace
 
-from feedline._core.order import SPAN_EPOCHS, RowIterator, Rows, Schedule
+from feedline._core.order import GROUPS_ARE_CUT, SPAN_EPOCHS, RowIterator, Rows, Schedule
 from feedline._core.run_checkpoint import Mark
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import sample_count
+
+log = logging.getLogger("feedline")
 
 
 class Cursor:
@@ -13,6 +16,7 @@ class Cursor:
         policy = "pad" if any(reader.pad_last_batch for reader in graph.row_readers) else SPAN_EPOCHS
         schedule = Schedule(sample_count(graph), graph.sharding, graph.document.batch_size, last_batch=policy)
         self._order = RowIterator(schedule, graph.document.seed, start.place)
+        self._has_whole_groups = policy == SPAN_EPOCHS and any(reader.group_size for reader in graph.row_readers)
         # An external source may ask for less than a batch.
         self._rest: Rows | None = start.left_over(schedule, graph.document.seed)
 
@@ -36,4 +40,7 @@ class Cursor:
                 rows, start=rows.start + count, count=rows.count - count, padding=rows.padding - padding
             )
             break
+        if self._has_whole_groups and parts and parts[0].epoch != parts[-1].epoch:
+            self._has_whole_groups = False
+            log.warning(GROUPS_ARE_CUT)
         return parts

@@ -87,6 +87,24 @@ def test_a_paired_reader_follows(root, theirs):
     assert first == second and widest(SIZES[first]) < ALIKE
 
 
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_column_is_that_of_the_reader_that_has_columns(root, tmp_path, is_mixed):
+    (table := tmp_path / "lengths.csv").write_text("length\n" + "\n".join(map(str, SIZES)))
+    options = {"group_by": "length", "group_size": GROUP}
+    own = {} if is_mixed else options
+    pair = clips(root, **own), fn.readers.table(path=str(table), label_columns=["length"], **own)
+    found, lengths = map(numbers, pipeline_of(*(fn.readers.mix([pair], **options) if is_mixed else pair)).run())
+    assert SIZES[found].tolist() == lengths and widest(lengths) < ALIKE
+
+
+@pytest.mark.parametrize("options, warnings", [({}, 1), ({"pad_last_batch": True}, 0), ({"limit": 200}, 0)])
+def test_batches_that_cut_groups_get_one_warning(root, caplog, options, warnings):
+    pipeline = pipeline_of(clips(root, **BY_SIZE, **options), batch_size=GROUP)
+    batches = [numbers(pipeline.run()[0]) for _ in range(60)]
+    assert any(np.ptp(SIZES[batch]) > ALIKE for batch in batches) == bool(warnings)
+    assert caplog.text.count("parts of two groups") == warnings
+
+
 def test_a_mix_keeps_each_epochs_samples(root, tmp_path):
     write_tar(tmp_path / "s.tar", {f"{number}.wav": body(number) for number in range(150, COUNT)})
 
