@@ -68,7 +68,7 @@ def split_warnings(readers: Sequence[Reader], listings: Sequence[Listing]) -> It
     for reader in (givers[0], namer):
         with contextlib.suppress(FeedlineError):
             sides.append(_split(reader, listings[readers.index(reader)]))
-    if len(sides) < 2 or not np.array_equal(*sides):
+    if len(sides) < 2 or not np.array_equal(sides[0], sides[1]):
         yield (
             f"{givers[0].node.label}: its 'split' goes by the names of {namer.node.label}, which comes first, so a "
             "pipeline without that reader has other sides. Give 'split' to that one, or write this one first"
