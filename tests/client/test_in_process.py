@@ -1,5 +1,7 @@
 import gc
 import importlib
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -242,3 +244,28 @@ def test_large_results_share_memory_only_with_those_that_were_dropped():
             kept[step] = sample[::1000]
     assert all((view == step).all() for step, view in kept.items())
     assert len(addresses) < 20
+
+
+ENDS_WHILE_PREFETCHING = """
+import functools, itertools, threading, time, feedline
+def source(wait, calls, began):
+    if next(calls) == 1:
+        began.set()
+        wait()
+        print("ended")
+    return [0]
+pipelines = []
+for wait in (threading.Event().wait, lambda: time.sleep(0.1)):
+    arguments = wait, itertools.count(), threading.Event()
+    with feedline.Pipeline(1, 1, None) as pipeline:
+        pipeline.set_outputs(feedline.fn.external_source(functools.partial(source, *arguments)))
+    pipelines.append(pipeline)
+    pipeline.run()
+    arguments[2].wait()
+"""
+
+
+def test_a_program_waits_at_its_end_for_a_batch_under_way_but_not_for_ever():
+    """A thread that is left in C++ aborts the process."""
+    ended = subprocess.run([sys.executable, "-c", ENDS_WHILE_PREFETCHING], capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "ended\n", "")

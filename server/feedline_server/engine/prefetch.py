@@ -3,9 +3,11 @@
 host threads -> (threads for shared kernels) -> launch thread -> `take`, which waits for the kernels
 """
 
+import atexit
 import concurrent.futures
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Generic
 
@@ -13,6 +15,20 @@ from feedline_server.engine.admission import Admission
 from feedline_server.engine.compile.program import Computed, Prepared
 from feedline_server.engine.core import Engine
 from feedline_server.engine.job import D, Job, Stage, explained
+
+# A user's source may wait for ever.
+_EXIT_SECONDS = 2
+_running = weakref.WeakKeyDictionary[threading.Thread, weakref.ref[Admission]]()
+
+
+@atexit.register
+def _end_threads() -> None:
+    """A daemon thread that is still in C++ when Python ends, as in `np.unique` or PyTorch, aborts the process."""
+    threads, deadline = dict(_running), time.monotonic() + _EXIT_SECONDS
+    for admission in filter(None, (reference() for reference in threads.values())):
+        admission.stop()
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
 
 
 class Prefetcher(Generic[D]):
@@ -60,6 +76,7 @@ class Prefetcher(Generic[D]):
 
         thread = threading.Thread(target=loop, name=f"feedline-{stage.name.lower()}", daemon=True)
         thread.start()
+        _running[thread] = weakref.ref(self.admission)
         return thread
 
     def _next_in(self, stage: Stage) -> Job[D] | None:

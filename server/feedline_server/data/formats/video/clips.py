@@ -31,8 +31,7 @@ class Clip:
     def __init__(self, index: Index, frames: np.ndarray, file_size: int, from_start: bool = False) -> None:
         """`frames` are in any order, and may repeat. -1 stands for none."""
         self.track, self.frames, self._index, self._file_size = index.track, frames, index, file_size
-        # Not np.unique, which aborts a process that exits while a daemon thread is in it.
-        self.numbers = numbers = np.array(sorted(set(frames[frames >= 0].tolist())), np.int64)
+        self.numbers = numbers = np.unique(frames[frames >= 0])
         first, last = numbers[[0, -1]].tolist() if len(numbers) else (0, 0)
         self._window = window = index.window(0 if from_start else first, last)
         wanted = window.shown[numbers - window.first_frame]

@@ -151,8 +151,7 @@ class MixReader(Reader):
     def by_source(self, indices: np.ndarray) -> Iterator[tuple[MixSource, np.ndarray, np.ndarray]]:
         """Each source that has any of these, where they are, and their indices in its own listing."""
         numbers = self._starts.searchsorted(indices, "right") - 1
-        # Not np.unique, which aborts a process that exits while a daemon thread is in it.
-        for number in np.flatnonzero(np.bincount(numbers)).tolist():
+        for number in np.unique(numbers).tolist():
             rows = np.flatnonzero(numbers == number)
             yield self.parts[number], rows, indices[rows] - self._starts[number]
 
