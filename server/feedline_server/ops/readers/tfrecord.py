@@ -26,6 +26,8 @@ class TFRecordReader(RecordReader):
     Neither TensorFlow nor an index is needed, and checksums are verified. docs/guides/shards.md has the details.
     """
 
+    needs_consumers = True
+
     feature = Output("A string's bytes as uint8, or the numbers as int64 or float32.", for_each="features")
 
     path: list[str] = Arg(
@@ -69,7 +71,10 @@ class TFRecordReader(RecordReader):
     def list_samples(self, roots: Roots, progress: Progress) -> Listing:
         files = find_shards(roots, self.path)
         indices = find_indices(roots, self.index_path, "index_path", files)
-        check_features(roots, files, list(self._features.values()), self.optional_features or ())
+        # Programs share one dictionary of features among data sets, and a name that nothing uses can do no harm.
+        unused = [name for name, users in zip(self._features, self.consumers, strict=True) if not users]
+        optional = {*(self.optional_features or ()), *unused} - {self.label_feature}
+        check_features(roots, files, list(self._features.values()), optional)
         label = None if self.label_feature is None else self._features[self.label_feature]
         return list_records(roots, files, indices, label, progress)
 

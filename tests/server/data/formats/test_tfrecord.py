@@ -147,6 +147,14 @@ class TestReading:
         with pytest.raises(feedline.DataError, match=r"is a tf\.train\.Example"):
             read(write_records(shard, [b"plain text"]))
 
+    def test_a_feature_that_nothing_uses_may_be_absent(self, shard):
+        features = LABEL | {"format": FixedLenFeature((), string, "jpeg"), "class": LABEL["n"]}
+        assert samples_of(fn.readers.tfrecord(path=numbered(shard, [4, 5]), features=features)["n"]) == [(4,), (5,)]
+        with pytest.raises(feedline.DataError, match="has the feature 'class'"):
+            listed(fn.readers.tfrecord(path=shard, features=features, label_feature="class")["n"])
+        with pytest.raises(feedline.DataError, match="has the feature 'class'"):
+            listed(fn.reshape(fn.readers.tfrecord(path=shard, features=features)["class"], shape=[1]) + 1)
+
     def test_an_index_chooses_records(self, shard):
         numbered(shard, [5, 6, 7])
         (index := shard.with_suffix(".idx")).write_bytes(b"\xef\xbb\xbf60 30\r\n0 30\r\n\r\n")
