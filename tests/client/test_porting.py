@@ -44,6 +44,27 @@ def test_deprecated_arguments():
         fn.decoders.image(x, image_type=types.GRAY)
 
 
+@pytest.mark.parametrize("text", [str, np.str_, " {}\n".format])
+def test_numbers_may_come_as_text_as_from_a_list_file_or_the_environment(text):
+    def nodes(spell):
+        _, labels = fn.readers.file(files=["1", "2"], labels=[spell(-3), 4], shard_id=spell(1), num_shards=spell(2))
+        return node_of(labels)["args"], node_of(fn.random.uniform(range=(spell(1e-5), spell(2))))["args"]
+
+    assert nodes(text) == nodes(lambda number: number)
+    assert nodes(text)[0]["files"] == ["1", "2"]
+    for label in ("cat", "1.5"):
+        with pytest.raises(feedline.ArgumentError, match=f"'labels' must be an integer .*, not .*'{label}'"):
+            fn.readers.file(files=["a", "b"], labels=[text(1), label])
+
+
+def test_a_window_in_seconds_times_a_rate_loses_its_fraction():
+    sound = fn.external_source(name="x")
+    result = fn.spectrogram(sound, nfft=1024, window_length=0.025 * 22050, window_step=np.float32(0.01) * 22050)
+    assert node_of(result)["args"] == {"nfft": 1024, "window_length": 551, "window_step": 220}
+    with pytest.raises(feedline.ArgumentError, match=r"'window_length' must be an integer .*, not 0\.025"):
+        fn.spectrogram(sound, window_length=0.025)
+
+
 def test_the_current_pipeline_is_this_threads_innermost():
     @pipeline_def(batch_size=5)
     def graph(fail=False):

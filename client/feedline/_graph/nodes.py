@@ -17,7 +17,7 @@ from feedline._core.framework_tensors import without_tensors
 from feedline._core.schema import DEVICES, ArgSchema, Ref, brief, check_value, suggestion
 from feedline._graph.catalogue import catalogue, spelled
 from feedline._graph.constants import ScalarConstant, is_promotable, is_scalar, promoted, require_fit
-from feedline._graph.dali.names import LACKING, current_arguments, current_name, dali_operators
+from feedline._graph.dali.names import LACKING, current_arguments, current_name, dali_operators, with_numbers
 from feedline._graph.indexing import parse_key
 from feedline._graph.input_sets import by_output, input_sets, share_draws
 from feedline.errors import ArgumentError
@@ -262,7 +262,7 @@ def add_node(op: str, inputs: Sequence[Any], given: Mapping[str, Any], feed: Any
     args = {key: without_tensors(value) for key, value in given.items()}
     device, name = args.pop("device", None), args.pop("name", None)
     with at_the_callers_line(spelled(op)):
-        args = current_arguments(schema, args)
+        args = with_numbers(schema, current_arguments(schema, args))
         schema.check_input_count(len(inputs))
         for value in args.values():
             if isinstance(value, Unmerged):

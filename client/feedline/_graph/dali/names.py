@@ -1,11 +1,14 @@
-"""DALI 2.4.0's operators, as operators.json lists them, and the older spellings that it still takes."""
+"""DALI 2.4.0's operators, as operators.json lists them, and the other spellings that it still takes."""
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
+
+import numpy as np
 
 from feedline._core.schema import ArgSchema, OperatorSchema
 from feedline.errors import ArgumentError
@@ -27,6 +30,8 @@ _RETIRED_ARGUMENTS = {
     "image_type": ("crop", "resize", "slice"),
     **dict.fromkeys(("memory_stats", "split_stages", "use_chunk_allocator"), ("decoders.image",)),
 }
+# Programs give these as seconds times a rate, and DALI drops the fraction. Of any other integer, one is likely a slip.
+_LENGTHS_OF_SOUND = ("window_length", "window_step")
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,27 @@ def current_arguments(schema: OperatorSchema, given: Mapping[str, Any]) -> dict[
                 raise ArgumentError(f"'{old}' is an older name for '{new}'. Give one of them.")
             result[new] = result.pop(old)
     return result
+
+
+def with_numbers(schema: OperatorSchema, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, with the numbers that DALI makes of it. Labels that were split from lines come as text, say."""
+    result = dict(given)
+    for arg in schema.args:
+        value, convert = given.get(arg.name), {"int": int, "float": float}.get(arg.kind)
+        if arg.name in _LENGTHS_OF_SOUND and isinstance(value, float | np.floating) and 1 <= value < math.inf:
+            result[arg.name] = int(value)
+        elif convert and isinstance(value, str):
+            result[arg.name] = _number(value, convert)
+        elif convert and isinstance(value, list | tuple) and {str, np.str_} & set(map(type, value)):
+            result[arg.name] = [_number(item, convert) for item in value]
+    return result
+
+
+def _number(item: Any, convert: Callable[[str], Any]) -> Any:
+    try:
+        return convert(item) if isinstance(item, str) else item
+    except ValueError:  # the argument's own check says what is wrong
+        return item
 
 
 def is_refused(arg: ArgSchema) -> bool:
