@@ -32,7 +32,7 @@ if not TYPE_CHECKING:
 
 log = logging.getLogger("feedline")
 
-_STATE_OF_A_RUN = ("_run", "_has_iterator", "_served_mark", "_ask_iterator", "_scheduled")
+_STATE_OF_A_RUN = ("_run", "_has_iterator", "_served_mark", "_ask_iterator", "_scheduled", "_is_released")
 
 
 class Pipeline(Definition):
@@ -65,7 +65,7 @@ class Pipeline(Definition):
 
     # The state of its run.
     _run: InProcessRun | None = None
-    _has_iterator = False
+    _has_iterator = _is_released = False
     _served_mark: Mark | None = None  # how far iterators have read its source from a service
     _ask_iterator: Callable[[], bytes | None] | None = None  # for the checkpoint, while one reads it
 
@@ -77,6 +77,10 @@ class Pipeline(Definition):
         """A copy is not built. One is made when a method of a subclass is sent to other processes as a function."""
         state = {name: value for name, value in vars(self).items() if name not in _STATE_OF_A_RUN}
         return state if self._run is None else state | {"_chosen_seed": None}  # or each rank would send other code
+
+    def __del__(self) -> None:
+        """Programs call it themselves, to free the threads and memory of a pipeline that something still refers to."""
+        self._run, self._is_released = None, True
 
     def set_outputs(self, *outputs: Any) -> None:
         """Make these nodes the pipeline's outputs. A number or an array becomes a constant."""
@@ -276,6 +280,8 @@ class Pipeline(Definition):
 
     def _built(self) -> InProcessRun:
         if self._run is None:
+            if self._is_released:  # a new run would start its epoch again
+                raise StateError("the pipeline was released by a call of __del__. Create another.")
             check_batch_size(self.batch_size)
             document = self.to_dict() | {"seed": self.seed}
             graph = self._graph or Graph([])  # one that was loaded has no callbacks

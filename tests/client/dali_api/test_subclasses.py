@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import weakref
 
 import cloudpickle
 import numpy as np
@@ -132,6 +133,17 @@ def test_a_method_of_a_built_pipeline_can_travel_as_a_function():
     method = cloudpickle.loads(cloudpickle.dumps(pipeline.double))
     assert method(3) == 6 and method.__self__.empty() and not pipeline.empty()
     assert method.__self__.seed != pipeline.seed  # with a fresh seed in it, each rank's code would differ
+
+
+def test_a_call_of_del_frees_the_run_and_no_epoch_starts_again(data_root):
+    pipeline = Labels(data_root / "train")
+    iterator = DALIGenericIterator(pipeline, ["label"], reader_name="Reader")
+    run = weakref.ref(pipeline._run)
+    next(iterator)
+    pipeline.__del__()
+    assert run() is None
+    with pytest.raises(feedline.StateError, match="was released"):
+        next(iterator)
 
 
 def test_a_synchronous_source_is_called_by_schedule_run():
