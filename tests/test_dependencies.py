@@ -64,7 +64,7 @@ def declared(pyproject, extras):
 
 def test_the_client_declares_what_it_imports():
     # A plugin imports the framework that its user already has.
-    frameworks = {"accelerate", "datasets", "jax", "tensorflow", "torch", "torchvision", "transformers"}
+    frameworks = {"accelerate", "datasets", "jax", "numba", "tensorflow", "torch", "torchvision", "transformers"}
     assert imported(ROOT.glob("client/**/*.py")) - frameworks == declared(CLIENT, ["code", "cuda13"]).keys()
 
 

@@ -82,6 +82,8 @@ class Pickler(cloudpickle.Pickler):
             return _LOCKS[type(obj)], ()
         if type(obj) is _CACHED_FUNCTION and (obj.__module__ in SCRIPT_NAMES or "<locals>" in obj.__qualname__):
             return operator.call, (_Call(functools.lru_cache, *obj.cache_parameters().values()), obj.__wrapped__)
+        if state_of := getattr(type(obj), "_state_for_code", None):  # it refuses any other pickling
+            return object.__new__, (type(obj),), state_of(obj)
         if isinstance(obj, CodeType) and obj.co_filename:  # cloudpickle would drop the name, which errors give
             return operator.methodcaller("replace", co_filename=obj.co_filename), (obj.replace(co_filename=""),)
         if isinstance(obj, np.ndarray) and (mapped := _reopened(obj)):

@@ -28,7 +28,7 @@ _LOADER = "Take arrays from pipe.run() or from a loader (docs/guides/loader.md),
 _SUBCLASS = "Derive from plugin.pytorch.DALIGenericIterator, and convert what its __next__ returns."
 _DYNAMIC = _Module("", "*", "Put the same operators of fn in a function with @pipeline_def, and call its run().")
 _TORCHVISION = _Module("", "*", "Use feedline.transforms (docs/guides/torchvision.md).")
-_NUMBA = _Module("", "NumbaFunction numba_function", f"{_CUSTOM} Such a function may call one that Numba compiled.")
+_NUMBA = _Module("plugin._numba_function:NumbaFunction plugin._numba_function:numba_function")
 _ITERATORS = _Module(
     "plugin.base_iterator:LastBatchPolicy",
     "DALIGenericIterator DALIClassificationIterator DALIGluonIterator feed_ndarray",

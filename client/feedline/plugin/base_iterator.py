@@ -243,6 +243,10 @@ class BaseIterator(DaliAttributes, Generic[_Step]):
     def __reduce__(self) -> Any:
         raise StateError("an iterator cannot be pickled. Create one in each process.")
 
+    def _state_for_code(self) -> dict[str, Any]:
+        """A subclass's method may be a pipeline's function. It is sent with a closed copy that has its attributes."""
+        return vars(self) | {"_feeds": [], "_gathered": [], "_closed": True}
+
     def _devices(self, position: int, device_id: int | None, hints: Sequence[bool]) -> list[Any]:
         """Where each output of a pipeline goes: all to one device, or some to "cpu" instead."""
         raise NotImplementedError
