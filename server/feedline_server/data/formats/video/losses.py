@@ -8,6 +8,7 @@ from feedline_server.data.formats.video.index import Packets
 from feedline_server.data.formats.video.library import VideoError
 from feedline_server.data.formats.video.mp4 import boxes
 from feedline_server.data.storage.progress import advance
+from feedline_server.graph.hangs import renew_limit
 
 CUT_SHORT = "the file is cut short."
 _DAMAGED = "the file is damaged: some of its frames cannot be found."
@@ -75,6 +76,7 @@ def _check_matroska(file: IO[bytes], size: int, packets: Packets) -> None:
         elif name not in (_CLUSTER, _BLOCK_GROUP):
             at += length
         advance()
+        renew_limit()
     if blocks > len(packets.starts):
         raise VideoError(_DAMAGED)
 

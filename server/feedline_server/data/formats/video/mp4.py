@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from feedline_server.data.storage.progress import advance
+from feedline_server.graph.hangs import renew_limit
 
 
 class Box(NamedTuple):
@@ -29,6 +30,7 @@ def boxes(file: IO[bytes], at: int, end: int) -> Iterator[Box]:
             return
         at += length
         advance()
+        renew_limit()
 
 
 def is_fragmented(file: IO[bytes], size: int) -> bool:
