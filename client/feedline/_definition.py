@@ -1,9 +1,11 @@
 """What a pipeline is before it runs: its settings, its seed, its graph and their JSON form."""
 
+import functools
 import json
 import os
 import secrets
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +15,7 @@ from feedline._core.run_checkpoint import RunCheckpoint
 from feedline._core.schema import ENUMS, brief, check_value, refuse_unknown
 from feedline._core.settings import DEFAULT_DEPTH, check_batch_size, check_queue_depth, check_seed
 from feedline._graph.declared_outputs import DeclaredOutputs
-from feedline._graph.nodes import Call, Graph, as_node
+from feedline._graph.nodes import Call, Graph, as_node, made_readers
 from feedline._graph.serialized import load_pipeline_json
 from feedline._porting.executor import IGNORED_SETTINGS, DaliExecutor
 from feedline.errors import ArgumentError, StateError
@@ -124,6 +126,7 @@ class Definition(DaliExecutor):
         """Make it the current one until `pop_current`, and return the one that was."""
         previous = Definition.current()
         _entered.pipelines.append(pipeline)
+        made_readers.set(pipeline._made_readers)
         return previous
 
     @staticmethod
@@ -131,6 +134,7 @@ class Definition(DaliExecutor):
         if not _entered.pipelines:
             raise StateError("no pipeline is current. Call push_current first.")
         _entered.pipelines.pop()
+        made_readers.set(_entered.pipelines[-1]._made_readers if _entered.pipelines else None)
 
     def __enter__(self) -> Self:
         self.push_current(self)
@@ -152,6 +156,9 @@ class Definition(DaliExecutor):
             raise ArgumentError(f"output_names has {len(self._names)} names for {len(outputs)} outputs.")
         self._graph = Graph(self._declared.checked(nodes))
         self._structure = self._graph.to_json()
+        for warning in self._graph.lost_choices(self._made_readers):
+            warnings.warn(warning, stacklevel=3)
+        self._made_readers.clear()
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, as `PUT /v1/pipelines/{name}` takes it."""
@@ -209,6 +216,10 @@ class Definition(DaliExecutor):
     def output_ndim(self) -> list[int | None]:
         """The number of axes that was declared for each output, or None."""
         return self._declared.each("ndim", self.num_outputs)
+
+    @functools.cached_property
+    def _made_readers(self) -> list[Call]:
+        return []
 
     def _defined(self, define_graph: Callable[[], Any] | None = None) -> dict[str, Any]:
         """The nodes and outputs of the JSON form."""

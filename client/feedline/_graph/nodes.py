@@ -30,6 +30,9 @@ _SEVERAL_NODES = (
 _creation_order = itertools.count()
 # The branches that are being defined, from the outermost inwards.
 open_branches: contextvars.ContextVar[tuple["Branch", ...]] = contextvars.ContextVar("open_branches", default=())
+# Gains the readers that are made while a pipeline is the current one.
+made_readers: contextvars.ContextVar[list["Call"] | None] = contextvars.ContextVar("made_readers", default=None)
+_CHOOSING = ("filters", "split", "indices", "limit", "group_by")
 
 
 @dataclass(eq=False)
@@ -284,6 +287,8 @@ def add_node(op: str, inputs: Sequence[Any], given: Mapping[str, Any], feed: Any
     outputs = [item.name for item in schema.outputs_for(checked, len(nodes))]
     checked = {key: args[key] if isinstance(value, Ref) else value for key, value in checked.items()}
     call = Call(op, nodes, checked, outputs, device, name, source, feed, origin=origin)
+    if schema.role == "reader" and (made := made_readers.get()) is not None:
+        made.append(call)
     # One that reads nothing, such as a draw, is the same in any branch.
     call.branches = open_branches.get() if call.reads() else ()
     results = [DataNode(call, index, "cpu" if device in (None, "cpu") else "gpu") for index in range(len(outputs))]
@@ -398,6 +403,16 @@ class Graph:
 
     def value_name(self, call: Call, index: int = 0) -> str:
         return f"{call.outputs[index]}_{self.calls[call]}"
+
+    def lost_choices(self, readers: Sequence[Call]) -> Iterator[str]:
+        """Warnings about those that are left out, though the others were perhaps meant to follow their choice."""
+        kept = {name for call in readers if call in self.calls for name in call.args}
+        for call in readers:
+            for name in (name for name in _CHOOSING if name in call.args and name not in kept):
+                yield (
+                    f"{spelled(call.op)} ({call.source}): no output depends on it, so its '{name}' has no effect. For "
+                    "the other readers to follow it, return one of its results."
+                )
 
     def to_json(self) -> dict[str, Any]:
         nodes = list(map(self._node, self.calls))

@@ -219,6 +219,18 @@ def test_readers_follow_each_other_s_filters_and_indices_count_in_what_they_leav
         numbers(("n", ">", 9), ("n", "<", 9))
 
 
+def test_a_choice_on_a_reader_that_nothing_uses_gets_a_warning(recwarn):
+    @feedline.pipeline_def(batch_size=2)
+    def define(own):
+        READERS["tfrecord"](split=(0.0, 0.5))
+        return READERS["numpy"](split=own)
+
+    define((0.5, 1.0))
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"fn.readers.tfrecord \(.*no output depends on it, so its 'split' has no"):
+        define(None)
+
+
 def test_the_sources_of_a_mix_are_chosen_on_their_own():
     mixed = fn.readers.mix([READERS["numpy"](limit=3), READERS["numpy"](indices=[20, 10])])
     samples = pipeline_of(mixed, 5).run()[0]
