@@ -33,6 +33,19 @@ def is_within(keys: np.ndarray, places: tuple[int, int]) -> np.ndarray:
     return (own >= places[0]) & (own < places[1])
 
 
+def rows_within(keys: np.ndarray, bounds: Sequence[float], things: str, hashed: str) -> np.ndarray:
+    """Refuses to choose none. `things` says what has the keys, and `hashed` what those were made of."""
+    rows = np.flatnonzero(is_within(keys, places_of(bounds)))
+    if not len(rows):
+        names = len(np.unique(keys))
+        together = f", and they have only {names:,} different ones" * (names < len(keys))
+        raise DataError(
+            f"split={tuple(bounds)} chooses none of the {len(keys):,} {things}. It goes by a hash of "
+            f"{hashed}{together}. Widen the range, or name the samples with 'indices'."
+        )
+    return rows
+
+
 def name_keys(names: np.ndarray, ends: np.ndarray, has_extension: bool = True) -> np.ndarray:
     """For paths as a listing holds them.
 

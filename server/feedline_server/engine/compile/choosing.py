@@ -105,16 +105,7 @@ def _chosen_rows(readers: Sequence[Reader], listings: Sequence[Listing]) -> np.n
 
 def _split(reader: Reader, listing: Listing) -> np.ndarray:
     assert reader.split_bounds
-    keys = reader.split_keys(listing)
-    rows = np.flatnonzero(split.is_within(keys, split.places_of(reader.split_bounds)))
-    if not len(rows):
-        names = len(np.unique(keys))
-        together = f", and they have only {names:,} different ones" * (names < len(keys))
-        raise DataError(
-            f"split={tuple(reader.split_bounds)} chooses none of the {len(keys):,} samples. It goes by a hash of "
-            f"{reader.split_by}{together}. Widen the range, or name the samples with 'indices'."
-        )
-    return rows
+    return split.rows_within(reader.split_keys(listing), reader.split_bounds, "samples", reader.split_by)
 
 
 def _in_range(indices: list[int], count: int, before: str) -> np.ndarray:

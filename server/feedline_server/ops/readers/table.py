@@ -96,7 +96,7 @@ class TableReader(Reader):
 
     typed_by_data = needs_rows = True
     whole_columns = ("table_starts",)
-    split_by = "their paths or, without those (as with data_column='image.bytes'), their rows"
+    split_by = "their paths or, without those, their rows"
 
     def check(self) -> None:
         super().check()
@@ -151,7 +151,7 @@ class TableReader(Reader):
         return listing
 
     def has_names(self, listing: Listing) -> bool:
-        return len(listing.name_ends) > 0
+        return bool(listing.name_ends.any())
 
     def split_keys(self, listing: Listing) -> np.ndarray:
         return stored.split_keys(listing)

@@ -21,7 +21,7 @@ from feedline_server.data.formats.video.timeline import Timeline
 from feedline_server.data.listing.listing import Listing, ListingBuilder, Packing, Progress
 from feedline_server.data.listing.rows import take_rows
 from feedline_server.data.order import rng
-from feedline_server.data.order.split import is_within, name_keys, places_of
+from feedline_server.data.order.split import name_keys, rows_within
 from feedline_server.data.storage.entries import some
 from feedline_server.data.storage.roots import Roots
 from feedline_server.data.storage.status import Status
@@ -148,7 +148,8 @@ class ClipReader(VideoOperator, VideoFiles):
                 table[own] = [(video, *self._measured(found, *written[segment])) for segment in own]
                 progress(int(table[own, 4].sum()))
                 done = table[firsts[video] : ends[video]]
-                clips, has_sound_clip = clips + done[:, 4].sum(), has_sound_clip or done[:, 3:].all(axis=1).any()
+                clips += done[:, 4].sum()
+                has_sound_clip |= bool(done[:, 3:].all(axis=1).any())
                 if clips >= wanted and has_sound_clip:
                     break
         table = table[: ends[video]]
@@ -241,13 +242,7 @@ class ClipReader(VideoOperator, VideoFiles):
     def _in_split(self, segments: Listing) -> np.ndarray:
         if not self.split_bounds:
             return np.arange(len(segments))
-        rows = np.flatnonzero(is_within(name_keys(segments.names, segments.name_ends), places_of(self.split_bounds)))
-        if not len(rows):
-            raise DataError(
-                f"split={tuple(self.split_bounds)} chooses none of the {len(segments):,} videos. It goes by a hash of "
-                "their names. Widen the range, or name the clips with 'indices'."
-            )
-        return rows
+        return rows_within(name_keys(segments.names, segments.name_ends), self.split_bounds, "videos", "their names")
 
     def _measured(self, found: Index | str, start: float, end: float) -> tuple[int, int, int, int]:
         """A segment's row of the table, but for its video."""
