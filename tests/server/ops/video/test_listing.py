@@ -21,10 +21,13 @@ from feedline_server.data.listing.comparison import contents_digest, is_unchange
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
+from feedline_server.engine.memory.batch_limit import BatchLimit
 from feedline_server.graph import hangs
+from feedline_server.ops.video import decoder
 from tests.harness.service import Service, indices
 from tests.harness.stores import no_cloud, store  # noqa: F401
 from tests.server.ops.video.videos import H264, HEVC, KINDS, decoded, encode, plain, remux, video, write
+from tests.support import outputs_of, source
 
 pytest.importorskip("av")
 
@@ -166,6 +169,20 @@ def test_several_edits_are_exact_or_refused(parts, tmp_path):
             frames_of(with_edits(video(kind), *parts), tmp_path)
 
 
+@pytest.mark.parametrize("format", ["matroska", "mp4"])
+def test_cover_art_before_the_video_is_passed_over(format):
+    av, file = pytest.importorskip("av"), io.BytesIO()
+    with av.open(file, "w", format) as copy:
+        sources = [av.open(io.BytesIO(data)) for data in (video("mjpeg.avi", 1), video("h264.mp4"))]
+        streams = [copy.add_stream_from_template(source.streams.video[0], opaque=True) for source in sources]
+        for source, stream in zip(sources, streams, strict=True):
+            for packet in filter(lambda packet: packet.size, source.demux()):
+                packet.stream = stream
+                copy.mux(packet)
+    index, _ = scan(file, len(data := file.getvalue()))
+    np.testing.assert_array_equal(decoded(index, data, [0, 30]), plain(video("h264.mp4"))[0][[0, 30]])
+
+
 def test_an_empty_frame_is_no_key_frame():
     """Xvid marks the one that follows a key frame's B-frames."""
 
@@ -210,6 +227,17 @@ def test_a_scan_says_what_memory_it_needs_before_it_decodes(monkeypatch):
     monkeypatch.delattr(scan_module, "packet_of")
     with pytest.raises(VideoError, match="no room"):
         scan(io.BytesIO(data), len(data), refuse)
+
+
+def test_the_decoder_claims_that_memory(monkeypatch):
+    claims, real = [], BatchLimit.claim
+    data = encode("mp4", "libx264", {"preset": "ultrafast"}, frames=1, size=(640, 480))
+    monkeypatch.setattr(decoder, "_FIRST_ROOM", 1000)
+    monkeypatch.setattr(BatchLimit, "claim", lambda self, nbytes: claims.append(nbytes) or real(self, nbytes))
+    monkeypatch.setattr(scan_module, "packet_of", lambda *args: seen.append(sum(claims)) or clips.packet_of(*args))
+    seen, clip = [], fn.decoders.video(source([np.frombuffer(data, np.uint8)]))
+    np.testing.assert_array_equal(outputs_of("cpu", clip, 1)[0].at(0), plain(data)[0])
+    assert seen[0] > 640 * 480 * 3
 
 
 @pytest.mark.slow

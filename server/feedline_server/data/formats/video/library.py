@@ -16,6 +16,8 @@ EXTENSIONS = ["mp4", "m4v", "mov", "3gp", "mkv", "webm", "avi", "flv", "ivf", "t
 # None of these follows a name in the file, as playlists do. MP4's data references are off by default.
 _FORMATS = "mov,matroska,avi,flv,ivf,mpegts,mpeg,asf"
 _CODECS = "h264 hevc vp8 vp9 av1 mpeg4 mjpeg prores ffv1 mpeg1video mpeg2video msmpeg4v2 msmpeg4v3 h263 flv1 wmv2"
+# Not every container can mark a stream as cover art.
+_COVERS = ("mjpeg", "png")
 # With no decoder allowed, opening decodes nothing: not the sound, and no frame that is beyond the limit.
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", "codec_whitelist": "none", "fpsprobesize": "0"}
 
@@ -51,17 +53,20 @@ def opened(file: IO[bytes], only_tables: bool = False) -> Iterator[Any]:
             "the file is damaged, cut short, or not a video in MP4, MOV, MKV, WebM, AVI, FLV, IVF, MPEG or WMV."
         ) from None
     with container, as_damage():
-        pictures = av.stream.Disposition.attached_pic
-        stream = next((one for one in container.streams.video if not one.disposition & pictures), None)
-        if stream is None:
+        videos = [one for one in container.streams.video if not one.disposition & av.stream.Disposition.attached_pic]
+        if not videos:
             raise VideoError("the file has no video stream.")
-        codec = stream.codec_context.codec.canonical_name if stream.codec_context else "unknown"
-        if codec not in _CODECS.split():
+        stream = min(videos, key=lambda one: _codec_of(one) in _COVERS)
+        if (codec := _codec_of(stream)) not in _CODECS.split():
             raise VideoError(f"its codec ({codec}) is not read. Convert it, as with `ffmpeg -i FILE out.mp4`.")
         for other in container.streams:
             if other is not stream:
                 other.discard = av.stream.Discard.all
         yield stream
+
+
+def _codec_of(stream: Any) -> str:
+    return stream.codec_context.codec.canonical_name if stream.codec_context else "unknown"
 
 
 @contextlib.contextmanager
