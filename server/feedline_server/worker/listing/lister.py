@@ -129,11 +129,11 @@ class Lister:
         for _ in range(_MOST_TRIES):
             if isinstance(outcome := self._try(job, description, earlier), bytes):
                 return outcome
-            if not job.learn_from(outcome):
+            if not job.learn_from(status := outcome):
                 break
         culprits = [name for name, reason in job.suspects.items() if reason]
         where = f", as do {len(culprits)} of its files alone, such as {culprits[0]}" if culprits else ""
-        raise _LostError(f"it {describe_exit(outcome)}{where}." if outcome else "its process was lost.")
+        raise _LostError(f"it {describe_exit(status)}{where}." if status else "its process was lost.")
 
     def _try(self, job: _Job, description: bytes, earlier: bytes) -> bytes | int:
         """The snapshot, or the exit status of a process that has died. That is 0 if it is not known."""

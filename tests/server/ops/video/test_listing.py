@@ -174,9 +174,9 @@ def test_cover_art_before_the_video_is_passed_over(format):
     av, file = pytest.importorskip("av"), io.BytesIO()
     with av.open(file, "w", format) as copy:
         sources = [av.open(io.BytesIO(data)) for data in (video("mjpeg.avi", 1), video("h264.mp4"))]
-        streams = [copy.add_stream_from_template(source.streams.video[0], opaque=True) for source in sources]
-        for source, stream in zip(sources, streams, strict=True):
-            for packet in filter(lambda packet: packet.size, source.demux()):
+        streams = [copy.add_stream_from_template(one.streams.video[0], opaque=True) for one in sources]
+        for one, stream in zip(sources, streams, strict=True):
+            for packet in filter(lambda packet: packet.size, one.demux()):
                 packet.stream = stream
                 copy.mux(packet)
     index, _ = scan(file, len(data := file.getvalue()))
