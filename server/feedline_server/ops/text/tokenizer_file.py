@@ -22,7 +22,7 @@ from feedline_server.data.storage.roots import Roots
 from feedline_server.ops.text.encoder import load_tokenizer
 
 _USUAL_NAME = "tokenizer.json"
-# What transformers saves beside it. The first wins.
+# What transformers saves beside it. The first wins, and both win over the file, which keeps those of its last call.
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
 # BERT's and RoBERTa's files name none, since transformers has these as its classes' defaults.
 _USUAL_PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>")
@@ -48,8 +48,8 @@ def list_tokenizer(roots: Roots, path: str, pad_id: int | None, padding_side: st
         warnings.append(f"{path} names no padding token, so the ids are padded with 0. Give 'pad_id' to choose.")
     facts = {
         "pad_id": pad_id or 0,
-        "padding_side": padding_side or _side(path, padding.get("direction") or settings.get("padding_side")),
-        "truncation_side": _side(path, truncation.get("direction") or settings.get("truncation_side")),
+        "padding_side": padding_side or _side(path, settings.get("padding_side") or padding.get("direction")),
+        "truncation_side": _side(path, settings.get("truncation_side") or truncation.get("direction")),
     }
     columns = {"tokenizer": np.frombuffer(text.encode(), np.uint8)}
     return replace(ListingBuilder().finish(warnings=warnings), columns=columns, facts=facts)
@@ -95,9 +95,9 @@ def _settings_beside(roots: Roots, path: str) -> dict[str, Any]:
 def _pad_id(
     path: str, padding: dict[str, Any], settings: dict[str, Any], id_of: Callable[[str], int | None]
 ) -> int | None:
-    if type(own := padding.get("pad_id")) is int and 0 <= own < 2**32:
-        return own
     if (token := settings.get("pad_token")) is None:
+        if type(own := padding.get("pad_id")) is int and 0 <= own < 2**32:
+            return own
         return next((found for found in map(id_of, _USUAL_PAD_TOKENS) if found is not None), None)
     token = token.get("content") if isinstance(token, dict) else token
     if not isinstance(token, str) or (found := id_of(token)) is None:

@@ -53,10 +53,16 @@ def test_special_tokens_survive_truncation_and_the_files_lengths_do_not_count(tm
         ({}, {"pad_token": {"content": "<end>"}, "padding_side": "left"}, {}, (33, "Left", "Right")),
         ({}, {"pad_token": None, "truncation_side": "left"}, {}, (0, "Right", "Left")),
         ({"padding": padding(4, 7, "Left"), "truncation": truncation(4, "Left")}, {}, {}, (7, "Left", "Left")),
+        (
+            {"padding": padding(4, 7), "truncation": truncation(4)},
+            {"pad_token": "<end>", "padding_side": "left", "truncation_side": "left"},
+            {},
+            (33, "Left", "Left"),
+        ),
         ({"padding": padding(4, 7, "Left")}, {}, {"pad_id": 0, "padding_side": "right"}, (0, "Right", "Right")),
     ],
 )
-def test_padding_follows_the_arguments_the_file_and_the_settings_beside_it(tmp_path, own, settings, options, expected):
+def test_padding_follows_the_arguments_then_the_settings_then_the_file(tmp_path, own, settings, options, expected):
     write_tokenizer(tmp_path, byte_pairs() | own, **settings)
     np.testing.assert_array_equal(
         tokenized(TEXTS, tmp_path, **options), librarys_own(byte_pairs(), TEXTS, 8, *expected)
