@@ -28,6 +28,7 @@ from feedline._fetch.ownership import Ownership
 from feedline._fetch.pool import RefusedError, WorkerPool
 from feedline._fetch.stats import LoaderStats, Reporter
 from feedline._service.readiness import POLL_SECONDS
+from feedline._service.sample_names import look_up
 from feedline._service.worker_list import Directory
 from feedline._transport.connection import Arrival
 from feedline._transport.helper_link import HelperError
@@ -35,6 +36,8 @@ from feedline.errors import DataError, FeedlineError, StateError, UnavailableErr
 from feedline.v1 import worker_pb2 as wire
 
 log = logging.getLogger("feedline")
+
+_NAMING_SECONDS = 2
 
 
 class Fetcher:
@@ -47,7 +50,7 @@ class Fetcher:
     def __init__(self, directory: Directory, options: LoaderOptions, purpose: Purpose = "train") -> None:
         self.skips = Skips(options.max_bad_share)
         self.is_closed = False
-        self._options, self._purpose = options, purpose
+        self._directory, self._options, self._purpose = directory, options, purpose
         self._framework = framework_for(options.framework, options.device)
         self._stats, self._reporter = LoaderStats(), Reporter()
         self._connector = Connector(directory, options, purpose, self._framework, self._reporter)
@@ -141,14 +144,24 @@ class Fetcher:
         """One that is not UTF-8 is a bad sample. If those are skipped, it is added to the batch's and left empty."""
         texts, faults = texts_and_faults(flat, span.shapes, f"the output '{span.name}'")
         indices, mask = np.frombuffer(batch.indices, "<i8"), np.frombuffer(batch.mask, np.bool_).copy()
-        for row in (row for row in faults if mask[row]):
-            reason = f"sample {indices[row]} (see loader.sample_names): {faults[row]}"
+        rows = [row for row in faults if mask[row]]
+        for row, name in zip(rows, self._sample_names(indices[rows]), strict=True):
+            reason = f"sample {indices[row]}{f' ({name})' * bool(name)}: {faults[row]}"
             if self._options.on_error != "skip":
                 raise DataError(reason)
-            batch.bad_samples.add(row=row, index=int(indices[row]), reason=reason)
+            batch.bad_samples.add(row=row, index=int(indices[row]), name=os.fsencode(name), reason=reason)
             mask[row] = False
         batch.mask = mask.tobytes()
         return texts
+
+    def _sample_names(self, indices: np.ndarray) -> list[str]:
+        """Empty if the control plane does not answer soon, since training goes on without it."""
+        about = self._share.description
+        with contextlib.suppress(FeedlineError):
+            if len(indices):
+                samples = look_up(self._directory.control(_NAMING_SECONDS), about["name"], about["version"], indices)
+                return [sample["name"] if sample else "" for sample in samples]
+        return [""] * len(indices)
 
     def _window(self, upcoming: Iterator[Rows]) -> list[Rows]:
         self.require_usable()

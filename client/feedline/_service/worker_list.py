@@ -24,7 +24,10 @@ class Directory:
     def endpoint(self, worker: Worker) -> Endpoint:
         return Endpoint(worker["address"], worker.get("tls_name"), self._credentials)
 
-    def _list(self, timeout: float) -> Sequence[Worker]:
+    def control(self, timeout: float) -> ControlPlane:
         # Not the client's own, whose locks a forked child could find taken by one of the loader's threads.
         self._control = self._control or ControlPlane(self.url, timeout, self._credentials, "always")
-        return self._control.json("GET", "/v1/workers", timeout)
+        return self._control.with_timeout(timeout)
+
+    def _list(self, timeout: float) -> Sequence[Worker]:
+        return self.control(timeout).json("GET", "/v1/workers")

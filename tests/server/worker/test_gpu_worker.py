@@ -9,6 +9,7 @@ import feedline
 from tests.emulation import emulated_gpu
 from tests.harness.service import contents, eventually, to_numpy
 from tests.harness.usage import gpu_memory_falls_to, usage_when
+from tests.server.data.formats.shard_files import pipeline_of
 from tests.support import STD, assert_same, recipe, whole_images
 
 
@@ -35,6 +36,17 @@ def test_a_gpu_worker_agrees_with_a_cpu_worker(want, two_epochs):
 def test_numpy_batches(gpu_service, want, transport, used):
     with gpu_service.client.loader("train", transport=transport) as loader:
         assert (loader.transport, contents(list(loader))) == (used, want)
+
+
+@pytest.mark.parametrize("framework", ["numpy", "cupy"])
+def test_strings_come_from_gpu_memory(gpu_service, framework):
+    captions = ["a cat", "", "é 猫" * 20_000]
+    (gpu_service.data_root / "on_gpu.csv").write_text('text\n"' + '"\n"'.join(captions) + '"\n', "utf-8")
+    text = feedline.fn.readers.table(path="on_gpu.csv", text_columns="text")
+    gpu_service.client.register("captions", pipeline_of([text, text.gpu()], 3))
+    with gpu_service.client.loader("captions", strings=True, transport="cuda", framework=framework) as loader:
+        assert list(next(iter(loader))) == [captions] * 2
+    gpu_service.client.delete("captions")
 
 
 @pytest.mark.parametrize(
