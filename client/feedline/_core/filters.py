@@ -12,6 +12,7 @@ from feedline.errors import ArgumentError
 
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 MEMBERSHIPS = ("in", "not in")
+NUMBER, TEXT, TRUTH = "a number", "text", "true or false"
 EXAMPLE = '[("score", ">", 5), ("lang", "in", ["en", "de"])]'
 
 # JSON has no spelling for these, and a string would be compared as text.
@@ -42,7 +43,7 @@ def spell_filters(value: Any) -> list[list[list[Any]]]:
 def kinds_of(operand: Any) -> list[str]:
     """What a spelled value, or a list of them, is in words."""
     types = set(map(type, operand)) if isinstance(operand, list) else {type(operand)}
-    return sorted({{bool: "true or false", str: "text"}.get(one, "a number") for one in types - {type(None)}})
+    return sorted({{bool: TRUTH, str: TEXT}.get(one, NUMBER) for one in types - {type(None)}})
 
 
 def _is_list(value: Any) -> bool:

@@ -76,5 +76,10 @@ def numbering_warnings(folders: Sequence[str]) -> list[str]:
     return [f"{cause}, so the folder {brief(folders[late])} has the label {late}. {advice}"]
 
 
+def without_slips(word: str) -> str:
+    """Equal for words that differ only in case, width, spaces or a last full stop."""
+    return " ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".").split())
+
+
 def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)

@@ -13,13 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.filters import MEMBERSHIPS, kinds_of
+from feedline._core.filters import MEMBERSHIPS, NUMBER, TEXT, TRUTH, kinds_of
 from feedline._core.schema import brief
 from feedline.errors import DataError
+from feedline_server.data.listing.classes import without_slips
 
-NUMBER, TEXT, TRUTH = "a number", "text", "true or false"
 _KINDS: dict[type, str] = {bool: TRUTH, int: NUMBER, float: NUMBER, str: TEXT}
 _ARRAY_KINDS = {"b": TRUTH, "i": NUMBER, "u": NUMBER, "f": NUMBER, "M": TEXT}
+# With more different texts, a column or a filter holds captions or ids, and not words that people retype.
+_MOST_WORDS = 1000
 
 
 @dataclass(frozen=True)
@@ -65,12 +67,12 @@ class Filters:
         """Whether each row passes. `place` names a row, for the DataError about a value of another type."""
         columns = {name: values_of(name) for name in self.columns}
         for name, values in columns.items():
-            if (
-                self.columns[name] in (TEXT, TRUTH) and values.data.dtype.kind == "O"
-            ):  # pandas writes missing text as NaN
+            # pandas writes missing text as NaN.
+            if self.columns[name] != NUMBER and values.data.dtype.kind == "O":
                 columns[name] = Values(values.data, values.missing | (values.data != values.data))
         for one in self._conditions:
             one.require_like(columns[one.column], place)
+            one.note_slips(columns[one.column])
         passed = [np.all([one.test(columns[one.column]) for one in part], axis=0) for part in self._alternatives]
         return np.any(passed, axis=0)
 
@@ -84,6 +86,15 @@ class Filters:
         )
         raise DataError(f"'filters' keeps none of the {total:,} samples. {cause}. Loosen or correct the filters.")
 
+    def warnings(self) -> list[str]:
+        """After the last rows."""
+        return [
+            f"{brief(one.column)} also has {brief(sorted(one.slips))}, which the filter {one} takes for other texts. "
+            "Name each spelling in a list for 'in' or 'not in', or spell them alike"
+            for one in self._conditions
+            if one.slips
+        ]
+
 
 class _Condition:
     def __init__(self, column: str, operator: str, operand: Any) -> None:
@@ -93,6 +104,7 @@ class _Condition:
         items = operand if operator in MEMBERSHIPS else [operand]
         self._items = [float(item["number"]) if isinstance(item, dict) else item for item in items]
         self._has_none, self._has_nan = None in self._items, any(item != item for item in self._items)
+        self.slips: set[str] = set()  # values that are almost one of the items
         self._members = functools.cache(self._members_as)
 
     def __str__(self) -> str:
@@ -113,6 +125,13 @@ class _Condition:
             f"{place(row)}: {brief(self.column)} is {brief(found)}, and the filter {self} compares it with "
             f"{self.kind}. {advice}"
         )
+
+    def note_slips(self, values: Values) -> None:
+        if self.kind != TEXT or values.data.dtype.kind != "O" or self._operator not in ("==", "!=", *MEMBERSHIPS):
+            return
+        if len(self._items) <= _MOST_WORDS and len(found := set(values.data[~values.missing])) <= _MOST_WORDS:
+            words = {without_slips(item) for item in self._items if isinstance(item, str)}
+            self.slips |= {other for other in found.difference(self._items) if without_slips(other) in words}
 
     def test(self, values: Values) -> np.ndarray:
         passed, present = np.zeros(len(values.missing), bool), ~values.missing

@@ -129,6 +129,7 @@ class NemoAsrReader(Reader, SoundDecoding):
         if self.read_text:
             columns |= {"text": np.frombuffer(text, np.uint8), "text_ends": np.asarray(text_ends)}
         warnings = [f"'min_duration' leaves out the entries without a 'duration', such as {one}" for one in unstated]
+        warnings += table.warnings(filters.columns) + filters.warnings() if filters else []
         whole = replace(listing, columns=columns, warnings=warnings)
         whole = _with_wav_parts(roots, listing, whole) if max(offsets) > 0 else whole
         return replace(whole, kept=Kept(np.flatnonzero(np.asarray(passes)), len(passes))) if filters else whole

@@ -1,7 +1,6 @@
 """What reading a table gives in any format, and the steps from its columns to the labels that a pipeline gets."""
 
 import bisect
-import unicodedata
 from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.formats.tables.request import Wanted
 from feedline_server.data.formats.tables.texts import Spelling, TextBuilder
-from feedline_server.data.listing.classes import Classes, composed
+from feedline_server.data.listing.classes import Classes, composed, without_slips
 from feedline_server.data.listing.listing import Listing
 
 
@@ -125,8 +124,7 @@ def refuse_near_duplicates(column: Column, wanted: Wanted, where: Origins) -> No
         return
     seen: dict[str, str] = {}
     for code, word in enumerate(map(composed, column.words or ())):
-        loosely = " ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".").split())
-        if (earlier := seen.setdefault(loosely, word)) != word:
+        if (earlier := seen.setdefault(without_slips(word), word)) != word:
             advice = "Spell them alike, or give 'text' in 'label_types' if they are different classes."
             advice += " A caption belongs in 'text_columns'." * (" " in word.strip())
             row = column.row_of(int(((column.values == code) & ~column.missing).argmax()))

@@ -33,7 +33,8 @@ class EmbeddedBuilder:
         for row, value, finder in part.located(leaf, rows):
             if value is None or not (place := finder.find(value)):
                 other = f", or give data_column={sibling!r} to read files" * (sibling in part.names)
-                cause = f"the bytes are missing. Remove the row{other}" if value is None else finder.failure
+                missing = f"the bytes are missing. Remove the row or leave it out with 'filters'{other}"
+                cause = missing if value is None else finder.failure
                 raise DataError(f"{part.where(row)}, column {brief(self._column)}: {cause}.")
             self._offsets.append(place.offset)
             self._runs.extend(place[1:])

@@ -40,7 +40,7 @@ class _Lines(Part):
 
     def has(self, name: str) -> bool:
         self._column(name)
-        return name in self._table.found
+        return self._table.has(name)
 
     def values(self, name: str) -> Values:
         return Values.of(self._column(name))
@@ -86,7 +86,8 @@ class _Lines(Part):
             if not isinstance(value := values[row], str):
                 # Python writes a gap of pandas as NaN.
                 if value is not None and value == value:
-                    raise self._not_text(row, texts.name, value, "is not text. Write it in quotes, or choose another")
+                    advice = forms.ONE_A_ROW if isinstance(value, list) else "Write it in quotes, or choose another"
+                    raise self._not_text(row, texts.name, value, f"is not text. {advice}")
                 value = ""
             try:
                 text = value.encode()

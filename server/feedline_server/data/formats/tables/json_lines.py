@@ -1,5 +1,6 @@
 """JSON Lines: an object on each line."""
 
+import collections
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -24,15 +25,20 @@ class Line(NamedTuple):
     fields: dict[str, Any]
 
 
+class _Top(NamedTuple):
+    names: list[str]
+    where: str
+
+
 class JsonLines:
     """Reads files whose keys are columns. Any line may lack a key, so only all of them show that one is unknown."""
 
     def __init__(self, example: str) -> None:
         """`example` is a good line, for messages."""
         self._example = example
-        self._names: list[str] = []
-        self._top = ""  # where those were seen
-        self.found: set[str] = set()
+        self._path = ""  # of the file that is being read
+        self._tops: dict[str, _Top] = {}  # of each file that has lines
+        self._found = collections.defaultdict[str, set[str]](set)  # the files that have each column
 
     def parts(self, text: Text) -> Iterator[list[Line]]:
         """A file's lines, some at a time. At least one list."""
@@ -47,27 +53,47 @@ class JsonLines:
 
     def column(self, lines: list[Line], name: str) -> list[Any]:
         """With None for a missing value."""
-        key = name
-        if self._names and (position(name) is not None or matches(name, self._names)):
-            self.found.add(name)
-            key = self._names[find_column(name, self._names, self._top)]
-        values = (
-            [_field(line.fields, key) for line in lines] if "." in key else [line.fields.get(key) for line in lines]
-        )
+        if not lines:
+            return []
+        # Each file may spell a name in its own way, but the order of keys means nothing beyond the first.
+        key, top = name, self._tops[self._path] if position(name) is None else self._first
+        if position(name) is not None or matches(name, top.names):
+            self._found[name].add(self._path)
+            key = top.names[find_column(name, *top)]
+        values = [field(line.fields, key) for line in lines] if "." in key else [line.fields.get(key) for line in lines]
         if any(value is not None for value in values):
-            self.found.add(name)
+            self._found[name].add(self._path)
         return values
+
+    def has(self, name: str) -> bool:
+        """Whether `column` has met it so far."""
+        return bool(self._found[name])
 
     def require(self, names: Iterable[str]) -> None:
         """That the lines so far have these columns, if there were any."""
         for name in names:
-            if self._top and name not in self.found:
-                find_column(name, self._names, self._top)
+            if self._tops and not self.has(name):
+                find_column(name, *self._first)
+
+    def warnings(self, names: Iterable[str]) -> list[str]:
+        """After the last file. If a whole one lacks a key, it most likely has another name for it."""
+        lacking = ((name, [path for path in self._tops if path not in self._found[name]]) for name in names)
+        return [
+            f"no line of {paths[0]}{f' or of {len(paths) - 1:,} other files' * (len(paths) > 1)} has the key "
+            f"{brief(name)}, so it is missing in all their rows. The keys there are {brief(self._tops[paths[0]].names)}"
+            for name, paths in lacking
+            if paths
+        ]
+
+    @property
+    def _first(self) -> _Top:
+        return next(iter(self._tops.values()))
 
     def _noting_names(self, text: Text, lines: list[Line]) -> list[Line]:
-        if lines and not self._top:
-            self._top = text.where(lines[0].number)
-            self._names = list(dict.fromkeys(name for one in lines[:_TOP_LINES] for name in field_names(one.fields)))
+        self._path = text.path
+        if lines and text.path not in self._tops:
+            names = dict.fromkeys(name for one in lines[:_TOP_LINES] for name in field_names(one.fields))
+            self._tops[text.path] = _Top(list(names), text.where(lines[0].number))
         return lines
 
 
@@ -91,17 +117,26 @@ def _read_lines(text: Text, example: str) -> Iterator[Line]:
                 f"{text.where(number)}: {brief(line.strip()[:200])} is not a whole JSON object{_cause(line, fields)}. "
                 f"Write one JSON object on each line, as in {example}."
             )
+        if number == 1 and _is_by_columns(fields):
+            raise DataError(
+                f"{text.path} has an object for each column, as pandas writes by default, and not a line for each "
+                "row. Write it with to_json(orient='records', lines=True)."
+            )
         yield Line(number, offset, written, fields)
 
 
-def _field(value: Any, name: str) -> Any:
-    """None if it is missing. Dots lead into objects, and into each object of a list."""
+def _is_by_columns(fields: dict[str, Any]) -> bool:
+    return bool(fields) and all(isinstance(one, dict) and "".join(one).isdigit() for one in fields.values())
+
+
+def field(value: Any, name: str, absent: Any = None) -> Any:
+    """Dots lead into objects, and into each object of a list."""
     if isinstance(value, dict):
         if name in value:
             return value[name]
         outer, dot, inner = name.partition(".")
-        return _field(value.get(outer), inner) if dot else None
-    return [_field(item, name) for item in value] if isinstance(value, list) else None
+        return field(value.get(outer), inner, absent) if dot else absent
+    return [field(item, name) for item in value] if isinstance(value, list) else absent
 
 
 def field_names(fields: dict[str, Any], depth: int = 8) -> Iterator[str]:

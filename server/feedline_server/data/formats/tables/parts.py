@@ -14,7 +14,7 @@ from feedline.errors import DataError
 from feedline_server.data.formats.tables.arrow_columns import BYTES, TEXT, leaves, words_in
 from feedline_server.data.formats.tables.finder import Finder
 from feedline_server.data.formats.tables.request import Wanted, find_column, matches, position
-from feedline_server.data.formats.tables.texts import SHORT_BYTES, Spelling, TextBuilder
+from feedline_server.data.formats.tables.texts import ONE_A_ROW, SHORT_BYTES, Spelling, TextBuilder
 from feedline_server.data.listing.filters import Values
 
 
@@ -104,9 +104,9 @@ class ArrowPart(Part):
         start = 0
         for finder, values in self.stretches(leaf):
             if values.type not in (BYTES, TEXT, pa.null()):
+                advice = ONE_A_ROW if "string" in str(values.type) else "Give it in 'label_columns', or choose another"
                 raise DataError(
-                    f"{self.path}: the column {brief(self.names[leaf])} holds {values.type}, not text. "
-                    "Give it in 'label_columns', or choose another."
+                    f"{self.path}: the column {brief(self.names[leaf])} holds {values.type}, not text. {advice}."
                 )
             some = rows[slice(*np.searchsorted(rows, [start, start + len(values)]))]
             chosen = values if len(some) == len(values) else values.take(some - start)

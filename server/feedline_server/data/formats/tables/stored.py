@@ -50,6 +50,7 @@ def list_table(roots: Roots, files: Listing, request: Request, weight: str | Non
     listing, where = rows.samples, rows.origins
     if request.filters and where.is_kept:
         request.filters.require_some(len(listing), len(where.is_kept))
+        listing.warnings.extend(request.filters.warnings())
         listing = replace(listing, kept=Kept(np.flatnonzero(np.frombuffer(where.is_kept, bool)), len(where.is_kept)))
     if not len(listing):
         others = f", nor have the {len(names) - 1:,} other files" * (len(names) > 1)

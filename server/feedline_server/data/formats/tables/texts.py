@@ -25,6 +25,7 @@ from feedline_server.data.listing.listing import Listing, ListingBuilder, Packin
 # A place takes about 32 bytes of the listing, and in a bucket a request for each read.
 SHORT_BYTES = 128
 PLAIN, JSON, CSV = range(3)
+ONE_A_ROW = "Write a row for each text of a list, as explode does in pandas, or choose another"
 _LONG_COLUMNS = {"size": "int32", "sum": "uint32", "offset": "int64", "written": "int32"}
 
 

@@ -48,18 +48,18 @@ def read_typed(
 
 class _Table:
     def __init__(self, roots: Roots, kind: str, paths: Sequence[str], request: Request) -> None:
-        self._paths, self._request = paths, request
+        self._roots, self._paths, self._request = roots, paths, request
         self._kind = kind.partition(" ")[2]
         self._json = JsonLines(EXAMPLE) if kind == formats.JSON_LINES else None
-        parts_of = parquet_file.parquet_parts if kind == formats.PARQUET else arrow_file.arrow_parts
-        self._parts_of: Callable[[str], Any] = functools.partial(
-            functools.partial(json_parts, self._json, request) if self._json else parts_of, roots
+        binary_parts = parquet_file.parquet_parts if kind == formats.PARQUET else arrow_file.arrow_parts
+        self._parts_of: Callable[[Roots, str], Any] = (
+            functools.partial(json_parts, self._json, request) if self._json else binary_parts
         )
         self.origins = Origins("line" if self._json else "row")
         self._labels = [_Labels(wanted) for wanted in request.labels]
         self._texts = [TextBuilder(name) for name in request.texts]
         self._keys: list[np.ndarray] = []
-        self._has_keys = False
+        self._has_keys = self._has_offsets = False
         self._spellings: dict[int, Spelling] = {}
         self._warnings: list[str] = []
 
@@ -95,6 +95,12 @@ class _Table:
     def finish(self, samples: Listing, rewrite: str) -> Rows:
         if self._json:
             self._json.require(self._request.names)
+            self._warnings += self._json.warnings(dict.fromkeys(self._request.names))
+        if self._has_offsets:
+            self._warnings.append(
+                "the manifest's entries have an 'offset', but a table gives each one's whole file. "
+                "Use readers.nemo_asr, which cuts out the part that goes with the text"
+            )
         columns = [labels.finish(self.origins, bool(self._json)) for labels in self._labels if len(samples)]
         keys = np.concatenate(self._keys) if self._has_keys else None
         samples = replace(samples, warnings=samples.warnings + self._warnings)
@@ -102,7 +108,7 @@ class _Table:
 
     @contextlib.contextmanager
     def _opened(self, path: str) -> Iterator[Iterator[Part]]:
-        with read_as(self._kind, path), contextlib.closing(self._parts_of(path)) as parts:
+        with read_as(self._kind, path), contextlib.closing(self._parts_of(self._roots, path)) as parts:
             yield parts
 
     def _all_paths(self, path: str, column: str) -> Iterator[str]:
@@ -120,6 +126,8 @@ class _Table:
             labels.add(part, kept, rows[~passes], self.origins.paths[0])
         for texts in self._texts:
             part.add_texts(texts, kept)
+        if self._json and self._request.data == "audio_filepath" and "offset" not in self._request.names:
+            self._has_offsets |= any(part.values("offset").data[kept])
         if group and group not in self._request.texts:
             if has_keys := group in self._request.names or part.has(group):
                 self._has_keys = True

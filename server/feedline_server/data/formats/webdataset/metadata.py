@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline._core.schema import brief, suggestion
 from feedline.errors import DataError
+from feedline_server.data.formats.tables.json_lines import field, field_names
 from feedline_server.data.formats.webdataset import tar
 from feedline_server.data.listing.filters import Filters, Values
 from feedline_server.data.listing.shards import Shard
@@ -36,7 +37,7 @@ class Metadata:
         if not isinstance(document, dict):
             return f"holds {brief(document)}, and not an object with keys"
         self._example = self._example or document
-        values = [_look_up(document, key) for key in self.keys]
+        values = [field(document, key, _ABSENT) for key in self.keys]
         if self._unseen:
             self._unseen.difference_update([k for k, v in zip(self.keys, values, strict=True) if v is not _ABSENT])
         return [None if value is _ABSENT else value for value in values]
@@ -54,7 +55,7 @@ class Metadata:
                 )
             raise DataError(
                 f"'{argument}' names the key {brief(key)}, which no {member} in {shards} has. "
-                f"{suggestion(key, _dotted_keys(self._example))}{others}"
+                f"{suggestion(key, list(field_names(self._example)))}{others}"
             )
 
 
@@ -63,15 +64,15 @@ class ShardMetadata:
 
     def __init__(self, metadata: Metadata, shard: Shard) -> None:
         self._metadata, self._shard = metadata, shard
-        self._suffix = b"." + metadata.extension.lower()
         self._read_ahead: dict[int, list[Any] | str] = {}
         self._lots: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
     def look(self, members: tar.Members, window: np.ndarray, position: int) -> None:
         """Parse members as their headers are found. Coming back later would fetch a store's shard a second time."""
-        text = members.text.data
+        text, wanted = members.text.data, self._metadata.extension.lower()
         for kind, offset, size, name, body, _ in members.table.tolist():
-            if kind == tar.FILE and text[name:body].tobytes().lower().endswith(self._suffix):
+            extension = text[name:body].tobytes().rpartition(b"/")[2].partition(b".")[2]
+            if kind == tar.FILE and extension.lower() == wanted:
                 self._read_ahead[offset] = self._parse(offset, size, window[offset - position :][:size])
 
     def add(self, samples: np.ndarray, files: tar.Members, name_of: Callable[[int], str]) -> None:
@@ -119,18 +120,3 @@ class ShardMetadata:
                     f"{place(row)}: {brief(group_by)} is {brief(value)}. Group by a number, a text or a list."
                 ) from None
         return passed, keys
-
-
-def _look_up(document: dict[str, Any], key: str) -> Any:
-    """A key with dots leads into nested objects, unless the object has that very key."""
-    if key in document:
-        return document[key]
-    value: Any = document
-    for part in key.split("."):
-        value = value.get(part, _ABSENT) if isinstance(value, dict) else _ABSENT
-    return value
-
-
-def _dotted_keys(document: dict[str, Any]) -> list[str]:
-    nested = {key: value for key, value in document.items() if isinstance(value, dict) and value}
-    return [*(document.keys() - nested.keys()), *(f"{key}.{inner}" for key in nested for inner in nested[key])]

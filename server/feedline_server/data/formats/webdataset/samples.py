@@ -93,6 +93,7 @@ def list_tars(
         metadata.require_keys(name_shards(files), contents)
     if metadata and metadata.filters and len(passed := listing.columns.pop("passed")):
         metadata.filters.require_some(len(listing), len(passed))
+        listing.warnings.extend(metadata.filters.warnings())
         listing = replace(listing, kept=Kept(np.flatnonzero(passed), len(passed)))
     if not len(listing):
         wanted = [component.ext for component in request.components]

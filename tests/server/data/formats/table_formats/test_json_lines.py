@@ -71,6 +71,24 @@ def test_a_folder_with_its_metadata(tmp_path):
             assert strings(epoch(save(tmp_path, name, rows), data_column=key)[0]) == ["image"]
 
 
+def test_each_file_has_its_own_keys(tmp_path):
+    rows = [{"text": "a", "id": 0}, {"id": 1, "Text": "b"}, {"id": 2, "caption": "c"}]
+    paths = [save(tmp_path, "t.jsonl", [row], str(row["id"])) for row in rows]
+    assert strings(epoch(paths, text_columns="text")[0]) == ["a", "b", ""]
+    assert values(paths, label_columns="#1") == [[[0], [1], [2]]]
+    (warning,) = reader_of(tmp_path, paths, text_columns="text").listing.warnings
+    assert "2t.jsonl has the key 'text'" in warning and "'caption'" in warning
+
+
+def test_a_speech_manifest_whose_offsets_would_be_ignored_points_to_its_reader(tmp_path):
+    def warnings(offset, **options):
+        path = save(tmp_path, "t.jsonl", [{"audio_filepath": "t.jsonl", "offset": offset}])
+        return reader_of(tmp_path, path, data_column="audio_filepath", **options).listing.warnings
+
+    assert "readers.nemo_asr" in warnings(1.5)[0]
+    assert not warnings(0) and not warnings(1.5, label_columns="offset")
+
+
 GOOD = '{"x": 1, "file": "t.json"}\n\n'
 
 
@@ -86,6 +104,7 @@ GOOD = '{"x": 1, "file": "t.json"}\n\n'
         (json.dumps([{"x": 1}]), " is one JSON array, not JSON Lines.*jq"),
         (json.dumps([{"x": 1}], indent=2), " is one JSON array"),
         (json.dumps({"x": 1}, indent=2), ", line 1: .*indented JSON"),
+        ('{"x":{"0":1,"1":2},"file":{"0":"a","1":"b"}}', " has an object for each column.*orient='records'"),
         ("\n", " has no samples"),
         ('{"y": {"z": 1}, "file": "t.json"}', ", line 1: there is no column 'x'. The columns are 'y.z', 'file'"),
         ('{"x": 1}', ", line 1: there is no column 'file'"),
@@ -100,7 +119,7 @@ GOOD = '{"x": 1, "file": "t.json"}\n\n'
         (GOOD.replace("1", str(2**70)), ", line 1, column 'x': .* neither a number of 64 bits"),
         (GOOD.replace("1", '{"a": 1, "b": 2}'), ", line 1, .* has parts. Choose from 'x.a', 'x.b'"),
     ],
-    ids=range(22),
+    ids=range(23),
 )
 def test_a_bad_line_is_named(tmp_path, written, message):
     (tmp_path / "t.json").write_text(written)

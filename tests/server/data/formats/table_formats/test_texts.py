@@ -111,6 +111,19 @@ def test_text_in_csv_as_people_write_it(tmp_path, written, options, expected):
     assert strings(epoch(path, text_columns="text", **options)[0]) == expected
 
 
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_table_of_one_column_loses_no_text(tmp_path, name):
+    texts = [" ", "a", "", "text", "  ", " \n", "\t", "\u3000"]
+    assert strings(epoch(save(tmp_path, name, [{"text": text} for text in texts]), text_columns="text")[0]) == texts
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_filter_is_exact_and_points_out_other_spellings(tmp_path, name):
+    path = save(tmp_path, name, [{"lang": lang} for lang in ("en", "En.", "de")])
+    listing = reader_of(tmp_path, path, text_columns="lang", filters=[("lang", "==", "en")]).listing
+    assert len(listing) == 1 and "also has ['En.']" in listing.warnings[0]
+
+
 def test_a_tsv_of_one_column_keeps_its_commas(tmp_path):
     (path := tmp_path / "t.tsv").write_text("text\nyes, it is\nno\nno\n")
     assert strings(epoch(path, text_columns="text")[0]) == ["yes, it is", "no", "no"]
@@ -127,10 +140,10 @@ def test_text_that_cannot_be_read_alone_is_kept_with_a_warning(tmp_path):
     ("name", "value", "message"),
     [
         ("t.jsonl", 7, "line 1, column 'text': 7 is not text"),
-        ("t.jsonl", ["a"], r"line 1, column 'text': \['a'\] is not text"),
+        ("t.jsonl", ["a"], r"line 1, column 'text': \['a'\] is not text. Write a row for each"),
         ("t.jsonl", "a\ud83d", r"line 1, .*half a character, \\ud83d"),
         ("t.parquet", 7, "holds int64, not text"),
-        ("t.arrow", ["a"], "holds list.*, not text"),
+        ("t.arrow", ["a"], "holds list.*, not text. Write a row for each"),
         ("t.arrow", b"a", "holds bytes, not text. Give it as 'data_column'"),
     ],
     ids=range(6),

@@ -119,6 +119,7 @@ def test_dates_are_compared_with_text():
 
 def test_nan_among_text_is_a_missing_value():
     assert kept(("a", "!=", "en"), ["en", math.nan, "de"]) == [False, False, True]
+    assert kept(("a", "not in", [None]), ["en", math.nan, None]) == [True, False, False]
 
 
 @pytest.mark.parametrize(

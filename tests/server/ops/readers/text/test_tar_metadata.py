@@ -93,6 +93,19 @@ def test_json_as_it_is_saved_and_packed(shard):
     assert names(shard, ["jpg", "Meta.json"], filters=GOOD) == ["b"]
 
 
+def test_other_spellings_of_a_filters_word_are_pointed_out(shard):
+    write_tar(shard, members_of({f"k{i}": {"lang": lang} for i, lang in enumerate(["en", "EN", "fr", "de ", None])}))
+    listing = listed(fn.readers.webdataset(paths=shard, ext="txt", filters=("lang", "in", ["en", "de"]))).listing
+    assert len(listing) == 1 and "'lang' also has ['EN', 'de ']" in listing.warnings[0]
+    assert not listed(fn.readers.webdataset(paths=shard, ext="txt", filters=("lang", "!=", "fr"))).listing.warnings
+
+
+def test_a_key_of_another_json_member_is_unknown(shard):
+    write_tar(shard, {"a.jpg": b"1", "a.json": b'{"width": 6}', "a.meta.json": b'{"lang": "de"}'})
+    with pytest.raises(DataError, match="the key 'lang', which no 'json' member"):
+        names(shard, ["jpg"], filters=("lang", "not in", ["de"]))
+
+
 def test_a_sample_that_is_filtered_out_need_not_be_sound(shard):
     members = {"a.json": b'{"score": 0}', "b.cls": b"?", "b.json": b'{"score": 1}', "c.json": b'{"score": 9}'}
     write_tar(shard, members | {"b.jpg": b"b", "c.jpg": b"c", "c.cls": b"0"})

@@ -71,7 +71,7 @@ class DelimitedFile:
         start, first, _ = self._first
         rows = self._line_rows(start - 1, self.delimiter) if self._is_by_line else self._rows(self.delimiter)
         if self._request.texts and len(first) == 1 and not self._is_by_line:
-            rows = quoted_rows(self.text, self._skipped, self.delimiter, keeps_quoted=True)
+            rows = quoted_rows(self.text, self._skipped, self.delimiter, keeps_blanks=True)
         # Tables that were joined repeat their header.
         header = first if self._has_header and self._width > 1 else None
         for row in rows:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from feedline._core.filters import TEXT
 from feedline._core.schema import brief
 from feedline.errors import DataError
 from feedline_server.data.formats.tables.columns import Column, Origins, Rows
@@ -17,7 +18,7 @@ from feedline_server.data.formats.tables.csv.quoting import Row
 from feedline_server.data.formats.tables.csv.text_cells import TextCells
 from feedline_server.data.formats.tables.request import Request, Wanted
 from feedline_server.data.formats.tables.texts import CSV, Spelling, TextBuilder
-from feedline_server.data.listing.filters import TEXT, Filters, Values
+from feedline_server.data.listing.filters import Filters, Values
 from feedline_server.data.listing.hidden import HiddenEntries
 from feedline_server.data.listing.listing import ListingBuilder, Progress
 from feedline_server.data.listing.named_files import Entry, list_named
