@@ -145,8 +145,9 @@ class Fetcher:
         texts, faults = texts_and_faults(flat, span.shapes, f"the output '{span.name}'")
         indices, mask = np.frombuffer(batch.indices, "<i8"), np.frombuffer(batch.mask, np.bool_).copy()
         rows = [row for row in faults if mask[row]]
+        doubt = " If this output is no text, name the others in 'strings'." * (self._options.strings is True)
         for row, name in zip(rows, self._sample_names(indices[rows]), strict=True):
-            reason = f"sample {indices[row]}{f' ({name})' * bool(name)}: {faults[row]}"
+            reason = f"sample {indices[row]}{f' ({name})' * bool(name)}: {faults[row]}{doubt}"
             if self._options.on_error != "skip":
                 raise DataError(reason)
             batch.bad_samples.add(row=row, index=int(indices[row]), name=os.fsencode(name), reason=reason)

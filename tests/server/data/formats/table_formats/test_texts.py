@@ -125,7 +125,7 @@ def test_a_filter_is_exact_and_points_out_other_spellings(tmp_path, name):
 
 
 def test_a_tsv_of_one_column_keeps_its_commas(tmp_path):
-    (path := tmp_path / "t.tsv").write_text("text\nyes, it is\nno\nno\n")
+    (path := tmp_path / "t.tsv").write_text("text\nyes, it is\nno\n\t\t\n\nno\n")
     assert strings(epoch(path, text_columns="text")[0]) == ["yes, it is", "no", "no"]
 
 

@@ -75,6 +75,9 @@ def test_text_that_is_not_utf8_is_a_bad_sample(client, data_root, shard, tokeniz
         pytest.raises(feedline.DataError, match=r"sample 5 \(5.*UTF-8"),
     ):
         list(loader)
+    if not tokenizer:
+        with client.loader("captions", strings=True) as loader, pytest.raises(feedline.DataError, match="is no text"):
+            list(loader)
     with client.loader("captions", strings="text", on_error="skip") as loader:
         assert [text for batch in loader for text in np.array(batch["text"])[batch.mask]] == CAPTIONS
         assert [(bad.index, bad.name) for bad in loader.bad_samples] == [(5, "5")]

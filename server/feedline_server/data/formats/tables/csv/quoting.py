@@ -27,7 +27,7 @@ class QuoteError(DataError):
 
 
 def quoted_rows(text: Text, skipped: int, delimiter: str, keeps_blanks: bool = False) -> Iterator[Row]:
-    """Without the blank ones. `keeps_blanks` is for a single column of text, where only an empty line is no row."""
+    """Without the blank ones. `keeps_blanks` is for a single column of text, where blanks and "" are texts."""
     # The default of 128 KiB would refuse a table for a long cell, such as a mask, in a column that is not read.
     csv.field_size_limit(2**31 - 1)
     padded = re.compile(_PADDED_QUOTE.format(re.escape(delimiter)))
@@ -41,7 +41,7 @@ def quoted_rows(text: Text, skipped: int, delimiter: str, keeps_blanks: bool = F
     line = skipped + 1
     try:
         for written in csv.reader(tidy(), delimiter=delimiter, skipinitialspace=True, strict=True):
-            if any(cells := [cell.strip() for cell in written]) or (keeps_blanks and taken[0] != "\n"):
+            if any(cells := [cell.strip() for cell in written]) or (keeps_blanks and taken[0].strip(delimiter + "\n")):
                 yield Row(line, cells, tuple(taken) if len(taken) > 1 else ())
             line += len(taken)
             taken.clear()
