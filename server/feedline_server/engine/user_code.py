@@ -73,7 +73,8 @@ def learn_types(graph: CheckedGraph, engine: Engine) -> None:
 
 def learn_source_types(graph: CheckedGraph, engine: Engine) -> None:
     """Type the Python data sets in a mix. The first batch may have none of their rows."""
-    _type_each(graph, {}, lambda op: try_on_dataset(graph, op, engine) if graph.mix and op in graph.readers else None)
+    sources = set[object](graph.readers if graph.mix else ())
+    _type_each(graph, {}, lambda op: try_on_dataset(graph, op, engine) if op in sources else None)
 
 
 def recall_types(graph: CheckedGraph, stored: bytes) -> None:

@@ -32,7 +32,7 @@ class MixedOrder:
         self._sizes = np.array(sizes, np.int64)
         self._starts = np.cumsum(self._sizes) - self._sizes
         # As they are written, so that 0.7 of 10 is exactly 7.
-        sums = [0, *itertools.accumulate(Fraction(str(weight)) for weight in weights)]
+        sums = [Fraction(), *itertools.accumulate(Fraction(str(weight)) for weight in weights)]
         ends = [part * (length << _EPOCH_BITS) // sums[-1] for part in sums]
         totals = [end - start for start, end in itertools.pairwise(ends)]
         self._epoch = functools.lru_cache(8)(functools.partial(_epoch_of, list(sizes), totals))

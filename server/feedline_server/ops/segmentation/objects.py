@@ -1,5 +1,7 @@
 """segmentation.random_object_bbox"""
 
+from typing import Any
+
 import numpy as np
 
 from feedline.errors import ArgumentError
@@ -13,7 +15,7 @@ from feedline_server.ops.random.base import RandomOperator
 from feedline_server.ops.segmentation.blobs import Blobs, find_blobs
 
 _INT32 = np.dtype(np.int32)
-_LABELS = {"minimum": -(2**31), "maximum": 2**31 - 1}
+_LABELS: dict[str, Any] = {"minimum": -(2**31), "maximum": 2**31 - 1}
 
 
 @operator("segmentation.random_object_bbox")
