@@ -3,7 +3,8 @@
   training   16 frames, every fourth, from a random start, cropped at random to 224x224 and normalised to float32 CFHW.
              Through the service, beside decord and torchcodec, each in a PyTorch DataLoader. race.py says how they are
              timed. Each peer's settings are first tried on the same clips, and the fastest goes on
-  length     The same work in-process, on a video and on one that shows it ten times. The starts are evenly spread
+  length     The same work in-process, on a video and on one that shows it ten times. The clips are spread over
+             each, at the same distances from a key frame
   listing    Registering many of the videos with a service that has listed before
 
 The videos are generated, and are like Kinetics as it is usually stored: 10 s of 456x256 at 30 frames a second, in H.264
@@ -44,6 +45,7 @@ LENGTH, STRIDE, SIDE = 16, 4, 224
 SPAN = (LENGTH - 1) * STRIDE + 1
 _PARTS = ("training", "length", "listing")
 _NOISE = 4
+_KEY_INTERVAL = 250  # x264's default
 # So that the end of an epoch is as rare as in training.
 _LEAST_EPOCH = 20_000
 
@@ -193,17 +195,14 @@ def measure_training(race: VideoRace, folder: Path, files: list[str], options: a
         race.compare([contender for contender in ours if options.only in contender.name], peers)
 
 
-def cost_of_clips(file: str, frames: int, clips: int, cores: int) -> tuple[float, float]:
+def cost_of_clips(file: str, starts: list[int], cores: int) -> tuple[float, float]:
     """CPU milliseconds for a clip, and the process's highest memory in MiB."""
-    # In step neither with the B-frames nor with the key frames, where a clip is cheaper.
-    step = next(step for step in itertools.count((frames - SPAN + 1) // clips) if step % 2 and step % 5)
-    which = {"filenames": [file], "step": step}
-    pipeline = training_input(which, 1, feedline, Settings(cores))
+    pipeline = training_input({"filenames": [file], "step": 1, "indices": starts}, 1, feedline, Settings(cores))
     pipeline.run()
     began = time.process_time()
-    for _ in range(count := max(pipeline.epoch_size().values())):
+    for _ in starts:
         pipeline.run()
-    milliseconds = (time.process_time() - began) / count * 1000
+    milliseconds = (time.process_time() - began) / len(starts) * 1000
     # Not getrusage, whose figure a process inherits.
     (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text(encoding="utf-8"))
     return milliseconds, int(peak) / 1024
@@ -212,9 +211,15 @@ def cost_of_clips(file: str, frames: int, clips: int, cores: int) -> tuple[float
 def measure_length(folder: Path, short: str, cores: int, options: argparse.Namespace) -> None:
     long = write_video(folder / f"times-{options.longer}.mp4", 0, options.frames, options.longer)
     files = {options.frames: short, options.longer * options.frames: long}
+    starts = np.linspace(0, options.frames - SPAN, options.clips).astype(int)
+
+    def starts_in(frames: int) -> list[int]:
+        keys = np.arange(len(starts)) % ((frames - options.frames) // _KEY_INTERVAL + 1)
+        return (starts + keys * _KEY_INTERVAL).tolist()
+
     rounds = np.array(
         [
-            [in_new_process(cost_of_clips, file, frames, options.clips, cores) for frames, file in files.items()]
+            [in_new_process(cost_of_clips, file, starts_in(frames), cores) for frames, file in files.items()]
             for _ in range(options.rounds)
         ]
     )
