@@ -19,6 +19,7 @@ _ORDER_ARGUMENTS = {
     "balance_classes": False,
     "group_by": None,
     "group_size": None,
+    "independent": False,
     "num_shards": 1,
     "random_shuffle": False,
     "seed": -1,

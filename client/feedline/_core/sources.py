@@ -1,4 +1,4 @@
-"""A mix's indices count through its sources' samples, one source after another."""
+"""Indices count through a mix's sources, one after another, and then through any independent readers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,5 +17,10 @@ def sources_of(indices: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 
 def index_count(description: Mapping[str, Any]) -> int:
-    """Of a version that has samples. Only a mix has more or fewer than an epoch."""
-    return int(source_ends(description).max(initial=0)) or description["samples"]
+    """Of a version that has samples."""
+    leading = int(source_ends(description).max(initial=0)) or description["samples"]
+    return leading + sum(each["samples"] for each in description.get("independent", ()))
+
+
+def independent_readers(description: Mapping[str, Any]) -> list[str]:
+    return [name for each in description.get("independent", ()) for name in each["readers"]]

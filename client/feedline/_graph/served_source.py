@@ -165,7 +165,8 @@ def _epoch_samples(source: Source, trial: _Trial, batch_size: int) -> int | None
         if result.rows not in (None, batch_size) and (result.rows > batch_size or not trial(0, high + 1).is_end):
             raise ArgumentError(
                 f"{source.label}: its batch {high} has {result.rows} samples. On a service every batch must have the "
-                f"pipeline's batch_size, {batch_size}, and only an epoch's last may have fewer."
+                f"pipeline's batch_size, {batch_size}, and only an epoch's last may have fewer. Give the pipeline the "
+                "batch_size that the source's batches have, or run it in-process."
             )
         if high > _ENDLESS:
             return None

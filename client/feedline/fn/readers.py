@@ -50,6 +50,8 @@ def caffe(
     balance_classes: bool = False,
     group_by: str | None = None,
     group_size: int | None = None,
+    independent: bool = False,
+    leads: bool = False,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -92,6 +94,9 @@ def caffe(
         group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
             Grouped epochs are always shuffled. See docs/guides/sampling.md.
         group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
+        independent: Beyond DALI: its samples do not belong to those of the pipeline's other readers, so it goes round
+            at its own length while another makes the epochs. See docs/guides/data.md.
+        leads: Beyond DALI: of readers that are not in step, this one makes the epochs, and not the first.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -129,6 +134,8 @@ def caffe2(
     balance_classes: bool = False,
     group_by: str | None = None,
     group_size: int | None = None,
+    independent: bool = False,
+    leads: bool = False,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -175,6 +182,9 @@ def caffe2(
         group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
             Grouped epochs are always shuffled. See docs/guides/sampling.md.
         group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
+        independent: Beyond DALI: its samples do not belong to those of the pipeline's other readers, so it goes round
+            at its own length while another makes the epochs. See docs/guides/data.md.
+        leads: Beyond DALI: of readers that are not in step, this one makes the epochs, and not the first.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -225,6 +235,8 @@ def coco(
     balance_classes: bool = False,
     group_by: str | None = None,
     group_size: int | None = None,
+    independent: bool = False,
+    leads: bool = False,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -285,6 +297,9 @@ def coco(
         group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
             Grouped epochs are always shuffled. See docs/guides/sampling.md.
         group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
+        independent: Beyond DALI: its samples do not belong to those of the pipeline's other readers, so it goes round
+            at its own length while another makes the epochs. See docs/guides/data.md.
+        leads: Beyond DALI: of readers that are not in step, this one makes the epochs, and not the first.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -330,6 +345,8 @@ def file(
     balance_classes: bool = False,
     group_by: str | None = None,
     group_size: int | None = None,
+    independent: bool = False,
+    leads: bool = False,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -381,6 +398,9 @@ def file(
         group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
             Grouped epochs are always shuffled. See docs/guides/sampling.md.
         group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
+        independent: Beyond DALI: its samples do not belong to those of the pipeline's other readers, so it goes round
+            at its own length while another makes the epochs. See docs/guides/data.md.
+        leads: Beyond DALI: of readers that are not in step, this one makes the epochs, and not the first.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -414,6 +434,8 @@ def mxnet(
     balance_classes: bool = False,
     group_by: str | None = None,
     group_size: int | None = None,
+    independent: bool = False,
+    leads: bool = False,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -453,6 +475,9 @@ def mxnet(
         group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
             Grouped epochs are always shuffled. See docs/guides/sampling.md.
         group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
+        independent: Beyond DALI: its samples do not belong to those of the pipeline's other readers, so it goes round
+            at its own length while another makes the epochs. See docs/guides/data.md.
+        leads: Beyond DALI: of readers that are not in step, this one makes the epochs, and not the first.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -496,6 +521,8 @@ def nemo_asr(
     balance_classes: bool = False,
     group_by: str | None = None,
     group_size: int | None = None,
+    independent: bool = False,
+    leads: bool = False,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -549,6 +576,9 @@ def nemo_asr(
         group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
             Grouped epochs are always shuffled. See docs/guides/sampling.md.
         group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
+        independent: Beyond DALI: its samples do not belong to those of the pipeline's other readers, so it goes round
+            at its own length while another makes the epochs. See docs/guides/data.md.
+        leads: Beyond DALI: of readers that are not in step, this one makes the epochs, and not the first.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -595,6 +625,8 @@ def numpy(
     balance_classes: bool = False,
     group_by: str | None = None,
     group_size: int | None = None,
+    independent: bool = False,
+    leads: bool = False,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -652,6 +684,9 @@ def numpy(
         group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
             Grouped epochs are always shuffled. See docs/guides/sampling.md.
         group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
+        independent: Beyond DALI: its samples do not belong to those of the pipeline's other readers, so it goes round
+            at its own length while another makes the epochs. See docs/guides/data.md.
+        leads: Beyond DALI: of readers that are not in step, this one makes the epochs, and not the first.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -687,6 +722,8 @@ def sequence(
     balance_classes: bool = False,
     group_by: str | None = None,
     group_size: int | None = None,
+    independent: bool = False,
+    leads: bool = False,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -732,6 +769,9 @@ def sequence(
         group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
             Grouped epochs are always shuffled. See docs/guides/sampling.md.
         group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
+        independent: Beyond DALI: its samples do not belong to those of the pipeline's other readers, so it goes round
+            at its own length while another makes the epochs. See docs/guides/data.md.
+        leads: Beyond DALI: of readers that are not in step, this one makes the epochs, and not the first.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -777,6 +817,8 @@ def table(
     balance_classes: bool = False,
     group_by: str | None = None,
     group_size: int | None = None,
+    independent: bool = False,
+    leads: bool = False,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -834,6 +876,9 @@ def table(
         group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
             Grouped epochs are always shuffled. See docs/guides/sampling.md.
         group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
+        independent: Beyond DALI: its samples do not belong to those of the pipeline's other readers, so it goes round
+            at its own length while another makes the epochs. See docs/guides/data.md.
+        leads: Beyond DALI: of readers that are not in step, this one makes the epochs, and not the first.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -871,6 +916,8 @@ def tfrecord(
     balance_classes: bool = False,
     group_by: str | None = None,
     group_size: int | None = None,
+    independent: bool = False,
+    leads: bool = False,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -917,6 +964,9 @@ def tfrecord(
         group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
             Grouped epochs are always shuffled. See docs/guides/sampling.md.
         group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
+        independent: Beyond DALI: its samples do not belong to those of the pipeline's other readers, so it goes round
+            at its own length while another makes the epochs. See docs/guides/data.md.
+        leads: Beyond DALI: of readers that are not in step, this one makes the epochs, and not the first.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -968,6 +1018,8 @@ def video(
     balance_classes: bool = False,
     group_by: str | None = None,
     group_size: int | None = None,
+    independent: bool = False,
+    leads: bool = False,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -1035,6 +1087,9 @@ def video(
         group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
             Grouped epochs are always shuffled. See docs/guides/sampling.md.
         group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
+        independent: Beyond DALI: its samples do not belong to those of the pipeline's other readers, so it goes round
+            at its own length while another makes the epochs. See docs/guides/data.md.
+        leads: Beyond DALI: of readers that are not in step, this one makes the epochs, and not the first.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -1089,6 +1144,8 @@ def video_resize(
     balance_classes: bool = False,
     group_by: str | None = None,
     group_size: int | None = None,
+    independent: bool = False,
+    leads: bool = False,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -1171,6 +1228,9 @@ def video_resize(
         group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
             Grouped epochs are always shuffled. See docs/guides/sampling.md.
         group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
+        independent: Beyond DALI: its samples do not belong to those of the pipeline's other readers, so it goes round
+            at its own length while another makes the epochs. See docs/guides/data.md.
+        leads: Beyond DALI: of readers that are not in step, this one makes the epochs, and not the first.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.
@@ -1229,6 +1289,8 @@ def webdataset(
     balance_classes: bool = False,
     group_by: str | None = None,
     group_size: int | None = None,
+    independent: bool = False,
+    leads: bool = False,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -1278,6 +1340,9 @@ def webdataset(
         group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
             Grouped epochs are always shuffled. See docs/guides/sampling.md.
         group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
+        independent: Beyond DALI: its samples do not belong to those of the pipeline's other readers, so it goes round
+            at its own length while another makes the epochs. See docs/guides/data.md.
+        leads: Beyond DALI: of readers that are not in step, this one makes the epochs, and not the first.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.

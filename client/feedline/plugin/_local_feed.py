@@ -16,6 +16,7 @@ from feedline._arrays.tensor_list import TensorList
 from feedline._arrays.unpack import require_dense
 from feedline._core.order import Schedule, Sharding
 from feedline._core.run_checkpoint import START, Mark, RunCheckpoint
+from feedline._core.sources import independent_readers
 from feedline.errors import ArgumentError, DeviceError, StateError
 from feedline.pipeline import Pipeline
 from feedline.plugin._feed import Feed, row_readers
@@ -45,17 +46,19 @@ class LocalFeed(Feed):
         self._finish_reads = weakref.finalize(self, _finish, self._reads)
         self._finish_reads.atexit = False
         self.batch_size, self.outputs = pipeline.batch_size, len(places)
-        metas = pipeline.reader_meta()
-        self.readers = {name: meta["pad_last_batch"] for name, meta in metas.items()}
         run = pipeline._built()
-        self._takes_feed_input = bool(run.describe()["fed"])
+        described = run.describe()
+        self.independent = independent_readers(described)
+        metas = {name: meta for name, meta in pipeline.reader_meta().items() if name not in self.independent}
+        self.readers = {name: meta["pad_last_batch"] for name, meta in metas.items()}
+        self._takes_feed_input = bool(described["fed"])
         if metas and run.has_run and not self._takes_feed_input:
             self._pipeline = pipeline._with()  # it has run before, so its reader is not at the start of an epoch
         goes_on = run.has_run and self._pipeline is pipeline
         self.resumed = None if goes_on else pipeline._resumed
         self.mark = run.mark if goes_on else self.resumed.mark if self.resumed else START
         samples, sharding = None, Sharding()
-        for meta in metas.values():  # the readers of a pipeline agree on these
+        for meta in metas.values():  # readers in step agree on these
             samples = meta["epoch_size"]
             sharding = Sharding(meta["shard_id"], meta["number_of_shards"], meta["stick_to_shard"])
         self.schedule = Schedule(samples, sharding, self.batch_size, last_batch="pad")
@@ -66,7 +69,7 @@ class LocalFeed(Feed):
         if self._takes_feed_input:
             raise ArgumentError("with feed_input, PARTIAL and DROP need pad_last_batch=True on the pipeline's reader.")
         self._pipeline = self._pipeline._with()
-        for node in row_readers(self._pipeline.to_dict()["nodes"]):
+        for node in row_readers(self._pipeline.to_dict()["nodes"], self.independent):
             node["args"] = node.get("args", {}) | {"pad_last_batch": True}
 
     def run(self) -> list[Any]:

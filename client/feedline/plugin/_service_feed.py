@@ -8,10 +8,11 @@ from typing import Any
 from feedline._arrays.base import Framework
 from feedline._core.order import GROUPS_ARE_CUT, SPAN_EPOCHS, FullBatches, RowIterator, Run
 from feedline._core.run_checkpoint import START, Mark, RunCheckpoint, outline
+from feedline._core.sources import independent_readers
 from feedline._service.checkpoint import Checkpoint
 from feedline.errors import NotFoundError, StateError
 from feedline.pipeline import Pipeline
-from feedline.plugin._feed import Feed, row_readers
+from feedline.plugin._feed import Feed, name_of, row_readers
 from feedline.plugin._origin import Registered
 
 log = logging.getLogger("feedline")
@@ -39,15 +40,17 @@ class ServiceFeed(Feed):
         self._outline = outline(pipeline.to_dict() if pipeline else origin.graph)
         nodes = origin.graph["nodes"]
         self._has_sources = any(map(_is_source, nodes))
+        self.independent = independent_readers(self._share.description)
+        readers = row_readers(nodes, self.independent)
         # A Pipeline's source ends its epochs, as it does in-process. Under a name it is read like any reader.
-        ending = [node for node in row_readers(nodes) if pipeline and _is_source(node)]
+        ending = [node for node in readers if pipeline and _is_source(node)]
         self.readers = {
-            node.get("name") or node["outputs"][0]: node.get("args", {}).get("pad_last_batch", False)
-            for node in row_readers(nodes)
+            name_of(node): node.get("args", {}).get("pad_last_batch", False)
+            for node in readers
             if node not in ending and self._share.schedule.samples is not None  # or no output depends on the reader
         }
         self._ends = bool(ending)
-        self._has_whole_groups = any("group_size" in node.get("args", ()) for node in row_readers(nodes))
+        self._has_whole_groups = any("group_size" in node.get("args", ()) for node in readers)
         left_at = pipeline._served_mark if pipeline and ending else None
         self.resumed = None if left_at else resumed
         if self.resumed:

@@ -19,7 +19,7 @@ from feedline.errors import ArgumentError, DataError, StateError
 from feedline.pipeline import Pipeline
 from feedline.plugin._dali_attributes import DaliAttributes
 from feedline.plugin._epochs import CountedEpochs, Epochs, LastBatchPolicy, PaddedEpochs, SpanningEpochs
-from feedline.plugin._feed import Feed, gpu_hints
+from feedline.plugin._feed import Feed, gpu_hints, led_by
 from feedline.plugin._local_feed import LocalFeed
 from feedline.plugin._origin import find_origin
 from feedline.plugin._service_feed import ServiceFeed
@@ -107,7 +107,8 @@ class BaseIterator(DaliAttributes, Generic[_Step]):
         saved = _resumed_by(pipelines, options.pop("checkpoints", None))
         try:
             for position, pipeline in enumerate(pipelines):
-                self._feeds.append(self._open(position, pipeline, saved[position], service, **options))
+                led = led_by(pipeline, epochs.reader_name) if isinstance(pipeline, Pipeline) else pipeline
+                self._feeds.append(self._open(position, led, saved[position], service, **options))
             self._check_feeds(epochs.reader_name)
             self.batch_size = self._feeds[0].batch_size
             # A registered name is there to be read an epoch at a time, and its user need not know the reader's name.
@@ -288,6 +289,11 @@ class BaseIterator(DaliAttributes, Generic[_Step]):
             if feed.outputs != len(self.output_map):
                 raise ArgumentError(
                     f"the pipeline has {feed.outputs} outputs, and the iterator names {self.output_map}."
+                )
+            if reader_name in feed.independent:
+                raise ArgumentError(
+                    f"'reader_name' is '{reader_name}', which goes round on its own, since another reader makes the "
+                    "epochs. Give it leads=True, and not independent=True."
                 )
             if reader_name is not None:
                 refuse_unknown("reader", [reader_name], feed.readers)

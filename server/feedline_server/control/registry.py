@@ -142,6 +142,7 @@ class Registry:
             "reason": None,
             "samples": None,
             "sources": [],
+            "independent": [],
             "classes": [],
             "column_classes": {},
             "warnings": [],

@@ -11,7 +11,7 @@ from feedline._service.sample_names import MOST_SAMPLES_A_REQUEST
 from feedline.errors import ArgumentError, NotFoundError
 from feedline_server.control.registry import Registry
 from feedline_server.data.listing.snapshot import load_snapshot
-from feedline_server.ops.readers.base import Reader
+from feedline_server.engine.compile.checked_graph import CheckedGraph
 
 INDICES = rf"[0-9]{{1,18}}(,[0-9]{{1,18}}){{0,{MOST_SAMPLES_A_REQUEST - 1}}}"
 # A job asks about its training set and its validation set in turn, and a large snapshot takes a second to open.
@@ -21,7 +21,7 @@ _KEPT_LISTINGS = 4
 class SampleDirectory:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._reader = functools.lru_cache(_KEPT_LISTINGS)(self._load)
+        self._graph = functools.lru_cache(_KEPT_LISTINGS)(self._load)
         self._loading = threading.Lock()  # ranks ask together, and each would open its own copy
 
     def look_up(self, name: str, version: str | None, written: str) -> list[dict[str, Any]]:
@@ -38,11 +38,14 @@ class SampleDirectory:
         if max(indices) >= (count := index_count(found)):
             raise NotFoundError(f"pipeline '{name}' has {count:,} samples, and so no index {max(indices)}.")
         with self._loading:
-            reader = self._reader(found["version"])
-        return list(map(reader.describe_sample, indices))
+            graph = self._graph(found["version"])
+        return [
+            reader.describe_sample(own) | {"index": reader.first_entry + own}
+            for reader, own in map(graph.locate, indices)
+        ]
 
-    def _load(self, version: str) -> Reader:
+    def _load(self, version: str) -> CheckedGraph:
         graph, listings = self._registry.graph(version), load_snapshot(self._registry.snapshot(version))
         assert graph is not None  # or there would have been no snapshot
         graph.learn(listings)
-        return graph.row_readers[0]
+        return graph

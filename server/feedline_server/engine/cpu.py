@@ -72,7 +72,7 @@ class CpuKernels:
                     step.op.cpu(step.op.params_for_run(step.params, rows_of), inputs, out)
                 except Exception as error:
                     if isinstance(error, SampleError):
-                        error.row += rows.start
+                        error.row, error.value = error.row + rows.start, name
                         error.row = int(branches.rows_of(name)[error.row]) if branches else error.row
                     with blaming(node.label):  # only now, since each run would pay for it
                         raise

@@ -242,7 +242,7 @@ class LocalRun:
 
     def reader_meta(self) -> dict[str, dict[str, Any]]:
         return {
-            reader.node.name or reader.node.outputs[0]: {
+            reader.name_in_meta: {
                 "epoch_size": (samples := reader.epoch_length),
                 "epoch_size_padded": samples + (-samples % reader.num_shards if reader.pad_last_batch else 0),
                 "number_of_shards": reader.num_shards,
@@ -250,7 +250,8 @@ class LocalRun:
                 "pad_last_batch": reader.pad_last_batch,
                 "stick_to_shard": reader.stick_to_shard,
             }
-            for reader in self._graph.row_readers
+            for readers in self._graph.row_pairings
+            for reader in readers
         }
 
     def _prepare(self, given: SourceData, rows_for: Callable[[int], list[Rows]]) -> Prepared:

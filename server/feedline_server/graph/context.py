@@ -24,6 +24,7 @@ class SampleError(Exception):
         super().__init__(message)
         self.row = row
         self.label: str | None = None  # of the node
+        self.value: str | None = None  # its first output, since labels need not be unique
 
 
 class StorageError(SampleError):
@@ -65,6 +66,7 @@ class Skipped(NamedTuple):
     entry: int  # its index in the data set
     reason: str
     is_mismatch: bool = False
+    keeps_row: bool = False  # it is an independent reader's, so the row still has the sample that was asked for
 
 
 class PythonTime(NamedTuple):
@@ -91,12 +93,16 @@ class Task:
     skipped: Sequence["Skipped"] = ()  # the rows whose positions are those of stand-ins
     # What each Python function returned for these rows, if they are prepared several times to learn its types.
     returned: dict[str, Any] | None = None
+    # For each row, how often its independent readers have passed over a sample. None for never.
+    redraws: np.ndarray | None = None
     # Each reader's indices into its listing, once it has worked them out.
     entries: dict[object, np.ndarray] = field(default_factory=dict, init=False)
 
     def part(self, rows: np.ndarray | list[int]) -> "Task":
         """Some of the rows, as a batch of their own. Not for a task that has been fed."""
-        return replace(self, epochs=self.epochs[rows], positions=self.positions[rows], mask=self.mask[rows], skipped=())
+        epochs, positions, mask = self.epochs[rows], self.positions[rows], self.mask[rows]
+        redraws = None if self.redraws is None else self.redraws[rows]
+        return replace(self, epochs=epochs, positions=positions, mask=mask, redraws=redraws, skipped=())
 
     def first_rows(self) -> np.ndarray:
         """For each row, the first with its epoch and position, which only padding repeats."""

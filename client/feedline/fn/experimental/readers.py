@@ -50,6 +50,8 @@ def video(
     balance_classes: bool = False,
     group_by: str | None = None,
     group_size: int | None = None,
+    independent: bool = False,
+    leads: bool = False,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -115,6 +117,9 @@ def video(
         group_by: Beyond DALI: what the samples of a group are alike in: "size" in bytes, "aspect_ratio", or a column.
             Grouped epochs are always shuffled. See docs/guides/sampling.md.
         group_size: Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.
+        independent: Beyond DALI: its samples do not belong to those of the pipeline's other readers, so it goes round
+            at its own length while another makes the epochs. See docs/guides/data.md.
+        leads: Beyond DALI: of readers that are not in step, this one makes the epochs, and not the first.
         shard_id: Which contiguous part of the data set to start with.
         num_shards: How many parts to cut the data set into.
         stick_to_shard: Keep the same part, instead of moving to the next each epoch.

@@ -8,7 +8,7 @@ const MOST_CLASSES = 1000;
 
 /** `description` has the classes, and may still be on its way. */
 export function facts(summary, description) {
-  const { status, reason, error, listed, warnings, samples, sources, sharding, inputs, outputs } = summary;
+  const { status, reason, error, listed, warnings, samples, sources, independent, sharding, inputs, outputs } = summary;
   return [
     status === "failed" && note("bad", `${error}: ${reason}`),
     status === "pending" && note("warn", `Pending: ${reason}`, listed > 0 && ` ${counted(listed, "sample")} so far.`),
@@ -18,6 +18,7 @@ export function facts(summary, description) {
       { class: "facts" },
       samples !== null && fact("Samples", whole(samples)),
       sources.length > 0 && fact("Sources", sources.map(source)),
+      independent.length > 0 && fact("Independent", independent.map(goingRound)),
       description?.classes.length > 0 && fact("Classes", classes(description.classes)),
       fact("Batch", whole(summary.batch_size)),
       fact("Seed", summary.seed),
@@ -42,6 +43,9 @@ const source = ({ name, samples, share }, number) =>
     " ",
     quiet(`${percent(share)}, from ${counted(samples, "sample")}`),
   );
+
+const goingRound = ({ readers, samples }) =>
+  html("span", { class: "tensor" }, code(readers.join(", ")), " ", quiet(counted(samples, "sample")));
 
 const tensor = (value) => html("span", { class: "tensor" }, code(value.name), " ", quiet(typeOf(value)));
 

@@ -98,4 +98,5 @@ def _classes(
         return description["column_classes"].get(reader.op.label_column(reader.output), [])
     given = reader.op.schema.outputs_for(reader.op.node.args)[reader.output].name
     is_label = given in ("label", "labels", "mask")
-    return description["classes"] if is_label and (graph.mix or reader.op is graph.readers[0]) else []
+    leads = reader.op is graph.row_readers[0] or reader.op not in graph.every_row_reader
+    return description["classes"] if is_label and leads else []

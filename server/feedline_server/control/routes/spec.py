@@ -71,6 +71,11 @@ class Output(BaseModel):
     shape: list[int | None] | None = Field(description="Of one sample, with null for an extent that can differ.")
 
 
+class Independent(BaseModel):
+    readers: list[str] = Field(description="The names of those that are in step with each other.")
+    samples: int
+
+
 class Source(BaseModel):
     name: str | None = Field(description="Of its reader.")
     samples: int
@@ -94,6 +99,7 @@ class VersionSummary(BaseModel, extra="forbid"):
     )
     samples: int | None = Field(description="In an epoch.")
     sources: list[Source] = Field(description="Of a mix. Indices count through their samples, in this order.")
+    independent: list[Independent] = Field(description="Readers that go round on their own. Their indices come last.")
     warnings: list[str]
     batch_size: int
     seed: int

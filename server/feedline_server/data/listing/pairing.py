@@ -22,6 +22,22 @@ def first_out_of_step(one: Listing, other: Listing) -> int | None:
     return int((ours != theirs).argmax())
 
 
+def are_mostly_pairs(one: Listing, other: Listing) -> bool:
+    """Whether both have names, and more than half of each one's have a partner in the other."""
+    if not (len(one.name_ends) and len(other.name_ends)):
+        return False
+    ours, theirs = (_signatures(listing.names, listing.name_ends) for listing in (one, other))
+    return bool(np.isin(ours, theirs).mean() > 0.5 and np.isin(theirs, ours).mean() > 0.5)
+
+
+def may_be_pairs(one: Listing, other: Listing) -> bool:
+    """Whether missing files could explain how they differ. Names can pair up in ways that are not noticed."""
+    fewer, more = sorted(listing.kept.total if listing.kept else len(listing) for listing in (one, other))
+    if not (len(one.name_ends) and len(other.name_ends)):
+        return 2 * fewer > more
+    return more - fewer <= max(1, more // 10) or are_mostly_pairs(one, other)
+
+
 @cached_jit(nogil=True)
 def _signatures(names: np.ndarray, ends: np.ndarray) -> np.ndarray:
     result, start = np.empty(len(ends), np.int64), 0

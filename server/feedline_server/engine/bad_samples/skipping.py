@@ -3,11 +3,12 @@
 An operator stops at its first bad row, so nothing is paid until there is one. A stand-in is another position of the
 same epoch and shard: the first good one in an order that only the seed, the epoch and the bad position decide. That
 order is part of the checkpoint format. In a mix, the candidates are the samples of the bad one's source. In a
-grouped epoch, a few similar samples are tried first.
+grouped epoch, a few similar samples are tried first. If the bad sample is an independent reader's, the row stays, and
+only those readers draw again.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ from feedline_server.graph.context import Skipped, Task
 _MOST_CANDIDATES = 64
 # What is left of a batch after a bad row is tried in pieces, so that each further one costs a piece and not a batch.
 _PIECE_ROWS = 16
+# If what fails reads several readers, the row's own sample is blamed once it has failed beside this many others too.
+_OTHER_PARTNERS = 3
 
 # Computes a batch and throws it away.
 Trial = Callable[[Task], None]
@@ -40,6 +43,16 @@ class _Fault(NamedTuple):
     row: int
     reason: str
     is_mismatch: bool
+    entries: Sequence[int]
+
+    def entry_other_than(self, own: int) -> int:
+        return next((entry for entry in self.entries if entry != own), own)
+
+
+class _StandIn(NamedTuple):
+    position: int
+    redraws: int
+    bad: Skipped
 
 
 class _BadSampleList(Computed):
@@ -55,8 +68,12 @@ class _BadSampleList(Computed):
 def list_bad_samples(program: Program, task: Task, trial: Trial) -> Computed:
     """A batch without outputs, which lists the bad samples among the entries `task.positions` of the data set."""
     task = replace(task, in_listing_order=True)
-    found = sorted(_bad_rows(task, [np.arange(len(task.positions))], trial))
-    skipped = [Skipped(f.row, int(task.positions[f.row]), f.reason, f.is_mismatch) for f in found]
+    skipped = []
+    for fault in sorted(_bad_rows(task, [np.arange(len(task.positions))], trial)):
+        own = int(task.positions[fault.row])
+        _, last = _with_other_partners(task.part([fault.row]), own, fault, trial)
+        if last and own in last.entries:
+            skipped.append(Skipped(fault.row, own, last.reason, last.is_mismatch))
     return _BadSampleList(program, replace(task, skipped=skipped), {}, 0.0, Block(0, 0), 0.0)
 
 
@@ -67,19 +84,18 @@ class StandIns:
         self._program = program
         self._asked = asked
         self._first_rows = functools.cache(asked.first_rows)
-        self._found: dict[int, tuple[int, _Fault]] = {}  # for each bad first row, its stand-in and what is wrong
+        self._found: dict[int, _StandIn] = {}  # for each bad first row
 
     def task(self) -> Task:
         asked = self._asked
         if not self._found:
             return asked
-        positions, skipped = asked.positions.copy(), []
+        positions, redraws, skipped = asked.positions.copy(), np.zeros_like(asked.positions), []
         for row in np.flatnonzero(self._is_bad()).tolist():
-            positions[row], fault = self._found[self._first_rows()[row]]
+            positions[row], redraws[row], bad = self._found[self._first_rows()[row]]
             if asked.mask[row]:
-                entry = int(self._program.graph.row_readers[0].indices(asked)[row])
-                skipped.append(Skipped(row, entry, fault.reason, fault.is_mismatch))
-        return replace(asked, positions=positions, skipped=skipped)
+                skipped.append(bad._replace(row=row))
+        return replace(asked, positions=positions, redraws=redraws if redraws.any() else None, skipped=skipped)
 
     def add(self, error: BadSampleError, trial: Trial) -> None:
         """Most bad batches have one bad row. A second is the sign to look for all of them."""
@@ -95,22 +111,41 @@ class StandIns:
 
     def _note(self, fault: _Fault, trial: Trial) -> None:
         if (row := int(self._first_rows()[fault.row])) not in self._found:
-            self._found[row] = self._stand_in(fault, trial), fault
+            self._found[row] = self._stand_in(fault, trial)
 
-    def _stand_in(self, fault: _Fault, trial: Trial) -> int:
-        one, reader = self._asked.part([fault.row]), self._program.graph.row_readers[0]
+    def _stand_in(self, first: _Fault, trial: Trial) -> _StandIn:
+        one, reader = self._asked.part([first.row]), self._program.graph.row_readers[0]
+        own = int(reader.indices(one)[0])
+        redraws, fault = _with_other_partners(one, own, first, trial)
+        if not fault:
+            bad = Skipped(0, first.entry_other_than(own), first.reason, first.is_mismatch, keeps_row=True)
+            return _StandIn(int(one.positions[0]), redraws, bad)
+        entry = own if own in fault.entries else fault.entries[0]
         begin, end = reader.stand_in_bounds(one)
         count = min(end - begin, _MOST_CANDIDATES)
         key = rng.derive(rng.epoch_keys(one.seed, rng.STAND_IN_STREAM, one.epochs), one.positions)
         anywhere = begin + rng.permute(np.repeat(key, count), np.arange(count), end - begin)
         for position in np.concatenate([reader.similar_positions(one), anywhere]):
             if position != one.positions[0] and not _fault(replace(one, positions=np.array([position])), trial):
-                return int(position)
+                return _StandIn(int(position), 0, Skipped(0, entry, fault.reason, fault.is_mismatch))
         raise NoStandInError(
             f"{fault.reason} Skipping has given up, since all {count} samples that were tried in its place are bad "
             "too. Has a mount been lost, or does the pipeline not suit the data?",
-            int(reader.indices(one)[0]) if fault.is_mismatch else None,
+            entry if fault.is_mismatch else None,
         )
+
+
+def _with_other_partners(one: Task, own: int, first: _Fault, trial: Trial) -> tuple[int, _Fault | None]:
+    """Has the readers beside the entry `own` draw again while they may be at fault: how often, and what then fails."""
+    fault, redraws = first, 0
+    while redraws < (_OTHER_PARTNERS if own in fault.entries else _MOST_CANDIDATES):
+        if fault.entry_other_than(own) == own:
+            break
+        redraws += 1
+        if not (again := _fault(replace(one, redraws=np.array([redraws])), trial)):
+            return redraws, None
+        fault = again
+    return redraws, fault
 
 
 def _bad_rows(task: Task, pieces: list[np.ndarray], trial: Trial) -> Iterator[_Fault]:
@@ -130,7 +165,7 @@ def _fault(task: Task, trial: Trial) -> _Fault | None:
 
 
 def _fault_of(error: BadSampleError) -> _Fault:
-    return _Fault(error.row, str(error), error.mismatch is not None)
+    return _Fault(error.row, str(error), error.mismatch is not None, error.entries)
 
 
 def _in_pieces(rows: np.ndarray) -> list[np.ndarray]:

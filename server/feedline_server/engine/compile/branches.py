@@ -47,7 +47,7 @@ class Branches:
         try:
             yield
         except SampleError as error:
-            error.row = int(self.rows_of(value)[error.row])
+            error.row, error.value = int(self.rows_of(value)[error.row]), value
             raise
 
     def plan(self, op: Regroup, spec: Spec) -> tuple[Regroup, np.ndarray, Extents]:

@@ -12,6 +12,7 @@ from feedline.errors import ArgumentError, StateError
 from feedline_server.data.listing.listing import Listing
 from feedline_server.engine.compile.choosing import share_choice
 from feedline_server.engine.compile.consumers import assign_consumers
+from feedline_server.engine.compile.independence import Pairings, as_declared, as_stored, depends_on_data, set_going
 from feedline_server.engine.compile.reader_sync import align, require_equally_many
 from feedline_server.engine.compile.scopes import Scopes
 from feedline_server.graph.context import SampleError
@@ -54,15 +55,14 @@ class CheckedGraph:
         if self.mix:
             with blaming(self.mix.node.label):
                 self.mix.find_sources(self.operators, self.document.outputs)
-        # The readers that have a sample for every row. The first leads the epochs, and a batch's indices are its own.
-        self.row_readers: list[Reader] = [self.mix] if self.mix else self.readers
-        # Each of these lists has readers whose samples belong together, one for one.
-        self.pairings = [source.readers for source in self.mix.parts] if self.mix else [self.readers]
+        self._mixed = [source.readers for source in self.mix.parts] if self.mix else []
+        self.every_row_reader = [reader for reader in readers if not any(reader in own for own in self._mixed)]
+        # Those readers, in lists whose samples belong together. Listing may show more of them to be independent.
+        self.row_pairings = as_declared(self.every_row_reader)
         self.external_sources = {op.node.outputs[0]: op for op in self.operators if isinstance(op, ExternalSource)}
         self.sharding = self.row_readers[0].sharding if self.readers else Sharding()
-        align(self.row_readers)
-        for readers in self.pairings:
-            share_choice(readers)
+        if not depends_on_data(self.row_pairings):
+            self.pair_up(self.row_pairings)
         sources = [op for op in self.python_calls if op.is_source]
         if self.readers and not any(isinstance(op, Reader) for op in sources):
             for source in sources:
@@ -74,6 +74,29 @@ class CheckedGraph:
         self._untyped = {reader for reader in self.readers if reader.typed_by_data}
         self.specs = self.infer({})
 
+    @property
+    def row_readers(self) -> list[Reader]:
+        """The first leads the epochs, and a batch's indices are its own. The others are in step with it."""
+        return self.row_pairings[0]
+
+    @property
+    def pairings(self) -> Pairings:
+        """Of the readers that list."""
+        return [*self._mixed, *self.row_pairings[bool(self.mix) :]]
+
+    def pair_up(self, row_pairings: Pairings) -> None:
+        """Put each one's readers in step, or refuse them."""
+        for readers in row_pairings:
+            align(readers)
+        self.row_pairings = row_pairings
+        for readers in self.pairings:
+            share_choice(readers)
+
+    def locate(self, entry: int) -> tuple[Reader, int]:
+        """After `learn`: the reader that an index is of, and the sample's place in its listing."""
+        reader = next(readers[0] for readers in self.row_pairings[::-1] if readers[0].first_entry <= entry)
+        return reader, entry - reader.first_entry
+
     def learn(self, listings: Sequence[Listing]) -> None:
         """Give each reader its listing, and check what only that shows."""
         if len(listings) != (wanted := len(self.readers) + len(self.tokenizers)):
@@ -82,6 +105,7 @@ class CheckedGraph:
             with blaming(op.node.label):
                 op.learn(listing)
         found = dict(zip(self.readers, listings, strict=False))
+        self.pair_up(as_stored(self.row_pairings, found))
         for readers in self.pairings:
             require_equally_many(readers, [found[reader] for reader in readers])
         for reader, listing in found.items():
@@ -93,6 +117,8 @@ class CheckedGraph:
         if self.mix:
             with blaming(self.mix.node.label):
                 self.mix.learn_sources()
+        if self.readers:
+            set_going(self.row_pairings)
 
     @property
     def listings(self) -> list[Listing]:
@@ -145,17 +171,21 @@ class CheckedGraph:
                 needed.update(op.node.reads)
         other.operators = [op for op in self.operators if not needed.isdisjoint(op.node.outputs)]
         other.document = replace(self.document, outputs=[], output_names=[])
-        if self.mix and isinstance(last, Reader):  # a source is tried on its own samples
-            other.mix, other.row_readers = None, [last]
+        if isinstance(last, Reader) and last not in self.every_row_reader:  # a source is tried on its own samples
+            other.mix, other.row_pairings = None, [[last]]
         return other
 
     def describe_data(self) -> dict[str, Any]:
-        """After `learn`. Classes are those of the first reader that has any."""
-        listings = [reader.listing for reader in self.row_readers]
+        """After `learn`. Classes are those of the first of the `row_readers` that has any."""
+        listings = [reader.listing for readers in self.row_pairings for reader in readers]
         return {
             "samples": self.row_readers[0].epoch_length if listings else None,
             "sources": self.mix.describe_sources() if self.mix else [],
-            "classes": next((listing.classes for listing in listings if listing.classes), []),
+            "independent": [
+                {"readers": [reader.name_in_meta for reader in readers], "samples": len(readers[0].listing)}
+                for readers in self.row_pairings[1:]
+            ],
+            "classes": next((reader.listing.classes for reader in self.row_readers if reader.listing.classes), []),
             "column_classes": {name: names for each in listings[::-1] for name, names in each.column_classes.items()},
             "warnings": [warning for listing in self.listings for warning in listing.warnings],
         }

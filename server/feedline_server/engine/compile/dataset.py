@@ -9,11 +9,11 @@ from feedline_server.data.listing.listing import Listing, Progress
 from feedline_server.data.storage.roots import Roots
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.choosing import choose, follow_filters, split_warnings
+from feedline_server.engine.compile.independence import as_listed, independence_warnings, noted, without_sources
 from feedline_server.engine.compile.label_range import label_range_warnings
 from feedline_server.engine.compile.reader_sync import alignment_warnings, require_equally_many
 from feedline_server.graph.document import blaming
 from feedline_server.ops.readers.base import Reader
-from feedline_server.ops.readers.dataset import DatasetReader
 from feedline_server.ops.readers.fetch.summing import SumProgress, has_changed, with_checks
 from feedline_server.ops.readers.grouping.keys import group_keys
 
@@ -34,12 +34,15 @@ def list_dataset(
         reader.earlier, reader.is_alone = earlier, [reader] in graph.pairings
         with blaming(reader.node.label):
             wholes.append(reader.list_samples(roots, progress))
-    chosen, warnings = dict(zip(graph.readers, wholes, strict=True)), []
+    chosen = dict(zip(graph.readers, wholes, strict=True))
+    graph.pair_up(as_listed(graph.row_pairings, chosen))
+    warnings = list(independence_warnings(graph.row_pairings, chosen))
     for readers in graph.pairings:
         own, doubts = _chosen(readers, [chosen[reader] for reader in readers])
         chosen.update(zip(readers, own, strict=True))
         warnings += doubts
-    listings = [*chosen.values(), *tokenizers]
+    listings = [noted(own, reader, graph.row_pairings, graph.document.batch_size) for reader, own in chosen.items()]
+    listings += tokenizers
     graph.learn(listings)
     keys = {}  # before the checksums, which may take long, so that a refusal is quick
     for reader in graph.readers:
@@ -51,7 +54,7 @@ def list_dataset(
             checked = _with_checks(reader, wholes[number], roots, earlier, sum_progress)
         listings[number] = replace(checked, columns=checked.columns | keys[reader])
     attach_dataset(graph, listings, roots)
-    for reader in graph.row_readers:
+    for reader in graph.every_row_reader:
         reader.listing.warnings.extend(label_range_warnings(reader))
     for warning in [*warnings, *(graph.mix.listing.warnings if graph.mix else ())]:
         listings[len(graph.readers) - 1].warnings.append(warning)
@@ -62,7 +65,7 @@ def _chosen(readers: Sequence[Reader], wholes: Sequence[Listing]) -> tuple[list[
     """For readers in step: the listings of the samples that they read, and doubts about their being pairs."""
     listings = dict(zip(readers, wholes, strict=True))
     # A served external source counts the rows that it is asked for, as it does in-process, where it is no reader.
-    followers = [reader for reader in readers if not (isinstance(reader, DatasetReader) and reader.is_source)]
+    followers = without_sources(readers)
     own = [listings[reader] for reader in followers]
     require_equally_many(followers, own)
     listings.update(zip(followers, own := follow_filters(followers, own), strict=True))
@@ -109,5 +112,5 @@ def sample_count(graph: CheckedGraph) -> int | None:
 
 
 def entry_count(graph: CheckedGraph) -> int | None:
-    """How many indices there are. Only a mix has more or fewer than an epoch has samples."""
-    return len(graph.row_readers[0].listing) if graph.readers else None
+    """How many indices there are. With a mix or independent readers, that is not an epoch's samples."""
+    return sum(len(readers[0].listing) for readers in graph.row_pairings) if graph.readers else None

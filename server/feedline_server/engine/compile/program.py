@@ -38,12 +38,13 @@ from feedline_server.ops.readers.mix.reading import with_mix_as_one
 class BadSampleError(DataError):
     """The fault lies with one sample, so the batch could be made without it.
 
-    `mismatch` is the sample's index in the data set, if another worker may have a sound copy of it.
+    `mismatch` is the sample's index in the data set, if another worker may have a sound copy of it. `entries` has the
+    indices of the row's samples that may be at fault, which are several only with independent readers.
     """
 
-    def __init__(self, message: str, row: int = 0, mismatch: int | None = None) -> None:
+    def __init__(self, message: str, row: int = 0, mismatch: int | None = None, entries: Sequence[int] = ()) -> None:
         super().__init__(message)
-        self.row, self.mismatch = row, mismatch
+        self.row, self.mismatch, self.entries = row, mismatch, entries
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,10 @@ class Program:
         readers = self.graph.row_readers
         return np.where(task.mask, readers[0].indices(task) if readers else task.positions, -1)
 
+    def entries(self, task: Task) -> np.ndarray:
+        """For each of the graph's `row_pairings`, the index of each row's sample."""
+        return np.stack([readers[0].first_entry + readers[0].indices(task) for readers in self.graph.row_pairings])
+
     def suspect(self, samples: Iterable[int]) -> None:
         with self._suspecting:
             new = (sample for sample in samples if sample not in self.suspects)
@@ -136,18 +141,36 @@ class Program:
         try:
             yield
         except SampleError as error:
-            found = [(reader, reader.indices(task)[error.row]) for reader in self.graph.row_readers]
-            names = ", ".join(reader.sample_place(index) for reader, index in found)
-            sample = f"sample {found[0][1]} ({names})" if found else f"sample {error.row} of the batch"
-            message = f"{error.label}, {sample}: {error}"
+            samples = self._samples_behind(error, task)
+            found = list(samples)
+            sample = " with ".join(f"sample {entry} ({names})" for entry, names in samples.items())
+            message = f"{error.label}, {sample or f'sample {error.row} of the batch'}: {error}"
             if isinstance(error, OutageError):
                 raise UnavailableError(message) from None
             if isinstance(error, StorageError) or (isinstance(error, MismatchError) and not found):
                 raise WorkerDataError(message) from None
             if found and isinstance(error, HarmfulSampleError):
-                self.suspect([int(found[0][1])])
-            mismatch = int(found[0][1]) if found and isinstance(error, MismatchError) else None
-            raise (BadSampleError(message, error.row, mismatch) if found else DataError(message)) from None
+                self.suspect(found)
+            mismatch = found[0] if found and isinstance(error, MismatchError) else None
+            raise (BadSampleError(message, error.row, mismatch, found) if found else DataError(message)) from None
+
+    def _samples_behind(self, error: SampleError, task: Task) -> dict[int, str]:
+        """By their indices, the names of the row's samples that may be at fault."""
+        read, pairings = self._read_by(error.value), list(filter(None, self.graph.row_pairings))
+        used = [readers for readers in pairings if any(read.intersection(one.node.outputs) for one in readers)]
+        samples = {}
+        for readers in used or pairings:
+            found = [(reader, int(reader.indices(task)[error.row])) for reader in readers]
+            samples[readers[0].first_entry + found[0][1]] = ", ".join(one.sample_place(index) for one, index in found)
+        return samples
+
+    def _read_by(self, value: str | None) -> set[str]:
+        """The values that this one depends on, as it is computed and as it was written; or all, without one."""
+        read = {value} if value else set(self.graph.document.outputs)
+        for node in reversed([*self.graph.document.running_order, *(op.node for op in self.operators)]):
+            if not read.isdisjoint(node.outputs):
+                read.update(node.reads)
+        return read
 
 
 class Place(NamedTuple):

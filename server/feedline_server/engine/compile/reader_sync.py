@@ -8,6 +8,8 @@ from feedline_server.data.listing.pairing import first_out_of_step
 from feedline_server.ops.readers.base import Reader
 from feedline_server.ops.readers.grouping.keys import key_finder
 
+_WAY_OUT = "If a reader's samples do not belong to the other's, as noise beside speech, give it independent=True."
+
 
 def align(readers: Sequence[Reader]) -> None:
     """Have all follow the one with weights or groups, or else refuse orders that differ, unless their seeds say so."""
@@ -15,19 +17,19 @@ def align(readers: Sequence[Reader]) -> None:
     if len(weighted) > 1:
         raise ArgumentError(
             f"{weighted[1].node.label}: {weighted[0].node.label} has weights too. Give them to one reader, "
-            "and the others follow it."
+            f"and the others follow it. {_WAY_OUT}"
         )
     deciding = weighted or [reader for reader in readers if reader.group_size]
     leader = key_finder(deciding, deciding[0].group_by) if deciding else None
     for reader in readers:
         first, label = readers[0], reader.node.label
         if reader.sharding != first.sharding:
-            raise ArgumentError(f"{label}: its shard differs from {first.node.label}'s.")
+            raise ArgumentError(f"{label}: its shard differs from {first.node.label}'s. {_WAY_OUT}")
         if leader:
             if reader.group_size and (reader.group_by, reader.group_size) != (leader.group_by, leader.group_size):
                 raise ArgumentError(
                     f"{label}: it has groups, and {leader.node.label} has weights or other groups. Give them to one "
-                    "reader, and the others follow it."
+                    f"reader, and the others follow it. {_WAY_OUT}"
                 )
             reader.leader = None if reader is leader else leader
         elif reader.shuffling != first.shuffling and reader.seed == first.seed:
@@ -35,7 +37,7 @@ def align(readers: Sequence[Reader]) -> None:
             name = next(name for name in ours if ours[name] != theirs.get(name))
             raise ArgumentError(
                 f"{label}: its '{name}' differs from {first.node.label}'s, so their samples would not stay together. "
-                "Give both the same, or different seeds if they are meant to be independent."
+                f"Give both the same. {_WAY_OUT}"
             )
 
 
@@ -46,8 +48,8 @@ def require_equally_many(readers: Sequence[Reader], listings: Sequence[Listing])
         if count != counts[0]:
             raise DataError(
                 f"{reader.node.label}: it has {count:,} samples and {readers[0].node.label} has {counts[0]:,}"
-                f"{' before filters' * any(one.kept for one in listings)}. The readers of a pipeline must have equally "
-                "many."
+                f"{' before filters' * any(one.kept for one in listings)}. Readers in step must have equally many, "
+                f"so look for a missing file. {_WAY_OUT}"
             )
 
 

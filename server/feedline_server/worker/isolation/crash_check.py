@@ -162,4 +162,4 @@ def _suspect_rows(program: Program, task: Task) -> list[int]:
     if not (program.suspects and program.graph.readers):
         return []
     rows = _distinct_rows(task)
-    return rows[np.isin(program.graph.row_readers[0].indices(task)[rows], list(program.suspects))].tolist()
+    return rows[np.isin(program.entries(task)[:, rows], list(program.suspects)).any(axis=0)].tolist()

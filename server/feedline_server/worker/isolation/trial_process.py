@@ -82,7 +82,8 @@ def _send_bundles(process: Connection, graph: CheckedGraph) -> None:
 
 
 def send_task(process: Connection, task: Task) -> None:
-    rows = {field: getattr(task, field).tolist() for field in ("epochs", "positions", "mask")}
+    fields = ["epochs", "positions", "mask", *["redraws"] * (task.redraws is not None)]
+    rows = {field: getattr(task, field).tolist() for field in fields}
     process.send_bytes(json.dumps([task.seed, task.in_listing_order, rows, hangs.known()]).encode())
     send_inputs(process, task)
     hangs.learn(json.loads(process.recv_bytes()))

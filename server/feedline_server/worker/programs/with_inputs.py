@@ -34,25 +34,15 @@ class ProgramWithInputs(Program):
         try:
             yield
         except SampleError as error:
-            graph, read = self.graph, self._read_by(error.label)
+            graph, read = self.graph, self._read_by(error.value)
             inputs = [f"input '{op.input_name}'" for value, op in graph.external_sources.items() if value in read]
-            readers = [reader for reader in graph.row_readers if not read.isdisjoint(reader.node.outputs)]
+            readers = [reader for reader in graph.every_row_reader if not read.isdisjoint(reader.node.outputs)]
             files = [reader.sample_place(reader.indices(task)[error.row]) for reader in readers]
             where = " and ".join(inputs) or "the batch"
             beside = f" (with {', '.join(files)})" if files else ""
             kind = WorkerDataError if isinstance(error, MismatchError | StorageError) else DataError
             message = f"{error.label}, sample {error.row} of {where}{beside}: {error}"
             raise (UnavailableError if isinstance(error, OutageError) else kind)(message) from None
-
-    def _read_by(self, label: str | None) -> set[str]:
-        """The values that a node depends on; or all, if the fault is not a node's."""
-        nodes = self.graph.document.running_order
-        read = {value for node in nodes if node.label == label for value in node.outputs}
-        read = read or set(self.graph.document.outputs)
-        for node in reversed(nodes):
-            if not read.isdisjoint(node.outputs):
-                read.update(node.reads)
-        return read
 
 
 class ProgramsWithInputs:

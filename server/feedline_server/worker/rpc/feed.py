@@ -199,7 +199,7 @@ class _Delivery:
         in_python = sum(each.waited for each in batch.python_times)
         mask = batch.task.mask.copy()
         for skipped in batch.task.skipped:
-            mask[skipped.row] = False
+            mask[skipped.row] &= skipped.keeps_row
         return wire.Batch(
             ticket=job.ticket,
             slot=slot.number,
@@ -232,6 +232,7 @@ class _Delivery:
         return wire.PythonTime(name=taken.name, seconds=taken.seconds, lanes=lanes)
 
     def _bad_sample(self, skipped: Skipped) -> wire.BadSample:
-        name = os.fsencode(self._program.graph.row_readers[0].sample_name(skipped.entry))
+        reader, index = self._program.graph.locate(skipped.entry)
+        name = os.fsencode(reader.sample_name(index))
         reason = skipped.reason.encode(errors="backslashreplace").decode()
         return wire.BadSample(row=skipped.row, index=skipped.entry, name=name, reason=reason)

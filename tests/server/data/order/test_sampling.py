@@ -128,7 +128,7 @@ def test_images_stay_with_their_masks(tmp_path, one, other):
 
 def test_orders_that_differ_are_refused_unless_the_seeds_say_so(skewed):
     plain = {"file_root": skewed, "dir_filters": "[abc]"}
-    with pytest.raises(ArgumentError, match=r"its 'random_shuffle' differs from fn.readers.file .* different seeds"):
+    with pytest.raises(ArgumentError, match=r"its 'random_shuffle' differs from fn.readers.file .* independent=True"):
         pair(plain | {"random_shuffle": True}, plain).build()
     with pytest.raises(ArgumentError, match="has weights too"):
         pair(plain | {"balance_classes": True}, plain | {"balance_classes": True}).build()

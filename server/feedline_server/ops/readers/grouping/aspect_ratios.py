@@ -102,7 +102,8 @@ class _Images:
         def read(some: Callable[[slice], float]) -> None:
             some(slice(0, len(entries)))
 
-        task = Task(0, 0 * entries, entries, np.ones(len(entries), bool), in_listing_order=True)
+        positions = self._reader.first_entry + entries
+        task = Task(0, 0 * entries, positions, np.ones(len(entries), bool), in_listing_order=True)
         with ThreadPoolExecutor(1) as pool:
             batch = Batch(task, read, lambda size: None, lambda size: np.empty(size, np.uint8), pool.submit)
             files = as_tuple(self._reader.compute(batch))[self._output]

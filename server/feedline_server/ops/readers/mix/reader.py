@@ -56,7 +56,7 @@ class MixReader(Reader):
 
     # These concern a data set, so only its sources take them.
     split_bounds = chosen_indices = limit = class_weights = checksums = None
-    balance_classes = False
+    balance_classes = independent = leads = False
 
     parts: list[MixSource]
     specs: list[Spec]  # of the outputs that come from the sources

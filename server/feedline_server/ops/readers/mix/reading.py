@@ -28,7 +28,8 @@ def with_mix_as_one(operators: Sequence[Operator]) -> list[Operator]:
     """With one operator in place of a mix and its sources, which would otherwise each read a whole batch."""
     if not (mix := next((op for op in operators if isinstance(op, MixReader)), None)):
         return list(operators)
-    return [_ReadMix(mix) if op is mix else op for op in operators if op is mix or not isinstance(op, Reader)]
+    sources = {reader for part in mix.parts for reader in part.readers}
+    return [_ReadMix(mix) if op is mix else op for op in operators if op not in sources]
 
 
 class _ReadMix(HostOperator):

@@ -13,8 +13,9 @@ _WHOLE = "A mix goes through each source whole. Make a source of each part that 
 # `random_shuffle` and `shuffle_after_epoch` are not among them, since a mix does what they ask.
 _REFUSED_ARGUMENTS = {
     **dict.fromkeys(("shard_id", "num_shards", "stick_to_shard", "pad_last_batch"), _ON_THE_MIX),
-    **dict.fromkeys(("seed", "shuffle_after_epoch_seed", "group_by", "group_size"), _ON_THE_MIX),
+    **dict.fromkeys(("seed", "shuffle_after_epoch_seed", "group_by", "group_size", "leads"), _ON_THE_MIX),
     **dict.fromkeys(("weights", "weight_column", "class_weights", "balance_classes"), _WHOLE),
+    "independent": "Only a reader beside the mix can go round on its own",
     **dict.fromkeys(("sample_info", "batch_info", "collate"), "Mix a data set with __len__ and __getitem__"),
 }
 
@@ -62,10 +63,11 @@ def find_sources(mix: Reader, width: int, operators: Sequence[Operator], outputs
                     "Pass that output through the mix, and use the mix's."
                 )
     for op in reversed(operators):  # so that another mix is named before its sources
-        if isinstance(op, Reader) and op is not mix and op not in owners:
+        if isinstance(op, Reader) and op is not mix and op not in owners and not op.independent:
             raise ArgumentError(
                 f"{op.node.label} is not among its sources, so nothing says which of its samples goes with a row. "
-                "Pass all readers through one mix. Those that belong together form one source, as (images, masks)."
+                "Pass all readers through one mix. Those that belong together form one source, as (images, masks). "
+                "Or give it independent=True, to go round beside the mix."
             )
     return sources
 

@@ -55,6 +55,15 @@ class ReaderArguments(HostOperator):
     group_size: int | None = Arg(
         "int", "Beyond DALI: how many positions in a row form a group. Usually the rows of all ranks' step.", minimum=1
     )
+    independent: bool = Arg(
+        "bool",
+        "Beyond DALI: its samples do not belong to those of the pipeline's other readers, so it goes round at its own "
+        "length while another makes the epochs. See docs/guides/data.md.",
+        False,
+    )
+    leads: bool = Arg(
+        "bool", "Beyond DALI: of readers that are not in step, this one makes the epochs, and not the first.", False
+    )
     shard_id: int = Arg("int", "Which contiguous part of the data set to start with.", 0, minimum=0)
     num_shards: int = Arg("int", "How many parts to cut the data set into.", 1, minimum=1)
     stick_to_shard: bool = Arg("bool", "Keep the same part, instead of moving to the next each epoch.", False)
@@ -82,12 +91,19 @@ class ReaderArguments(HostOperator):
             raise ArgumentError(f"'shard_id' is {self.shard_id}, and must be below 'num_shards' ({self.num_shards}).")
         if (bounds := self.split_bounds) is not None and (len(bounds) != 2 or bounds[0] >= bounds[1]):
             raise ArgumentError(f"'split' must be a start and a larger end, such as (0.0, 0.9), not {brief(bounds)}.")
+        if self.leads and self.independent:
+            raise ArgumentError("it cannot have both 'leads' and 'independent'. Leave out one.")
         if self.chosen_indices == []:
             raise ArgumentError("'indices' is empty, so nothing would be read. Give at least one, or leave it out.")
         if self.group_by is not None and self.group_size is None:
             raise ArgumentError("'group_by' needs 'group_size'. Give it the batch size times the number of ranks.")
         if self.group_size is not None and self.group_by is None:
             raise ArgumentError("'group_size' needs 'group_by': \"size\", \"aspect_ratio\" or a column.")
+
+    @property
+    def name_in_meta(self) -> str:
+        """What `reader_meta` and an iterator's `reader_name` know it by."""
+        return self.node.name or self.node.outputs[0]
 
     @property
     def sharding(self) -> Sharding:

@@ -2,14 +2,17 @@
 
 import numpy as np
 
-from feedline._core.order import Schedule
 from feedline.errors import DataError, StateError
 from feedline_server.data.listing.listing import Listing
 from feedline_server.data.order import rng
 from feedline_server.data.order.grouped import GroupedOrder
+from feedline_server.data.order.rounds import Rounds
 from feedline_server.data.order.weighted import WeightedOrder, sample_weights
 from feedline_server.graph.context import Task
 from feedline_server.ops.readers.order.arguments import ReaderArguments
+
+_INDEPENDENT_STREAM = 48 << 40
+_FAR_APART = 2**31 - 1  # a prime, so that its multiples reach every entry
 
 
 def require_fit(fits: object) -> None:
@@ -21,6 +24,9 @@ def require_fit(fits: object) -> None:
 class OrderedReader(ReaderArguments):
     listing: Listing
     leader: "OrderedReader | None" = None  # another reader, whose weighted or grouped order this one follows
+    # For an independent reader: the leading one's epochs and its own, and where its entries start among the graph's.
+    going_round: tuple[Rounds, Rounds] | None = None
+    first_entry = 0
     _weighted: WeightedOrder | None = None
     _grouped: GroupedOrder | None = None
 
@@ -42,11 +48,12 @@ class OrderedReader(ReaderArguments):
     def indices(self, task: Task) -> np.ndarray:
         """The entry of the listing for each row."""
         if task.in_listing_order:
-            return task.positions
+            return self._listed(task)
         if self.leader:
             return self.leader.indices(task)
         if self not in task.entries:
-            task.entries[self] = self._in_groups(task) if self.group_size else self._shuffled(task)
+            own = self._own_rows(task)
+            task.entries[self] = self._in_groups(own) if self.group_size else self._shuffled(own)
         return task.entries[self]
 
     def similar_positions(self, row: Task) -> np.ndarray:
@@ -64,16 +71,31 @@ class OrderedReader(ReaderArguments):
 
     def rows_before(self, task: Task, batch_size: int) -> np.ndarray:
         """For each row, how many an in-process run has given before it, over all epochs."""
-        samples, shards = self.epoch_length, self.num_shards
-        first = self.sharding.bounds(samples, 0)
-        turn = self.shard_id + task.epochs * (not self.stick_to_shard)
-        if self.pad_last_batch:
-            earlier = task.epochs * (Schedule(samples, self.sharding, batch_size).steps() or 0) * batch_size
-        else:
-            earlier = (
-                task.epochs * (first[1] - first[0]) if self.stick_to_shard else samples * turn // shards - first[0]
-            )
-        return earlier + np.maximum(task.positions - samples * (turn % shards) // shards, 0)
+        return self.rounds(batch_size * self.pad_last_batch).rows_before(task.epochs, task.positions)
+
+    def rounds(self, padded_to: int) -> Rounds:
+        return Rounds(self.epoch_length, self.sharding, padded_to)
+
+    def _own_rows(self, task: Task) -> Task:
+        """The epochs and positions at which an independent reader is, when the leading one is at those of `task`."""
+        if not self.going_round:
+            return task
+        lead, own = self.going_round
+        epochs, positions = own.places(lead.rows_before(task.epochs, task.positions))
+        # Readers of one length shuffle alike, so they stay together, and none shuffles as the leading one does.
+        seed = int(rng.epoch_keys(task.seed, _INDEPENDENT_STREAM, np.array([own.samples]))[0])
+        if task.redraws is not None:
+            begins, ends = own.bounds(epochs)
+            keys = rng.derive(rng.epoch_keys(seed, rng.STAND_IN_STREAM, epochs), positions)
+            others = begins + rng.permute(keys, (task.redraws - 1) % (ends - begins), ends - begins)
+            positions = np.where(task.redraws, others, positions)
+        return Task(seed, epochs, positions, task.mask)
+
+    def _listed(self, task: Task) -> np.ndarray:
+        """In the rows that are for the entries of other readers, any sample will do."""
+        own, count = task.positions - self.first_entry, len(self.listing)
+        redraws = 0 if task.redraws is None else task.redraws
+        return np.where((own >= 0) & (own < count), own, (own + redraws * _FAR_APART) % count)
 
     def _weigh(self) -> None:
         """Apart from `learn`, since the control plane draws no samples."""
