@@ -40,8 +40,9 @@ def refuse_outsize(program: Program, task: Task, measure: Measure) -> str:
         row, need = _largest(task, measure)
         usual, index = _usual_need(len(reader.listing), measure), int(reader.indices(task)[row])
         if need.refusal and usual < math.inf:
-            # A loader asks others about it as a check does, which proves nothing if its size here comes from a draw.
-            others_can_tell = _need_of_entry(index, measure).refusal
+            # A loader asks others about it as a check does, which proves nothing if its size here comes from a draw,
+            # or may come from an independent reader.
+            others_can_tell = len(program.graph.row_pairings) == 1 and _need_of_entry(index, measure).refusal
             reason = f"it is too large, so shrink or remove it. As a batch of one, {need.refusal}"
             error = (MismatchError if others_can_tell else SampleError)(row, reason)
             error.label = "the pipeline"

@@ -149,6 +149,21 @@ def test_an_iterators_reader_leads_though_it_is_not_the_first(serving, is_served
 
 
 @pytest.mark.slow
+def test_its_sample_that_is_too_large_is_skipped_and_no_worker_is_blamed(tmp_path):
+    (tmp_path / "backs").mkdir()
+    for number in range(4):
+        Image.new("1", (6000, 6000) if number == 2 else (4, 4)).save(tmp_path / "backs" / f"{number}.png")
+    objects, (backs, _) = clips(tmp_path, "objects", 8), fn.readers.file(file_root="backs", independent=True)
+    with Service(tmp_path) as service:
+        for _ in range(2):
+            service.add_worker("cpu", "--memory", "64MiB")
+        service.client.register("large", pipeline_of([objects, fn.decoders.image(backs)], 4))
+        with service.client.loader("large", on_error="skip") as loader:
+            assert [number for batch in loader for number in numbers(batch[0][batch.mask])] == list(range(8))
+            assert [(bad.index, bad.name) for bad in loader.bad_samples] == [(10, "2.png")]
+
+
+@pytest.mark.slow
 def test_a_lost_worker_changes_nothing(serving):
     root = serving.data_root
     with Service(root) as service:
