@@ -22,5 +22,11 @@ def index_count(description: Mapping[str, Any]) -> int:
     return leading + sum(each["samples"] for each in description.get("independent", ()))
 
 
+def round_lengths(description: Mapping[str, Any]) -> list[float]:
+    """After how many rows each source and each independent reader has given all of its samples."""
+    mixed = [each["samples"] / each["share"] for each in description.get("sources", ()) if each["share"]]
+    return mixed + [each["samples"] for each in description.get("independent", ())]
+
+
 def independent_readers(description: Mapping[str, Any]) -> list[str]:
     return [name for each in description.get("independent", ()) for name in each["readers"]]

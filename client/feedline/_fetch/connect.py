@@ -14,7 +14,8 @@ from feedline._arrays.base import Framework
 from feedline._core import timing
 from feedline._core.deadline import Deadline
 from feedline._core.order import Schedule
-from feedline._fetch.crash_suspects import CrashSuspects
+from feedline._core.sources import round_lengths
+from feedline._fetch.crash_suspects import CrashSuspects, named_samples
 from feedline._fetch.faults import LeftOut, Search, is_of_the_worker
 from feedline._fetch.mismatches import MismatchChecker
 from feedline._fetch.options import LoaderOptions
@@ -86,6 +87,7 @@ class Connector:
             on_error=self._on_error,
         )
         open_stream = functools.partial(self._open, request, _sample_bytes(description) * schedule.batch_size)
+        rounds = [rows / schedule.batch_size for rows in round_lengths(description)]
         deadline, last = search.deadline, failed.nearest.address if failed else None
         if not failed:
             self._directory.refresh(max(deadline.left, POLL_SECONDS))
@@ -120,7 +122,7 @@ class Connector:
                     self._left_out.add(other, refusal, was_opening=not failed or failed.broken or other != last)
                 watcher = WorkerWatcher(self._directory, preference, open_stream, first, self._left_out)
                 mismatches = MismatchChecker(self._directory, request)
-                pool = WorkerPool(first, watcher, self._delivered, self._suspects, mismatches)
+                pool = WorkerPool(first, watcher, self._delivered, self._suspects, mismatches, rounds)
                 try:
                     watcher.start(workers, 0 if failed else min(_OTHER_WORKERS_SECONDS, deadline.left))
                 except BaseException:
@@ -160,9 +162,7 @@ class Connector:
         endpoint = self._directory.endpoint(worker)
         connection = self._transports.open(endpoint, request, batch_bytes, deadline or self.search().deadline)
         ownership = Ownership(connection.opened.spare_slots, self._framework, self._options.zero_copy)
-        return WorkerStream(
-            connection, ownership, self._wakeup, self._reporter, self._suspects.samples[request.version]
-        )
+        return WorkerStream(connection, ownership, self._wakeup, self._reporter, named_samples(request.version))
 
 
 def _sample_bytes(description: Mapping[str, Any]) -> float:

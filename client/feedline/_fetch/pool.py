@@ -43,6 +43,8 @@ class RefusedError(Exception):
 class WorkerPool:
     """For the trainer's thread, but for `hang_up`. It counts the batches from each address in `delivered`.
 
+    `rounds` has the steps after which each of the version's parts repeats its samples.
+
     Attributes:
         broken: Whether no batch will come: the last stream is lost, or the deadline has passed.
     """
@@ -54,12 +56,14 @@ class WorkerPool:
         delivered: collections.Counter[str],
         suspects: CrashSuspects,
         mismatches: MismatchChecker,
+        rounds: Sequence[float] = (),
     ) -> None:
         self.broken = False
         self._wakeup = first.wakeup
         self._delivered = delivered
         self._suspects = suspects
         self._mismatches = mismatches
+        self._rounds = rounds
         self._watcher = watcher
         self._streams = [first]
         self._step = 0  # the one that is due
@@ -152,10 +156,16 @@ class WorkerPool:
             on_time = self._streams
             for stream in on_time:
                 stream.withdraw()
+        least = self._suspects.level_beside(steps.values())
+        # Steps that are on their way together would share samples that nobody has tried, so one could kill all workers.
+        most_workers = 1 if any(self._step < length < len(steps) for length in self._rounds) else None
         while True:
             asked = {fetch.step for stream in on_time for fetch in stream.wanted}
             unasked = {step: rows for step, rows in steps.items() if step not in asked}
-            if not unasked or assign(unasked, self._best_of(on_time), self._suspects):
+            if not unasked:
+                return
+            best = self._best_of(on_time)[:most_workers]
+            if assign(unasked, best, lambda rows: max(least, self._suspects.level(rows))):
                 return
 
     def _is_stale(self, fetch: Fetch, steps: dict[int, Rows]) -> bool:

@@ -8,14 +8,16 @@ later ones are withdrawn first.
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from feedline._core.order import Rows
-from feedline._fetch.crash_suspects import CrashSuspects
 from feedline._fetch.stream import WorkerStream
+from feedline.v1 import worker_pb2 as wire
 
 
-def assign(steps: Mapping[int, Rows], streams: Sequence[WorkerStream], suspects: CrashSuspects) -> bool:
+def assign(
+    steps: Mapping[int, Rows], streams: Sequence[WorkerStream], suspicion: Callable[[Rows], wire.Suspicion]
+) -> bool:
     """Ask for as many of `steps` as credits allow. False if others had to be withdrawn, and need a worker again."""
     now = time.monotonic()
     # Until one has been timed, each takes a single step.
@@ -34,7 +36,7 @@ def assign(steps: Mapping[int, Rows], streams: Sequence[WorkerStream], suspects:
             return False
         busy[stream] += each[stream]
         if room[stream]:
-            stream.ask(step, rows, suspects.level(rows))
+            stream.ask(step, rows, suspicion(rows))
             room[stream] -= 1
         if not any(room.values()):
             break

@@ -266,6 +266,18 @@ def test_a_lost_worker_casts_suspicion_only_on_what_it_had_yet_to_answer(monkeyp
     assert [start for start in range(30) if simulation.suspects.level(Rows(0, 0, start, 1))] == [2, 3, 4, 20]
 
 
+def test_new_batches_are_tried_too_until_the_lost_ones_have_come(monkeypatch):
+    simulation = Simulation(monkeypatch, 1.0, 1.0)
+    simulation.rate(20)
+    lost, left = simulation.workers
+    simulation.lose(lost)
+    last = max(rows.start for rows, _ in lost.stream.unanswered)
+    with mock.patch.object(left.stream, "ask", wraps=left.stream.ask) as ask:
+        simulation.rate(20)
+    marked = [step for (step, _, suspicion), _ in ask.call_args_list if suspicion]
+    assert marked == list(range(marked[0], last + left.stream.credits))
+
+
 @pytest.mark.parametrize("size", [0, 1, 127, 128, 129, 16383, 16384, 1 << 20, 1 << 21])
 def test_chunks_are_what_protobuf_reads_and_writes(size):
     data = np.random.default_rng(size).integers(0, 256, size, np.uint8)

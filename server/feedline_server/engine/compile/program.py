@@ -149,7 +149,8 @@ class Program:
                 raise UnavailableError(message) from None
             if isinstance(error, StorageError) or (isinstance(error, MismatchError) and not found):
                 raise WorkerDataError(message) from None
-            if found and isinstance(error, HarmfulSampleError):
+            # A known suspect explains its row. Its ever new partners would use up the room for real ones.
+            if isinstance(error, HarmfulSampleError) and self.suspects.isdisjoint(found):
                 self.suspect(found)
             mismatch = found[0] if found and isinstance(error, MismatchError) else None
             raise (BadSampleError(message, error.row, mismatch, found) if found else DataError(message)) from None
