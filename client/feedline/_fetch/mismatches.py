@@ -17,8 +17,8 @@ from feedline.v1 import worker_pb2 as wire
 
 _MOST_ASKED = 8
 _ANSWER_SECONDS = 30.0  # a worker may have to load the version
-# A worker that has lacked this many of the same files has the same copy, and asking it only slows skipping.
-# It is asked again when a batch fails or lacks more than any before it, as after the loss of a mount.
+# One other worker is asked about every sample. A further one that has lacked this many of the same files has the same
+# copy, and is asked again only when a batch fails or lacks more than any before it, as after the loss of a mount.
 _MOST_AGREEMENTS = 16
 
 
@@ -42,9 +42,11 @@ class MismatchChecker:
         workers = self._directory.workers
         here = [worker for worker in workers if worker["address"] == address]
         others = [w for w in workers if here and w["address"] != address and w["device"] == here[0]["device"]]
+        has_answer = False
         for other in others[:_MOST_ASKED]:
             left = _MOST_AGREEMENTS - (0 if is_unusual else self._agreements[address, other["id"]])
-            unasked = [sample for sample in samples if (other["id"], sample) not in self._lacking][: max(0, left)]
+            unknown = [sample for sample in samples if (other["id"], sample) not in self._lacking]
+            unasked = unknown[: max(0, left)] if has_answer else unknown
             with contextlib.suppress(FeedlineError):  # a worker that cannot answer proves nothing
                 if unasked and (sample := self._first_readable(other, address, unasked, deadline)) is not None:
                     return WorkerDataError(
@@ -53,6 +55,7 @@ class MismatchChecker:
                         f"make sample {sample}, which the worker at {other['address']} can. If it has a faithful copy "
                         "of a bucket, give the reader checksums=True."
                     )
+                has_answer = True
         self._most_in_a_batch[address] = max(len(samples), self._most_in_a_batch[address])
         return None
 

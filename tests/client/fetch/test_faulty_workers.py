@@ -130,17 +130,21 @@ def test_a_worker_that_loses_its_mount_is_left_out_and_used_again_when_it_has_it
         assert loader.stats()["skipped"] == 0
 
 
-def test_many_files_that_all_lack_do_not_hide_the_loss_of_one_workers_mount(pair):
+@pytest.mark.parametrize("lost", ["*", "00150.npy"], ids=["its mount", "one file"])
+def test_many_files_that_all_lack_do_not_hide_what_one_worker_has_lost(pair, lost):
+    folder = f"holed-{len(lost)}"
     for root in pair.roots:
-        write_arrays(root / "holed", 200)
-    name = pair.register(numbered("holed"))
+        write_arrays(root / folder, 200)
+    name = pair.register(numbered(folder))
     for root in pair.roots:
         for number in range(20):
-            (root / f"holed/{number:05}.npy").unlink()
+            (root / folder / f"{number:05}.npy").unlink()
     with pair.client.loader(name, on_error="skip", max_bad_share=1, workers=1) as loader:
         assert sorted(values(loader)) == list(range(20, 200))
-        shutil.rmtree(pair.roots[1] / "holed")
-        assert sorted(values(loader)) == list(range(20, 200))
+        for path in (pair.roots[1] / folder).glob(lost):
+            path.unlink()
+        for _ in range(2):  # the first may have been prefetched
+            assert sorted(values(loader)) == list(range(20, 200))
 
 
 def test_an_outage_of_the_only_workers_mount_is_waited_out(pair, caplog):
