@@ -22,6 +22,7 @@ import numpy as np
 import soundfile
 from operator_table import take_turns
 from PIL import Image
+from race import in_new_process
 from shards import field, varint
 from speech import RATE, write_clips
 
@@ -237,6 +238,19 @@ def pipeline_of(package: Any, graph: Graph, batch_size: int) -> Any:
     return pipeline
 
 
+def measure(number: int, options: argparse.Namespace) -> str:
+    row, packages = ROWS[number], (feedline, importlib.import_module("nvidia.dali"))
+    batch_size = max(options.batch_size // row.divisor, 1)
+    with tempfile.TemporaryDirectory() as folder:
+        graph = row.prepare(Data(Path(folder), batch_size))
+        pipelines = [pipeline_of(package, graph, batch_size) for package in packages]
+        for pipeline in pipelines * (_WARM_UP_BATCHES if row.reads_records else _FILLING_BATCHES):
+            pipeline.run()
+        times = take_turns(pipelines, options.rounds, options.seconds)
+    figures = [*1000 * np.median(times[..., 0], axis=0), *np.median(times[:, 1] / times[:, 0], axis=0)]
+    return f"| {row.name} | {batch_size} | {' | '.join(f'{figure:,.2f}' for figure in figures)} |"
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--batch-size", type=int, default=256, help="rows with long samples have a part of it")
@@ -245,19 +259,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--only", default="", help="only the rows whose names hold this")
     options = parser.parse_args(arguments)
 
-    packages = feedline, importlib.import_module("nvidia.dali")
     print(f"{usable_cores()} cores")
     print(f"| Reader or operator | Batch | ms | DALI ms | Ratio of rates | Ratio of CPU time |\n{'|---' * 6}|")
-    for row in (row for row in ROWS if options.only in row.name):
-        batch_size = max(options.batch_size // row.divisor, 1)
-        with tempfile.TemporaryDirectory() as folder:
-            graph = row.prepare(Data(Path(folder), batch_size))
-            pipelines = [pipeline_of(package, graph, batch_size) for package in packages]
-            for pipeline in pipelines * (_WARM_UP_BATCHES if row.reads_records else _FILLING_BATCHES):
-                pipeline.run()
-            times = take_turns(pipelines, options.rounds, options.seconds)
-        figures = [*1000 * np.median(times[..., 0], axis=0), *np.median(times[:, 1] / times[:, 0], axis=0)]
-        print(f"| {row.name} | {batch_size} | {' | '.join(f'{figure:,.2f}' for figure in figures)} |", flush=True)
+    for number, row in enumerate(ROWS):
+        if options.only in row.name:
+            # What earlier rows leave in the allocator decides whether a package faults in fresh pages.
+            print(in_new_process(measure, number, options), flush=True)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,11 @@ from feedline_server.worker.settings import WorkerSettings
 _FIRST_EPOCH_BATCHES = 16
 
 
+def in_new_process(function: Any, *arguments: Any) -> Any:
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 @dataclass(frozen=True)
 class Settings:
     """What may be tuned without changing a result."""

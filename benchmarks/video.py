@@ -12,10 +12,8 @@ with x264's defaults. They pan over photographs, with a camera's noise. Peers th
 """
 
 import argparse
-import concurrent.futures
 import importlib
 import itertools
-import multiprocessing
 import os
 import random
 import re
@@ -31,7 +29,7 @@ from typing import Any, NamedTuple
 import httpx
 import numpy as np
 from PIL import Image
-from race import Contender, Race, Settings, parser_for
+from race import Contender, Race, Settings, in_new_process, parser_for
 
 import feedline
 from feedline_server.cli.local_service import local_service
@@ -176,11 +174,6 @@ class VideoRace(Race):
             print(f"| {name} | {statistics.median(own):.1f} | {min(own):.1f} to {max(own):.1f} | {ratio} |")
         if self._failed:
             raise SystemExit(f"These failed: {', '.join(self._failed)}")
-
-
-def in_new_process(function: Any, *arguments: Any) -> Any:
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def measure_training(race: VideoRace, folder: Path, files: list[str], options: argparse.Namespace) -> None:
