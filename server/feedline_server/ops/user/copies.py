@@ -1,4 +1,4 @@
-"""Copies samples on their way to and from a Python function, large batches on all threads."""
+"""Copies samples on their way to and from a Python function."""
 
 import itertools
 import weakref
@@ -19,15 +19,19 @@ _LEAST_SAMPLE_BYTES = 1 << 15
 _ALIGNMENT = 64
 
 
+def samples_of(batch: Ragged) -> list[np.ndarray]:
+    """Views. NumPy makes those of one dense array several times as fast."""
+    shapes = batch.shapes
+    if shapes.size and not batch.repeated and (shapes == shapes[0]).all():
+        return list(batch.data.reshape(len(batch), *shapes[0].tolist()))
+    return [batch[row] for row in range(len(batch))]
+
+
 def packed(batch: Batch, spec: Spec, samples: Sequence[np.ndarray]) -> Ragged:
     shapes = np.array([sample.shape for sample in samples], np.int64).reshape(len(samples), spec.ndim)
     result = batch.room_for(Extents.of(spec, shapes))
-
-    def pack(rows: slice) -> None:
-        part = result.data[result.offsets[rows.start] : result.offsets[rows.stop]]
-        np.concatenate([sample.reshape(-1) for sample in samples[rows]], out=part)
-
-    batch.in_parallel(pack, result.counts * spec.dtype.itemsize, _RUN_BYTES)
+    # One thread copies at the memory's rate, and two took longer.
+    np.concatenate([sample.reshape(-1) for sample in samples], out=result.data)
     return result
 
 

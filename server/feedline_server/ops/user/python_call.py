@@ -17,7 +17,7 @@ from feedline_server.graph.context import Batch, PythonTime, SampleError, Task
 from feedline_server.graph.declaration import Arg, HostOperator
 from feedline_server.graph.ragged import MAX_AXES, Ragged, Spec
 from feedline_server.ops.user.base import UserCode
-from feedline_server.ops.user.copies import packed
+from feedline_server.ops.user.copies import packed, samples_of
 from feedline_server.user_code.calls import Call, Context, Request, Row, separate_copies
 from feedline_server.user_code.pool.pool import FatalSampleError, Pool
 from feedline_server.user_code.served_sources import BatchSourceCall, SampleSourceCall
@@ -137,7 +137,7 @@ class PythonCall(UserCode, HostOperator):
         return rows
 
     def request(self, batch: Batch, inputs: Sequence[Ragged] = ()) -> Request:
-        task, samples = batch.task, [[item[row] for row in range(len(batch))] for item in inputs]
+        task, samples = batch.task, list(map(samples_of, inputs))
         known = [(spec.dtype.name, spec.ndim) for spec in self.results or ()]
         types = known or list(zip(self._dtypes, self._ndims, strict=True))
         keyed, epochs, indices = task, task.epochs, self._indices(batch)
