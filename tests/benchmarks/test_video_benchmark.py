@@ -9,7 +9,8 @@ from tests.support import ROOT
 
 @pytest.mark.slow
 def test_every_part_has_its_figures(tmp_path):
-    tiny = ["--videos=2", "--frames=61", "--longer=2", "--clips=2", "--listed=4", "--batch-size=1", "--only=shm"]
+    # More clips than are prefetched before the clock starts.
+    tiny = ["--videos=2", "--frames=61", "--longer=2", "--clips=12", "--listed=4", "--batch-size=1", "--only=shm"]
     command = [sys.executable, ROOT / "benchmarks/video.py", tmp_path, *tiny, "--rounds=1", "--seconds=0", "--alone"]
     printed = subprocess.check_output(command, text=True)
     rows = re.findall(r"^\| ([^|]+) \| [1-9]", printed, re.MULTILINE)
