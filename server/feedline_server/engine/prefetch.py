@@ -3,7 +3,6 @@
 host threads -> (threads for shared kernels) -> launch thread -> `take`, which waits for the kernels
 """
 
-import atexit
 import concurrent.futures
 import threading
 import time
@@ -21,7 +20,6 @@ _EXIT_SECONDS = 2
 _running = weakref.WeakKeyDictionary[threading.Thread, weakref.ref[Admission]]()
 
 
-@atexit.register
 def _end_threads() -> None:
     """A daemon thread that is still in C++ when Python ends, as in `np.unique` or PyTorch, aborts the process."""
     threads, deadline = dict(_running), time.monotonic() + _EXIT_SECONDS
@@ -29,6 +27,10 @@ def _end_threads() -> None:
         admission.stop()
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
+
+
+# Not atexit: a finalizer runs after the hooks of the front ends, which may still be reading.
+weakref.finalize(_running, _end_threads)
 
 
 class Prefetcher(Generic[D]):
