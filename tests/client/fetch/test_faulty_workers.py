@@ -147,6 +147,19 @@ def test_many_files_that_all_lack_do_not_hide_what_one_worker_has_lost(pair, los
             assert sorted(values(loader)) == list(range(20, 200))
 
 
+def test_a_file_that_all_lack_is_skipped_though_one_worker_has_lost_all_its_stand_ins(pair):
+    for root in pair.roots:
+        write_arrays(root / "bare", 40)
+    name = pair.register(numbered("bare"))
+    with pair.client.loader(name) as loader:
+        first = values(loader)[:4]
+    for number in first:
+        (pair.roots[0] / f"bare/{number:05}.npy").unlink()
+    shutil.rmtree(pair.roots[1] / "bare")
+    with pair.client.loader(name, on_error="skip", max_bad_share=1, workers=1) as loader:
+        assert sorted(values(loader)) == sorted(set(ALL) - set(first))
+
+
 def test_an_outage_of_the_only_workers_mount_is_waited_out(pair, caplog):
     name = pair.register()
     pair.hidden.append(pair.sound.address)

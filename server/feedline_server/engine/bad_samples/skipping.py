@@ -32,9 +32,10 @@ Trial = Callable[[Task], None]
 
 
 class NoStandInError(DataError):
-    def __init__(self, message: str, mismatch: int | None = None) -> None:
+    def __init__(self, message: str, faults: Sequence["_Fault"] = ()) -> None:
         super().__init__(message)
-        self.mismatch = mismatch  # as a BadSampleError's
+        # The stand-ins count too: all workers may lack the bad sample, and only this one the rest.
+        self.mismatches = [fault.entries[0] for fault in faults if fault.is_mismatch]
 
 
 class _Fault(NamedTuple):
@@ -100,7 +101,8 @@ class StandIns:
     def add(self, error: BadSampleError, trial: Trial) -> None:
         """Most bad batches have one bad row. A second is the sign to look for all of them."""
         if self._first_rows()[error.row] in self._found:
-            raise DataError(f"{error} It stood in for a bad sample, and did not fail on its own.")
+            message = f"{error} It stood in for a bad sample, and did not fail on its own."
+            raise NoStandInError(message, [_fault_of(error)])
         self._note(_fault_of(error), trial)
         if len(self._found) > 1:
             for other in _bad_rows(self._asked, _in_pieces(np.flatnonzero(~self._is_bad())), trial):
@@ -125,13 +127,18 @@ class StandIns:
         count = min(end - begin, _MOST_CANDIDATES)
         key = rng.derive(rng.epoch_keys(one.seed, rng.STAND_IN_STREAM, one.epochs), one.positions)
         anywhere = begin + rng.permute(np.repeat(key, count), np.arange(count), end - begin)
-        for position in np.concatenate([reader.similar_positions(one), anywhere]):
-            if position != one.positions[0] and not _fault(replace(one, positions=np.array([position])), trial):
+        candidates, faults = (
+            np.concatenate([reader.similar_positions(one), anywhere]),
+            [fault._replace(entries=[entry])],
+        )
+        for position in candidates[candidates != one.positions[0]]:
+            if not (other := _fault(replace(one, positions=np.array([position])), trial)):
                 return _StandIn(int(position), 0, Skipped(0, entry, fault.reason, fault.is_mismatch))
+            faults.append(other)
         raise NoStandInError(
             f"{fault.reason} Skipping has given up, since all {count} samples that were tried in its place are bad "
             "too. Has a mount been lost, or does the pipeline not suit the data?",
-            entry if fault.is_mismatch else None,
+            faults,
         )
 
 

@@ -183,7 +183,9 @@ class _Delivery:
         unforeseen = None if isinstance(error, FeedlineError) else error
         log.warning("a batch failed in '%(pipeline)s': %(reason)s", facts, exc_info=unforeseen)
         failure = wire.Failure(ticket=job.ticket, type=kind, message=message, suspects=self._program.suspects)
-        if isinstance(error, BadSampleError | NoStandInError) and error.mismatch is not None:
+        if isinstance(error, NoStandInError):
+            failure.mismatches.extend(error.mismatches)
+        elif isinstance(error, BadSampleError) and error.mismatch is not None:
             failure.mismatches.append(error.mismatch)
         return wire.FeedResponse(failure=failure)
 

@@ -13,7 +13,7 @@ import feedline
 from feedline import fn
 from feedline._core.order import Rows
 from feedline_server.data.storage.roots import Roots
-from feedline_server.engine.bad_samples.skipping import StandIns
+from feedline_server.engine.bad_samples.skipping import NoStandInError, StandIns
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.dataset import list_dataset
 from feedline_server.engine.compile.program import BadSampleError, Program, task_for
@@ -151,6 +151,10 @@ def test_a_batch_that_spans_epochs_has_stand_ins_only_for_its_bad_rows(mixing):
     task = engine.prepare(program, stand_ins.task()).task
     assert [one.row for one in task.skipped] == np.flatnonzero(is_bad).tolist()
     assert (task.positions == asked.positions)[~is_bad].all()
+    # A mount may go between a stand-in's trial and its use. The loader must then be able to ask another worker.
+    with pytest.raises(NoStandInError, match="stood in") as error:
+        stand_ins.add(BadSampleError("gone.", task.skipped[0].row, 25, [25]), None)
+    assert error.value.mismatches == [25]
 
 
 def test_a_check_tries_all_of_every_source_and_says_what_a_loader_would(mixing):
