@@ -81,15 +81,16 @@ class Registry:
         return Extent(row[0] or 0, row[1] or 0, row[2]) if row else Extent()
 
     def graph_text(self, version: str) -> bytes:
+        query = self._content(sa.cast(self._contents.c.graph, sa.Text), self._kept(version))
         with self._database.reading() as db:
-            if not (text := db.scalar(self._content(sa.cast(self._contents.c.graph, sa.Text), version))):
+            if not (text := db.scalar(query)):
                 raise NotFoundError(f"version {brief(version)} has just been deleted.")
         return text.encode()
 
     def graph(self, version: str) -> CheckedGraph | None:
         """None if the version is gone."""
         with self._database.reading() as db:
-            document = db.scalar(self._content(self._contents.c.graph, version))
+            document = db.scalar(self._content(self._contents.c.graph, self._kept(version)))
         return CheckedGraph(document) if document else None
 
     def snapshot(self, version: str) -> bytes:
@@ -129,8 +130,13 @@ class Registry:
         names = db.scalars(sa.select(columns.pipeline).where(columns.withdrawn.is_(None)).distinct())
         raise NotFoundError(f"no pipeline is named {name!r}. Register it first. {suggestion(name, names)}")
 
-    def _content(self, value: Any, version: str) -> Any:
+    def _content(self, value: Any, version: Any) -> Any:
         return sa.select(value).where(self._contents.c.version == version)
+
+    def _kept(self, version: str) -> Any:
+        """The id that has its graph. A pending version can become an alias between two queries, and lose its own."""
+        columns = self._versions.c
+        return sa.select(sa.func.coalesce(columns.same_as, columns.id)).where(columns.id == version).scalar_subquery()
 
     def _description(self, db: sa.Connection, row: Any) -> dict[str, Any]:
         description = {

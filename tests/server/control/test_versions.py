@@ -14,7 +14,13 @@ import pytest
 
 import feedline
 from feedline import Pipeline, fn
+from feedline_server.control.db.database import Database
 from feedline_server.control.digests import version_digest
+from feedline_server.control.registrar import Registrar
+from feedline_server.control.registry import Registry
+from feedline_server.control.submission import Submission
+from feedline_server.data.listing.listing import ListingBuilder
+from feedline_server.data.listing.snapshot import dump_snapshot
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from tests.harness.numbered import numbered, values, write_arrays
 from tests.harness.service import FEEDLINE, Service, eventually
@@ -48,6 +54,24 @@ def test_each_client_of_a_sweep_reads_what_it_registered(service):
     for client, want in ((low, range(40)), (high, range(9000, 9003)), (stranger, range(9000, 9003))):
         with client.loader("sweep") as loader:
             assert sorted(values(loader)) == list(want)
+
+
+def test_a_version_that_proves_unchanged_while_it_is_answered_still_has_its_graph(tmp_path):
+    pipeline = Pipeline(1)
+    pipeline.set_outputs(*fn.readers.file(file_root="train"))
+    (listing := ListingBuilder()).add("0.jpg", 0, 100)
+    graph, snapshot = pipeline.to_dict(), dump_snapshot([listing.finish()])
+    with contextlib.closing(Database(tmp_path)) as database:
+        registrar = Registrar(database, registry := Registry(database))
+        kept = registrar.register("again", Submission.of(CheckedGraph(graph)), refresh=True).version
+        registrar.complete(kept, snapshot)
+        pending = registrar.register("again", Submission.of(CheckedGraph(graph)), refresh=True).version
+        assert registry.describe("again", pending)["version"] == pending != kept
+        registrar.complete(pending, snapshot)
+        assert registry.describe("again", pending)["version"] == kept
+        assert registry.graph_text(pending) == registry.graph_text(kept) and registry.graph(pending)
+        registry.delete("again", kept)
+        assert registry.graph(pending) is None
 
 
 def test_a_runner_runs_what_its_client_registered(service):
