@@ -90,7 +90,7 @@ class Engine:
         batch = Batch(task, partial(read, len(task.positions)), claim, allocate, queue.submit, memo=program.memo)
         branches, steps = Branches(program.graph.scopes, batch.values, len(batch)), []
         delivered = set(map(program.storage, program.outputs))
-        with program.naming_samples(task):
+        with self._reads.host_stage(), program.naming_samples(task):
             for op in program.operators:
                 name = op.node.outputs[0]
                 rows = branches.rows_for(op)

@@ -1,13 +1,18 @@
 """The threads that read a batch's samples, and how long storage kept them waiting."""
 
 import concurrent.futures
+import contextlib
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 # How many host stages of one consumer may run at once. Only their reads overlap, so more would gain nothing.
 MOST_HOST_THREADS = 4
 _RUNS_ON_SLOW_STORAGE = 8
 _LEAST_ROWS_A_RUN = 8
+# Each run costs 0.3 ms under the GIL, which is what limits a GPU worker. So a run from the page cache lasts about this
+# long, times the number of host stages that overlap anyway.
+_RUN_SECONDS = 0.003
 
 
 class ReadThreads:
@@ -15,9 +20,20 @@ class ReadThreads:
 
     def __init__(self, cores: int) -> None:
         # From the page cache, two batches fill the cores. More threads would only take turns, some holding the GIL.
-        self._runs_when_fast = max(1, cores // 2)
-        self._runs = self._runs_when_slow = max(_RUNS_ON_SLOW_STORAGE, cores // 2)
-        self._pool = concurrent.futures.ThreadPoolExecutor(MOST_HOST_THREADS * self._runs, "feedline-read")
+        self._most_when_fast = max(1, cores // 2)
+        self._runs_when_slow = max(_RUNS_ON_SLOW_STORAGE, cores // 2)
+        self._seconds_a_row: float | None = None  # of the last batch, unless storage made that wait
+        self._host_stages: set[object] = set()
+        self._pool = concurrent.futures.ThreadPoolExecutor(MOST_HOST_THREADS * self._runs_when_slow, "feedline-read")
+
+    @contextlib.contextmanager
+    def host_stage(self) -> Iterator[None]:
+        """Around all of one, whether or not it is reading."""
+        self._host_stages.add(stage := object())
+        try:
+            yield
+        finally:
+            self._host_stages.discard(stage)
 
     def run(self, read: Callable[[slice], float], rows: int) -> float:
         """Call `read` on slices of the rows. Returns the part of the elapsed seconds that went to storage."""
@@ -28,7 +44,7 @@ class ReadThreads:
             return waited, time.perf_counter() - began
 
         reads = [read]
-        started, runs = time.perf_counter(), max(1, min(self._runs, rows // _LEAST_ROWS_A_RUN))
+        started, runs = time.perf_counter(), max(1, min(self._runs_for(rows), rows // _LEAST_ROWS_A_RUN))
         others = {number: self._pool.submit(timed, number) for number in range(1, runs)}
         try:
             own = [timed(0)]
@@ -40,5 +56,10 @@ class ReadThreads:
                 concurrent.futures.wait(begun)
             reads.clear()  # or a cancelled call would keep the batch's memory while it is in the pool's queue
         waiting, running = map(sum, zip(*own, *(other.result() for other in begun), strict=True))
-        self._runs = self._runs_when_slow if waiting > running / 2 else self._runs_when_fast
+        self._seconds_a_row = None if waiting > running / 2 else running / max(rows, 1)
         return (time.perf_counter() - started) * waiting / running
+
+    def _runs_for(self, rows: int) -> int:
+        if (each := self._seconds_a_row) is None:
+            return self._runs_when_slow
+        return min(math.ceil(rows * each / _RUN_SECONDS / max(len(self._host_stages), 1)), self._most_when_fast)

@@ -1,12 +1,15 @@
 """The native read loop, the Python that stands behind it, and the cache in front of both."""
 
 import concurrent.futures
+import contextlib
 import errno
 import mmap
 import os
 import resource
+import threading
 import time
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +18,7 @@ import feedline
 from feedline._core.order import Rows
 from feedline_server.data.order import rng
 from feedline_server.data.storage import retries, system_calls
+from feedline_server.engine import read_threads
 from feedline_server.engine.compile.program import task_for
 from feedline_server.engine.read_threads import ReadThreads
 from feedline_server.graph.context import MismatchError, MountAwayError
@@ -161,16 +165,41 @@ def test_a_wait_for_the_gil_is_not_blamed_on_storage(tmp_path, monkeypatch):
     assert min(files.prepare().storage_seconds for _ in range(3)) == 0
 
 
-def test_reads_get_more_threads_while_storage_makes_them_wait():
-    threads = ReadThreads(cores=4)
+@pytest.fixture
+def runs_of(monkeypatch):
+    """How many runs a batch of 100 rows is cut into. Each thread has a clock, which only reading moves."""
+    clock = threading.local()
+    monkeypatch.setattr(read_threads, "time", SimpleNamespace(perf_counter=lambda: getattr(clock, "now", 0)))
 
-    def runs_with(wait):
+    def runs_of(threads, milliseconds, waits=False):
+        def read(part):
+            parts.append(part)
+            seconds = milliseconds / 1000 * (part.stop - part.start) / 100
+            clock.now = getattr(clock, "now", 0) + seconds
+            return seconds * waits
+
         parts = []
-        threads.run(lambda part: parts.append(part) or wait, 100)
+        threads.run(read, 100)
         assert sorted(row for part in parts for row in range(100)[part]) == list(range(100))
         return len(parts)
 
-    assert [runs_with(wait) for wait in (0, 0, 1000, 1000, 0, 0)] == [8, 2, 2, 8, 8, 2]
+    return runs_of
+
+
+def test_reads_get_more_threads_while_storage_makes_them_wait(runs_of):
+    threads = ReadThreads(cores=4)
+    assert [runs_of(threads, 50, waits) for waits in (0, 0, 1, 1, 0, 0)] == [8, 2, 2, 8, 8, 2]
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "host_stages", "runs"), [(1, 1, 1), (7, 1, 3), (7, 2, 2), (7, 4, 1), (50, 4, 5), (500, 4, 8)]
+)
+def test_reads_from_the_page_cache_get_only_the_threads_that_pay(runs_of, milliseconds, host_stages, runs):
+    threads = ReadThreads(cores=16)
+    with contextlib.ExitStack() as stack:
+        for _ in range(host_stages):
+            stack.enter_context(threads.host_stage())
+        assert [runs_of(threads, milliseconds) for _ in range(3)] == [8, runs, runs]
 
 
 def test_a_batch_is_shuffled_once(tmp_path, monkeypatch):
