@@ -103,6 +103,8 @@ class Client:
             warnings.warn(f"pipeline '{name}': {warning}", stacklevel=2)
         if graph and any(call.code is not None for call in graph.calls):
             require_same_code(name, ready["code"])
+        if ready["version"] != accepted["version"]:  # an earlier one is kept, which has its own source locations
+            accepted = describe(self._control, name, Wanted.of(ready), graph=True)
         self._own[name] = _registered_here.setdefault(self.url, {})[name] = Wanted.of(ready)
         self._holds[name] = Hold(self._control, ready)
         return _of_the_version(ready) | {"graph": accepted["graph"]}

@@ -74,6 +74,18 @@ def test_a_version_that_proves_unchanged_while_it_is_answered_still_has_its_grap
         assert registry.graph(pending) is None
 
 
+def test_a_kept_version_has_its_own_graph_however_long_the_listing_takes(service, monkeypatch):
+    client, graph = feedline.connect(service.url), numbered("low").to_dict()
+    first, ask = client.register("slow", graph), client._control.json
+    graph["nodes"][0]["source"] = "moved.py:1"
+
+    def answered_at_once(method, path, *timeout, params, **options):
+        return ask(method, path, *timeout, params=params | ({"wait": 0} if method == "PUT" else {}), **options)
+
+    monkeypatch.setattr(client._control, "json", answered_at_once)
+    assert client.register("slow", graph) == first
+
+
 def test_a_runner_runs_what_its_client_registered(service):
     clients = [feedline.connect(service.url) for _ in range(2)]
     for factor, client in enumerate(clients, 2):
