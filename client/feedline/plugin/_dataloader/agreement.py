@@ -5,10 +5,12 @@ the others compare theirs, so there is no collective and a rank may read alone w
 """
 
 import collections
+import contextlib
 import json
 import logging
 import os
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from feedline._core.deadline import Deadline
@@ -24,6 +26,7 @@ log = logging.getLogger("feedline")
 _LATE_RANK_SECONDS = 120.0
 _SILENT_SECONDS = 5.0
 _ALONE = "A loader that only one rank reads, or whose data set is this rank's part already, needs world_size=1."
+_STORE_LOST = "'%s' is no longer compared with the other ranks, since their store is gone, as when rank 0 has ended: %s"
 _WAYS_OUT = {
     "name": f"Build the data set alike on every rank. {_ALONE}",
     "seed": "Give all ranks one seed, and load the same state on each. Each sample has draws of its own.",
@@ -54,16 +57,33 @@ class Agreement:
         self._starts = collections.Counter[str]()
         self._marks: set[str] = set()
         self._has_finished = False
+        self._lost_store: Any = None
 
     def announce(self, rank: int, world_size: int) -> None:
         if (store := store_of(rank, world_size)) is not None:
-            self._count(store, "made")
+            with self._unless_lost(store):
+                self._count(store, "made")
 
     def check(self, loop: Pass, terms: dict[str, Any]) -> None:
         """Before each of the loop's batches. Raises StateError if the ranks certainly read different samples."""
+        store = store_of(loop.schedule.rank, loop.schedule.world_size)
+        if store is not None and store is not self._lost_store:
+            with self._unless_lost(store):
+                self._check(store, loop, terms)
+
+    @contextlib.contextmanager
+    def _unless_lost(self, store: Any) -> Iterator[None]:
+        """Without torchrun the store lives in rank 0's process, which may end while the others are still reading."""
+        try:
+            yield
+        except StateError:
+            raise
+        except RuntimeError as error:
+            self._lost_store = store
+            log.warning(_STORE_LOST, self._name, str(error).partition("\n")[0])
+
+    def _check(self, store: Any, loop: Pass, terms: dict[str, Any]) -> None:
         schedule, step = loop.schedule, loop.steps
-        if (store := store_of(schedule.rank, schedule.world_size)) is None:
-            return
         rank, is_last = schedule.rank, loop.steps_left == 1
         if not step:
             self._count(store, "made")

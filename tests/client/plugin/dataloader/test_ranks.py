@@ -60,6 +60,28 @@ def test_a_divided_loader_that_one_rank_reads_alone_is_refused(ranks):
     assert re.search("only 1 of them began.*world_size=1", ranks[0]["alone"])
 
 
+ENDS_FIRST = """
+import os, socket
+import torch.distributed as dist
+from feedline.plugin.pytorch import DataLoader
+
+listener = socket.create_server(("127.0.0.1", 0))
+port, rank = listener.getsockname()[1], int(bool(host := os.fork()))
+store = dist.TCPStore("127.0.0.1", port, 2, not rank, master_listen_fd=listener.close() if rank else listener.detach())
+dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+loader = DataLoader(range(12), 2, num_workers=1)
+read = [next(batches := iter(loader))]
+if rank:
+    assert os.waitpid(host, 0)[1] == 0
+print(*(int(number) for batch in (*read, *batches) for number in batch), flush=True)
+"""
+
+
+def test_a_rank_reads_on_when_the_one_that_has_the_groups_store_has_ended():
+    said = subprocess.check_output([sys.executable, "-c", ENDS_FIRST], env=trainer_environment(), text=True)
+    assert sorted(map(int, said.split())) == list(range(12))
+
+
 def test_lightning_forks_its_ranks_after_the_loader_is_made(tmp_path, epochs):
     command = [sys.executable, HERE / "lightning_script.py", tmp_path]
     subprocess.run(command, check=True, env=trainer_environment(), cwd=tmp_path)
