@@ -1,6 +1,8 @@
 """Chooses a data set's plan and its service, and registers it there whenever it has changed."""
 
 import contextlib
+import os
+import threading
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -96,16 +98,19 @@ class Registrar:
         key = client, work.name, plan.key, str(depth)
         if present and present.key == key:
             return present
-        description = client.register(work.name, plan.pipeline(work.batch_size or 1, depth))
-        del description["graph"]
-        version = Version(client, description, key, is_private=not self._client)
-        if version.is_private:
-            _keep_only_those_in_use(version)
+        with contextlib.nullcontext() if self._client else _registering:
+            description = client.register(work.name, plan.pipeline(work.batch_size or 1, depth))
+            del description["graph"]
+            version = Version(client, description, key, is_private=not self._client)
+            if version.is_private:
+                _keep_only_those_in_use(version)
         return version
 
 
 _in_use = weakref.WeakSet[Version]()
 _stored: set[tuple[Client, str, str]] = set()
+# Or one thread would delete the unused version that another's registration has just been given.
+_registering = threading.RLock()
 
 
 def _keep_only_those_in_use(new: Version) -> None:
@@ -118,3 +123,11 @@ def _keep_only_those_in_use(new: Version) -> None:
         if client is new.client:  # and not one of the process that this one is a fork of
             with contextlib.suppress(FeedlineError):
                 client.delete(name, version)
+
+
+def _renew_lock() -> None:
+    global _registering
+    _registering = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)

@@ -1,6 +1,8 @@
 """The service that a trainer starts for itself, seen from outside."""
 
+import concurrent.futures
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -73,6 +75,24 @@ def test_it_keeps_only_the_versions_that_are_in_use():
         list(loader)
     names = {pipeline["name"] for pipeline in private_service().started().client.pipelines()}
     assert "Draws-7" in names and "Draws-5" not in names
+
+
+def test_one_thread_deletes_no_version_that_another_has_just_been_given(monkeypatch):
+    DataLoader(Draws(8), 8)
+    gc.collect()
+    client = private_service().started().client
+    register, others = client.register, []
+
+    def overtaken(name, pipeline):
+        description = register(name, pipeline)
+        if name == "Draws-8":
+            others.append(threads.submit(DataLoader, Draws(9), 9))
+            concurrent.futures.wait(others, 2)  # it has to wait for this one
+        return description
+
+    monkeypatch.setattr(client, "register", overtaken)
+    with concurrent.futures.ThreadPoolExecutor() as threads, DataLoader(Draws(8), 8) as loader:
+        assert len(list(others[0].result())) == len(list(loader)) == 1
 
 
 def test_a_second_loader_reads_an_edited_file_while_the_first_is_open(tmp_path):
