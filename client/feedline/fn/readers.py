@@ -43,6 +43,7 @@ def caffe(
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
     split: float | Sequence[float] | None = None,
+    split_parts: int | None = None,
     indices: int | Sequence[int] | None = None,
     limit: int | None = None,
     weights: float | Sequence[float] | None = None,
@@ -85,6 +86,8 @@ def caffe(
             so with several the default is 0 and not the pipeline's seed.
         split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
             1.0) do for training and validation. See docs/guides/sampling.md.
+        split_parts: Beyond DALI: how many of a path's last parts `split` goes by, where folders hold files of the
+            same names. 2 is the file and its folder.
         indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
         limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
@@ -127,6 +130,7 @@ def caffe2(
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
     split: float | Sequence[float] | None = None,
+    split_parts: int | None = None,
     indices: int | Sequence[int] | None = None,
     limit: int | None = None,
     weights: float | Sequence[float] | None = None,
@@ -173,6 +177,8 @@ def caffe2(
             so with several the default is 0 and not the pipeline's seed.
         split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
             1.0) do for training and validation. See docs/guides/sampling.md.
+        split_parts: Beyond DALI: how many of a path's last parts `split` goes by, where folders hold files of the
+            same names. 2 is the file and its folder.
         indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
         limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
@@ -228,6 +234,7 @@ def coco(
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
     split: float | Sequence[float] | None = None,
+    split_parts: int | None = None,
     indices: int | Sequence[int] | None = None,
     limit: int | None = None,
     weights: float | Sequence[float] | None = None,
@@ -288,6 +295,8 @@ def coco(
             so with several the default is 0 and not the pipeline's seed.
         split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
             1.0) do for training and validation. See docs/guides/sampling.md.
+        split_parts: Beyond DALI: how many of a path's last parts `split` goes by, where folders hold files of the
+            same names. 2 is the file and its folder.
         indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
         limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
@@ -338,6 +347,7 @@ def file(
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
     split: float | Sequence[float] | None = None,
+    split_parts: int | None = None,
     indices: int | Sequence[int] | None = None,
     limit: int | None = None,
     weights: float | Sequence[float] | None = None,
@@ -389,6 +399,8 @@ def file(
             so with several the default is 0 and not the pipeline's seed.
         split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
             1.0) do for training and validation. See docs/guides/sampling.md.
+        split_parts: Beyond DALI: how many of a path's last parts `split` goes by, where folders hold files of the
+            same names. 2 is the file and its folder.
         indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
         limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
@@ -427,6 +439,7 @@ def mxnet(
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
     split: float | Sequence[float] | None = None,
+    split_parts: int | None = None,
     indices: int | Sequence[int] | None = None,
     limit: int | None = None,
     weights: float | Sequence[float] | None = None,
@@ -466,6 +479,8 @@ def mxnet(
             so with several the default is 0 and not the pipeline's seed.
         split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
             1.0) do for training and validation. See docs/guides/sampling.md.
+        split_parts: Beyond DALI: how many of a path's last parts `split` goes by, where folders hold files of the
+            same names. 2 is the file and its folder.
         indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
         limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
@@ -514,6 +529,7 @@ def nemo_asr(
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
     split: float | Sequence[float] | None = None,
+    split_parts: int | None = None,
     indices: int | Sequence[int] | None = None,
     limit: int | None = None,
     weights: float | Sequence[float] | None = None,
@@ -567,6 +583,8 @@ def nemo_asr(
             so with several the default is 0 and not the pipeline's seed.
         split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
             1.0) do for training and validation. See docs/guides/sampling.md.
+        split_parts: Beyond DALI: how many of a path's last parts `split` goes by, where folders hold files of the
+            same names. 2 is the file and its folder.
         indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
         limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
@@ -618,6 +636,7 @@ def numpy(
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
     split: float | Sequence[float] | None = None,
+    split_parts: int | None = None,
     indices: int | Sequence[int] | None = None,
     limit: int | None = None,
     weights: float | Sequence[float] | None = None,
@@ -675,6 +694,8 @@ def numpy(
             so with several the default is 0 and not the pipeline's seed.
         split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
             1.0) do for training and validation. See docs/guides/sampling.md.
+        split_parts: Beyond DALI: how many of a path's last parts `split` goes by, where folders hold files of the
+            same names. 2 is the file and its folder.
         indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
         limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
@@ -715,6 +736,7 @@ def sequence(
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
     split: float | Sequence[float] | None = None,
+    split_parts: int | None = None,
     indices: int | Sequence[int] | None = None,
     limit: int | None = None,
     weights: float | Sequence[float] | None = None,
@@ -760,6 +782,8 @@ def sequence(
             so with several the default is 0 and not the pipeline's seed.
         split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
             1.0) do for training and validation. See docs/guides/sampling.md.
+        split_parts: Beyond DALI: how many of a path's last parts `split` goes by, where folders hold files of the
+            same names. 2 is the file and its folder.
         indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
         limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
@@ -810,6 +834,7 @@ def table(
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
     split: float | Sequence[float] | None = None,
+    split_parts: int | None = None,
     indices: int | Sequence[int] | None = None,
     limit: int | None = None,
     weights: float | Sequence[float] | None = None,
@@ -867,6 +892,8 @@ def table(
             so with several the default is 0 and not the pipeline's seed.
         split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
             1.0) do for training and validation. See docs/guides/sampling.md.
+        split_parts: Beyond DALI: how many of a path's last parts `split` goes by, where folders hold files of the
+            same names. 2 is the file and its folder.
         indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
         limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
@@ -909,6 +936,7 @@ def tfrecord(
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
     split: float | Sequence[float] | None = None,
+    split_parts: int | None = None,
     indices: int | Sequence[int] | None = None,
     limit: int | None = None,
     weights: float | Sequence[float] | None = None,
@@ -955,6 +983,8 @@ def tfrecord(
             so with several the default is 0 and not the pipeline's seed.
         split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
             1.0) do for training and validation. See docs/guides/sampling.md.
+        split_parts: Beyond DALI: how many of a path's last parts `split` goes by, where folders hold files of the
+            same names. 2 is the file and its folder.
         indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
         limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
@@ -1011,6 +1041,7 @@ def video(
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
     split: float | Sequence[float] | None = None,
+    split_parts: int | None = None,
     indices: int | Sequence[int] | None = None,
     limit: int | None = None,
     weights: float | Sequence[float] | None = None,
@@ -1078,6 +1109,8 @@ def video(
             so with several the default is 0 and not the pipeline's seed.
         split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
             1.0) do for training and validation. See docs/guides/sampling.md.
+        split_parts: Beyond DALI: how many of a path's last parts `split` goes by, where folders hold files of the
+            same names. 2 is the file and its folder.
         indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
         limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
@@ -1137,6 +1170,7 @@ def video_resize(
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
     split: float | Sequence[float] | None = None,
+    split_parts: int | None = None,
     indices: int | Sequence[int] | None = None,
     limit: int | None = None,
     weights: float | Sequence[float] | None = None,
@@ -1219,6 +1253,8 @@ def video_resize(
             so with several the default is 0 and not the pipeline's seed.
         split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
             1.0) do for training and validation. See docs/guides/sampling.md.
+        split_parts: Beyond DALI: how many of a path's last parts `split` goes by, where folders hold files of the
+            same names. 2 is the file and its folder.
         indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
         limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always
@@ -1282,6 +1318,7 @@ def webdataset(
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
     split: float | Sequence[float] | None = None,
+    split_parts: int | None = None,
     indices: int | Sequence[int] | None = None,
     limit: int | None = None,
     weights: float | Sequence[float] | None = None,
@@ -1331,6 +1368,8 @@ def webdataset(
             so with several the default is 0 and not the pipeline's seed.
         split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
             1.0) do for training and validation. See docs/guides/sampling.md.
+        split_parts: Beyond DALI: how many of a path's last parts `split` goes by, where folders hold files of the
+            same names. 2 is the file and its folder.
         indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
         limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always

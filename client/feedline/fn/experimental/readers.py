@@ -43,6 +43,7 @@ def video(
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
     split: float | Sequence[float] | None = None,
+    split_parts: int | None = None,
     indices: int | Sequence[int] | None = None,
     limit: int | None = None,
     weights: float | Sequence[float] | None = None,
@@ -108,6 +109,8 @@ def video(
             so with several the default is 0 and not the pipeline's seed.
         split: Beyond DALI: read only the samples whose names hash into this part of 0 to 1, as (0.0, 0.9) and (0.9,
             1.0) do for training and validation. See docs/guides/sampling.md.
+        split_parts: Beyond DALI: how many of a path's last parts `split` goes by, where folders hold files of the
+            same names. 2 is the file and its folder.
         indices: Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.
         limit: Beyond DALI: read only the first so many of the samples that are left.
         weights: Beyond DALI: how often to draw each sample, relative to the others. Weighted epochs are always

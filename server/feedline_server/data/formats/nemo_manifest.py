@@ -20,7 +20,6 @@ EXAMPLE = '{"audio_filepath": "a.wav", "duration": 1.5, "text": "yes"}'
 class Utterance(NamedTuple):
     where: str  # for messages
     path: str  # empty if the filters leave it out
-    written: str  # the path as the manifest has it
     offset: float
     duration: float
     text: bytes
@@ -48,7 +47,7 @@ def read_manifest(
             if folder is None and roots.join("folder", sound) != sound:
                 is_beside = not roots.is_file(sound) and roots.is_file(roots.join(os.path.dirname(path), sound))
                 folder = os.path.dirname(path) if is_beside else ""
-            yield Utterance(where, roots.join(folder, sound) if folder else sound, sound, *rest)
+            yield Utterance(where, roots.join(folder, sound) if folder else sound, *rest)
 
 
 def _passing(filters: Filters | None, table: JsonLines, manifest: Text, lines: list[Line]) -> list[bool]:
@@ -64,7 +63,7 @@ def _left_out(where: str, entry: dict[str, Any]) -> Utterance:
     duration = UNSTATED
     with contextlib.suppress(DataError):
         duration = _seconds(entry, "duration")
-    return Utterance(where, "", "", UNSTATED, duration, b"")
+    return Utterance(where, "", UNSTATED, duration, b"")
 
 
 def _parse(entry: dict[str, Any], with_text: bool) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from feedline_server.ops.readers.base import Reader
 
 def share_choice(readers: Sequence[Reader]) -> None:
     """Refuse choices that differ, and give all the split, since any may be the one whose names it goes by."""
-    for name in ("split", "indices", "limit"):
+    for name in ("split", "split_parts", "indices", "limit"):
         givers = _givers(readers, name)
         for reader in givers[1:]:
             if reader.choice[name] != givers[0].choice[name]:
@@ -27,6 +27,9 @@ def share_choice(readers: Sequence[Reader]) -> None:
     for giver in _givers(readers, "split")[:1]:
         for reader in readers:
             reader.split_bounds = giver.split_bounds
+    for giver in _givers(readers, "split_parts")[:1]:
+        for reader in readers:
+            reader.split_parts = giver.split_parts
 
 
 def follow_filters(readers: Sequence[Reader], listings: Sequence[Listing]) -> list[Listing]:

@@ -47,7 +47,7 @@ class Reader(OrderedReader):
 
     def split_keys(self, listing: Listing) -> np.ndarray:
         """A uint64 from data/order/split.py for each sample. Those with the same key are on one side of any split."""
-        return split.name_keys(listing.names, listing.name_ends)
+        return split.path_keys(listing.names, listing.name_ends, self.split_parts)
 
     def take_samples(self, listing: Listing, rows: np.ndarray) -> Listing:
         """A listing of only these samples of one that `list_samples` gave."""

@@ -24,7 +24,7 @@ from feedline_server.data.formats.caffe.records import (
 )
 from feedline_server.data.listing.listing import Listing, Progress
 from feedline_server.data.listing.shards import open_shard
-from feedline_server.data.order.split import name_keys
+from feedline_server.data.order.split import whole_keys
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch, SampleError, refuse_rows
 from feedline_server.graph.declaration import Arg, Output, operator
@@ -79,7 +79,7 @@ class _DatabaseReader(Reader):
                 raise SampleError(0, f"{name} is {kind}, and must be {' or '.join(allowed)}.")
 
     def split_keys(self, listing: Listing) -> np.ndarray:
-        return name_keys(listing.names, listing.name_ends, has_extension=False)
+        return whole_keys(listing.names, listing.name_ends)
 
     def learn(self, listing: Listing) -> None:
         super().learn(listing)

@@ -2,7 +2,6 @@
 
 Its columns are `offsets` and `durations` in seconds, `numbers` and, with `read_text`, `text` and `text_ends`. Where
 entries have offsets there is `wav_headers` too. A row of it that has frames stands for a run of just those frames.
-With a `split` there is `split_keys`.
 """
 
 from array import array
@@ -20,7 +19,6 @@ from feedline_server.data.listing.filters import Filters
 from feedline_server.data.listing.listing import Kept, Listing, Packing, Progress
 from feedline_server.data.listing.named_files import Entry, list_named
 from feedline_server.data.listing.shards import find_shards, open_shard
-from feedline_server.data.order.split import text_keys
 from feedline_server.data.storage.progress import advance
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch, SampleError, as_single, refuse_rows
@@ -91,7 +89,6 @@ class NemoAsrReader(Reader, SoundDecoding):
         shortest, longest = (max(float(as_single(limit)), 0) for limit in (self.min_duration, self.max_duration))
         offsets, durations, numbers, text, text_ends = array("d"), array("d"), array("q"), bytearray(), array("q")
         left_out, unstated = 0, list[str]()
-        written = list[str]()  # a split must not depend on the manifest's folder, which the listed paths may begin with
         filters, table, passes = Filters(self.filters) if self.filters else None, JsonLines(EXAMPLE), bytearray()
 
         def kept() -> Iterator[Entry]:
@@ -106,7 +103,6 @@ class NemoAsrReader(Reader, SoundDecoding):
                     passes.append(bool(one.path))
                     if not one.path:
                         continue
-                    written.extend([one.written] * bool(self.split_bounds))
                     offsets.append(one.offset)
                     durations.append(one.duration)
                     numbers.append(len(numbers) - first)
@@ -124,8 +120,6 @@ class NemoAsrReader(Reader, SoundDecoding):
         columns = {"offsets": np.asarray(offsets), "durations": np.asarray(durations), "numbers": np.asarray(numbers)}
         if self.group_by == "duration":
             columns["group_keys"] = np.where(columns["durations"] == UNSTATED, np.nan, columns["durations"])
-        if written:
-            columns["split_keys"] = text_keys(written, has_extension=True)
         if self.read_text:
             columns |= {"text": np.frombuffer(text, np.uint8), "text_ends": np.asarray(text_ends)}
         warnings = [f"'min_duration' leaves out the entries without a 'duration', such as {one}" for one in unstated]
@@ -133,9 +127,6 @@ class NemoAsrReader(Reader, SoundDecoding):
         whole = replace(listing, columns=columns, warnings=warnings)
         whole = _with_wav_parts(roots, listing, whole) if max(offsets) > 0 else whole
         return replace(whole, kept=Kept(np.flatnonzero(np.asarray(passes)), len(passes))) if filters else whole
-
-    def split_keys(self, listing: Listing) -> np.ndarray:
-        return listing.columns["split_keys"]
 
     def learn(self, listing: Listing) -> None:
         super().learn(listing)

@@ -154,7 +154,7 @@ class TableReader(Reader):
         return bool(listing.name_ends.any())
 
     def split_keys(self, listing: Listing) -> np.ndarray:
-        return stored.split_keys(listing)
+        return stored.split_keys(listing, self.split_parts)
 
     def learn(self, listing: Listing) -> None:
         stored.check_table(listing, len(self.label_columns or ()), len(self._texts))

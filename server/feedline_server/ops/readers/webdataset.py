@@ -15,7 +15,7 @@ from feedline_server.data.formats.webdataset.samples import INLINE, Component, R
 from feedline_server.data.listing.filters import Filters
 from feedline_server.data.listing.listing import Listing, Progress
 from feedline_server.data.listing.shards import find_indices, find_shards
-from feedline_server.data.order.split import name_keys
+from feedline_server.data.order.split import path_keys
 from feedline_server.data.storage.roots import Roots
 from feedline_server.graph.context import Batch
 from feedline_server.graph.declaration import Arg, Output, operator
@@ -113,7 +113,7 @@ class WebdatasetReader(Reader):
         return Metadata(extension, Filters(self.filters) if self.filters else None, key)
 
     def split_keys(self, listing: Listing) -> np.ndarray:
-        return name_keys(listing.names, listing.name_ends, has_extension=False)
+        return path_keys(listing.names, listing.name_ends, self.split_parts, has_extension=False)
 
     def learn(self, listing: Listing) -> None:
         super().learn(listing)

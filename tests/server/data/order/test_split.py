@@ -1,5 +1,7 @@
 """The hash behind `split`. It is frozen: a change would move users' samples between training and validation."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -7,47 +9,92 @@ from feedline import DataError
 from feedline_server.data.order import split
 
 
-def keys(*paths):
-    return split.text_keys(paths, has_extension=True).tolist()
+def packed(paths):
+    encoded = list(map(os.fsencode, paths))
+    return np.frombuffer(b"".join(encoded), np.uint8), np.cumsum(list(map(len, encoded)))
+
+
+def keys(*paths, parts=None):
+    return split.path_keys(*packed(paths), parts).tolist()
+
+
+def tenths(paths, parts=None):
+    own = np.uint64(keys(*paths, parts=parts))
+    return [split.is_within(own, split.places_of((tenth / 10, (tenth + 1) / 10))).sum() for tenth in range(10)]
 
 
 def test_the_keys_are_frozen():
-    assert keys("cat/001.jpg", "é.wav", "") == [8758851640408504551, 5763572246000722401, 495807392116]
-    assert split.text_keys(["000123", "a.b"]).tolist() == [1231497723451417869, 4710218266764229999]
+    assert keys("cat/001.jpg", "é.wav", "") == [7606005656617649721, 1587029749171397640, 495807392116]
+    assert keys("pets/cat/001.jpg", parts=2) == [7977398432156463010]
+    assert split.whole_keys(*packed(["000123", "a/b.c"])).tolist() == [6170385355010429669, 1133903710361219213]
     assert split.record_keys(["d/train.tfrecord"], np.int32([0, 0]), np.array([0, 7])).tolist() == [
-        13185529360044712077,
-        16355192736756342758,
+        3147347551561422708,
+        17470172078462120733,
     ]
     assert split.number_keys(np.array([0, 2**40])).tolist() == [9111566890522409535, 7789062572577065531]
 
 
 def test_the_sides_are_frozen():
-    is_chosen = split.is_within(split.text_keys([f"{n:03}" for n in range(100)]), split.places_of((0.9, 1.0)))
-    assert np.flatnonzero(is_chosen).tolist() == [6, 12, 18, 29, 30, 34, 50, 51, 53, 63, 64, 66, 98]
+    is_chosen = split.is_within(np.uint64(keys(*(f"{n:03}" for n in range(100)))), split.places_of((0.9, 1.0)))
+    assert np.flatnonzero(is_chosen).tolist() == [2, 14, 28, 39, 44, 52, 63, 73, 82, 91]
 
 
+@pytest.mark.parametrize("parts", [None, 2])
 @pytest.mark.parametrize(
     "paths",
     [
         ["cat/1.jpg", "cat/1.JPEG", "cat/1", "./cat/1.png", "/mnt/a/cat/1.jpg", "s3://b/c/cat/1.jp2", "../x/cat/1.jpg"],
         ["cat/1.jpg", "cat//1.jpg", "cat/./1.jpg", "cat\\1.jpg", ".//cat/1.jpg", "/a/cat//1.jpg", "./../cat/./1.jpg"],
-        ["caf\u00e9/1.jpg", "cafe\u0301/1.jpg"],
+        ["cat/1.jpg", "pets/cat/1.jpg", "cat/a/b/../../1.jpg", "dog/../cat/1.jpg"],
+        ["caf\u00e9/\u00e9.jpg", "cafe\u0301/e\u0301.jpg", "https://host/caf%C3%A9/e%CC%81.jpg"],
+        ["a b/%41.jpg", "s3://b/a b/%41.jpg", "http://host/a%20b/%2541.jpg"],
     ],
 )
-def test_spellings_of_one_sample_have_one_key(paths):
-    assert len({keys(path)[0] for path in paths}) == 1 and keys("first", paths[-1])[1:] == keys(paths[0])
+def test_spellings_of_one_sample_have_one_key(paths, parts):
+    assert len({keys(path, parts=parts)[0] for path in paths}) == 1
+    assert keys("a/first", paths[-1], parts=parts)[1:] == keys(paths[0], parts=parts)
 
 
 def test_other_samples_have_other_keys():
-    paths = ["a/b/1.png", "c/b/1.png", "IM.0001", "IM.0002", "v.x/1", "v.x/2", "1.a.png", "1.b.png", "\udcff", "\udcfe"]
+    paths = ["b/1.png", "b/01.png", "IM.0001", "IM.0002", "v.x/3", "v.x/2", "1.a.png", "1.b.png", "\udcff", "\udcfe"]
     assert len(set(keys(*paths))) == len(paths)
+    assert len(set(keys("a/bc.png", "ab/c.png", "c/ab.png", "b/c.png", parts=2))) == 4
 
 
-def test_absolute_paths_that_only_their_start_tells_apart_are_refused():
-    paths = [f"case_{case}/{kind}/scan.npy" for case in range(10) for kind in ("t1", "t2")]
-    assert len(set(keys(*paths))) == 20
-    with pytest.raises(DataError, match=r"20 paths such as /data/case_0/t1/scan.npy come in only 2 forms. Give paths"):
-        keys(*(f"/data/{path}" for path in paths))
+@pytest.mark.parametrize("pattern, parts", [("{}/audio.wav", 2), ("case_{}/t1/scan.npy", 3)])
+@pytest.mark.parametrize("count", [2, 300])
+def test_folders_name_files_that_all_have_one_name(pattern, parts, count):
+    paths = list(map(pattern.format, range(count)))
+    assert keys(*paths) == keys(*(f"/data/{path}" for path in paths)) == keys(*paths, parts=parts)
+    assert len(set(keys(*paths))) == count
+
+
+@pytest.mark.parametrize(
+    "names, others, parts",
+    [
+        (["t1/scan.npy", "t2/scan.npy"], 0, 3),
+        (["front.jpg", "back.jpg"], 0, 2),
+        ([f"{letter}.png" for letter in "abcdefghijklmnopqrstuvwxyz"], 0, 2),
+        (["0.jpg"], 0, 2),
+        (["0.jpg", "1.jpg", "2.jpg"], 0, 2),
+        (["audio.wav"], 500, 2),
+    ],
+)
+def test_names_that_many_folders_share_are_refused_until_folders_count(names, others, parts):
+    paths = [f"/data/{n}/{name}" for n in range(20) for name in names] + [f"more/{n}.wav" for n in range(others)]
+    with pytest.raises(DataError, match=rf"20 of the {len(paths)} paths end as /data/.* Give split_parts={parts} to"):
+        keys(*paths)
+    assert len(set(keys(*paths, parts=parts))) == len(paths)
+
+
+def test_a_path_without_the_parts_that_count_is_refused():
+    with pytest.raises(DataError, match=r"last 2 parts of a path, and \.\./1.jpg has fewer"):
+        keys("cat/0.jpg", "../1.jpg", parts=2)
+
+
+@pytest.mark.parametrize("folders, files", [(3, 1000), (40, 10), (100, 20)])
+def test_folders_that_number_their_files_alike_give_even_shares(folders, files):
+    assert tenths([f"c{c}/{n}.jpg" for c in range(folders) for n in range(files)]) == [folders * files // 10] * 10
 
 
 def test_a_record_keeps_its_key_when_its_shard_is_moved_or_gets_more_siblings():
@@ -63,8 +110,7 @@ def test_bounds_mean_the_same_in_any_precision():
     assert split.places_of((0, 1)) == (0, split.PLACES)
 
 
-@pytest.mark.parametrize("pattern", ["{}.jpg", "{:08}", "n{:05}/x.png"])
+@pytest.mark.parametrize("pattern", ["{}.jpg", "{:08}", "n{:05}/x.png", "{}0.jpg", "{}_a.jpg"])
 def test_shares_follow_the_bounds_for_names_that_differ_little(pattern):
-    own = np.uint64(keys(*map(pattern.format, range(20_000))))
-    counts = [split.is_within(own, split.places_of((tenth / 10, (tenth + 1) / 10))).sum() for tenth in range(10)]
+    counts = tenths(map(pattern.format, range(20_000)))
     assert sum(counts) == 20_000 and 1850 < min(counts) <= max(counts) < 2150

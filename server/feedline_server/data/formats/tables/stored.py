@@ -173,12 +173,12 @@ def row_name(listing: Listing, index: int) -> str:
     return f"{listing.facts['tables'][table]}, row {row}"
 
 
-def split_keys(listing: Listing) -> np.ndarray:
+def split_keys(listing: Listing, parts: int | None) -> np.ndarray:
     """By a row's path or, if it has none, by its table's name and its number there."""
     keys = split.record_keys(listing.facts["tables"], *_place_of(listing, np.arange(len(listing))))
-    if not len(ends := listing.name_ends):
-        return keys
-    return np.where(np.diff(ends, prepend=0) > 0, split.name_keys(listing.names, ends), keys)
+    if len(named := np.flatnonzero(np.diff(listing.name_ends, prepend=0))):
+        keys[named] = split.path_keys(listing.names, listing.name_ends[named], parts)
+    return keys
 
 
 def tables_of(listing: Listing) -> np.ndarray:

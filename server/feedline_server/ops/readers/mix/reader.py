@@ -55,7 +55,7 @@ class MixReader(Reader):
     num_outputs: int = Arg("int", "In JSON: how many outputs a source has.", required=True, minimum=1, maximum=1024)
 
     # These concern a data set, so only its sources take them.
-    split_bounds = chosen_indices = limit = class_weights = checksums = None
+    split_bounds = split_parts = chosen_indices = limit = class_weights = checksums = None
     balance_classes = independent = leads = False
 
     parts: list[MixSource]

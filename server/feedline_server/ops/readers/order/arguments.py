@@ -27,6 +27,13 @@ class ReaderArguments(HostOperator):
         minimum=0,
         maximum=1,
     )
+    split_parts: int | None = Arg(
+        "int",
+        "Beyond DALI: how many of a path's last parts `split` goes by, where folders hold files of the same names. "
+        "2 is the file and its folder.",
+        minimum=1,
+        maximum=64,
+    )
     chosen_indices: list[int] | None = Arg(
         "int",
         "Beyond DALI: read only these samples, in this order. They count in what filters and `split` leave.",
@@ -91,6 +98,8 @@ class ReaderArguments(HostOperator):
             raise ArgumentError(f"'shard_id' is {self.shard_id}, and must be below 'num_shards' ({self.num_shards}).")
         if (bounds := self.split_bounds) is not None and (len(bounds) != 2 or bounds[0] >= bounds[1]):
             raise ArgumentError(f"'split' must be a start and a larger end, such as (0.0, 0.9), not {brief(bounds)}.")
+        if self.split_parts is not None and bounds is None:
+            raise ArgumentError("'split_parts' needs 'split'. Give both to the same reader.")
         if self.leads and self.independent:
             raise ArgumentError("it cannot have both 'leads' and 'independent'. Leave out one.")
         if self.chosen_indices == []:
@@ -113,7 +122,7 @@ class ReaderArguments(HostOperator):
     def choice(self) -> dict[str, object]:
         """The arguments that choose its samples, in a form that compares equal if they choose alike."""
         places = self.split_bounds and split.places_of(self.split_bounds)
-        return {"split": places, "indices": self.chosen_indices, "limit": self.limit}
+        return {"split": places, "split_parts": self.split_parts, "indices": self.chosen_indices, "limit": self.limit}
 
     @property
     def is_weighted(self) -> bool:

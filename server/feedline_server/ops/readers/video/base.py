@@ -21,7 +21,7 @@ from feedline_server.data.formats.video.timeline import Timeline
 from feedline_server.data.listing.listing import Listing, ListingBuilder, Packing, Progress
 from feedline_server.data.listing.rows import take_rows
 from feedline_server.data.order import rng
-from feedline_server.data.order.split import name_keys, rows_within
+from feedline_server.data.order.split import naming_parts, path_keys, rows_within
 from feedline_server.data.storage.entries import some
 from feedline_server.data.storage.roots import Roots
 from feedline_server.data.storage.status import Status
@@ -174,7 +174,7 @@ class ClipReader(VideoOperator, VideoFiles):
     def split_keys(self, listing: Listing) -> np.ndarray:
         """Clips of one video overlap or look alike, so they stay together."""
         assert listing.packing
-        return name_keys(listing.files.names, listing.files.name_ends)[listing.packing.file]
+        return path_keys(listing.files.names, listing.files.name_ends, self.split_parts)[listing.packing.file]
 
     def learn(self, listing: Listing) -> None:
         super().learn(listing)
@@ -242,7 +242,10 @@ class ClipReader(VideoOperator, VideoFiles):
     def _in_split(self, segments: Listing) -> np.ndarray:
         if not self.split_bounds:
             return np.arange(len(segments))
-        return rows_within(name_keys(segments.names, segments.name_ends), self.split_bounds, "videos", "their names")
+        # `split_keys` will see only one side, whose names may suggest other parts.
+        self.split_parts = self.split_parts or naming_parts(segments.names, segments.name_ends)
+        keys = path_keys(segments.names, segments.name_ends, self.split_parts)
+        return rows_within(keys, self.split_bounds, "videos", "their names")
 
     def _measured(self, found: Index | str, start: float, end: float) -> tuple[int, int, int, int]:
         """A segment's row of the table, but for its video."""

@@ -101,6 +101,32 @@ def test_a_side_does_not_depend_on_how_the_data_is_reached(root, grown, tmp_path
     assert stems(fn.readers.nemo_asr(manifest_filepaths=str(root / "m.json"), **half)) == speech
 
 
+@pytest.mark.parametrize(
+    "pattern, options",
+    [("{n}.jpg", {}), ("c{half}/{rest}.jpg", {}), ("{n}/audio.wav", {}), ("{rest}/{half}.jpg", {"split_parts": 2})],
+)
+def test_a_file_has_one_side_however_it_is_spelled_and_wherever_it_is_moved(pattern, options, tmp_path, monkeypatch):
+    names = [pattern.format(n=n, half=n % 2, rest=n // 2) for n in range(40)]
+    for n, name in enumerate(names):
+        (path := tmp_path / "pets" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(body(n))
+    monkeypatch.chdir(tmp_path)
+
+    def numbers(reader, bounds, **arguments):
+        return {size - len(body(0)) for size in listed(reader(split=bounds, **arguments, **options)).listing.sizes}
+
+    others = set(range(40)) - numbers(fn.readers.file, (0.0, 0.7), file_root="pets")
+    assert 8 <= len(others) <= 16
+    os.rename("pets", "moved")
+    for prefix in ("moved/", "./moved//", f"{tmp_path}/moved/"):
+        paths = [prefix + name for name in names]
+        (tmp_path / "list.txt").write_text("".join(f"{path} 0\n" for path in paths))
+        (tmp_path / "t.csv").write_text("path\n" + "\n".join(paths))
+        assert numbers(fn.readers.file, (0.7, 1.0), files=paths) == others
+        assert numbers(fn.readers.file, (0.7, 1.0), file_list="list.txt") == others
+        assert numbers(fn.readers.table, (0.7, 1.0), path="t.csv", data_column="path") == others
+
+
 def squares():
     class Squares:
         def __len__(self):
@@ -149,6 +175,7 @@ def test_indices_come_in_any_sequence(indices):
         ({"indices": [0, 24]}, r"indices\[1\] is 24, and the data set has 24 samples\. Give indices from 0 to 23"),
         ({"indices": [-25]}, r"indices\[0\] is -25"),
         ({"indices": [23], "split": (0, 0.5)}, "samples after 'split'"),
+        ({"split_parts": 2}, "'split_parts' needs 'split'"),
         ({"split": 0.9}, r"a start and a larger end, such as \(0.0, 0.9\)"),
         ({"split": (0.9, 0.1)}, "a start and a larger end"),
         ({"split": (0, 90)}, "from 0 to 1, not 90"),
@@ -237,7 +264,7 @@ def test_the_sources_of_a_mix_are_chosen_on_their_own():
     assert sorted(samples.at(row)[-1] for row in range(5)) == [0, 1, 2, 10, 20]
 
 
-@pytest.mark.parametrize("kind, digest", [("csv", "63188bccd622e25f"), ("tfrecord", "68ecd261bf190570")])
+@pytest.mark.parametrize("kind, digest", [("csv", "14b7afbbd3153d28"), ("tfrecord", "f29964c9f7f27b2b")])
 def test_the_stored_form_of_a_choice_is_frozen(kind, digest, root):
     listings = Version(READERS[kind](split=(0.0, 0.5), indices=[5, 0], weights=list(range(COUNT))), root).listings
     assert contents_digest(listings)[:16] == digest
