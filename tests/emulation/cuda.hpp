@@ -15,7 +15,7 @@ struct Index { unsigned x, y, z; };
 extern "C" {
 extern const Index threadIdx, blockIdx, blockDim, gridDim;
 int emulated_barrier(int line, int vote);
-void* emulated_atomic(void* word);
+void* emulated_atomic(void* word, int bytes);
 [[gnu::visibility("hidden")]] extern const char __ehdr_start[], __bss_start[], _end[];
 }
 
@@ -41,6 +41,7 @@ namespace emulation {
 // No other thread runs meanwhile.
 EMULATION_UNWATCHED inline int add(int* target, int amount) { return (*target += amount) - amount; }
 EMULATION_UNWATCHED inline void set(unsigned* target, unsigned bits) { *target |= bits; }
+EMULATION_UNWATCHED inline void set(unsigned long long* target, unsigned long long bits) { *target |= bits; }
 EMULATION_UNWATCHED inline unsigned count(unsigned* counter, unsigned last) {
   const unsigned old = *counter;
   *counter = old >= last ? 0 : old + 1;
@@ -61,7 +62,7 @@ template <class... Params, void (*kernel)(Params...)> struct Arguments<kernel> {
 
 // Macros, so that a fault is blamed on the kernel's own line.
 #ifdef __SANITIZE_THREAD__
-#define EMULATION_ATOMIC(target) static_cast<decltype(+(target))>(emulated_atomic(target))
+#define EMULATION_ATOMIC(target) static_cast<decltype(+(target))>(emulated_atomic(target, sizeof(*(target))))
 #else
 #define EMULATION_ATOMIC(target) (target)
 #endif

@@ -52,7 +52,7 @@ void forget() {
   return regions.emplace_back(region);
 }
 
-// BYTES is 0 for a struct. Its size is then in `bytes`.
+// BYTES is 0 for a struct or an atomic. Its size is then in `bytes`.
 template <Kind KIND, size_t BYTES>
 [[gnu::noinline]] void watch(const Region& region, uintptr_t address, size_t bytes, void* code) {
   if (BYTES) bytes = BYTES;
@@ -107,7 +107,7 @@ OF_SIZE(1) OF_SIZE(2) OF_SIZE(4) OF_SIZE(8) OF_SIZE(16)
 void __tsan_read_range(void* address, size_t bytes) { ACCESS(READ, 0, bytes); }
 void __tsan_write_range(void* address, size_t bytes) { ACCESS(WRITE, 0, bytes); }
 void __tsan_init() {}
-void* emulated_atomic(void* address) { return ACCESS(ATOMIC, 4, 4), address; }
+void* emulated_atomic(void* address, int bytes) { return ACCESS(ATOMIC, 0, bytes), address; }
 
 // From -fsanitize=alignment. A GPU faults on such an access, which a CPU would let pass.
 void __ubsan_handle_type_mismatch_v1(void*, void*) { launch::fail("a misaligned access", __builtin_return_address(0)); }

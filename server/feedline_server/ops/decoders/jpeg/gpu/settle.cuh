@@ -5,22 +5,25 @@
 // Weissenberger and Schmidt, "Accelerating JPEG Decompression on GPUs" (arXiv 2111.09219).
 #include "totals.cuh"
 
+// When a tile is settled again, one warp loads so many spans at once. Later ones are loaded in turn, as they move.
+constexpr int LIKELY_TO_MOVE = 32;
+
 struct Skimmer {
-  __device__ void dc(int, int) {}
-  __device__ void ac(int, int) {}
-  __device__ void block_end() {}
+  __device__ int dc(int, int) { return 0; }
+  __device__ void coefficient(bool, int, int) {}
+  __device__ void block_end(bool) {}
   __device__ void marker(int, bool) {}
-  __device__ void damage() {}
+  __device__ void damage(bool) {}
 };
 
 struct Counter : Skimmer {
   Totals totals;
-  bool damaged;
+  int damaged;
 
-  __device__ void dc(int component, int difference) { totals.add_dc(component, difference); }
-  __device__ void block_end() { totals.blocks++; }
+  __device__ int dc(int component, int difference) { return totals.add_dc(component, difference); }
+  __device__ void block_end(bool ends) { totals.blocks += ends; }
   __device__ void marker(int, bool) { totals.add_marker(); }
-  __device__ void damage() { damaged = true; }
+  __device__ void damage(bool found) { damaged |= found; }
 };
 
 // The whole block calls this. Unless the tile is new, only spans whose cursor moves are walked.
@@ -34,6 +37,7 @@ __device__ inline void settle(Workspace& space, const Image& image, int number, 
   Cursor end{};
   if (!is_new) {
     end = spans[thread].end;
+    if (thread < min(existing, LIKELY_TO_MOVE)) own.load(image, number);
   } else if (thread < existing) {
     Skimmer skimmer;
     own.load(image, number);
@@ -58,7 +62,7 @@ __device__ inline void settle(Workspace& space, const Image& image, int number, 
     if (!bits.is_loaded()) bits.load(image, number);
     Counter counter{};
     end = walk(image, space.codes, bits, start, counter);
-    spans[span] = {start, end, counter.totals, counter.damaged};
+    spans[span] = {start, end, counter.totals, counter.damaged != 0};
     if (end != space.starts[span + 1]) {
       space.starts[span + 1] = end;
       if (span + 1 < existing) space.queue[atomicAdd(&space.queued[1 - round % 2], 1)] = span + 1;

@@ -4,7 +4,7 @@
 // settles it again from where the tile before it ended, which moves only its first few cursors.
 #include "settle.cuh"
 
-extern "C" __global__ void __launch_bounds__(SPANS_A_TILE)
+extern "C" __global__ void __launch_bounds__(SPANS_A_TILE, 4)
     settle_tiles(const Image* __restrict__ images, const int* __restrict__ owners, Tile* tiles, Span* spans,
                  long long is_first_launch) {
   __shared__ Workspace space;

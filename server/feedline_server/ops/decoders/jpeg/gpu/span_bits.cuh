@@ -2,11 +2,11 @@
 //
 // FF 00 becomes the byte FF. Any other FF xx is a marker: it becomes the byte xx, with a flag. A pair belongs to the
 // span that holds its second byte, so spans can be loaded in any order. After its own bytes it keeps four
-// more, enough for the longest symbol that starts within them.
+// more, enough for the longest symbol that starts within them. Another four are only fetched ahead.
 #include "image.cuh"
 
-constexpr int OVERLAP = 4, KEPT_BYTES = SPAN_BYTES + OVERLAP;
-static_assert(KEPT_BYTES % 32 == 0, "the flags fill whole words");
+constexpr int OVERLAP = 4, FLAGGED_BYTES = SPAN_BYTES + OVERLAP, READ_BYTES = SPAN_BYTES + 2 * OVERLAP;
+static_assert(FLAGGED_BYTES % 32 == 0, "the flags fill whole words");
 
 __device__ inline int spans_in_tile(const Image& image, int number) {
   const int spans = (int(image.size - image.scan) + SPAN_BYTES - 1) / SPAN_BYTES;
@@ -15,8 +15,8 @@ __device__ inline int spans_in_tile(const Image& image, int number) {
 
 // A column for each span, so that each stays in a bank of its own, however far it has been read.
 struct TileBits {
-  unsigned words[KEPT_BYTES / 4][SPANS_A_TILE];  // the first bit is the highest
-  unsigned flags[KEPT_BYTES / 32][SPANS_A_TILE];
+  unsigned words[READ_BYTES / 4][SPANS_A_TILE];  // the first bit is the highest
+  unsigned flags[FLAGGED_BYTES / 32][SPANS_A_TILE];
   Byte lengths[SPANS_A_TILE];  // without the overlap
 };
 
@@ -34,31 +34,38 @@ class SpanBits {
   // `number` counts the image's tiles.
   __device__ void load(const Image& image, int number) {
     const long long begin = image.scan + (number * SPANS_A_TILE + span) * SPAN_BYTES;
-    const int raw = min(image.size - begin, (long long)(SPAN_BYTES + 2 * OVERLAP)), own_raw = min(raw, SPAN_BYTES);
+    const int raw = min(image.size - begin, (long long)READ_BYTES), own_raw = min(raw, SPAN_BYTES);
 #pragma unroll
-    for (int i = 0; i < KEPT_BYTES / 32; i++) tile.flags[i][span] = 0;
+    for (int i = 0; i < FLAGGED_BYTES / 32; i++) tile.flags[i][span] = 0;
     int kept = 0, own = 0;
     bool escaped = begin > image.scan && byte_of(image, begin - 1) == 0xFF;
     for (int first = -int((image.file + begin) % 16); first < raw; first += 16) {
       const Pack<Byte, 16> bytes = sixteen_bytes(image, begin + first);
+      const int earlier = kept;
+      unsigned markers = 0;
+      // Without a branch, which would cost more than the work.
 #pragma unroll
       for (int i = 0; i < 16; i++) {
-        if (unsigned(first + i) >= unsigned(raw) || kept == KEPT_BYTES) continue;
-        if (bytes[i] != 0xFF) {
-          put(kept++, escaped && bytes[i] == 0 ? 0xFF : bytes[i], escaped && bytes[i] != 0);
-          own += first + i < own_raw;
-        }
-        escaped = bytes[i] == 0xFF;
+        const int value = bytes[i];
+        const bool inside = unsigned(first + i) < unsigned(raw), keeps = inside & (value != 0xFF);
+        const Byte meant = escaped & (value == 0) ? 0xFF : value;
+        Byte& place = byte(min(kept, READ_BYTES - 1));
+        if (keeps) place = meant;
+        markers |= unsigned(keeps & escaped & (value != 0)) << (kept - earlier);
+        kept += keeps;
+        own = first + i < own_raw ? kept : own;
+        escaped = inside ? value == 0xFF : escaped;
       }
+      for (; markers; markers &= markers - 1) flag(earlier + __ffs(markers) - 1);
     }
     // The file ends here, or fill bytes hide the next marker.
-    if (kept < own + OVERLAP) put(kept++, HIDDEN_MARKER, true);
+    if (kept < own + OVERLAP) flag(kept), byte(kept++) = HIDDEN_MARKER;
     // `window` reads whole words, and must not see what another block left here.
-    while (kept < (own + 3) / 4 * 4 + OVERLAP) byte(kept++) = 0;
+    while (kept < (own + 3) / 4 * 4 + 2 * OVERLAP) byte(kept++) = 0;
     tile.lengths[span] = own;
   }
 
-  // The 32 bits from one of the span's own. Those beyond a marker mean nothing.
+  // The 32 bits from one of the span's own, or of the overlap. Those beyond a marker mean nothing.
   __device__ unsigned window(int bit) const {
     return __funnelshift_l(tile.words[(bit >> 5) + 1][span], tile.words[bit >> 5][span], bit);
   }
@@ -67,7 +74,7 @@ class SpanBits {
   __device__ int next_marker(int bit) const {
     const int from = (bit + 7) >> 3;
     unsigned wanted = ~0u << from % 32;
-    for (int i = from / 32; i < KEPT_BYTES / 32; i++, wanted = ~0u)
+    for (int i = from / 32; i < FLAGGED_BYTES / 32; i++, wanted = ~0u)
       if (const unsigned found = tile.flags[i][span] & wanted) return 8 * (32 * i + __ffs(found) - 1);
     return NO_MARKER;
   }
@@ -83,9 +90,8 @@ class SpanBits {
     return reinterpret_cast<Byte*>(&tile.words[index >> 2][span])[~index & 3];
   }
 
-  __device__ void put(int index, Byte value, bool is_marker) {
-    byte(index) = value;
-    if (is_marker) tile.flags[index >> 5][span] |= 1u << (index & 31);
+  __device__ void flag(int index) {
+    if (index < FLAGGED_BYTES) tile.flags[index >> 5][span] |= 1u << (index & 31);
   }
 
   // From an aligned address, which is in the file because a header of more than 15 bytes comes before any scan.

@@ -15,13 +15,23 @@ class Writer {
     find_mcu();
   }
 
-  __device__ void dc(int component, int difference) { ac(0, so_far.add_dc(component, difference)); }
+  __device__ int dc(int component, int difference) { return so_far.add_dc(component, difference); }
 
-  __device__ void ac(int zigzag, int value) {
-    if (mcu) mcu[slot * 64 + zigzag] = short(value);
+  // Scattered stores limit this kernel, so four neighbours go out together.
+  __device__ void coefficient(bool present, int zigzag, int value) {
+    const bool stores = present & (mcu != nullptr);
+    Four* const four = stores ? reinterpret_cast<Four*>(mcu) + (slot * 16 + (zigzag >> 2)) : held_for;
+    if (four != held_for) flush(), held_for = four, held = 0;
+    held |= Four(stores ? value & 0xFFFF : 0) << 16 * (zigzag & 3);
   }
 
-  __device__ void block_end() {
+  // An atomic, since the next span may have the rest of the four.
+  __device__ void flush() {
+    if (held) atomicOr(held_for, held);
+  }
+
+  __device__ void block_end(bool ends) {
+    if (!ends) return;
     so_far.blocks++;
     if (++slot < slots) return;
     slot = 0;
@@ -41,11 +51,15 @@ class Writer {
     so_far.add_marker();
   }
 
-  __device__ void damage() {
-    if (so_far.blocks < due() && so_far.markers <= image.restarts) verdict |= DAMAGED;
+  __device__ void damage(bool found) {
+    if (found && so_far.blocks < due() && so_far.markers <= image.restarts) verdict |= DAMAGED;
   }
 
  private:
+  using Four = unsigned long long;
+
+  Four held = 0;
+  Four* held_for = nullptr;
   const Image& image;
   short *const coefficients, *mcu;
   Totals so_far;
@@ -60,7 +74,7 @@ class Writer {
   __device__ void find_mcu() { mcu = stored_mcu(image, coefficients, row, column); }
 };
 
-extern "C" __global__ void __launch_bounds__(SPANS_A_TILE)
+extern "C" __global__ void __launch_bounds__(SPANS_A_TILE, 4)
     store_coefficients(const Image* __restrict__ images, const int* __restrict__ owners,
                        const Tile* __restrict__ tiles, const Span* __restrict__ spans, short* coefficients,
                        unsigned* verdicts) {
@@ -86,5 +100,6 @@ extern "C" __global__ void __launch_bounds__(SPANS_A_TILE)
   bits.load(image, number);
   Writer writer(image, coefficients, before);
   walk(image, space.codes, bits, span.start, writer);
+  writer.flush();
   if (writer.verdict) atomicOr(verdicts + owner, writer.verdict);
 }
