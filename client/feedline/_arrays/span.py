@@ -1,6 +1,7 @@
 """Where one output lies in a batch's bytes, and host memory to put such bytes in."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +28,7 @@ class Span:
     @property
     def size(self) -> int:
         """In elements."""
-        return self._edges[-1]
+        return self._edges[-1] if self.ragged else len(self.shapes) * math.prod(self.shapes[0].tolist())
 
     @property
     def nbytes(self) -> int:

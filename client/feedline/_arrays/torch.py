@@ -1,5 +1,6 @@
 """PyTorch tensors."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ class Torch(Framework):
 
     def _empty_on_gpu(self, ordinal: int, count: int, dtype: np.dtype) -> tuple[Any, int]:
         torch = self._import()
-        tensor = torch.empty(count, dtype=getattr(torch, dtype.name), device=f"cuda:{ordinal}")
+        tensor = torch.empty(count, dtype=getattr(torch, _name_of(dtype)), device=f"cuda:{ordinal}")
         return tensor, tensor.data_ptr()
 
     def view_on_gpu(self, ordinal: int, exporter: object) -> Any:
@@ -50,3 +51,9 @@ class Torch(Framework):
         if not cuda.is_available():
             raise DeviceError("PyTorch sees no GPU in this process.")
         return cuda.current_device()
+
+
+@functools.cache
+def _name_of(dtype: np.dtype) -> str:
+    """NumPy works it out in Python each time."""
+    return dtype.name

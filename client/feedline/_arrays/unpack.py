@@ -50,7 +50,9 @@ def spans_of(
 
 def require_dense(position: int, span: Span) -> None:
     name, shapes = span.name, span.shapes
-    if (odd := (shapes != shapes[0]).any(axis=1)).any():
+    # As bytes, since the trainer's GPU may be idle meanwhile, and NumPy's loops have long left the processor's caches.
+    if shapes.tobytes() != shapes[0].tobytes() * len(shapes):
+        odd = (shapes != shapes[0]).any(axis=1)
         text = f" For text, pass strings=[{position}]." * (span.dtype == np.uint8 and shapes.shape[1] == 1)
         raise DataError(
             f"the samples of output {position} ('{name}') differ in shape: {shapes[0].tolist()} and "
