@@ -1,5 +1,7 @@
 """Resizing, crops and flips beside torchvision's."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -21,12 +23,17 @@ pytestmark = pytest.mark.torchvision
 SIDES = [(37, 50), (41, 29), (20, 20), (9, 14), (24, 71), (75, 100)]
 
 
+def mode(name):
+    """A GPU host may have a torchvision that takes no names."""
+    return torchvision("v2").InterpolationMode(name)
+
+
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos"])
 def test_resize_has_pillows_pixels_up_to_the_edges(device, interpolation):
     """Black and white noise shows most of how the edges are filtered, and where overshoot is clipped."""
     images = [*pictures(SIDES), *(image // 128 * 255 for image in noise([(13, 17, 3), (45, 31, 3)]))]
     got = apply(device, lambda x: transforms.resize(x, 20, interpolation), images)
-    assert_near(got, results_of(torchvision("v2").Resize(20, interpolation), images), mean=0.3, most=2)
+    assert_near(got, results_of(torchvision("v2").Resize(20, mode(interpolation)), images), mean=0.3, most=2)
 
 
 @pytest.mark.parametrize(("size", "max_size"), [(7, None), ([29], None), ((5, 8), None), (15, 22), (None, 31)])
@@ -48,7 +55,7 @@ def test_resize_of_tensors(dtype, interpolation, antialias):
 def test_nearest_takes_the_same_pixels(device):
     images = pictures([(37, 51), (61, 23), (9, 15)])  # no centre of the result falls between two pixels
     got = apply(device, lambda x: transforms.resize(x, (16, 32), "nearest"), images)
-    assert_same(got, results_of(torchvision("v2").Resize((16, 32), "nearest"), images))
+    assert_same(got, results_of(torchvision("v2").Resize((16, 32), mode("nearest")), images))
 
 
 @pytest.mark.parametrize("size", [20, (15, 23)])
@@ -96,9 +103,10 @@ def test_random_resized_crop_draws_alike(sides, options):
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
 def test_the_fallback_window_is_cut_out_before_it_is_resized(device, interpolation):
-    images, options = noise([(*sides, 3) for sides in SIDES]), {"scale": (2, 3), "interpolation": interpolation}
-    got = apply(device, lambda x: transforms.random_resized_crop(x, (16, 11), **options), images)
-    assert_near(got, results_of(torchvision("v2").RandomResizedCrop((16, 11), **options), images), mean=0.3, most=2)
+    images = noise([(*sides, 3) for sides in SIDES])
+    ours = functools.partial(transforms.random_resized_crop, size=(16, 11), scale=(2, 3), interpolation=interpolation)
+    theirs = torchvision("v2").RandomResizedCrop((16, 11), scale=(2, 3), interpolation=mode(interpolation))
+    assert_near(apply(device, ours, images), results_of(theirs, images), mean=0.3, most=2)
 
 
 @pytest.mark.parametrize("p", [0, 0.3, 1])
