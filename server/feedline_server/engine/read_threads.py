@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterator
 MOST_HOST_THREADS = 4
 _RUNS_ON_SLOW_STORAGE = 8
 _LEAST_ROWS_A_RUN = 8
-# Each run costs 0.3 ms under the GIL, which is what limits a GPU worker. So a run from the page cache lasts about this
-# long, times the number of host stages that overlap anyway.
-_RUN_SECONDS = 0.003
+# Each run costs 0.3 ms under the GIL, which is what limits a GPU worker. So one from the page cache is about this long.
+_RUN_SECONDS = 0.002
 
 
 class ReadThreads:
@@ -62,4 +61,6 @@ class ReadThreads:
     def _runs_for(self, rows: int) -> int:
         if (each := self._seconds_a_row) is None:
             return self._runs_when_slow
-        return min(math.ceil(rows * each / _RUN_SECONDS / max(len(self._host_stages), 1)), self._most_when_fast)
+        # Other host stages read meanwhile, and also make each turn at the GIL cost more.
+        longest = _RUN_SECONDS * max(len(self._host_stages), 1) ** 1.5
+        return min(math.ceil(rows * each / longest), self._most_when_fast)

@@ -192,7 +192,7 @@ def test_reads_get_more_threads_while_storage_makes_them_wait(runs_of):
 
 
 @pytest.mark.parametrize(
-    ("milliseconds", "host_stages", "runs"), [(1, 1, 1), (7, 1, 3), (7, 2, 2), (7, 4, 1), (50, 4, 5), (500, 4, 8)]
+    ("milliseconds", "host_stages", "runs"), [(1, 1, 1), (7, 1, 4), (7, 2, 2), (9, 3, 1), (50, 4, 4), (500, 4, 8)]
 )
 def test_reads_from_the_page_cache_get_only_the_threads_that_pay(runs_of, milliseconds, host_stages, runs):
     threads = ReadThreads(cores=16)
