@@ -105,6 +105,17 @@ class FileList:
         return any(map(resembles_a_path, _readings(line))) or self._names_a_file(line)
 
     def _lines(self) -> Iterator[tuple[str, str]]:
+        for number, raw in self._joined_lines():
+            if self._text.may_mix_ends:
+                self._text.require_like_ends(
+                    (first, first + own.count("\n", 0, -1)) for first, own in self._joined_lines() if own.strip()
+                )
+            line = raw.strip().strip(",;\t").strip()
+            if line.strip("\"',; \t") and (not line.startswith("#") or self._names_a_file(line)):
+                yield self._text.where(number), line
+
+    def _joined_lines(self) -> Iterator[tuple[int, str]]:
+        """Those that a quoted name spans are one."""
         lines = enumerate(self._text, start=1)
         for number, raw in lines:
             while raw.startswith('"') and raw.count('"') % 2:
@@ -113,9 +124,7 @@ class FileList:
                         f"{self._text.where(number)}: a quote is not closed. Close or remove it, or use readers.table."
                     )
                 raw += more[1]
-            line = raw.strip().strip(",;\t").strip()
-            if line.strip("\"',; \t") and (not line.startswith("#") or self._names_a_file(line)):
-                yield self._text.where(number), line
+            yield number, raw
 
     def _names_a_file(self, line: str) -> bool:
         names = (name for written in _readings(line) for name in spellings(written))

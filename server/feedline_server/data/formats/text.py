@@ -4,8 +4,9 @@ import codecs
 import contextlib
 import functools
 import io
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from feedline._core.schema import brief
 from feedline.errors import DataError
@@ -60,6 +61,7 @@ class Text:
     Attributes:
         start: Its first characters.
         encoding: The codec's own name.
+        may_mix_ends: Whether what has been read has both a lone CR and an LF, until `require_like_ends` accepts them.
     """
 
     def __init__(
@@ -83,7 +85,7 @@ class Text:
         contents = Contents(roots, path, what)
         self._contents = (lambda: contents) if keeps else functools.partial(Contents, roots, path, what, keeps=False)
         self.is_zipped = unzips and contents.data.startswith(gzipped.MAGIC)
-        self._is_checked = False
+        self._is_checked = self._has_like_ends = self.may_mix_ends = False
         start = contents.stream(self.is_zipped).read(_START_BYTES)
         marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
         self.encoding = marked or codecs.lookup(encoding).name.removesuffix("-sig")
@@ -114,14 +116,45 @@ class Text:
     def where(self, line: int) -> str:
         return f"{self.path}, line {line}"
 
-    def _pieces(self, errors: str, newline: str | None) -> Iterator[str]:
-        text = io.TextIOWrapper(self._contents().stream(self.is_zipped), self.encoding, errors, newline)
+    def require_like_ends(self, rows: Iterable[tuple[int, int]]) -> None:
+        """Refuse a file in which lone CRs divide some rows and LFs others, since one kind may be part of a text.
+
+        `rows` has each one's first and last line. CR CR LF, as Python's csv module writes on Windows, counts as an LF.
+        """
+        lines, last = enumerate(self._lines(""), start=1), 0
+        ended: dict[bool, tuple[int, str]] = {}  # the first row's end with an LF, and the first without
+        for start, end in rows if self._has_lone_cr() else ():
+            if last:
+                number, line = next(one for one in lines if one[0] == last)
+                blanks = (blank for _, blank in itertools.islice(lines, start - last - 1))
+                ended.setdefault(any(one.endswith("\n") for one in itertools.chain([line], blanks)), (number, line))
+            if len(ended) == 2:
+                number, line = ended[False]
+                raise DataError(
+                    f"{self.where(number)}: a lone carriage return (CR) follows {brief(line[-80:-1])}, but line "
+                    f"{ended[True][0]} ends in a line feed, so it is unclear which of them end rows. Remove the stray "
+                    f"one or put quotes around its cell, or save {self._what} with one kind of line end."
+                )
+            last = end
+        self._has_like_ends, self.may_mix_ends = True, False
+
+    def _has_lone_cr(self) -> bool:
+        """Outside CR CR LF. This takes far less time than finding the rows."""
+        pairs = itertools.pairwise(self._pieces(self._open("replace", "")))
+        return any(line[-1] == "\r" and following != "\r\n" for line, following in pairs)
+
+    def _open(self, errors: str, newline: str | None) -> io.TextIOWrapper:
+        return io.TextIOWrapper(self._contents().stream(self.is_zipped), self.encoding, errors, newline)
+
+    def _pieces(self, text: io.TextIOWrapper) -> Iterator[str]:
         return iter(functools.partial(text.readline, self._longest_line + 2), "")
 
     def _lines(self, newline: str | None) -> Iterator[str]:
-        longest = self._longest_line
+        longest, text = self._longest_line, self._open(self._errors, newline)
         try:
-            for number, line in enumerate(self._pieces(self._errors, newline), start=1):
+            for number, line in enumerate(self._pieces(text), start=1):
+                if type(ends := text.newlines) is tuple and "\r" in ends:
+                    self.may_mix_ends = not self._has_like_ends
                 if number == _MANY_LINES and self.is_zipped:
                     self._check_gzip()
                 if "\0" in line:
@@ -147,5 +180,6 @@ class Text:
 
     def _undecodable_line(self) -> int:
         with contextlib.suppress(UnicodeError):
-            return next((number for number, line in enumerate(self._pieces(_AS_ZERO, None), 1) if "\0" in line), 1)
+            lines = enumerate(self._pieces(self._open(_AS_ZERO, None)), start=1)
+            return next((number for number, line in lines if "\0" in line), 1)
         return 1

@@ -13,6 +13,7 @@ from feedline_server.data.formats.text import Text
 
 _DECODER = json.JSONDecoder()
 _ARRAY_OF_OBJECTS = re.compile(r"\[\s*(\{|\]?\s*$)")
+_CUT_BY_CR = r": a lone carriage return (CR) ends it, which inside a string must be written as \r"
 _PART_LINES, _PART_CHARACTERS = 1 << 12, 8 << 20
 # So many lines at the top show the columns.
 _TOP_LINES = 100
@@ -113,8 +114,9 @@ def _read_lines(text: Text, example: str) -> Iterator[Line]:
         except (ValueError, RecursionError) as error:
             fields = error
         if not isinstance(fields, dict):
+            cause = _CUT_BY_CR if text.may_mix_ends and line.endswith("\r") else _cause(line, fields)
             raise DataError(
-                f"{text.where(number)}: {brief(line.strip()[:200])} is not a whole JSON object{_cause(line, fields)}. "
+                f"{text.where(number)}: {brief(line.strip()[:200])} is not a whole JSON object{cause}. "
                 f"Write one JSON object on each line, as in {example}."
             )
         if number == 1 and _is_by_columns(fields):

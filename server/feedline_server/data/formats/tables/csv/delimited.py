@@ -69,12 +69,11 @@ class DelimitedFile:
 
     def rows(self) -> Iterator[Row]:
         start, first, _ = self._first
-        rows = self._line_rows(start - 1, self.delimiter) if self._is_by_line else self._rows(self.delimiter)
-        if self._request.texts and len(first) == 1 and not self._is_by_line:
-            rows = quoted_rows(self.text, self._skipped, self.delimiter, keeps_blanks=True)
         # Tables that were joined repeat their header.
         header = first if self._has_header and self._width > 1 else None
-        for row in rows:
+        for row in self._written_rows():
+            if self.text.may_mix_ends:
+                self.text.require_like_ends(self._spans())
             if row.line < start + self._has_header or row.cells == header:
                 continue
             if not self._fits(row):
@@ -106,6 +105,22 @@ class DelimitedFile:
                         f"{self.text.where(line)}: {brief(cell)} loses its quotes, and other cells do not. {settle}"
                     ]
         return []
+
+    def _written_rows(self) -> Iterator[Row]:
+        if self._is_by_line:
+            return self._line_rows(self._first.line - 1, self.delimiter)
+        if self._request.texts and len(self._first.cells) == 1:
+            return quoted_rows(self.text, self._skipped, self.delimiter, keeps_blanks=True)
+        return self._rows(self.delimiter)
+
+    def _spans(self) -> Iterator[tuple[int, int]]:
+        """The first and last line of each row. Without a header, part of a line above them may pass for the first."""
+        start = self._first.line
+        if not self._has_header:
+            yield from ((n, n) for n, line in enumerate(itertools.islice(self.text, start - 1), 1) if line.strip())
+        for row in self._written_rows():
+            if row.line >= start:
+                yield row.line, row.line + max(len(row.lines) - 1, 0)
 
     def _rows(self, delimiter: str) -> Iterator[Row]:
         rows = line_rows if self._request.quoting == "none" else quoted_rows
