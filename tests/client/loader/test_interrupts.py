@@ -1,5 +1,7 @@
 """Ctrl-C at any point of next(), and loaders in the children of a trainer that is reading."""
 
+import dis
+import gc
 import json
 import random
 import subprocess
@@ -18,7 +20,9 @@ class Interrupter:
         self.left = count
 
     def __call__(self, frame, event, _):
-        if event in ("call", "c_return") and frame.f_code.co_filename != __file__:
+        # A generator that is dropped is called once more, to be closed. No handler runs there.
+        begins = event == "call" and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RESUME"
+        if (begins or event == "c_return") and frame.f_code.co_filename != __file__:
             self.left -= 1
             if self.left == 0:
                 raise KeyboardInterrupt
@@ -27,11 +31,13 @@ class Interrupter:
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_an_interrupt_anywhere_in_next_loses_no_batch_and_no_slot(client, two_epochs, transport):
     def next_with(interrupter):
+        gc.disable()  # the finalizer of another test's garbage would swallow the interrupt
         sys.setprofile(interrupter)
         try:
             return next(batches)
         finally:
             sys.setprofile(None)
+            gc.enable()
 
     chance, interrupts = random.Random(0), 0
     with client.loader("train", transport=transport, timeout=60) as loader:
