@@ -111,6 +111,7 @@ def test_a_reference_in_an_mp4_file_reaches_no_other_file(tmp_path, monkeypatch)
 def test_only_files_that_do_not_state_their_order_are_decoded_to_list_them(monkeypatch):
     real, calls = scan_module._by_decoding, []
     monkeypatch.setattr(scan_module, "_by_decoding", lambda *args: calls.append(kind) or real(*args))
+    monkeypatch.delattr(scan_module.times, "require_order")
     for kind in KINDS:
         index_of(video(kind))
     assert calls == ["h264.avi", "open_gop.avi", "interlaced.mp4", "packed.avi"]

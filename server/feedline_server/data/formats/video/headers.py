@@ -39,6 +39,14 @@ class _Vp8(Headers):
         self._flags.append(KEY * (data[0] & 1 == 0))
 
 
+class _Vp9(Headers):
+    def add(self, data: bytes, is_key: bool) -> None:
+        # After one wrong size in the tables all packets are misplaced, and the decoder takes some of those for frames.
+        has_marker = data[0] >> 6 == 2
+        self.is_one_to_one &= has_marker
+        super().add(data, is_key and has_marker)
+
+
 class _Mpeg4(Headers):
     def add(self, data: bytes, is_key: bool) -> None:
         at = data.find(_VOP)
@@ -143,4 +151,6 @@ def headers_for(codec: str, extradata: bytes, reorder_depth: int) -> Headers:
             return _Mpeg4(True)
         case "vp8":
             return _Vp8(True)
-    return Headers(codec in ("vp9", "av1", "mjpeg", "prores", "ffv1"))
+        case "vp9":
+            return _Vp9(True)
+    return Headers(codec in ("av1", "mjpeg", "prores", "ffv1"))

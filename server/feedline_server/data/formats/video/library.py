@@ -10,6 +10,8 @@ from feedline_server.data.formats.video.mp4 import is_mp4
 
 MOST_PIXELS = 8192 * 8192
 MOST_FRAMES = 1 << 22
+# A decoder's options for when the pixels are not needed.
+ONLY_HEADERS = {"skip_loop_filter": "all", "skip_idct": "all"}
 
 EXTENSIONS = ["mp4", "m4v", "mov", "3gp", "mkv", "webm", "avi", "flv", "ivf", "ts", "mts", "m2ts", "mpg", "mpeg", "wmv"]
 
@@ -35,16 +37,18 @@ def require_av() -> Any:
 
 
 @contextlib.contextmanager
-def opened(file: IO[bytes], only_tables: bool = False) -> Iterator[Any]:
+def opened(file: IO[bytes], only_tables: bool = False, unedited: bool = False) -> Iterator[Any]:
     """The file's first video stream. FFmpeg's errors become VideoError, and the file's own pass as they are.
 
-    With `only_tables` it reads little ahead, and says of a packet only what the container does.
+    With `only_tables` it reads little ahead, and says of a packet only what the container does. `unedited` ignores
+    an edit list.
     """
     av = require_av()
     try:
         # Some formats show their streams only in their packets, so the few bytes that are quickest may not do.
         options = _OPTIONS | ({"probesize": "32"} if is_mp4(file) else {})
         options |= {"fflags": "+noparse+nofillin"} if only_tables else {}
+        options |= {"ignore_editlist": "1"} if unedited else {}
         ahead = 1 << (12 if only_tables else 18)
         file.seek(0)
         container = av.open(file, "r", container_options=options, metadata_errors="ignore", buffer_size=ahead)

@@ -1,7 +1,7 @@
 """Makes a file's index, in one pass over its packets or from its tables.
 
 Only the first frame is decoded, for its size, colours and rotation. But where neither the container nor the headers
-show which packet gives which frame, the whole video is.
+show which packet gives which frame, or its times look damaged, the whole video is.
 """
 
 import contextlib
@@ -16,12 +16,13 @@ from typing import IO, Any
 
 import numpy as np
 
-from feedline_server.data.formats.video import mp4
+from feedline_server.data.formats.video import mp4, times
 from feedline_server.data.formats.video.headers import LONGEST_EMPTY_VOP, Headers, headers_for
 from feedline_server.data.formats.video.index import DROPPABLE, HIDDEN, KEY, SELF_SIZED, Index, Packets, Track
 from feedline_server.data.formats.video.library import (
     MOST_FRAMES,
     MOST_PIXELS,
+    ONLY_HEADERS,
     VideoError,
     decoder_for,
     opened,
@@ -44,7 +45,6 @@ _MOST_BEFORE_A_FRAME = 1000
 _HEAD_BYTES = 1 << 13
 # Memory: for each pixel, to decode one frame or all of them, and for each packet.
 _FOR_ONE_FRAME, _FOR_ALL_FRAMES, _FOR_A_PACKET = 8, 60, 300
-_ONLY_HEADERS = {"skip_loop_filter": "all", "skip_idct": "all"}
 _LONGEST_WAIT = 0.1
 
 _turn = threading.Lock()
@@ -62,18 +62,23 @@ def scan(file: IO[bytes], size: int, needs: Callable[[int], None] = lambda nbyte
         track, is_interlaced, first = _track_of(stream, source, needs)
         headers = headers_for(track.codec, track.extradata, track.reorder_depth)
         with _in_turn() if isinstance(file, io.BytesIO) else contextlib.nullcontext():
-            packets, sums = _read(itertools.chain(first, source), headers, kind == "avi", needs)
+            packets, sums, decoding_ticks = _read(itertools.chain(first, source), headers, kind == "avi", needs)
         require_whole(file, size, stream, packets)
         # What the decoder gives after such a cut depends on what it happens to hold from before.
         if kind == "mov" and headers.has_open_gops and mp4.count_edits(file, size, stream.id) > 1:
             raise VideoError("its edit list joins several parts of a video with open GOPs. Encode it again.")
         lead = _lead(file, packets, bytes(first[0])) if kind in _ADDRESSED else None
-    is_plain = headers.is_one_to_one and not (is_interlaced and track.codec == "h264")
-    ticks = _stated_ticks(packets, headers, kind == "avi") if is_plain else None
-    if ticks is not None:
-        return _indexed(track, packets._replace(ticks=ticks), lead, sums)
-    needs(_FOR_ALL_FRAMES * track.width * track.height + _FOR_A_PACKET * len(sums))
-    return _indexed(track, _by_decoding(file, track, packets), lead, sums)
+        is_plain = headers.is_one_to_one and not (is_interlaced and track.codec == "h264")
+        ticks = _stated_ticks(packets, headers, kind == "avi") if is_plain else None
+        # An edit list goes by the stated times even if the order does not.
+        are_used = headers.is_one_to_one if kind == "mov" else ticks is not None and kind != "avi"
+        is_doubtful = are_used and times.are_doubtful(file, size, stream, packets, decoding_ticks)
+    if is_doubtful or ticks is None:
+        needs(_FOR_ALL_FRAMES * track.width * track.height + _FOR_A_PACKET * len(sums))
+    if is_doubtful:
+        times.require_order(file, track)
+    packets = _by_decoding(file, track, packets) if ticks is None else packets._replace(ticks=ticks)
+    return _indexed(track, packets, lead, sums)
 
 
 def skim(source: IO[bytes], size: int) -> tuple[Index, int] | None:
@@ -90,9 +95,11 @@ def skim(source: IO[bytes], size: int) -> tuple[Index, int] | None:
         if is_interlaced or track.codec == "vp8":
             return None
         with file.blank(), _in_turn():
-            packets, _ = _read(itertools.chain(first, each), Headers(True), False, lambda nbytes: None)
+            packets, _, decoding_ticks = _read(itertools.chain(first, each), Headers(True), False, lambda nbytes: None)
         require_whole(file, size, stream, packets)
         if mp4.count_edits(file, size, stream.id) > 1:
+            return None
+        if times.are_doubtful(file, size, stream, packets, decoding_ticks):
             return None
     headers, keys = headers_for(track.codec, track.extradata, track.reorder_depth), np.flatnonzero(packets.flags & KEY)
     for key in keys[:2].tolist():
@@ -132,7 +139,7 @@ def _track_of(stream: Any, source: Any, needs: Callable[[int], None]) -> tuple[T
     if decoder.width * decoder.height > MOST_PIXELS:
         raise VideoError(f"its frames have {decoder.width}x{decoder.height} pixels, and the limit is {MOST_PIXELS:,}.")
     needs(_FOR_ONE_FRAME * decoder.width * decoder.height)
-    decoder.thread_count, decoder.options = 1, {"max_pixels": str(MOST_PIXELS), **_ONLY_HEADERS}
+    decoder.thread_count, decoder.options = 1, {"max_pixels": str(MOST_PIXELS), **ONLY_HEADERS}
     for packet in itertools.islice(source, _MOST_BEFORE_A_FRAME):
         taken.append(packet)
         if packet.is_corrupt:
@@ -179,7 +186,8 @@ def _in_turn() -> Iterator[None]:
 
 def _read(
     source: Any, headers: Headers, by_decoding_time: bool, needs: Callable[[int], None]
-) -> tuple[Packets, np.ndarray]:
+) -> tuple[Packets, np.ndarray, np.ndarray]:
+    """And each one's checksum, and its time of decoding."""
     rows = array("q")
     for count, packet in enumerate(itertools.islice(source, MOST_FRAMES + 1), 1):
         if count.bit_count() == 1:
@@ -192,12 +200,13 @@ def _read(
         headers.add(data, packet.is_keyframe)
         flags = HIDDEN * packet.is_discard | SELF_SIZED * (int.from_bytes(data[:4]) == len(data) - 4)
         rows.extend((packet.pos or 0, len(data), _NO_TICK if tick is None else tick, flags, zlib.crc32(data)))
+        rows.append(packet.dts or 0)
         advance()
         renew_limit()
-    starts, sizes, ticks, flags, sums = np.asarray(rows).reshape(-1, 5).T
+    starts, sizes, ticks, flags, sums, decoding_ticks = np.asarray(rows).reshape(-1, 6).T
     if len(sums) > MOST_FRAMES:
         raise _too_long()
-    return Packets(starts, sizes, ticks, flags | headers.flags()), sums.astype("<u4")
+    return Packets(starts, sizes, ticks, flags | headers.flags()), sums.astype("<u4"), decoding_ticks
 
 
 def _too_long() -> VideoError:
@@ -229,7 +238,7 @@ def _are_sound(ticks: np.ndarray, flags: np.ndarray) -> bool:
 
 
 def _by_decoding(file: IO[bytes], track: Track, packets: Packets) -> Packets:
-    decoder, order = decoder_for(track, **_ONLY_HEADERS), []
+    decoder, order = decoder_for(track, **ONLY_HEADERS), []
     # What comes before HEVC's first key frame gives errors and no frames. The other codecs may show some of it.
     first = int(np.argmax(packets.flags & KEY)) * (track.codec == "hevc")
     with opened(file) as stream:
