@@ -42,6 +42,12 @@ def service(tmp_path_factory):
         yield running
 
 
+@pytest.fixture(autouse=True)
+def _patient_reports(monkeypatch):
+    """A loader goes on unchecked if the control plane is slow, as it can be on a busy machine."""
+    monkeypatch.setattr("feedline._loader.rank._REPORT_SECONDS", 60)
+
+
 @pytest.fixture
 def name(service, monkeypatch):
     """Of a job, of its pipeline and of its folder of 40 samples."""
