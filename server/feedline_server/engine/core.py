@@ -72,7 +72,7 @@ class Engine:
         host_bytes = kernel_bytes = 0
 
         def read(rows: int, work: Callable[[slice], float]) -> None:
-            waits.append(self._reads.run(work, rows))
+            waits.append(self._reads.run(work, rows, program.read_histories[len(waits)]))
 
         def claim(nbytes: int) -> None:
             nonlocal host_bytes

@@ -5,6 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 # How many host stages of one consumer may run at once. Only their reads overlap, so more would gain nothing.
 MOST_HOST_THREADS = 4
@@ -14,6 +15,13 @@ _LEAST_ROWS_A_RUN = 8
 _RUN_SECONDS = 0.002
 
 
+@dataclass
+class ReadHistory:
+    """One reader's, since another's storage says nothing of its own."""
+
+    seconds_a_row: float | None = None  # in the last batch, unless storage made that wait
+
+
 class ReadThreads:
     """They have their own pool, or they would queue behind kernels."""
 
@@ -21,7 +29,6 @@ class ReadThreads:
         # From the page cache, two batches fill the cores. More threads would only take turns, some holding the GIL.
         self._most_when_fast = max(1, cores // 2)
         self._runs_when_slow = max(_RUNS_ON_SLOW_STORAGE, cores // 2)
-        self._seconds_a_row: float | None = None  # of the last batch, unless storage made that wait
         self._host_stages: set[object] = set()
         self._pool = concurrent.futures.ThreadPoolExecutor(MOST_HOST_THREADS * self._runs_when_slow, "feedline-read")
 
@@ -34,7 +41,7 @@ class ReadThreads:
         finally:
             self._host_stages.discard(stage)
 
-    def run(self, read: Callable[[slice], float], rows: int) -> float:
+    def run(self, read: Callable[[slice], float], rows: int, history: ReadHistory) -> float:
         """Call `read` on slices of the rows. Returns the part of the elapsed seconds that went to storage."""
 
         def timed(number: int) -> tuple[float, float]:
@@ -43,7 +50,7 @@ class ReadThreads:
             return waited, time.perf_counter() - began
 
         reads = [read]
-        started, runs = time.perf_counter(), max(1, min(self._runs_for(rows), rows // _LEAST_ROWS_A_RUN))
+        started, runs = time.perf_counter(), max(1, min(self._runs_for(rows, history), rows // _LEAST_ROWS_A_RUN))
         others = {number: self._pool.submit(timed, number) for number in range(1, runs)}
         try:
             own = [timed(0)]
@@ -55,11 +62,11 @@ class ReadThreads:
                 concurrent.futures.wait(begun)
             reads.clear()  # or a cancelled call would keep the batch's memory while it is in the pool's queue
         waiting, running = map(sum, zip(*own, *(other.result() for other in begun), strict=True))
-        self._seconds_a_row = None if waiting > running / 2 else running / max(rows, 1)
+        history.seconds_a_row = None if waiting > running / 2 else running / max(rows, 1)
         return (time.perf_counter() - started) * waiting / running
 
-    def _runs_for(self, rows: int) -> int:
-        if (each := self._seconds_a_row) is None:
+    def _runs_for(self, rows: int, history: ReadHistory) -> int:
+        if (each := history.seconds_a_row) is None:
             return self._runs_when_slow
         # Other host stages read meanwhile, and also make each turn at the GIL cost more.
         longest = _RUN_SECONDS * max(len(self._host_stages), 1) ** 1.5

@@ -15,7 +15,7 @@ from feedline_server.engine import fair_share
 from feedline_server.engine.compile.checked_graph import CheckedGraph
 from feedline_server.engine.compile.program import Program, task_for
 from feedline_server.engine.core import Engine
-from feedline_server.engine.read_threads import ReadThreads
+from feedline_server.engine.read_threads import ReadHistory, ReadThreads
 from tests.harness.service import eventually
 
 
@@ -89,7 +89,7 @@ def test_reads_go_on_while_anothers_storage_hangs():
     with concurrent.futures.ThreadPoolExecutor(7) as threads:
         try:
             for _ in range(6):
-                threads.submit(reads.run, hang, 64)
+                threads.submit(reads.run, hang, 64, ReadHistory())
             eventually(lambda: len(hanging) == 6 + 32)
             counts = np.zeros(64, int)
 
@@ -97,7 +97,7 @@ def test_reads_go_on_while_anothers_storage_hangs():
                 counts[rows] += 1
                 return 0.0
 
-            threads.submit(reads.run, read, 64).result(60)
+            threads.submit(reads.run, read, 64, ReadHistory()).result(60)
             assert (counts == 1).all()
             memory = weakref.ref(counts)
             del read, counts

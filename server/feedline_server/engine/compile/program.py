@@ -1,5 +1,6 @@
 """A checked graph, rewritten and split between the host stage and the kernel stage."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -24,6 +25,7 @@ from feedline_server.engine.compile.fusion import (
 )
 from feedline_server.engine.compile.switches import fuse_switches
 from feedline_server.engine.memory.arenas import ALIGNMENT, Block, Workspace
+from feedline_server.engine.read_threads import ReadHistory
 from feedline_server.graph.context import Batch, MismatchError, OutageError, PythonTime, SampleError, StorageError, Task
 from feedline_server.graph.declaration import KernelOperator, Operator, Plan, ViewOperator
 from feedline_server.graph.hangs import HarmfulSampleError
@@ -72,6 +74,7 @@ class Program:
     ):
         self.memo = memo
         self.suspects, self._suspecting = frozenset[int](), threading.Lock()
+        self.read_histories = collections.defaultdict[int, ReadHistory](ReadHistory)  # by a read's place in a batch
         self.graph = graph
         self.on_gpu = on_gpu
         self.specs = graph.infer(fed) if fed else dict(graph.specs)

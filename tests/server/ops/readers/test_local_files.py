@@ -1,5 +1,6 @@
 """The native read loop, the Python that stands behind it, and the cache in front of both."""
 
+import collections
 import concurrent.futures
 import contextlib
 import errno
@@ -9,20 +10,26 @@ import resource
 import threading
 import time
 import tracemalloc
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import feedline
+from feedline import Pipeline, fn
 from feedline._core.order import Rows
 from feedline_server.data.order import rng
 from feedline_server.data.storage import retries, system_calls
+from feedline_server.data.storage.roots import Roots
 from feedline_server.engine import read_threads
-from feedline_server.engine.compile.program import task_for
-from feedline_server.engine.read_threads import ReadThreads
+from feedline_server.engine.compile.checked_graph import CheckedGraph
+from feedline_server.engine.compile.dataset import list_dataset
+from feedline_server.engine.compile.program import Program, task_for
+from feedline_server.engine.core import Engine
+from feedline_server.engine.read_threads import ReadHistory, ReadThreads
 from feedline_server.graph.context import MismatchError, MountAwayError
-from feedline_server.ops.readers.fetch import local_files
+from feedline_server.ops.readers.fetch import local_files, sources
 from feedline_server.ops.readers.fetch.cache import FileCache
 from tests.server.ops.readers.files import Files, failing, listing_of, write
 
@@ -168,7 +175,7 @@ def test_a_wait_for_the_gil_is_not_blamed_on_storage(tmp_path, monkeypatch):
 @pytest.fixture
 def runs_of(monkeypatch):
     """How many runs a batch of 100 rows is cut into. Each thread has a clock, which only reading moves."""
-    clock = threading.local()
+    clock, history = threading.local(), ReadHistory()
     monkeypatch.setattr(read_threads, "time", SimpleNamespace(perf_counter=lambda: getattr(clock, "now", 0)))
 
     def runs_of(threads, milliseconds, waits=False):
@@ -179,7 +186,7 @@ def runs_of(monkeypatch):
             return seconds * waits
 
         parts = []
-        threads.run(read, 100)
+        threads.run(read, 100, history)
         assert sorted(row for part in parts for row in range(100)[part]) == list(range(100))
         return len(parts)
 
@@ -200,6 +207,26 @@ def test_reads_from_the_page_cache_get_only_the_threads_that_pay(runs_of, millis
         for _ in range(host_stages):
             stack.enter_context(threads.host_stage())
         assert [runs_of(threads, milliseconds) for _ in range(3)] == [8, runs, runs]
+
+
+def test_a_slow_reader_keeps_its_threads_beside_a_fast_one(tmp_path, monkeypatch):
+    runs = collections.Counter()
+
+    def read(self, indices, copies, contents, rows):
+        runs[name := Path(self._folder).name] += 1
+        return 1000.0 * (name == "slow")
+
+    monkeypatch.setattr(sources.CheckedSource, "read", read)
+    pipeline = Pipeline(64)
+    for name in ("slow", "fast"):
+        numbered(tmp_path / name, 64)
+    names = [f"{number}.bin" for number in range(64)]
+    pipeline.set_outputs(*(fn.readers.file(file_root=str(tmp_path / one), files=names)[0] for one in ("slow", "fast")))
+    list_dataset(graph := CheckedGraph(pipeline.to_dict()), Roots())
+    engine, program = Engine(None, 2), Program(graph, on_gpu=False)
+    for _ in range(3):
+        engine.prepare(program, task_for([Rows(0, 0, 0, 64)]))
+    assert runs == {"slow": 8 + 8 + 8, "fast": 8 + 1 + 1}
 
 
 def test_a_batch_is_shuffled_once(tmp_path, monkeypatch):
