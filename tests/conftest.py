@@ -2,14 +2,18 @@ import functools
 import gc
 import importlib.util
 import os
+import random
 import shutil
+import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 
 pytest.register_assert_rewrite("tests.support", "tests.harness.service")
 pytest_plugins = ["tests.harness.fixtures", "tests.scheduling"]
 
+from feedline._core import timing  # noqa: E402
 from feedline_server.engine.self_test import choose_gpu  # noqa: E402
 from tests.emulation import emulated_gpu  # noqa: E402
 from tests.harness.leftovers import ending_pipelines  # noqa: E402
@@ -19,6 +23,8 @@ from tests.support import make_dataset  # noqa: E402
 
 def pytest_configure():
     guard_native_arrays()
+    # Or a thread would go on renewing earlier tests' versions, while others count this process's memory and files.
+    timing.HOLD_INTERVAL = 24 * 3600
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -93,6 +99,15 @@ def _no_settings_from_outside():
     launchers = "RANK", "WORLD_SIZE", "MASTER_ADDR", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "TF_CONFIG"
     for name in (*launchers, *(f"FEEDLINE_{setting}" for setting in settings.split())):
         os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A DataLoader without a seed draws one from PyTorch."""
+    random.seed(0)
+    np.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
