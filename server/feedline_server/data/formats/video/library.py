@@ -1,12 +1,14 @@
 """The one module that imports PyAV, and the limits within which FFmpeg works."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from feedline.errors import ArgumentError
 from feedline_server.data.formats.video.index import Track
 from feedline_server.data.formats.video.mp4 import is_mp4
+from feedline_server.data.storage.progress import advance
+from feedline_server.graph.hangs import renew_limit
 
 MOST_PIXELS = 8192 * 8192
 MOST_FRAMES = 1 << 22
@@ -108,3 +110,13 @@ def decoder_for(track: Track, **options: str) -> Any:
     # Frames are coded and stored with margins.
     decoder.options = {"max_pixels": str((track.width + 256) * (track.height + 256)), **strictness, **options}
     return decoder
+
+
+def shown_order(track: Track, packets: Iterable[tuple[Any, int]]) -> list[Any]:
+    """Decodes packets that each come with a number, and gives the number behind each frame, or None."""
+    decoder, order = decoder_for(track, **ONLY_HEADERS), []
+    for packet, number in packets:
+        order += [frame.pts for frame in decoder.decode(packet_of(bytes(packet), number))]
+        advance()
+        renew_limit()
+    return order + [frame.pts for frame in decoder.decode(None)]

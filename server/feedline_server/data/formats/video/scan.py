@@ -24,10 +24,10 @@ from feedline_server.data.formats.video.library import (
     MOST_PIXELS,
     ONLY_HEADERS,
     VideoError,
-    decoder_for,
     opened,
     packet_of,
     packets_of,
+    shown_order,
 )
 from feedline_server.data.formats.video.losses import CUT_SHORT, require_whole
 from feedline_server.data.formats.video.sparse_file import SparseFile
@@ -238,15 +238,10 @@ def _are_sound(ticks: np.ndarray, flags: np.ndarray) -> bool:
 
 
 def _by_decoding(file: IO[bytes], track: Track, packets: Packets) -> Packets:
-    decoder, order = decoder_for(track, **ONLY_HEADERS), []
     # What comes before HEVC's first key frame gives errors and no frames. The other codecs may show some of it.
     first = int(np.argmax(packets.flags & KEY)) * (track.codec == "hevc")
     with opened(file) as stream:
-        for number, packet in itertools.islice(enumerate(packets_of(stream)), first, None):
-            order += [frame.pts for frame in decoder.decode(packet_of(bytes(packet), number))]
-            advance()
-            renew_limit()
-        order += [frame.pts for frame in decoder.decode(None)]
+        order = shown_order(track, itertools.islice(zip(packets_of(stream), itertools.count()), first, None))
     if None in order or len(set(order)) < len(order):
         raise VideoError("it does not start with a key frame, or its frames share packets. Encode it again.")
     numbers, steps = np.array(order, np.int64), np.arange(len(order))

@@ -8,15 +8,7 @@ import numpy as np
 
 from feedline_server.data.formats.video import mp4
 from feedline_server.data.formats.video.index import HIDDEN, Packets, Track
-from feedline_server.data.formats.video.library import (
-    MOST_FRAMES,
-    ONLY_HEADERS,
-    VideoError,
-    decoder_for,
-    opened,
-    packet_of,
-    packets_of,
-)
+from feedline_server.data.formats.video.library import MOST_FRAMES, VideoError, opened, packets_of, shown_order
 from feedline_server.data.formats.video.losses import DAMAGED
 from feedline_server.data.formats.video.sparse_file import SparseFile
 from feedline_server.data.storage.progress import advance
@@ -46,13 +38,9 @@ def are_doubtful(file: IO[bytes], size: int, stream: Any, packets: Packets, deco
 
 def require_order(file: IO[bytes], track: Track) -> None:
     """Decodes all frames, also those that an edit list cuts off, since a wrong time may be why it does."""
-    decoder, ticks = decoder_for(track, **ONLY_HEADERS), []
     with opened(file, unedited=True) as stream:
-        for packet in itertools.dropwhile(lambda packet: not packet.is_keyframe, packets_of(stream)):
-            ticks += [frame.pts for frame in decoder.decode(packet_of(bytes(packet), packet.pts))]
-            advance()
-            renew_limit()
-        ticks += [frame.pts for frame in decoder.decode(None)]
+        packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, packets_of(stream))
+        ticks = shown_order(track, ((packet, packet.pts) for packet in packets))
     if None in ticks or ticks != sorted(ticks):
         raise VideoError("the file is damaged: its times put the frames out of order. Encode it again.")
 
