@@ -52,13 +52,15 @@ def rows_within(keys: np.ndarray, bounds: Sequence[float], things: str, hashed: 
 
 
 def path_keys(names: np.ndarray, ends: np.ndarray, parts: int | None, has_extension: bool = True) -> np.ndarray:
-    """By the last `parts` of each path, or else by those that `naming_parts` finds.
+    """By the last `parts` of each path, or else by the file's own name.
 
     Only a path's end is the same wherever the data set lies and whichever folder a reader starts from. An extension is
     left out, so that 1.jpg goes with 1.png.
     """
     names, ends = _plain(names, ends)
-    parts = parts or naming_parts(names, ends, has_extension)
+    if parts is None:
+        parts = 1
+        _refuse_common_names(names, ends, has_extension)
     keys, found, _ = _hash_paths(names, ends, parts, has_extension)
     if parts > 1 and (is_short := found < parts).any():
         raise DataError(
@@ -68,12 +70,8 @@ def path_keys(names: np.ndarray, ends: np.ndarray, parts: int | None, has_extens
     return keys
 
 
-def naming_parts(names: np.ndarray, ends: np.ndarray, has_extension: bool = True) -> int:
-    """One or, if all files have one name, as many as tell them apart. Refuses names that would give uneven shares.
-
-    To take a folder in for those too would move every sample once the data set has grown to enough names.
-    """
-    names, ends = _plain(names, ends)
+def _refuse_common_names(names: np.ndarray, ends: np.ndarray, has_extension: bool) -> None:
+    """They would give uneven shares. To take folders in unasked would move every sample once other names have come."""
     paths = np.unique(_hash_paths(names, ends, _ALL_PARTS, has_extension)[0], return_index=True)[1]
     fault = ""
     for parts in itertools.count(1):
@@ -83,8 +81,7 @@ def naming_parts(names: np.ndarray, ends: np.ndarray, has_extension: bool = True
         most_others = max(min(_FEW_FOLDERS, len(counts)), len(paths) // _LEAST_NAMES)
         if not (is_common := counts > np.where(is_numbered[firsts], most_numbered, most_others)).any():
             break
-        # A lone 0.jpg in each folder is likely to be joined by others.
-        if not fault and (len(counts) > 1 or is_numbered[0]):
+        if not fault:
             worst = (counts * is_common).argmax()
             example = _name(names, ends, paths[firsts[worst]])
             fault = f"{counts[worst]:,} of the {len(paths):,} paths end as {example} does"
@@ -93,7 +90,6 @@ def naming_parts(names: np.ndarray, ends: np.ndarray, has_extension: bool = True
             f"'split' goes by a file's own name, and {fault}, so they would all be on one side. Give "
             f"split_parts={parts} to every reader that splits this data set, so that folders count too."
         )
-    return parts
 
 
 def whole_keys(names: np.ndarray, ends: np.ndarray) -> np.ndarray:

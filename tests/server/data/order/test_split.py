@@ -63,10 +63,13 @@ def test_other_samples_have_other_keys():
 
 @pytest.mark.parametrize("pattern, parts", [("{}/audio.wav", 2), ("case_{}/t1/scan.npy", 3)])
 @pytest.mark.parametrize("count", [2, 300])
-def test_folders_name_files_that_all_have_one_name(pattern, parts, count):
+def test_files_that_all_have_one_name_need_their_folders_and_then_keep_their_sides(pattern, parts, count):
     paths = list(map(pattern.format, range(count)))
-    assert keys(*paths) == keys(*(f"/data/{path}" for path in paths)) == keys(*paths, parts=parts)
-    assert len(set(keys(*paths))) == count
+    with pytest.raises(DataError, match=f"Give split_parts={parts} to"):
+        keys(*paths)
+    own, others = keys(*paths, parts=parts), [f"more/of/{n}x.wav" for n in range(200 * count)]
+    assert own == keys(*(f"/data/{path}" for path in paths), parts=parts) == keys(*paths, *others, parts=parts)[:count]
+    assert len(set(own)) == count
 
 
 @pytest.mark.parametrize(
@@ -82,7 +85,8 @@ def test_folders_name_files_that_all_have_one_name(pattern, parts, count):
 )
 def test_names_that_many_folders_share_are_refused_until_folders_count(names, others, parts):
     paths = [f"/data/{n}/{name}" for n in range(20) for name in names] + [f"more/{n}.wav" for n in range(others)]
-    with pytest.raises(DataError, match=rf"20 of the {len(paths)} paths end as /data/.* Give split_parts={parts} to"):
+    shared = f"{20 * sum(name.endswith(names[0].rpartition('/')[2]) for name in names)} of the {len(paths)} paths"
+    with pytest.raises(DataError, match=rf"and {shared} end as /data/.* Give split_parts={parts} to"):
         keys(*paths)
     assert len(set(keys(*paths, parts=parts))) == len(paths)
 
@@ -112,5 +116,5 @@ def test_bounds_mean_the_same_in_any_precision():
 
 @pytest.mark.parametrize("pattern", ["{}.jpg", "{:08}", "n{:05}/x.png", "{}0.jpg", "{}_a.jpg"])
 def test_shares_follow_the_bounds_for_names_that_differ_little(pattern):
-    counts = tenths(map(pattern.format, range(20_000)))
+    counts = tenths(map(pattern.format, range(20_000)), 2 if "/" in pattern else None)
     assert sum(counts) == 20_000 and 1850 < min(counts) <= max(counts) < 2150

@@ -21,7 +21,7 @@ from feedline_server.data.formats.video.timeline import Timeline
 from feedline_server.data.listing.listing import Listing, ListingBuilder, Packing, Progress
 from feedline_server.data.listing.rows import take_rows
 from feedline_server.data.order import rng
-from feedline_server.data.order.split import naming_parts, path_keys, rows_within
+from feedline_server.data.order.split import path_keys, rows_within
 from feedline_server.data.storage.entries import some
 from feedline_server.data.storage.roots import Roots
 from feedline_server.data.storage.status import Status
@@ -242,9 +242,8 @@ class ClipReader(VideoOperator, VideoFiles):
     def _in_split(self, segments: Listing) -> np.ndarray:
         if not self.split_bounds:
             return np.arange(len(segments))
-        # `split_keys` will see only one side, whose names may suggest other parts.
-        self.split_parts = self.split_parts or naming_parts(segments.names, segments.name_ends)
         keys = path_keys(segments.names, segments.name_ends, self.split_parts)
+        self.split_parts = self.split_parts or 1  # `split_keys` sees one side, whose few names it must not refuse
         return rows_within(keys, self.split_bounds, "videos", "their names")
 
     def _measured(self, found: Index | str, start: float, end: float) -> tuple[int, int, int, int]:

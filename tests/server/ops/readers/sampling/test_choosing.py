@@ -103,7 +103,12 @@ def test_a_side_does_not_depend_on_how_the_data_is_reached(root, grown, tmp_path
 
 @pytest.mark.parametrize(
     "pattern, options",
-    [("{n}.jpg", {}), ("c{half}/{rest}.jpg", {}), ("{n}/audio.wav", {}), ("{rest}/{half}.jpg", {"split_parts": 2})],
+    [
+        ("{n}.jpg", {}),
+        ("c{half}/{rest}.jpg", {}),
+        ("{n}/audio.wav", {"split_parts": 2}),
+        ("{rest}/{half}.jpg", {"split_parts": 2}),
+    ],
 )
 def test_a_file_has_one_side_however_it_is_spelled_and_wherever_it_is_moved(pattern, options, tmp_path, monkeypatch):
     names = [pattern.format(n=n, half=n % 2, rest=n // 2) for n in range(40)]
